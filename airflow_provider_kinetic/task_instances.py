@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 # In these a try is under way or to come, and will use the job or stop it.
 _STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry")
-_SET_UP_LINE = re.compile(rf"((?:\[host \d+\] )?){re.escape(SET_UP)}")
+_SET_UP_LINE = re.compile(rf"^((?:\[host \d+\] )?){re.escape(SET_UP)}", re.MULTILINE)
 
 
 def is_abandoned(ti: Any) -> bool:
@@ -43,6 +44,10 @@ def as_text(line: str) -> str:
     return line.replace("group::", "group:\u200b:") if "::" in line else line
 
 
+def _is_set_up(line: str) -> bool:
+    return bool(_SET_UP_LINE.match(line))
+
+
 class _TaskLog:
     """Folds each run of set-up lines into a group."""
 
@@ -50,10 +55,11 @@ class _TaskLog:
         self._log = log
         self._is_folding = False
 
-    def show(self, line: str) -> None:
-        set_up = _SET_UP_LINE.match(line)
-        self.fold(bool(set_up))
-        self._log.info("%s", as_text(set_up[1] + line[set_up.end() :] if set_up else line))
+    def show(self, text: str) -> None:
+        for is_set_up, lines in itertools.groupby(text.split("\n"), _is_set_up):
+            self.fold(is_set_up)
+            entry = "\n".join(lines)
+            self._log.info("%s", as_text(_SET_UP_LINE.sub(r"\1", entry) if is_set_up else entry))
 
     def fold(self, wanted: bool) -> None:
         if wanted != self._is_folding:

@@ -45,6 +45,7 @@ def _ignore(_: object) -> None:
 @dataclass(frozen=True)
 class Listener:
     note: Callable[[str], None] = _ignore
+    # Given a line of the job's, or several joined by newlines when they come fast.
     line: Callable[[str], None] = _ignore
     # Told of each attempt as it is taken up. It may block.
     attempt: Callable[[JobRecord], None] = _ignore

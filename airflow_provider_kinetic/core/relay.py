@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.core.backends.base import Backend
+from airflow_provider_kinetic.core.pacing import Pace
 from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.layout import JobFiles
@@ -21,8 +23,6 @@ CURSOR_INTERVAL = 3.0
 # Long enough for the runner to save the lines that a stream dropped.
 GAP_PATIENCE = 3 * SAVE_INTERVAL
 _GAP_RETRY = 1.0
-# Airflow spends about 0.2 ms on a line, and the event loop must not stall.
-_LINES_A_TURN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,7 @@ class LogRelay:
         self._files = files
         self._record = record
         self._emit = emit
+        self._pace = Pace()
         self._cursor_key = files.cursor_key(record.attempt, reader) if reader else None
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
@@ -90,10 +91,10 @@ class LogRelay:
     async def _follow(self, host: int) -> None:
         async with aclosing(self._backend.logs(self._record, host)) as stream:
             async for chunk in stream:
-                for number, text in filter(None, map(parse_line, chunk.split(b"\n"))):
-                    if number > self._shown[host] + 1:
-                        await self._fill_gap(host, number)
-                    await self._show(host, number, text)
+                for first, lines in _runs(chunk):
+                    if first > self._shown[host] + 1:
+                        await self._fill_gap(host, first)
+                    await self._show(host, first, lines)
                 await asyncio.sleep(0)
 
     async def _fill_gap(self, host: int, number: int) -> None:
@@ -107,21 +108,20 @@ class LogRelay:
     async def _catch_up(self, host: int) -> None:
         runs = self._files.read_log(self._record.attempt, host, self._shown[host])
         while run := await offload(next, runs, None):
-            for number, text in enumerate(run[1], run[0]):
-                await self._show(host, number, text)
+            await self._show(host, *run)
 
-    async def _show(self, host: int, number: int, text: str) -> None:
-        missing = number - self._shown[host] - 1
-        if missing < 0:
-            return
+    async def _show(self, host: int, first: int, lines: list[str]) -> None:
         prefix = f"[host {host}] " if self._record.hosts > 1 else ""
-        if missing:
+        if (missing := first - self._shown[host] - 1) > 0:
             where = f"{self._files.store.uri}/{self._files.log_prefix(self._record.attempt, host)}"
             self._emit(f"{prefix}[{missing} line(s) did not arrive; see {where}]")
-        self._emit(prefix + text)
-        self._shown[host] = number
-        if number % _LINES_A_TURN == 0:
-            await asyncio.sleep(0)
+            self._shown[host] += missing
+        unseen = [prefix + line for line in lines[self._shown[host] + 1 - first :]]
+        if unseen:
+            async with aclosing(self._pace.entries(unseen)) as entries:
+                async for entry in entries:
+                    self._emit("\n".join(entry))
+                    self._shown[host] += len(entry)
 
     async def _save_periodically(self) -> None:
         while True:
@@ -134,3 +134,11 @@ class LogRelay:
             with suppress(KineticError):
                 await offload(self._files.store.write, self._cursor_key, cursor)
                 self._saved = shown
+
+
+def _runs(chunk: bytes) -> Iterator[tuple[int, list[str]]]:
+    """Yield the runs of consecutive lines, each with its first number."""
+    numbered = enumerate(filter(None, map(parse_line, chunk.split(b"\n"))))
+    for _, group in itertools.groupby(numbered, lambda each: each[1][0] - each[0]):
+        run = [line for _, line in group]
+        yield run[0][0], [text for _, text in run]

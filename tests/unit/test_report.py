@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 from airflow_provider_kinetic import task_instances
 from airflow_provider_kinetic.core import report
 from airflow_provider_kinetic.core.report import describe
+from airflow_provider_kinetic.operators import reporting
 from airflow_provider_kinetic.runtime.protocol import (
     Activity,
     Cause,
@@ -121,3 +125,23 @@ def test_set_up_lines_are_folded_and_a_jobs_own_markers_are_not(caplog):
         *("a", "::group::Set-up", "b", "[host 1] c", "::endgroup::", "::group:\u200b:d"),
         *("::group::Set-up", "::endgroup:\u200b:", "::endgroup::"),
     ]
+
+
+def test_lines_that_come_together_stay_together_on_each_side_of_the_fold(caplog):
+    caplog.set_level(logging.INFO)
+    with task_instances.listening(logging.getLogger("task"), None, None) as listener:
+        listener.line("[set-up] a\n[host 1] [set-up] b\nc [set-up] \n\n::group::d")
+    folded = ["::group::Set-up", "a\n[host 1] b", "::endgroup::"]
+    assert caplog.messages == [*folded, "c [set-up] \n\n::group:\u200b:d"]
+
+
+def test_stats_count_the_restarts_and_times_of_this_try_alone(monkeypatch):
+    monkeypatch.setattr(reporting, "Stats", stats := mock.Mock())
+    records = [
+        new_record(submitted_at=1000, attempt=n, preemptions=max(0, n - 2)) for n in (1, 2, 3)
+    ]
+    attempts = [describe(record, None, Sighting(), Activity(), 1060) for record in records]
+    reporting.emit_stats(SimpleNamespace(dag_id="d", task_id="t"), report.Report(attempts, {}))
+    tags = {"dag_id": "d", "task_id": "t", "accelerator": "cpu"}
+    stats.incr.assert_called_once_with("kinetic.preemptions", 1, tags=tags)
+    stats.timing.assert_any_call("kinetic.queue_time", timedelta(minutes=2), tags=tags)
