@@ -46,7 +46,7 @@ def prune(args: Namespace) -> None:
         if why == _UNKNOWN and not args.include_unknown:
             if record.job_id in live or is_old:
                 say(f"Leaving {title}: {why}. If it is no other Airflow's, add --include-unknown.")
-        elif record.job_id in live:
+        elif record.job_id in live and not (is_script and is_old):
             if why:
                 steps.append(Step(f"Stop {title}: {why}", functools.partial(_stop, job, record)))
         elif is_old and (is_script or why):
@@ -77,6 +77,7 @@ def _remove_files(job: Job, record: JobRecord, say: Say) -> None:
     if "dag_id" in record.owner and not _why_unwanted(record):
         say("      Left alone: its task waits for it again")
         return
+    run_blocking(job.backend.cancel(record))  # A script may never have collected it.
     store, outputs = job.files.store, f"{record.output_uri}/"
     keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]
     # The records go last, so that a removal that is cut short is found again.

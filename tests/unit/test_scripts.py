@@ -142,6 +142,15 @@ def test_prune_removes_old_job_files_and_never_outputs(jobs, kinetic_cli):
     assert jobs.client.store.exists(f"outputs/{done.job_id}/model")
 
 
+def test_prune_removes_a_finished_job_that_its_script_never_collected(jobs, kinetic_cli):
+    forgotten = kinetic.run()(jobs.load("def main(): pass")).run_async()
+    wait_for("its end", lambda: forgotten.status() == "success")
+    assert "nothing to prune" in kinetic_cli("jobs prune")
+    assert forgotten.job_id in kinetic_cli("jobs prune --older-than 0 --yes")
+    assert not asyncio.run(jobs.client.backend.find(None))
+    assert not jobs.client.store.list("jobs")
+
+
 def test_name_with_markup_or_terminal_codes_stays_text(jobs, kinetic_cli):
     function = jobs.load(FOREVER)
     function.__name__ = "[bold]a\x1b[31m"
