@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException
 
+from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.core.profile import Site
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
@@ -20,10 +21,7 @@ class ConnectionCredentials:
         try:
             from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
         except ImportError:
-            raise ConfigurationError(
-                "Google connections need the gke extra; from the provider's source, run: "
-                "pip install '.[gke]'"
-            ) from None
+            raise needs_gke("A Google connection") from None
         try:
             return GoogleBaseHook(gcp_conn_id=site.gcp_conn_id).get_credentials()
         except Exception as error:

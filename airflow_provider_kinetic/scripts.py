@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, Unpack
 
 from airflow_provider_kinetic import terminal
 from airflow_provider_kinetic.connections import DEFAULT_ID
@@ -18,15 +18,15 @@ from airflow_provider_kinetic.core import overview
 from airflow_provider_kinetic.core.blocking import run_blocking
 from airflow_provider_kinetic.core.identity import Identity
 from airflow_provider_kinetic.core.lifecycle import Job, Listener
-from airflow_provider_kinetic.core.options import OPTION_NAMES, JobOptions
+from airflow_provider_kinetic.core.options import OPTION_NAMES, JobOptions, OptionArguments
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submission import Request
 from airflow_provider_kinetic.core.verdict import CANCELLED
 from airflow_provider_kinetic.exceptions import KineticError, PackagingError
 from airflow_provider_kinetic.operators import checks
-from airflow_provider_kinetic.operators.context import SECRET_READERS
 from airflow_provider_kinetic.runtime import pickled_values
 from airflow_provider_kinetic.runtime.protocol import Failure, JobRecord
+from airflow_provider_kinetic.secret_readers import SECRET_READERS
 
 P = ParamSpec("P")
 
@@ -158,7 +158,7 @@ class RemoteFunction(Generic[P]):
 
 
 def run(
-    *, kinetic_conn_id: str = DEFAULT_ID, **options: Any
+    *, kinetic_conn_id: str = DEFAULT_ID, **options: Unpack[OptionArguments]
 ) -> Callable[[Callable[P, Any]], RemoteFunction[P]]:
     """Turn a function into one that runs as a job. It takes the options of ``@task.kinetic``."""
     checks.check_names(options, OPTION_NAMES)

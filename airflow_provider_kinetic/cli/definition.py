@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import structlog
 from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand
 
+from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.exceptions import KineticError
 
 
@@ -65,9 +66,7 @@ def _command(name: str, handler: str, summary: str, *flags: Arg) -> ActionComman
         except ModuleNotFoundError as error:
             if not (error.name or "").startswith("google"):
                 raise
-            sys.exit(
-                "This needs the gke extra; from the provider's source, run: pip install '.[gke]'"
-            )
+            sys.exit(str(needs_gke("This command")))
         except KineticError as error:
             sys.exit(str(error))
         except KeyboardInterrupt:

@@ -10,6 +10,14 @@ from typing import Literal
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
+# How a GKE node shows its accelerator.
+RESOURCES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}
+MODEL_LABELS = {
+    "gpu": "cloud.google.com/gke-accelerator",
+    "tpu": "cloud.google.com/gke-tpu-accelerator",
+}
+TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
+
 _FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBIC = (
     *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8"),

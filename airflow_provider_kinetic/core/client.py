@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from airflow_provider_kinetic.core.backends.base import Backend, Submission
 from airflow_provider_kinetic.core.backends.local import LocalBackend
+from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.core.identity import Identity
 from airflow_provider_kinetic.core.images import turns
 from airflow_provider_kinetic.core.images.base import Builder
@@ -24,7 +25,7 @@ from airflow_provider_kinetic.core.profile import Site
 from airflow_provider_kinetic.core.rehearsal import uses_gpu
 from airflow_provider_kinetic.core.submission import Request, prepare
 from airflow_provider_kinetic.core.waiting import offload, ride_out
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.environments import cache_root
 from airflow_provider_kinetic.runtime.layout import JobFiles
 from airflow_provider_kinetic.runtime.outages import Say, Unavailable
@@ -156,9 +157,7 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     try:
         from airflow_provider_kinetic.core.images.cloud import CloudBuilder
     except ImportError:
-        raise ConfigurationError(
-            "Cloud Build needs the gke extra; from the provider's source, run: pip install '.[gke]'"
-        ) from None
+        raise needs_gke("Cloud Build") from None
     return CloudBuilder(site, functools.partial(credentials.google, site), store)
 
 

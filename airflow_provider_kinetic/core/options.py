@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypedDict
 
 from airflow_provider_kinetic.core import accelerators
 from airflow_provider_kinetic.core.data import Data
@@ -70,6 +70,34 @@ class JobOptions:
     @property
     def capacity_seconds(self) -> float:
         return _seconds(self.capacity_timeout)
+
+
+class OptionArguments(TypedDict, total=False):
+    """``JobOptions`` as keyword arguments, for type checkers."""
+
+    accelerator: str
+    hosts: int | None
+    backend: str | None
+    spot: bool
+    reservation: str | None
+    flex_start: bool
+    kueue_queue: str | None
+    cpu: Quantity | None
+    memory: Quantity | None
+    disk: Quantity | None
+    requirements: Requirements | None
+    container_image: str | None
+    capture_env_vars: Sequence[str] | None
+    env_vars: Mapping[str, str | SecretRef] | None
+    volumes: Mapping[str, Data] | None
+    output_dir: str | os.PathLike[str] | None
+    capacity_timeout: float | timedelta
+    max_preemptions: int
+    project: str | None
+    zone: str | None
+    cluster: str | None
+    namespace: str | None
+    pod_override: Any
 
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobOptions)}

@@ -1,20 +1,16 @@
-"""What a job takes from Airflow when its task runs, and how it fails there."""
+"""What a job takes from its task's context: who it is, and where its DAG lies."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
-from airflow.providers.common.compat.sdk import AirflowFailException, AirflowNotFoundException, conf
-from airflow.sdk import BaseHook, Context, Variable
+from airflow.providers.common.compat.sdk import conf
+from airflow.sdk import Context
 
 from airflow_provider_kinetic.core.identity import Identity, digest
-from airflow_provider_kinetic.core.variables import SecretReaders
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 
-_CONNECTION_FIELDS = ("password", "login", "host", "port", "schema", "extra")
 _SLOT_KEY = "kinetic_slot"
 
 
@@ -63,44 +59,3 @@ def folders(context: Context) -> tuple[Path, Path]:
     # dag.test() has no bundle.
     root = Path(bundle.path if bundle else conf.get("core", "dags_folder")).expanduser()
     return (root if folder.resolve().is_relative_to(root.resolve()) else folder), folder
-
-
-def for_airflow(error: KineticError) -> KineticError:
-    """Make an error that no retry can cure one that Airflow does not retry, keeping its type."""
-    if error.retryable:
-        return error
-    kind = type(error)
-    namespace = {"__module__": kind.__module__, "retryable": False}
-    final: KineticError = type(kind.__name__, (kind, AirflowFailException), namespace)(*error.args)
-    return final
-
-
-def _read_variable(key: str) -> str:
-    if (value := Variable.get(key, default=None)) is None:
-        raise ConfigurationError(
-            f"SecretRef.variable({key!r}) names no Variable; create it with: "
-            f"airflow variables set {key} VALUE"
-        )
-    return str(value)
-
-
-def _read_connection(conn_id: str, field: str) -> str:
-    reference = f"SecretRef.connection({conn_id!r}, {field!r})"
-    try:
-        connection = BaseHook.get_connection(conn_id)
-    except AirflowNotFoundException:
-        raise ConfigurationError(f"{reference} names no connection; create it.") from None
-    value: Any
-    if field in _CONNECTION_FIELDS:
-        value = getattr(connection, field)
-    else:
-        value = connection.extra_dejson.get(field.removeprefix("extra."))
-    if value in (None, ""):
-        raise ConfigurationError(
-            f"{reference} is empty; set it, or name one of {', '.join(_CONNECTION_FIELDS)} or a "
-            "key of the extra."
-        )
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-SECRET_READERS = SecretReaders(_read_variable, _read_connection)

@@ -29,6 +29,7 @@ from airflow_provider_kinetic.operators import context as airflow
 from airflow_provider_kinetic.operators import reporting
 from airflow_provider_kinetic.runtime.outages import Say
 from airflow_provider_kinetic.runtime.protocol import TIMED_OUT, Cause, Failure, JobRecord, Result
+from airflow_provider_kinetic.secret_readers import SECRET_READERS
 from airflow_provider_kinetic.triggers import KineticJobTrigger
 from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
 
@@ -76,7 +77,7 @@ class Execution:
             options=options,
             profile=self._profile(),
             identity=airflow.with_former_slot(airflow.identity(self._context), self._context),
-            secrets=airflow.SECRET_READERS,
+            secrets=SECRET_READERS,
             deadline=self.deadline,
         )
         client = self._connect(request.profile.site)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,8 +19,9 @@ from airflow_provider_kinetic.core.options import (
     Quantity,
     Requirements,
 )
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators import checks
+from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -193,13 +193,3 @@ class KineticOperator(BaseOperator):
         checks.check_options(vars(self))
         if isinstance(self.op_args, Collection) and isinstance(self.op_kwargs, Mapping):
             checks.check_needs_no_context(self.python_callable, len(self.op_args), self.op_kwargs)
-
-
-@contextmanager
-def failing_as_airflow_expects() -> Iterator[None]:
-    try:
-        yield
-    except KineticError as error:
-        from airflow_provider_kinetic.operators.context import for_airflow
-
-        raise for_airflow(error) from None

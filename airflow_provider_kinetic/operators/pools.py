@@ -12,7 +12,7 @@ from airflow_provider_kinetic.core import accelerators
 from airflow_provider_kinetic.core.identity import digest
 from airflow_provider_kinetic.core.options import JobOptions
 from airflow_provider_kinetic.operators import checks
-from airflow_provider_kinetic.operators.job import failing_as_airflow_expects
+from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

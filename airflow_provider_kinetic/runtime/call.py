@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
-from airflow_provider_kinetic.runtime import hub, missing_imports, pickled_values, protocol
+from airflow_provider_kinetic.runtime import hub, missing_imports, pickled_values
 from airflow_provider_kinetic.runtime.protocol import Cause, Document, Failure, Result
 from airflow_provider_kinetic.runtime.scratch import Scratch
 from airflow_provider_kinetic.runtime.values import to_json_value
@@ -43,10 +43,6 @@ class Instructions(Document):
     lifeline: int
 
 
-def _scratch() -> Scratch:
-    return Scratch(Path(os.environ[protocol.SCRATCH_VARIABLE]))
-
-
 _input_paths: list[str] = []
 
 
@@ -57,7 +53,7 @@ def input_path(index: int) -> str:
 
 def shipped_file(relative: str) -> str:
     """Stand in the pickle for a module's ``__file__``."""
-    return str(_scratch().source / relative)
+    return str(Scratch.own().source / relative)
 
 
 def new_module(name: str) -> types.ModuleType:
@@ -79,7 +75,7 @@ def dispatcher(registry: dict[type, Any]) -> Any:
 
 
 def main() -> None:
-    scratch = _scratch()
+    scratch = Scratch.own()
     instructions = Instructions.from_json(scratch.instructions.read_bytes())
     _input_paths.extend(instructions.input_paths)
     # Last, as Airflow has it: a DAG named like a package must not hide the package.
@@ -108,7 +104,7 @@ def _result(scratch: Scratch, instructions: Instructions) -> Result:
         if instructions.mounts:
             from airflow_provider_kinetic.runtime import mounts
 
-            mounts.show(instructions.mounts, scratch.root / "root")
+            mounts.show(instructions.mounts, scratch.mount_root)
         threading.Thread(target=_end_with_runner, args=[instructions.lifeline], daemon=True).start()
         for folder, uri in instructions.data_sets.items():
             hub.save(uri, folder)
@@ -170,7 +166,7 @@ def _failure(error: BaseException, requirements_origin: str) -> Failure:
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
         return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
-    if isinstance(error, FileNotFoundError) and str(_scratch().source) in str(error.filename):
+    if isinstance(error, FileNotFoundError) and str(Scratch.own().source) in str(error.filename):
         message += "; large files, data folders and credentials do not travel, so pass it as Data."
     if isinstance(error, SystemExit):
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"

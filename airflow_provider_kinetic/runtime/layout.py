@@ -59,12 +59,10 @@ class JobFiles:
 
     def latest_record(self) -> JobRecord | None:
         keys = self.store.list(self._key("attempts"))
-        record = self._read(JobRecord, max(keys)) if keys else None
-        # Jobs can write to the store, and a record must not lead a watcher to another's job.
-        return record and dataclasses.replace(record, job_id=self.job_id)
+        return self._read_record(max(keys)) if keys else None
 
     def record(self, attempt: int) -> JobRecord | None:
-        return self._read(JobRecord, self._record_key(attempt))
+        return self._read_record(self._record_key(attempt))
 
     def write_result(self, attempt: int, host: int, result: Result) -> None:
         self.store.write(self._result_key(attempt, host), result.to_json())
@@ -155,6 +153,11 @@ class JobFiles:
 
     def _key(self, name: str) -> str:
         return f"jobs/{self.job_id}/{name}"
+
+    def _read_record(self, key: str) -> JobRecord | None:
+        record = self._read(JobRecord, key)
+        # Jobs can write to the store, and a record must not lead a watcher to another's job.
+        return record and dataclasses.replace(record, job_id=self.job_id)
 
     def _read(self, kind: type[DocumentT], key: str) -> DocumentT | None:
         data = self.store.read(key)

@@ -51,7 +51,7 @@ class Runner:
         self.launch = launch
         self.attempt = int(os.environ[protocol.ATTEMPT_VARIABLE])
         self.host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
-        self.scratch = Scratch(Path(os.environ[protocol.SCRATCH_VARIABLE]))
+        self.scratch = Scratch.own()
         self.scratch.create()
         self.group = Group.of(os.environ)
         self.env = {
@@ -114,7 +114,7 @@ class Runner:
         launch, scratch = self.launch, self.scratch
         self.log.prefix = SET_UP
         self.recorder.enter(Stage.INSTALL)
-        environment = environments.prepare(launch, self.installer, scratch.root / "packages")
+        environment = environments.prepare(launch, self.installer, scratch.packages)
         self._connect()
         self.recorder.enter(Stage.DATA)
         commits = Commits(
@@ -167,7 +167,7 @@ class Runner:
         try:
             uris = self.launch.store, self.launch.output_uri, *(i.uri for i in self.launch.inputs)
             if any(map(is_bucket_uri, uris)):
-                wanted, folder = environments.wanted_by(self.launch), self.scratch.root / "client"
+                wanted, folder = environments.wanted_by(self.launch), self.scratch.storage_client
                 environments.provide_storage_client(wanted, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
             if result := keep_trying(earlier, self.log.say, FIRST_CONTACT_PATIENCE):
@@ -189,7 +189,7 @@ class Runner:
 
     def _fetch_code(self) -> None:
         launch, scratch = self.launch, self.scratch
-        source = scratch.root / "source.zip"
+        source = scratch.source_zip
         self._fetch(source_key(launch.source_digest), launch.source_digest, source)
         self._fetch(self.files.call_key(launch.call_digest), launch.call_digest, scratch.call)
         with zipfile.ZipFile(source) as archive:

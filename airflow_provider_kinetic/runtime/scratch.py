@@ -19,6 +19,11 @@ class Scratch:
         root = os.environ.get(SCRATCH_VARIABLE)
         return cls(Path(root)) if root else None
 
+    @classmethod
+    def own(cls) -> Scratch:
+        """Return the same, for code that runs in a job alone."""
+        return cls(Path(os.environ[SCRATCH_VARIABLE]))
+
     def create(self) -> None:
         for directory in (self.outputs, self.work, self.commit_requests):
             directory.mkdir(parents=True, exist_ok=True)
@@ -30,6 +35,22 @@ class Scratch:
     @property
     def source(self) -> Path:
         return self.root / "source"
+
+    @property
+    def source_zip(self) -> Path:
+        return self.root / "source.zip"
+
+    @property
+    def packages(self) -> Path:
+        return self.root / "packages"
+
+    @property
+    def storage_client(self) -> Path:
+        return self.root / "client"
+
+    @property
+    def mount_root(self) -> Path:
+        return self.root / "root"
 
     @property
     def inputs(self) -> Path:

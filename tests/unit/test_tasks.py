@@ -12,7 +12,7 @@ import pytest
 from airflow.sdk import DAG, task
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.options import OPTION_NAMES
+from airflow_provider_kinetic.core.options import OPTION_NAMES, JobOptions, OptionArguments
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.operators import KineticOperator
@@ -95,7 +95,8 @@ def test_upstream_results_set_dependencies_wherever_they_are_used():
     assert dag.get_task("train").upstream_task_ids == {"a", "b", "c"}
 
 
-def test_every_option_is_on_the_operator_and_the_typed_decorator():
+def test_every_option_is_typed_on_the_operator_the_decorator_and_run():
+    assert typing.get_type_hints(OptionArguments) == typing.get_type_hints(JobOptions)
     expected = {*OPTION_NAMES, "kinetic_conn_id", "deferrable"}
     for function in (KineticOperator.__init__, typing.get_overloads(kinetic.kinetic_task)[1]):
         assert expected <= set(inspect.signature(function).parameters)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from google.api_core.exceptions import BadRequest, Conflict, NotFound
@@ -29,18 +29,19 @@ class Gke:
         self.name = f"{self.location}/clusters/{site.cluster}"
         self._client = connect(ClusterManagerClient, "container", credentials)
 
+    def describing(self) -> AbstractContextManager[None]:
+        return explained(f"describe {self.name}", "roles/container.clusterViewer")
+
     def cluster(self) -> Cluster | None:
-        with (
-            explained(f"describe {self.name}", "roles/container.clusterViewer"),
-            suppress(NotFound),
-        ):
+        with self.describing(), suppress(NotFound):
             return self._client.get_cluster(name=self.name, **ONE_TRY)
         return None
 
     def existing_cluster(self) -> Cluster:
         if (cluster := self.cluster()) is None:
             raise ConfigurationError(
-                f"There is no cluster {self.name}; correct the connection, or run init."
+                f"There is no cluster {self.name}; correct the connection's project, zone or "
+                "cluster, or make it with: airflow kinetic init"
             )
         return cluster
 

@@ -119,10 +119,11 @@ def of_pool(pool: Any) -> Accelerator | None:
 
 
 def of_node(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerator | None:
-    gke = "cloud.google.com/gke"
-    label = labels.get(f"{gke}-accelerator") or labels.get(f"{gke}-tpu-accelerator", "")
-    chips = capacity.get("google.com/tpu" if "tpu" in label else "nvidia.com/gpu", "0")
-    return _known(label, int(chips), labels.get(f"{gke}-tpu-topology", ""))
+    for kind, key in accelerators.MODEL_LABELS.items():
+        if label := labels.get(key):
+            chips = int(capacity.get(accelerators.RESOURCES[kind], "0"))
+            return _known(label, chips, labels.get(accelerators.TOPOLOGY_LABEL, ""))
+    return None
 
 
 def serves(node: Accelerator, wanted: Accelerator) -> bool:

@@ -7,7 +7,8 @@ import functools
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -31,7 +32,7 @@ from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.layout import image_prefix
 from airflow_provider_kinetic.runtime.masking import Masker
-from airflow_provider_kinetic.runtime.outages import Say
+from airflow_provider_kinetic.runtime.outages import Refused, Say
 from airflow_provider_kinetic.runtime.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.terminal import Terminal
@@ -83,7 +84,7 @@ class CloudBuilder:
         tag = f"{repository}/packages/{package[1:].replace('/', '%2F')}/tags/{recipe.tag}"
         kind = artifactregistry_v1.ArtifactRegistryClient
         with (
-            explained(f"read {recipe.repository}", "roles/artifactregistry.reader"),
+            self._explained(f"read {recipe.repository}", "roles/artifactregistry.reader"),
             connect(kind, "artifactregistry", self._credentials()) as registry,
         ):
             try:
@@ -121,7 +122,7 @@ class CloudBuilder:
             build.available_secrets = cloudbuild_v1.Secrets(secret_manager=[held])
             build.steps[0].secret_env.append(SECRET_VARIABLE)
             build.steps[0].args.insert(1, SECRET_OPTION)
-        with explained("start a build", _BUILD_ROLE), self._builds() as builds:
+        with self._explained("start a build", _BUILD_ROLE), self._builds() as builds:
             try:
                 started = builds.create_build(project_id=site.project, build=build, **ONE_TRY)
             except BadRequest as error:
@@ -136,7 +137,9 @@ class CloudBuilder:
         """Whoever sees a build sees its fields, so credentials go by a secret that expires."""
         kind = secretmanager_v1.SecretManagerServiceClient
         with (
-            explained("keep the index's credentials for a build", "roles/secretmanager.admin"),
+            self._explained(
+                "keep the index's credentials for a build", "roles/secretmanager.admin"
+            ),
             connect(kind, "secretmanager", self._credentials()) as manager,
         ):
             secret = manager.create_secret(
@@ -150,7 +153,7 @@ class CloudBuilder:
 
     def _look(self, name: str) -> Progress:
         tag, _, build_id = name.partition("/")
-        with explained("follow a build", _BUILD_ROLE), self._builds() as builds:
+        with self._explained("follow a build", _BUILD_ROLE), self._builds() as builds:
             try:
                 build = builds.get_build(project_id=self._site.project, id=build_id, **ONE_TRY)
             except NotFound:
@@ -171,6 +174,15 @@ class CloudBuilder:
 
     def _builds(self) -> cloudbuild_v1.CloudBuildClient:
         return connect(cloudbuild_v1.CloudBuildClient, "cloudbuild", self._credentials())
+
+    @contextmanager
+    def _explained(self, action: str, role: str) -> Iterator[None]:
+        try:
+            with explained(action, role):
+                yield
+        except Refused:
+            self._credentials.cache_clear()  # The connection may have a new key.
+            raise
 
 
 def _place(recipe: Recipe) -> re.Match[str]:

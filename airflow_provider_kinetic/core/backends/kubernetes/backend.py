@@ -178,7 +178,7 @@ class KubernetesBackend:
             return status
         # The watches of Jobs and of pods may each lag, and a failure must not rest on that.
         job = await self._api.call("GET", self._path_of(record), tolerate=HTTPStatus.NOT_FOUND)
-        own = f"batch.kubernetes.io/job-name={names.job(record)}"
+        own = names.selector({names.JOB_NAME_LABEL: names.job(record)})
         pods, _ = await self._api.list_all("pods", labelSelector=own)
         return diagnose(job, pods)
 

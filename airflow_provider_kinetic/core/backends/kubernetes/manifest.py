@@ -8,7 +8,12 @@ import json
 import math
 from typing import Any
 
-from airflow_provider_kinetic.core.accelerators import Accelerator
+from airflow_provider_kinetic.core.accelerators import (
+    MODEL_LABELS,
+    RESOURCES,
+    TOPOLOGY_LABEL,
+    Accelerator,
+)
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.backends.kubernetes import names, override
 from airflow_provider_kinetic.core.options import JobOptions
@@ -30,7 +35,6 @@ NODE_LOSS_SECONDS = 60
 _LAUNCH_DIR = "/etc/kinetic"
 _SCRATCH_DIR = "/var/lib/kinetic"
 _GKE = "cloud.google.com"
-_RESOURCES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
@@ -208,13 +212,13 @@ def _pod(submission: Submission) -> Manifest:
 
 def _volume(index: int, mount: Mount) -> Manifest:
     if mount.bucket is None:
-        return {"name": f"kinetic-data-{index}", "emptyDir": {}}
+        return {"name": f"{names.DATA_VOLUME}{index}", "emptyDir": {}}
     # Folders that only prefix other objects' names are hidden unless asked for.
     options = ["implicit-dirs", "file-mode=644", "dir-mode=755"]
     options += [f"only-dir={mount.folder}"] * bool(mount.folder)
     attributes = {"bucketName": mount.bucket, "mountOptions": ",".join(options)}
     csi = {"driver": names.FUSE_DRIVER, "readOnly": True, "volumeAttributes": attributes}
-    return {"name": f"kinetic-data-{index}", "csi": csi}
+    return {"name": f"{names.DATA_VOLUME}{index}", "csi": csi}
 
 
 def _container(submission: Submission) -> Manifest:
@@ -228,7 +232,7 @@ def _container(submission: Submission) -> Manifest:
     ]
     if submission.is_group:  # Each attempt's Job has its own name, and its pods are named for it.
         group = Group(names=f"$(KINETIC_JOB_NAME)-{{host}}.{names.shared(submission.record)}")
-        env.append(from_pod("KINETIC_JOB_NAME", "labels['batch.kubernetes.io/job-name']"))
+        env.append(from_pod("KINETIC_JOB_NAME", f"labels['{names.JOB_NAME_LABEL}']"))
         env.append({"name": protocol.GROUP_VARIABLE, "value": group.to_json().decode()})
     env += [
         {"name": name, "valueFrom": {"secretKeyRef": {"name": holder, "key": key}}}
@@ -246,7 +250,11 @@ def _container(submission: Submission) -> Manifest:
             {"name": "kinetic-scratch", "mountPath": _SCRATCH_DIR},
             {"name": "kinetic-shm", "mountPath": "/dev/shm"},
             *(
-                {"name": f"kinetic-data-{index}", "mountPath": m.path, "readOnly": bool(m.bucket)}
+                {
+                    "name": f"{names.DATA_VOLUME}{index}",
+                    "mountPath": m.path,
+                    "readOnly": bool(m.bucket),
+                }
                 for index, m in enumerate(submission.mounts)
             ),
         ],
@@ -257,7 +265,7 @@ def _resources(options: JobOptions) -> Manifest:
     hardware = options.hardware
     limited = {"memory": options.memory}
     if hardware.kind != "cpu":
-        limited[_RESOURCES[hardware.kind]] = hardware.chips_per_host
+        limited[RESOURCES[hardware.kind]] = hardware.chips_per_host
     # Spare cores and disk are free to use.
     requested = {"cpu": options.cpu, "ephemeral-storage": options.disk, **limited}
     return {
@@ -268,22 +276,23 @@ def _resources(options: JobOptions) -> Manifest:
 
 def _node_selector(hardware: Accelerator, options: JobOptions) -> dict[str, str]:
     labels = {}
-    if hardware.kind == "gpu":
-        labels["gke-accelerator"] = hardware.label
+    if hardware.kind != "cpu":
+        labels[MODEL_LABELS[hardware.kind]] = hardware.label
     if hardware.kind == "tpu":
-        labels |= {"gke-tpu-accelerator": hardware.label, "gke-tpu-topology": hardware.topology}
+        labels[TOPOLOGY_LABEL] = hardware.topology
     if hardware.spot:
-        labels["gke-spot"] = "true"
+        labels[f"{_GKE}/gke-spot"] = "true"
     if options.reservation:
-        labels |= {"reservation-name": options.reservation, "reservation-affinity": "specific"}
+        labels[f"{_GKE}/reservation-name"] = options.reservation
+        labels[f"{_GKE}/reservation-affinity"] = "specific"
     if options.flex_start:
-        labels["gke-flex-start"] = "true"
-    return {f"{_GKE}/{name}": value for name, value in labels.items()}
+        labels[f"{_GKE}/gke-flex-start"] = "true"
+    return labels
 
 
 def _tolerations(hardware: Accelerator, options: JobOptions) -> list[Manifest]:
     # Only those that apply: Autopilot rejects a GPU toleration on a pod with no GPU.
-    taints = [_RESOURCES[hardware.kind]] if hardware.kind != "cpu" else []
+    taints = [RESOURCES[hardware.kind]] if hardware.kind != "cpu" else []
     taints += [f"{_GKE}/gke-spot"] * hardware.spot + [f"{_GKE}/gke-queued"] * options.flex_start
     lost = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": NODE_LOSS_SECONDS}
     return [

@@ -9,7 +9,9 @@ from airflow_provider_kinetic.runtime.protocol import JobRecord
 # As in KubernetesPodOperator, so that a pod_override written for it fits.
 CONTAINER = "base"
 FUSE_DRIVER = "gcsfuse.csi.storage.gke.io"
+DATA_VOLUME = "kinetic-data-"
 
+JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
 JOB_ID_LABEL = "job-id"
 SLOT_LABEL = "kinetic/slot"
 ATTEMPT_LABEL = "kinetic/attempt"

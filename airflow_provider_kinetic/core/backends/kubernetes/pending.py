@@ -9,7 +9,7 @@ from typing import Any
 from kubernetes.utils.quantity import parse_quantity
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.backends.kubernetes import manifest
+from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, condition, timestamp
 from airflow_provider_kinetic.runtime.protocol import Cause, Failure, JobRecord
 
@@ -101,7 +101,7 @@ def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) 
     if event.get("reason") == "Pulling":
         return _waiting(f"for the image {image}, which the node is pulling")
     if event.get("reason") == "FailedMount":
-        is_ours = '"kinetic-data-' in event["message"]
+        is_ours = f'"{names.DATA_VOLUME}' in event["message"]
         if is_ours and now > timestamp(pod.status["startTime"]) + MOUNT_PATIENCE:
             text = (
                 f"An input cannot be mounted ({event['message'][-400:]}); enable the cluster's "

@@ -1,0 +1,45 @@
+"""Reading what a ``SecretRef`` names in Airflow."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from airflow.providers.common.compat.sdk import AirflowNotFoundException
+from airflow.sdk import BaseHook, Variable
+
+from airflow_provider_kinetic.core.variables import SecretReaders
+from airflow_provider_kinetic.exceptions import ConfigurationError
+
+_CONNECTION_FIELDS = ("password", "login", "host", "port", "schema", "extra")
+
+
+def _read_variable(key: str) -> str:
+    if (value := Variable.get(key, default=None)) is None:
+        raise ConfigurationError(
+            f"SecretRef.variable({key!r}) names no Variable; create it with: "
+            f"airflow variables set {key} VALUE"
+        )
+    return str(value)
+
+
+def _read_connection(conn_id: str, field: str) -> str:
+    reference = f"SecretRef.connection({conn_id!r}, {field!r})"
+    try:
+        connection = BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise ConfigurationError(f"{reference} names no connection; create it.") from None
+    value: Any
+    if field in _CONNECTION_FIELDS:
+        value = getattr(connection, field)
+    else:
+        value = connection.extra_dejson.get(field.removeprefix("extra."))
+    if value in (None, ""):
+        raise ConfigurationError(
+            f"{reference} is empty; set it, or name one of {', '.join(_CONNECTION_FIELDS)} or a "
+            "key of the extra."
+        )
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+SECRET_READERS = SecretReaders(_read_variable, _read_connection)
