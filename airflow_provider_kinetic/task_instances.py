@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,10 @@ class _TaskLog:
 
 
 @contextmanager
-def listening(log: Any, ti: Any, site: Site) -> Iterator[Listener]:
+def listening(
+    log: Any, ti: Any, site: Site, write: Callable[[Callable[[], None]], None] = operator.call
+) -> Iterator[Listener]:
+    """``write`` is given each use of the log, and must run them in order."""
     from airflow_provider_kinetic.core.lifecycle import Listener
 
     def show_links(record: JobRecord) -> None:
@@ -78,8 +82,11 @@ def listening(log: Any, ti: Any, site: Site) -> Iterator[Listener]:
         except Exception as error:  # No link is worth a job.
             log.warning("The task's links could not be saved: %r", error)
 
+    def show(text: str) -> None:
+        write(lambda: task_log.show(text))
+
     task_log = _TaskLog(log)
     try:
-        yield Listener(note=task_log.show, line=task_log.show, attempt=show_links)
+        yield Listener(note=show, line=show, attempt=show_links)
     finally:
-        task_log.fold(False)
+        write(lambda: task_log.fold(False))

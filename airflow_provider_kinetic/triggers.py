@@ -6,6 +6,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_kinetic import task_instances
 from airflow_provider_kinetic.core.waiting import offload_apart
 from airflow_provider_kinetic.runtime.outages import REFUSAL_PATIENCE
+from airflow_provider_kinetic.trigger_log import TriggerLog
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.client import Client
@@ -85,9 +87,11 @@ class KineticJobTrigger(BaseTrigger):
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         self._is_waiting = True
         client = await offload_apart(self._connect)
-        with task_instances.listening(self.log, self.task_instance, client.site) as listener:
-            await client.job(self.job_id).wait(listener, self.reader, self.deadline)
+        job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
+        with task_instances.listening(self.log, ti, client.site, writing.write) as listener:
+            await job.wait(replace(listener, pace=writing.pace), self.reader, self.deadline)
         self._is_waiting = False
+        await writing.flush()
         await asyncio.sleep(fire_after - time.monotonic())
         # Events are logged, so the result stays in the store for the worker to read.
         yield TriggerEvent({"job_id": self.job_id, "site": self.site})

@@ -36,7 +36,7 @@ class Jobs:
         self.variables = {}
         self.notes = []
         self.lines = []
-        self.listener = Listener(self._note, self._show)
+        self.listener = Listener(self._note, lambda line: self.lines.append(plain(line)))
         self.started = []
 
     def __enter__(self):
@@ -46,9 +46,6 @@ class Jobs:
 
     def _note(self, text):
         self.notes.append(plain(text))
-
-    def _show(self, text):
-        self.lines.extend(map(plain, text.split("\n")))
 
     def stop_all(self):
         while self.started:

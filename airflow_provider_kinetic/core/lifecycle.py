@@ -18,7 +18,7 @@ from typing import TypeVar
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.following import follow
-from airflow_provider_kinetic.core.relay import LogRelay
+from airflow_provider_kinetic.core.relay import LogRelay, Pace, one_by_one
 from airflow_provider_kinetic.core.sightings import Sightings
 from airflow_provider_kinetic.core.verdict import STOPPED, no_capacity, restarts, verdict
 from airflow_provider_kinetic.core.waiting import offload, ride_out
@@ -45,8 +45,9 @@ def _ignore(_: object) -> None:
 @dataclass(frozen=True)
 class Listener:
     note: Callable[[str], None] = _ignore
-    # Given a line of the job's, or several joined by newlines when they come fast.
+    # Given a line of the job's, or those that ``pace`` put together, joined by newlines.
     line: Callable[[str], None] = _ignore
+    pace: Pace = one_by_one
     # Told of each attempt as it is taken up. It may block.
     attempt: Callable[[JobRecord], None] = _ignore
 
@@ -79,7 +80,7 @@ class Job:
         outcome: Result | None
         while True:
             await offload(listener.attempt, record)
-            relay = LogRelay(self.backend, self.files, record, reader, listener.line)
+            relay = LogRelay(self.backend, self.files, record, reader, listener.line, listener.pace)
             await surely(relay.load_cursor)
             try:
                 if (outcome := await surely(offload, self.files.outcome, record.attempt)) is None:

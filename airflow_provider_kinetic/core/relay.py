@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.core.backends.base import Backend
-from airflow_provider_kinetic.core.pacing import Pace
 from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.layout import JobFiles
@@ -23,6 +22,17 @@ CURSOR_INTERVAL = 3.0
 # Long enough for the runner to save the lines that a stream dropped.
 GAP_PATIENCE = 3 * SAVE_INTERVAL
 _GAP_RETRY = 1.0
+_LINES_A_TURN = 20
+
+# Hands lines back as the entries that a log can take, when it can take them.
+Pace = Callable[[Sequence[str]], AsyncGenerator[Sequence[str]]]
+
+
+async def one_by_one(lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
+    for count, line in enumerate(lines, 1):
+        yield [line]
+        if count % _LINES_A_TURN == 0:
+            await asyncio.sleep(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +50,13 @@ class LogRelay:
         record: JobRecord,
         reader: str | None,
         emit: Callable[[str], None],
+        pace: Pace = one_by_one,
     ) -> None:
         self._backend = backend
         self._files = files
         self._record = record
         self._emit = emit
-        self._pace = Pace()
+        self._pace = pace
         self._cursor_key = files.cursor_key(record.attempt, reader) if reader else None
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
@@ -118,7 +129,7 @@ class LogRelay:
             self._shown[host] += missing
         unseen = [prefix + line for line in lines[self._shown[host] + 1 - first :]]
         if unseen:
-            async with aclosing(self._pace.entries(unseen)) as entries:
+            async with aclosing(self._pace(unseen)) as entries:
                 async for entry in entries:
                     self._emit("\n".join(entry))
                     self._shown[host] += len(entry)

@@ -22,6 +22,7 @@ _CONTROL = re.compile(
     r"|\x1b[()][0-B]"  # character sets
     r"|\x08+|[\x00-\x08\x0a-\x1f\x7f-\x9f])"
 )
+_CONTROL_IN_A_LINE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TORN_ESCAPE = re.compile(r"\x1b(?:[()]|\[[0-?]{0,32}[ -/]?|\][^\x07\x1b\n]{0,2000}\x1b?)?\Z")
 _CURSOR_UP = re.compile(r"\x1b\[(\d{0,3})[AF]")
 
@@ -65,11 +66,15 @@ class Terminal:
         text = self._torn_escape + self._decoder.decode(data)
         torn = _TORN_ESCAPE.search(text)
         self._torn_escape = torn.group() if torn else ""
-        for index, piece in enumerate(_CONTROL.split(text[: torn.start()] if torn else text)):
-            if index % 2:
-                self._control(piece)
-            elif piece:
-                self._write(piece)
+        text = text[: torn.start()] if torn else text
+        if self._reach or text.count("\n") < 2 or _CONTROL_IN_A_LINE.search(text):
+            self._draw(text)
+        else:  # Most output is plain, and its whole lines need no rows.
+            first, *whole, last = text.split("\n")
+            self._draw(f"{first}\n")
+            for line in whole:
+                self._emit(line)
+            self._draw(last)
         return self._take()
 
     def idle(self) -> list[str]:
@@ -83,6 +88,13 @@ class Terminal:
             self._rows.pop()
         self._release(len(self._rows))
         return self._ready
+
+    def _draw(self, text: str) -> None:
+        for index, piece in enumerate(_CONTROL.split(text)):
+            if index % 2:
+                self._control(piece)
+            elif piece:
+                self._write(piece)
 
     def _write(self, text: str) -> None:
         row = self._rows[self._cursor]
@@ -143,8 +155,10 @@ class Terminal:
 
     def _emit(self, line: str) -> None:
         line = self._mask(line)
-        starts = range(0, max(len(line), 1), MAX_LINE_LENGTH)
-        self._ready.extend(line[start : start + MAX_LINE_LENGTH] for start in starts)
+        while len(line) > MAX_LINE_LENGTH:
+            self._ready.append(line[:MAX_LINE_LENGTH])
+            line = line[MAX_LINE_LENGTH:]
+        self._ready.append(line)
 
     def _take(self) -> list[str]:
         while self._cursor and self._clock() - self._rows[0].left_at > _SETTLE_SECONDS:

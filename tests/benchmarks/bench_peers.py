@@ -14,6 +14,7 @@ from dev.runs import Run
 from dev.stack import wait_for
 from tests.benchmarks import crowd
 from tests.benchmarks.triggerer import Triggerer, describe
+from tests.cluster import images
 from tests.jobs import Jobs
 
 pytestmark = pytest.mark.timeout(3600)
@@ -22,6 +23,14 @@ ROUNDS = 10
 WINDOW = float(os.environ.get("BENCH_WINDOW", 60))
 SLEEP = "import time; time.sleep(3600)"
 CLOCK = "import time\nwhile True: print('at', time.time()); time.sleep(0.5)"
+PRINTED_TIME = re.compile(r"at (\d{10}\.\d+)")
+# Takes Python's place in an image, as 200 real runners would use up both cores.
+TALKER = """#!/usr/bin/python3 -uS
+import time
+for number in range(1, 9999):
+    print(f"{number}| at", time.time())
+    time.sleep(0.5)
+"""
 FLOOD = """import time
 time.sleep(20)
 began = time.time()
@@ -68,7 +77,7 @@ def median_delay(run, seconds):
     """Return the median time from printing a line to finding it in the task's log."""
     began, delays = time.time(), {}
     while time.time() < began + seconds:
-        for printed in map(float, re.findall(r"at (\d{10}\.\d+)", written(run))):
+        for printed in map(float, PRINTED_TIME.findall(written(run))):
             delays.setdefault(printed, time.time() - printed)
         time.sleep(0.05)
     fresh = [delay for printed, delay in delays.items() if printed > began]
@@ -147,35 +156,37 @@ def test_flood_of_lines(airflow, namespace, jobs, record):
     peer.wait(timeout=1800)
     bystander, run = deferred(airflow, "ours", CLOCK), deferred(airflow, "ours", FLOOD)
     wait_for("the flood", lambda: "line 0 x" in written(run))
+    triggerer, began = Triggerer(airflow), time.monotonic()
     delay = median_delay(bystander, 20)
     assert run.wait(timeout=1800) == "success"
+    took, blocks = time.monotonic() - began, triggerer.blocks()
     end(bystander, namespace)
     files = jobs.client.job(run.xcom("run", "_kinetic_job", 0)["job_id"]).files
     stored = "\n".join(line for _, lines in files.read_log(1, 0, 0) for line in lines)
     rate = 500_000 / float(re.search(r"took (\S+)", stored)[1])
     ours = (
         f"At {rate:,.0f} a second, {lost(stored)} lost from the store and {lost(written(run))} "
-        f"from the task's log; another job's line takes {delay:.2f} s"
+        f"from the task's log; the task ends in {took:.0f} s, {describe(blocks)}; "
+        f"another job's line takes {delay:.2f} s"
     )
     figures = f"{lost(written(peer)):,} lost", ours, "none lost; 1 s"
     record("500,000 lines in 10 s", *figures, not lost(stored) and delay <= 1 and rate > 49_000)
 
 
 def test_two_hundred_talkative_jobs(airflow, namespace, jobs, record):
-    job_ids = crowd.submit_copies(jobs, 200, f"def main(): exec({CLOCK!r})")
+    (program := jobs.write("talker/python3", TALKER)).chmod(0o755)
+    image = images.with_folder(
+        "talker", images.BASE, program.parent, "/usr/local/bin", jobs.folder, TALKER
+    )
+    job_ids = crowd.submit_copies(jobs, 200, "def main(): pass", container_image=image)
     running = ["get", "pods", "--field-selector=status.phase=Running", "-o", "name"]
     wait_for("the pods", lambda: len(namespace.kubectl(*running).split()) == 200, 900)
-    wait_for(
-        "their functions",
-        lambda: all(jobs.client.job(j).files.activity(1).stages.get("run") for j in job_ids),
-        900,
-    )
     triggerer, run = Triggerer(airflow), deferred_crowd(airflow, jobs, job_ids, "direct")
     time.sleep(45)
     arriving = triggerer.blocks()
-    before = written(run).count('"at ')
+    before = len(PRINTED_TIME.findall(written(run)))
     time.sleep(60)
-    blocks, rate = triggerer.blocks(), (written(run).count('"at ') - before) / 60
+    blocks, rate = triggerer.blocks(), (len(PRINTED_TIME.findall(written(run))) - before) / 60
     ours = f"{rate:.0f} lines a second: {describe(blocks)}. On arrival: {describe(arriving)}"
     record("200 talkative jobs", "", ours, "never blocked for 0.2 s", not blocks + arriving)
     end(run, namespace)

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import re
-import time
 
 import pytest
 from hypothesis import given
@@ -12,7 +11,6 @@ from rich.console import Console
 from rich.progress import Progress
 from tqdm import tqdm
 
-from airflow_provider_kinetic.core.pacing import ENTRIES_A_SECOND
 from airflow_provider_kinetic.core.relay import LogRelay
 from airflow_provider_kinetic.runtime.layout import JobFiles
 from airflow_provider_kinetic.runtime.masking import Masker
@@ -216,26 +214,3 @@ def test_relay_mends_a_stream_that_repeats_drops_and_reorders(tmp_path_factory, 
 
     asyncio.run(follow())
     assert lines == [f"line {n}" for n in range(1, 31)]
-
-
-class Flood:
-    def __init__(self, lines, at_once):
-        self.numbered = [f"{number}| {line}\n".encode() for number, line in enumerate(lines, 1)]
-        self.at_once = at_once
-
-    async def logs(self, record, host):
-        for start in range(0, len(self.numbered), self.at_once):
-            yield b"".join(self.numbered[start : start + self.at_once])
-
-
-@pytest.mark.parametrize(("count", "at_once"), [(ENTRIES_A_SECOND, 50), (300, 1), (50_000, 5000)])
-def test_lines_share_an_entry_only_when_they_come_too_fast(tmp_path, count, at_once):
-    lines, entries = [f"line {n}" * (n % 7) for n in range(count)], []
-    files, began = JobFiles(open_store(str(tmp_path)), "job-1"), time.monotonic()
-    asyncio.run(
-        LogRelay(Flood(lines, at_once), files, new_record(), None, entries.append).drain(60)
-    )
-    assert "\n".join(entries).split("\n") == lines
-    assert len(entries) <= ENTRIES_A_SECOND * (1 + time.monotonic() - began)
-    assert max(map(len, entries)) <= MAX_LINE_LENGTH
-    assert (entries == lines) == (at_once <= ENTRIES_A_SECOND)

@@ -1,0 +1,76 @@
+"""A triggerer's log is slow, and its event loop must not wait for it."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+
+from airflow_provider_kinetic import trigger_log
+from airflow_provider_kinetic.core.relay import LogRelay
+from airflow_provider_kinetic.runtime.layout import JobFiles
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH
+from tests.jobs import new_record
+
+
+class Stream:
+    def __init__(self, lines):
+        self.chunk = "".join(f"{number}| {line}\n" for number, line in enumerate(lines, 1))
+
+    async def logs(self, record, host):
+        yield self.chunk.encode()
+
+
+@pytest.fixture
+def relay(tmp_path):
+    trigger_log._socket.cache_clear()
+
+    async def pass_on(lines, to):
+        files, writing = JobFiles(open_store(str(tmp_path)), "job-1"), trigger_log.TriggerLog()
+
+        def emit(text):
+            writing.write(lambda: to(text))
+
+        await LogRelay(Stream(lines), files, new_record(), None, emit, writing.pace).drain(60)
+        await writing.flush()
+
+    return pass_on
+
+
+def test_a_few_lines_are_an_entry_each(relay):
+    lines, entries = [f"line {n}" * (n % 7) for n in range(200)], []
+    asyncio.run(relay(lines, entries.append))
+    assert entries == lines
+
+
+def test_flood_is_joined_and_slowed_and_lets_another_job_in(relay):
+    lines, entries, began = [f"line {n}" * (n % 7) for n in range(15_000)], [], time.monotonic()
+
+    async def both():
+        await asyncio.gather(relay(lines, entries.append), relay(["other"], entries.append))
+
+    asyncio.run(both())
+    assert entries.index("other") < len(entries) / 2
+    entries.remove("other")
+    assert "\n".join(entries).split("\n") == lines
+    assert MAX_LINE_LENGTH - 100 < max(map(len, entries)) <= MAX_LINE_LENGTH
+    allowed = trigger_log.CHARACTERS_A_SECOND * (time.monotonic() - began + 0.6)
+    assert sum(map(len, entries)) <= allowed
+
+
+def test_loop_runs_on_while_the_log_is_stuck(relay):
+    is_stuck, may_go_on, entries = threading.Event(), threading.Event(), []
+
+    def write(text):
+        is_stuck.set()
+        entries.append((text, may_go_on.wait(30)))
+
+    async def free_it_from_the_loop():
+        passing = asyncio.create_task(relay(["a", "b"], write))
+        await asyncio.to_thread(is_stuck.wait)
+        may_go_on.set()
+        await passing
+
+    asyncio.run(free_it_from_the_loop())
+    assert entries == [("a", True), ("b", True)]
