@@ -14,7 +14,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic import task_instances
-from airflow_provider_kinetic.core.waiting import offload_apart
+from airflow_provider_kinetic.core.waiting import Throttle, offload_apart
 from airflow_provider_kinetic.runtime.outages import REFUSAL_PATIENCE
 from airflow_provider_kinetic.trigger_log import TriggerLog
 
@@ -29,6 +29,8 @@ _STATE_PATIENCE = 30.0
 # Triggers at one site share a client, and through it one watch and one pool of connections.
 _clients: WeakValueDictionary[Site, Client] = WeakValueDictionary()
 _connecting = threading.Lock()
+# Taking up a job costs a TLS handshake and several requests, and a restart brings all at once.
+_arrivals = Throttle(20, burst=5)
 # The loop holds its tasks weakly.
 _stopping: set[asyncio.Task[None]] = set()
 
@@ -87,6 +89,7 @@ class KineticJobTrigger(BaseTrigger):
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         self._is_waiting = True
         client = await offload_apart(self._connect)
+        await _arrivals.take()
         job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
         with task_instances.listening(self.log, ti, client.site, writing.write) as listener:
             await job.wait(replace(listener, pace=writing.pace), self.reader, self.deadline)

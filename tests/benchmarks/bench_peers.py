@@ -152,6 +152,9 @@ def test_flood_of_lines(airflow, namespace, jobs, record):
     def lost(text):
         return 500_000 - len(set(re.findall(r"line (\d+) x", text)))
 
+    def rate(text):
+        return 500_000 / float(re.search(r"took ([\d.]+)", text)[1])
+
     peer = deferred(airflow, "peer", FLOOD)
     peer.wait(timeout=1800)
     bystander, run = deferred(airflow, "ours", CLOCK), deferred(airflow, "ours", FLOOD)
@@ -163,14 +166,14 @@ def test_flood_of_lines(airflow, namespace, jobs, record):
     end(bystander, namespace)
     files = jobs.client.job(run.xcom("run", "_kinetic_job", 0)["job_id"]).files
     stored = "\n".join(line for _, lines in files.read_log(1, 0, 0) for line in lines)
-    rate = 500_000 / float(re.search(r"took (\S+)", stored)[1])
     ours = (
-        f"At {rate:,.0f} a second, {lost(stored)} lost from the store and {lost(written(run))} "
-        f"from the task's log; the task ends in {took:.0f} s, {describe(blocks)}; "
-        f"another job's line takes {delay:.2f} s"
+        f"At {rate(stored):,.0f} a second, {lost(stored)} lost from the store and "
+        f"{lost(written(run))} from the task's log; the task ends in {took:.0f} s, "
+        f"{describe(blocks)}; another job's line takes {delay:.2f} s"
     )
-    figures = f"{lost(written(peer)):,} lost", ours, "none lost; 1 s"
-    record("500,000 lines in 10 s", *figures, not lost(stored) and delay <= 1 and rate > 49_000)
+    theirs = f"At {rate(written(peer)):,.0f} a second, {lost(written(peer)):,} lost"
+    reached = not lost(stored) and delay <= 1 and rate(stored) > 49_000
+    record("500,000 lines in 10 s", theirs, ours, "none lost; 1 s", reached)
 
 
 def test_two_hundred_talkative_jobs(airflow, namespace, jobs, record):

@@ -24,7 +24,7 @@ class Stream:
 
 @pytest.fixture
 def relay(tmp_path):
-    trigger_log._socket.cache_clear()
+    time.sleep(0.6)  # Until the last test's share of the socket is free again.
 
     async def pass_on(lines, to):
         files, writing = JobFiles(open_store(str(tmp_path)), "job-1"), trigger_log.TriggerLog()

@@ -31,7 +31,6 @@ PERMISSIONS = {
 }
 # A quiet job and a dead connection look alike, so a silent log is opened again.
 LOG_SILENCE_SECONDS = 300.0
-# Some statuses change with time alone. Looking again costs no request.
 _SECOND_LOOK_SECONDS = 3.0
 _REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "check the connection's credentials",
@@ -96,7 +95,7 @@ class KubernetesBackend:
                     if status is not None and status != last:
                         yield (last := status)
                     else:
-                        await _wait(changed, _SECOND_LOOK_SECONDS)
+                        await _wait(changed, _second_look(last, view))
 
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         query = {"container": names.CONTAINER, "follow": "true", "timestamps": "true"}
@@ -231,11 +230,18 @@ def _pods(present: Iterable[Any], view: View) -> list[Pod]:
     return list(({pod["metadata"]["uid"]: Pod(pod) for pod in present} | departed).values())
 
 
+def _second_look(last: Status | None, view: View) -> float | None:
+    """Return when to look again though nothing has changed, which costs no request."""
+    is_unknown = last is not None and last.phase is Phase.UNKNOWN
+    may_change = is_unknown or diagnosis.can_change_with_time(_pods(view.pods.values(), view))
+    return _SECOND_LOOK_SECONDS if may_change else None
+
+
 def _unknown(error: KineticError) -> Status:
     return Status(Phase.UNKNOWN, f"The job cannot be seen for now, and is left alone: {error}")
 
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
+async def _wait(event: asyncio.Event, seconds: float | None) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -43,6 +43,11 @@ def diagnose(
     return dataclasses.replace(_status(record, job, pods, events, now), placed_at=placed_at)
 
 
+def can_change_with_time(pods: Sequence[Pod]) -> bool:
+    """Only a pod that is on its way in or out can run out of time."""
+    return any(p.was_deleted or ("startTime" in p.status and not p.has_started) for p in pods)
+
+
 def _status(
     record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
 ) -> Status:

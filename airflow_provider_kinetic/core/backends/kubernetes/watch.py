@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 300
 # The server sends a bookmark every minute, so a longer silence is a dead connection.
 SILENCE_SECONDS = 90.0
+_ITEMS_A_TURN = 100
 _OURS = {"labelSelector": names.selector(names.MANAGED_BY)}
 # Events carry no labels, and only they tell of quotas, autoscaling and image pulls.
 _RESOURCES = {"jobs": _OURS, "pods": _OURS, "events": {}}
@@ -109,8 +110,10 @@ class NamespaceWatch:
             for uid, item in list(getattr(view, resource).items()):
                 if uid not in present:
                     self._apply(resource, item, deleted=True)
-        for item in items:
+        for count, item in enumerate(items, 1):
             self._apply(resource, item, deleted=False)
+            if count % _ITEMS_A_TURN == 0:
+                await asyncio.sleep(0)
         self._listed.add(resource)
         self._trouble.pop(resource, None)
         self._notify_all()
