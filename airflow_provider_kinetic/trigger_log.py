@@ -13,7 +13,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from airflow_provider_kinetic.core.waiting import Throttle
+from airflow_provider_kinetic.core.pacing import Pace, Throttle
 from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH
 
 # About half of what Airflow reads, which leaves room for the other triggers.
@@ -28,7 +28,7 @@ def _writer(_process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="kinetic-log")
 
 
-class TriggerLog:
+class TriggerLog(Pace):
     """One trigger's share of the socket."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class TriggerLog:
         if self._last_write and not self._last_write.done():
             await asyncio.shield(asyncio.wrap_future(self._last_write))
 
-    async def pace(self, lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
+    async def entries(self, lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
         """Yield each line alone or, when they come too fast for that, many as one entry."""
         await self.flush()
         if _socket.has_room_for(apart := _length(lines) + _ENTRY_OVERHEAD * len(lines)):

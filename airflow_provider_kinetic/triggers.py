@@ -14,7 +14,8 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic import task_instances
-from airflow_provider_kinetic.core.waiting import Throttle, offload_apart
+from airflow_provider_kinetic.core.pacing import Throttle
+from airflow_provider_kinetic.core.waiting import offload_apart
 from airflow_provider_kinetic.runtime.outages import REFUSAL_PATIENCE
 from airflow_provider_kinetic.trigger_log import TriggerLog
 
@@ -91,10 +92,12 @@ class KineticJobTrigger(BaseTrigger):
         client = await offload_apart(self._connect)
         await _arrivals.take()
         job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
-        with task_instances.listening(self.log, ti, client.site, writing.write) as listener:
-            await job.wait(replace(listener, pace=writing.pace), self.reader, self.deadline)
-        self._is_waiting = False
-        await writing.flush()
+        try:
+            with task_instances.listening(self.log, ti, client.site, writing.write) as listener:
+                await job.wait(replace(listener, pace=writing), self.reader, self.deadline)
+            self._is_waiting = False
+        finally:
+            await writing.flush()  # Airflow closes the log with the trigger.
         await asyncio.sleep(fire_after - time.monotonic())
         # Events are logged, so the result stays in the store for the worker to read.
         yield TriggerEvent({"job_id": self.job_id, "site": self.site})

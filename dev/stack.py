@@ -127,7 +127,8 @@ class Stack:
         return str(self._api.post("/auth/token", json=login).json()["access_token"])
 
     def request(self, method: str, path: str, body: object = None, **query: Any) -> Any:
-        url, accepted = f"/api/v2{path}", {"Accept": "application/json"}
+        url = path if path.startswith("/ui/") else f"/api/v2{path}"
+        accepted = {"Accept": "application/json"}
         for _ in range(_TRIES_UNDER_A_LOCK):
             response = self._api.request(method, url, json=body, params=query, headers=accepted)
             if not (response.is_server_error and "Database error" in response.text):

@@ -77,6 +77,9 @@ def _remove_files(job: Job, record: JobRecord, say: Say) -> None:
     if "dag_id" in record.owner and not _why_unwanted(record):
         say("      Left alone: its task waits for it again")
         return
+    if run_blocking(overview.summarise(job, record)).state not in overview.FINAL_STATES:
+        say("      Left alone: it was only being submitted")
+        return
     run_blocking(job.backend.cancel(record))  # A script may never have collected it.
     store, outputs = job.files.store, f"{record.output_uri}/"
     keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]

@@ -18,7 +18,8 @@ from typing import TypeVar
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.following import follow
-from airflow_provider_kinetic.core.relay import LogRelay, Pace, one_by_one
+from airflow_provider_kinetic.core.pacing import AT_ONCE, Pace
+from airflow_provider_kinetic.core.relay import LogRelay
 from airflow_provider_kinetic.core.sightings import Sightings
 from airflow_provider_kinetic.core.verdict import STOPPED, no_capacity, restarts, verdict
 from airflow_provider_kinetic.core.waiting import offload, ride_out
@@ -47,7 +48,7 @@ class Listener:
     note: Callable[[str], None] = _ignore
     # Given a line of the job's, or those that ``pace`` put together, joined by newlines.
     line: Callable[[str], None] = _ignore
-    pace: Pace = one_by_one
+    pace: Pace = AT_ONCE
     # Told of each attempt as it is taken up. It may block.
     attempt: Callable[[JobRecord], None] = _ignore
 
@@ -192,7 +193,9 @@ class Job:
         try:
             async with asyncio.timeout(None) as alarm:
                 _set(alarm, deadline or math.inf)
-                ended = await follow(builder, record.build, self.files.store, cursor, listener.note)
+                ended = await follow(
+                    builder, record.build, self.files.store, cursor, listener.note, listener.pace
+                )
         except TimeoutError:
             return Status(Phase.ENDED, failure=TIMED_OUT)
         if ended.failure:

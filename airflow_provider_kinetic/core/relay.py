@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.core.backends.base import Backend
+from airflow_provider_kinetic.core.pacing import AT_ONCE, Pace
 from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.layout import JobFiles
@@ -22,17 +23,6 @@ CURSOR_INTERVAL = 3.0
 # Long enough for the runner to save the lines that a stream dropped.
 GAP_PATIENCE = 3 * SAVE_INTERVAL
 _GAP_RETRY = 1.0
-_LINES_A_TURN = 20
-
-# Hands lines back as the entries that a log can take, when it can take them.
-Pace = Callable[[Sequence[str]], AsyncGenerator[Sequence[str]]]
-
-
-async def one_by_one(lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
-    for count, line in enumerate(lines, 1):
-        yield [line]
-        if count % _LINES_A_TURN == 0:
-            await asyncio.sleep(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +40,7 @@ class LogRelay:
         record: JobRecord,
         reader: str | None,
         emit: Callable[[str], None],
-        pace: Pace = one_by_one,
+        pace: Pace = AT_ONCE,
     ) -> None:
         self._backend = backend
         self._files = files
@@ -60,6 +50,7 @@ class LogRelay:
         self._cursor_key = files.cursor_key(record.attempt, reader) if reader else None
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
+        self._being_shown = 0
         self._followers: list[asyncio.Task[None]] = []
         self._saver: asyncio.Task[None] | None = None
 
@@ -75,9 +66,14 @@ class LogRelay:
             self._saver = asyncio.create_task(self._save_periodically())
 
     async def drain(self, patience: float) -> None:
-        """Give an ended attempt's streams a moment to end."""
+        """Give an ended attempt's streams a moment to end, and longer while they bring lines."""
         self.follow()
-        await asyncio.wait(self._followers, timeout=patience)
+        before = None
+        while self._shown != before or self._being_shown:
+            before = list(self._shown)
+            _, unfinished = await asyncio.wait(self._followers, timeout=patience)
+            if not unfinished:
+                return
 
     async def finish(self) -> None:
         """Pass on the rest of an ended attempt's log from the store."""
@@ -128,11 +124,16 @@ class LogRelay:
             self._emit(f"{prefix}[{missing} line(s) did not arrive; see {where}]")
             self._shown[host] += missing
         unseen = [prefix + line for line in lines[self._shown[host] + 1 - first :]]
-        if unseen:
-            async with aclosing(self._pace(unseen)) as entries:
+        if not unseen:
+            return
+        self._being_shown += 1
+        try:
+            async with aclosing(self._pace.entries(unseen)) as entries:
                 async for entry in entries:
                     self._emit("\n".join(entry))
                     self._shown[host] += len(entry)
+        finally:
+            self._being_shown -= 1
 
     async def _save_periodically(self) -> None:
         while True:
@@ -142,6 +143,7 @@ class LogRelay:
     async def _save_cursor(self) -> None:
         if self._cursor_key and (shown := list(self._shown)) != self._saved:
             cursor = Cursor(lines=shown).to_json()
+            await self._pace.flush()  # Or the next reader could skip lines that nobody wrote.
             with suppress(KineticError):
                 await offload(self._files.store.write, self._cursor_key, cursor)
                 self._saved = shown

@@ -6,7 +6,6 @@ import asyncio
 import functools
 import math
 import os
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -55,26 +54,6 @@ async def ride_out(
             return await action()
         except (Unavailable, Refused) as error:
             await asyncio.sleep(patience.pause_after(error))
-
-
-class Throttle:
-    """Lets callers through in turn at a steady rate, and at once while there is little to do."""
-
-    def __init__(self, a_second: float, burst: float) -> None:
-        self._rate = a_second
-        self._burst_seconds = burst / a_second
-        self._booked_until = -math.inf
-
-    def has_room_for(self, amount: float) -> bool:
-        return self._free_at() + amount / self._rate <= time.monotonic()
-
-    async def take(self, amount: float = 1) -> None:
-        turn = self._free_at()
-        self._booked_until = turn + amount / self._rate
-        await asyncio.sleep(turn - time.monotonic())
-
-    def _free_at(self) -> float:
-        return max(self._booked_until, time.monotonic() - self._burst_seconds)
 
 
 @dataclass

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import sys
 
 import pytest
 from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec
@@ -100,9 +101,8 @@ def test_large_arguments_and_data_arrive_and_the_manifest_stays_small(jobs, name
 
 
 def test_other_python_version_is_refused_by_name(jobs, tmp_path):
-    with pytest.raises(
-        EnvironmentSetupError, match=r"image has Python 3\.12 .* Python 3\.11"
-    ) as raised:
+    both = rf"image has Python 3\.12 .* Python 3\.{sys.version_info.minor}"
+    with pytest.raises(EnvironmentSetupError, match=both) as raised:
         jobs.run("def main(): pass", container_image=images.other_python(tmp_path))
     assert not raised.value.retryable
 

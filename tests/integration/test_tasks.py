@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 from airflow import sdk
 
+from airflow_provider_kinetic.core.profile import FIELDS
 from dev.runs import Run
 
 
@@ -108,3 +109,10 @@ def test_error_that_no_retry_can_cure_is_not_retried(failures, task_id, expected
 def test_retry_policy_of_the_example_tells_errors_apart(failures):
     assert failures.error("not_worth_a_retry").startswith("RemoteError: ZeroDivisionError")
     assert failures.task("not_worth_a_retry")["try_number"] == 1
+
+
+def test_connection_form_has_our_fields_and_hides_the_standard_ones(airflow):
+    forms = airflow.request("GET", "/ui/connections/hook_meta")
+    (form,) = (form for form in forms if form["connection_type"] == "kinetic")
+    assert set(form["extra_fields"]) == set(FIELDS)
+    assert all(form["standard_fields"][name]["hidden"] for name in ("host", "login", "password"))

@@ -89,7 +89,7 @@ def test_error_begins_with_the_remote_one_and_shows_source_lines(jobs):
         jobs.result(job)
     first, _, *trace = str(raised.value).splitlines()
     assert first == "ValueError: rate 9 is too high"
-    assert trace[1:5] == [
+    assert [line for line in trace if line.strip(" ~^")][1:5] == [
         f'  File "{jobs.bundle}/dag_file.py", line 4, in main',
         "    sibling.check(rate=9)",
         '  File "sibling.py", line 2, in check',

@@ -102,16 +102,6 @@ def test_every_option_is_typed_on_the_operator_the_decorator_and_run():
         assert expected <= set(inspect.signature(function).parameters)
 
 
-def test_connection_form_is_the_same_on_every_airflow_version():
-    from airflow.providers_manager import ProvidersManager
-
-    manager = ProvidersManager()
-    fields = {name for name in manager.connection_form_widgets if "__kinetic__" in name}
-    assert {"extra__kinetic__target", "extra__kinetic__store"} <= fields
-    hidden = manager.field_behaviours["kinetic"]["hidden_fields"]
-    assert hidden == KineticHook.get_ui_field_behaviour()["hidden_fields"]
-
-
 @pytest.mark.parametrize(
     ("extra", "works", "expected"),
     [

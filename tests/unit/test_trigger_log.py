@@ -7,7 +7,7 @@ import time
 import pytest
 
 from airflow_provider_kinetic import trigger_log
-from airflow_provider_kinetic.core.relay import LogRelay
+from airflow_provider_kinetic.core.relay import Cursor, LogRelay
 from airflow_provider_kinetic.runtime.layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import open_store
 from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH
@@ -23,16 +23,22 @@ class Stream:
 
 
 @pytest.fixture
-def relay(tmp_path):
+def files(tmp_path):
     time.sleep(0.6)  # Until the last test's share of the socket is free again.
+    return JobFiles(open_store(str(tmp_path)), "job-1")
 
-    async def pass_on(lines, to):
-        files, writing = JobFiles(open_store(str(tmp_path)), "job-1"), trigger_log.TriggerLog()
+
+@pytest.fixture
+def relay(files):
+    async def pass_on(lines, to, reader=None, patience=60):
+        writing = trigger_log.TriggerLog()
 
         def emit(text):
             writing.write(lambda: to(text))
 
-        await LogRelay(Stream(lines), files, new_record(), None, emit, writing.pace).drain(60)
+        passing = LogRelay(Stream(lines), files, new_record(), reader, emit, writing)
+        await passing.drain(patience)
+        await passing.close()
         await writing.flush()
 
     return pass_on
@@ -74,3 +80,21 @@ def test_loop_runs_on_while_the_log_is_stuck(relay):
 
     asyncio.run(free_it_from_the_loop())
     assert entries == [("a", True), ("b", True)]
+
+
+def test_cursor_is_not_saved_ahead_of_the_log(relay, files):
+    cursors = []
+
+    def write(_):
+        time.sleep(0.002)
+        cursors.append(files.store.read(files.cursor_key(1, "try-1")))
+
+    asyncio.run(relay(["a"] * 200, write, "try-1"))
+    assert cursors == [None] * 200
+    assert Cursor.from_json(files.store.read(files.cursor_key(1, "try-1"))).lines == [200]
+
+
+def test_tail_that_only_the_stream_has_is_not_cut_short_by_the_pace(relay):
+    lines, entries = ["x" * 200] * 2000, []
+    asyncio.run(relay(lines, entries.append, patience=0.05))
+    assert "\n".join(entries).split("\n") == lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from airflow_provider_kinetic.core.images.base import Builder, Progress
+from airflow_provider_kinetic.core.pacing import Pace
 from airflow_provider_kinetic.core.relay import Cursor
 from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.runtime.log import SET_UP
@@ -14,15 +15,17 @@ from airflow_provider_kinetic.runtime.stores import Store
 POLL_SECONDS = 1.0
 
 
-async def follow(builder: Builder, build: str, store: Store, cursor_key: str, say: Say) -> Progress:
+async def follow(
+    builder: Builder, build: str, store: Store, cursor_key: str, say: Say, pace: Pace
+) -> Progress:
     stored = await offload(store.read, cursor_key)
     shown = Cursor.from_json(stored).lines[0] if stored else 0
     while True:
         progress = await builder.progress(build)
         if unseen := progress.log[shown:]:
-            for line in unseen:
-                say(SET_UP + line)
-                await asyncio.sleep(0)
+            async for entry in pace.entries([SET_UP + line for line in unseen]):
+                say("\n".join(entry))
+            await pace.flush()
             shown += len(unseen)
             await offload(store.write, cursor_key, Cursor(lines=[shown]).to_json())
         if progress.is_over:
