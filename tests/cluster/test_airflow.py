@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import time
 from datetime import datetime
 from pathlib import Path
@@ -85,9 +86,9 @@ def test_each_line_once_though_the_stream_is_cut_and_the_triggerer_restarts(
     job.await_line("19999")
     job.end()
     # Airflow's API merges a task's log files in order only up to 2,500 lines each.
-    numbered = [entry for entry in job.run.log("obey") if entry["event"].isdigit()]
+    numbered = [entry for entry in job.run.log("obey") if re.fullmatch(r"[\d\n]+", entry["event"])]
     numbered.sort(key=lambda entry: datetime.fromisoformat(entry["timestamp"]))
-    assert [int(entry["event"]) for entry in numbered] == list(range(20_000))
+    assert [int(n) for entry in numbered for n in entry["event"].split("\n")] == list(range(20_000))
 
 
 def test_result_returns_though_pod_and_job_are_deleted_before_the_task_resumes(

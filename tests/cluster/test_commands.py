@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -16,6 +17,9 @@ from tests.cluster.obedient import Obedient, default_connection_changed
 from tests.contracts.backends import FOREVER
 from tests.jobs import new_identity
 
+# Airflow 3.1 takes no commands from providers.
+HAS_COMMANDS = not version("apache-airflow").startswith("3.1.")
+KINETIC = ["-m", "airflow", "kinetic"] if HAS_COMMANDS else ["-m", "airflow_provider_kinetic"]
 SCRIPT = """
 import time
 import airflow_provider_kinetic as kinetic
@@ -59,7 +63,7 @@ def test_jobs_of_a_dag_and_of_a_script(airflow, storage, connect, kinetic_cli, t
     job_id = python(airflow, script).split()[-1]
     task.ready()
     wait_for("its log", lambda: kinetic_cli(f"jobs logs {job_id}") == "lingering\n")
-    rows = json.loads(python(airflow, "-m", "airflow", "kinetic", "jobs", "list", "-o", "json"))
+    rows = json.loads(python(airflow, *KINETIC, "jobs", "list", "-o", "json"))
     assert {
         row["job_id"]: [row[name] for name in ("state", "dag", "task", "run")] for row in rows
     } == {
@@ -129,7 +133,7 @@ def test_live_accelerators_outside_gke_are_those_of_the_nodes(
 
 
 def test_rendered_manifest_is_accepted_and_names_no_secret(airflow, namespace):
-    said = python(airflow, "-m", "airflow", "kinetic", "render", "gemma_multi_host", "fine_tune")
+    said = python(airflow, *KINETIC, "render", "gemma_multi_host", "fine_tune")
     job, service = yaml.safe_load_all(said)
     assert (job["spec"]["completions"], "kaggle" in said.lower()) == (4, False)
     items = {"apiVersion": "v1", "kind": "List", "items": [job, service]}
