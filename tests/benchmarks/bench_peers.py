@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from datetime import datetime
 
+import psutil
 import pytest
 
 from dev.runs import Run
@@ -188,9 +189,13 @@ def test_two_hundred_talkative_jobs(airflow, namespace, jobs, record):
     time.sleep(45)
     arriving = triggerer.blocks()
     before = len(PRINTED_TIME.findall(written(run)))
-    time.sleep(60)
+    cpu, busy = triggerer.cpu_seconds(), psutil.cpu_percent(60)
+    cpu = triggerer.cpu_seconds() - cpu
     blocks, rate = triggerer.blocks(), (len(PRINTED_TIME.findall(written(run))) - before) / 60
-    ours = f"{rate:.0f} lines a second: {describe(blocks)}. On arrival: {describe(arriving)}"
+    ours = (
+        f"{rate:.0f} lines a second, {cpu:.0f} s of CPU a minute, the machine {busy:.0f}% busy: "
+        f"{describe(blocks)}. On arrival: {describe(arriving)}"
+    )
     record("200 talkative jobs", "", ours, "never blocked for 0.2 s", not blocks + arriving)
     end(run, namespace)
 
