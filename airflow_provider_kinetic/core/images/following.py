@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from airflow_provider_kinetic.core.images.base import Builder, Progress
-from airflow_provider_kinetic.core.pacing import Pace
+from airflow_provider_kinetic.core.pacing import AT_ONCE, Pace
 from airflow_provider_kinetic.core.relay import Cursor
 from airflow_provider_kinetic.core.waiting import offload
 from airflow_provider_kinetic.runtime.log import SET_UP
@@ -16,7 +16,7 @@ POLL_SECONDS = 1.0
 
 
 async def follow(
-    builder: Builder, build: str, store: Store, cursor_key: str, say: Say, pace: Pace
+    builder: Builder, build: str, store: Store, cursor_key: str, say: Say, pace: Pace = AT_ONCE
 ) -> Progress:
     stored = await offload(store.read, cursor_key)
     shown = Cursor.from_json(stored).lines[0] if stored else 0
