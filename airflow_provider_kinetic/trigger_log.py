@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import functools
-import os
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from airflow_provider_kinetic.core.pacing import Pace, Throttle
+from airflow_provider_kinetic.core.waiting import threads
 from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH
 
 # About half of what Airflow reads, which leaves room for the other triggers.
@@ -21,11 +20,6 @@ CHARACTERS_A_SECOND = 250_000
 # The fields that Airflow adds to an entry.
 _ENTRY_OVERHEAD = 400
 _socket = Throttle(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
-
-
-@functools.cache
-def _writer(_process_id: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="kinetic-log")
 
 
 class TriggerLog(Pace):
@@ -36,7 +30,7 @@ class TriggerLog(Pace):
 
     def write(self, action: Callable[[], None]) -> None:
         # The context tells Airflow whose log this is.
-        self._last_write = _writer(os.getpid()).submit(contextvars.copy_context().run, action)
+        self._last_write = threads("kinetic-log", 1).submit(contextvars.copy_context().run, action)
 
     async def flush(self) -> None:
         if self._last_write and not self._last_write.done():

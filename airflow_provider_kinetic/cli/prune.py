@@ -50,7 +50,8 @@ def prune(args: Namespace) -> None:
             if why:
                 steps.append(Step(f"Stop {title}: {why}", functools.partial(_stop, job, record)))
         elif is_old and (is_script or why):
-            remove = functools.partial(_remove_files, job, record)
+            removal = _remove_uncollected if record.job_id in live else _remove_files
+            remove = functools.partial(removal, job, record)
             steps.append(Step(f"Remove the log, records and commits of {title}", remove))
     confirm_and_carry_out(steps, args, "There is nothing to prune.")
 
@@ -73,14 +74,18 @@ def _stop(job: Job, record: JobRecord, say: Say) -> None:
         say("      Left alone: its task waits for it again")
 
 
+def _remove_uncollected(job: Job, record: JobRecord, say: Say) -> None:
+    if run_blocking(overview.summarise(job, record)).state not in overview.FINAL_STATES:
+        say("      Left alone: it was only being submitted")
+        return
+    run_blocking(job.backend.cancel(record))
+    _remove_files(job, record, say)
+
+
 def _remove_files(job: Job, record: JobRecord, say: Say) -> None:
     if "dag_id" in record.owner and not _why_unwanted(record):
         say("      Left alone: its task waits for it again")
         return
-    if run_blocking(overview.summarise(job, record)).state not in overview.FINAL_STATES:
-        say("      Left alone: it was only being submitted")
-        return
-    run_blocking(job.backend.cancel(record))  # A script may never have collected it.
     store, outputs = job.files.store, f"{record.output_uri}/"
     keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]
     # The records go last, so that a removal that is cut short is found again.

@@ -20,10 +20,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@functools.cache
-def _threads(_process_id: int, name: str) -> ThreadPoolExecutor:
+def threads(name: str, count: int = 24) -> ThreadPoolExecutor:
     """Our own pools, so that a slow store cannot starve a triggerer's other triggers."""
-    return ThreadPoolExecutor(24, thread_name_prefix=name)
+    return _threads(os.getpid(), name, count)
+
+
+@functools.cache
+def _threads(_process_id: int, name: str, count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix=name)
 
 
 async def offload(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -38,7 +42,7 @@ async def offload_apart(function: Callable[P, T], *args: P.args, **kwargs: P.kwa
 async def _in_thread(pool: str, call: Callable[[], T]) -> T:
     # Before 3.2.2, Airflow's triggerer dies of a call to its API from any other kind of thread,
     # and of one that is cancelled halfway.
-    run = sync_to_async(call, thread_sensitive=False, executor=_threads(os.getpid(), pool))
+    run = sync_to_async(call, thread_sensitive=False, executor=threads(pool))
     return await asyncio.shield(run())
 
 
