@@ -9,6 +9,7 @@ import pytest
 from airflow import sdk
 
 from airflow_provider_kinetic.core.profile import FIELDS
+from airflow_provider_kinetic.hooks import KineticHook
 from dev.runs import Run
 
 
@@ -115,4 +116,6 @@ def test_connection_form_has_our_fields_and_hides_the_standard_ones(airflow):
     forms = airflow.request("GET", "/ui/connections/hook_meta")
     (form,) = (form for form in forms if form["connection_type"] == "kinetic")
     assert set(form["extra_fields"]) == set(FIELDS)
-    assert all(form["standard_fields"][name]["hidden"] for name in ("host", "login", "password"))
+    standard = form["standard_fields"].items()
+    hidden = {name.removeprefix("url_") for name, field in standard if field and field["hidden"]}
+    assert hidden == set(KineticHook.get_ui_field_behaviour()["hidden_fields"])
