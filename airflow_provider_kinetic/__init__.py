@@ -7,19 +7,21 @@ there is no Airflow.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from airflow_provider_kinetic import old_paths
+
 if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.data import Data
-    from airflow_provider_kinetic.core.variables import SecretRef
+    from airflow_provider_kinetic.core.config.data import Data
+    from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.decorators import kinetic_task
-    from airflow_provider_kinetic.runtime.job import (
+    from airflow_provider_kinetic.runtime.user.api import (
         commit,
         host_count,
         host_index,
         output_dir,
         preempted,
     )
-    from airflow_provider_kinetic.runtime.metrics import log_metrics
-    from airflow_provider_kinetic.scripts import attach, list_jobs, run
+    from airflow_provider_kinetic.runtime.user.metrics import log_metrics
+    from airflow_provider_kinetic.standalone.api import attach, list_jobs, run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,27 +40,29 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Data": "core.data",
-    "SecretRef": "core.variables",
-    "attach": "scripts",
-    "commit": "runtime.job",
-    "host_count": "runtime.job",
-    "host_index": "runtime.job",
+    "Data": "core.config.data",
+    "SecretRef": "core.config.env_vars",
+    "attach": "standalone.api",
+    "commit": "runtime.user.api",
+    "host_count": "runtime.user.api",
+    "host_index": "runtime.user.api",
     "kinetic_task": "decorators",
-    "list_jobs": "scripts",
-    "log_metrics": "runtime.metrics",
-    "output_dir": "runtime.job",
-    "preempted": "runtime.job",
-    "run": "scripts",
+    "list_jobs": "standalone.api",
+    "log_metrics": "runtime.user.metrics",
+    "output_dir": "runtime.user.api",
+    "preempted": "runtime.user.api",
+    "run": "standalone.api",
 }
 _MODULES = ("exceptions", "hooks", "keras_callbacks", "operators", "triggers")
+
+old_paths.register()
 
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        if name in _MODULES:
+        if name in _MODULES or name in old_paths.MOVED:
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 from airflow.sdk import BaseOperator
 from airflow.sdk.bases.decorator import DecoratedOperator, Task, _TaskDecorator
 
-from airflow_provider_kinetic.operators import KineticOperator, checks
+from airflow_provider_kinetic.operators import KineticOperator, validation
 
 if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.data import Data
-    from airflow_provider_kinetic.core.options import Quantity, Requirements
-    from airflow_provider_kinetic.core.variables import SecretRef
+    from airflow_provider_kinetic.core.config.data import Data
+    from airflow_provider_kinetic.core.config.env_vars import SecretRef
+    from airflow_provider_kinetic.core.config.options import Quantity, Requirements
 
 __all__ = ["kinetic_task"]
 
@@ -47,8 +47,8 @@ class _KineticTaskDecorator(_TaskDecorator[P, R, _KineticDecoratedOperator]):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()  # type: ignore[no-untyped-call]
-        checks.check_names(self.kwargs, _ACCEPTED_NAMES)
-        checks.check_options(self.kwargs)
+        validation.check_names(self.kwargs, _ACCEPTED_NAMES)
+        validation.check_options(self.kwargs)
 
 
 @overload

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
 
-from airflow_provider_kinetic import connections
-from airflow_provider_kinetic.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.provider_info import CONNECTION_FIELDS, HIDDEN_FIELDS, OBJECT_FIELDS
 
@@ -58,7 +58,7 @@ class KineticHook(BaseHook):
 
     def test_connection(self) -> tuple[bool, str]:
         """Check the cluster, Airflow's permissions in it and the store, and say which failed."""
-        from airflow_provider_kinetic.core.blocking import run_blocking
+        from airflow_provider_kinetic.core.aio import run_blocking
 
         try:
             findings = run_blocking(self.get_conn().check())

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlencode
 from airflow.sdk import BaseOperatorLink
 
 if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.profile import Site
-    from airflow_provider_kinetic.runtime.protocol import JobRecord
+    from airflow_provider_kinetic.core.config.connection import Site
+    from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 _CONSOLE = "https://console.cloud.google.com"
 

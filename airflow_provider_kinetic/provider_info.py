@@ -48,7 +48,7 @@ def get_provider_info() -> dict[str, Any]:
         "triggers": [
             {
                 "integration-name": "Kinetic",
-                "python-modules": [f"{_PACKAGE}.triggers", f"{_PACKAGE}.pool_triggers"],
+                "python-modules": [f"{_PACKAGE}.triggers.job", f"{_PACKAGE}.triggers.node_pool"],
             }
         ],
         "cli": [f"{_PACKAGE}.cli.definition.get_commands"],

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from airflow_provider_kinetic.runtime.commits import Commits
-from airflow_provider_kinetic.runtime.final_upload import FinalUpload
-from airflow_provider_kinetic.runtime.layout import JobFiles
-from airflow_provider_kinetic.runtime.output_folder import OutputFolder
-from airflow_provider_kinetic.runtime.output_location import OutputLocation
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.outputs.commits import Commits
+from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
+from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
+from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores import open_store
 
 

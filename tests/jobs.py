@@ -13,18 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.identity import Identity
-from airflow_provider_kinetic.core.lifecycle import Listener
-from airflow_provider_kinetic.core.options import JobOptions
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.env_vars import SecretReaders
+from airflow_provider_kinetic.core.config.identity import Identity
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.report import conclude, report
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.profile import Profile
-from airflow_provider_kinetic.core.report import conclude, report
-from airflow_provider_kinetic.core.submission import Request, prepare
-from airflow_provider_kinetic.core.variables import SecretReaders
-from airflow_provider_kinetic.credentials import ConnectionCredentials
-from airflow_provider_kinetic.runtime.log import SET_UP
-from airflow_provider_kinetic.runtime.protocol import JobRecord
+from airflow_provider_kinetic.core.submit.prepare import Request, prepare
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.process.log import SET_UP
 
 
 class Jobs:

@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from airflow_provider_kinetic import terminal
-from airflow_provider_kinetic.core.cloud import plan
+from airflow_provider_kinetic.core.gcp.provision import plan
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.standalone.settings import Settings, load_settings
 
 
-def settings(args: Namespace) -> terminal.Settings:
-    return terminal.settings(args.conn_id, vars(args))
+def settings(args: Namespace) -> Settings:
+    return load_settings(args.conn_id, vars(args))
 
 
 def say(text: str) -> None:

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 
 from airflow_provider_kinetic.cli.console import confirm, say, settings, show
+from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, Finding, Trial
 from airflow_provider_kinetic.cli.inspection import Capacity, capacity
-from airflow_provider_kinetic.cli.trial import NOT_CHECKED, Finding, Trial
-from airflow_provider_kinetic.core import accelerators
-from airflow_provider_kinetic.core.accelerators import Accelerator
-from airflow_provider_kinetic.core.blocking import run_blocking
-from airflow_provider_kinetic.core.cloud import machines, pools
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.config import accelerators
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.connection import Profile, Site
+from airflow_provider_kinetic.core.gcp.provision import machines, pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image
-from airflow_provider_kinetic.core.profile import Profile, Site
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.outages import Refused
-from airflow_provider_kinetic.terminal import Settings, TerminalCredentials
+from airflow_provider_kinetic.runtime.contract.retry import Refused
+from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
 
 def doctor(args: Namespace) -> None:
@@ -81,7 +81,7 @@ def _credentials(site: Site) -> Finding:
     if (google := credentials.google(site)) is not None:
         from google.auth.transport.requests import Request
 
-        from airflow_provider_kinetic.core.google_apis import explained
+        from airflow_provider_kinetic.core.gcp.clients import explained
 
         with explained("issue a token", "a working key"):
             google.refresh(Request())
@@ -117,7 +117,7 @@ def _pools(site: Site, wanted: Accelerator | None) -> Finding:
 
 
 def _bucket(site: Site) -> Finding:
-    from airflow_provider_kinetic.core.cloud.project import Project
+    from airflow_provider_kinetic.core.gcp.provision.project import Project
 
     project = Project(site, TerminalCredentials().google(site))
     update = f"gcloud storage buckets update gs://{project.bucket}"

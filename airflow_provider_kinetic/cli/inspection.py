@@ -7,17 +7,17 @@ from argparse import Namespace
 from typing import Any, NamedTuple
 
 from airflow_provider_kinetic.cli.console import settings, show
-from airflow_provider_kinetic.core import accelerators
-from airflow_provider_kinetic.core.accelerators import Accelerator
+from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import placement
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
-from airflow_provider_kinetic.core.blocking import run_blocking
-from airflow_provider_kinetic.core.cloud import machines
+from airflow_provider_kinetic.core.config import accelerators
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.connection import FIELDS, Site
+from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.images.choice import default_image
-from airflow_provider_kinetic.core.profile import FIELDS, Site
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.outages import Refused
-from airflow_provider_kinetic.terminal import TerminalCredentials
+from airflow_provider_kinetic.runtime.contract.retry import Refused
+from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
 class Capacity(NamedTuple):
@@ -33,7 +33,7 @@ def capacity(site: Site) -> list[Capacity]:
     if site.is_local:
         raise ConfigurationError("A local connection has no nodes; it rehearses any accelerator.")
     if site.target == "gke":
-        from airflow_provider_kinetic.core.cloud.clusters import Gke
+        from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
         gke = Gke(site, credentials.google(site))
         pools = [pool for pool in gke.existing_cluster().node_pools if not gke.broken(pool)]

@@ -7,22 +7,25 @@ from argparse import Namespace
 from typing import Any
 
 from airflow_provider_kinetic.cli.console import say, settings, show, warn
-from airflow_provider_kinetic.core import last_commit, overview
-from airflow_provider_kinetic.core.blocking import run_blocking
-from airflow_provider_kinetic.core.lifecycle import Job, Listener
-from airflow_provider_kinetic.core.verdict import CANCELLED
-from airflow_provider_kinetic.runtime.protocol import JobRecord, Unreadable
+from airflow_provider_kinetic.core import queries
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
 def list_jobs(args: Namespace) -> None:
-    found = run_blocking(overview.summaries(settings(args).connect(), warn, with_finished=args.all))
+    found = run_blocking(queries.summaries(settings(args).connect(), warn, with_finished=args.all))
     empty = "There are no jobs." if args.all else "No job is live; --all lists the finished ones."
     show([_row(summary) for summary in found], args.output, empty)
 
 
 def status(args: Namespace) -> None:
     job, record = _find(args)
-    summary = run_blocking(overview.summarise(job, record))
+    summary = run_blocking(queries.summarise(job, record))
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"
@@ -35,7 +38,7 @@ def status(args: Namespace) -> None:
 
 def logs(args: Namespace) -> None:
     job, record = _find(args)
-    run_blocking(overview.replay(job, record, say, last=record.attempt - args.follow))
+    run_blocking(queries.replay(job, record, say, last=record.attempt - args.follow))
     if args.follow:
         listener = Listener(note=warn, line=say)
         if failure := run_blocking(job.wait(listener, None)).failure:
@@ -45,22 +48,22 @@ def logs(args: Namespace) -> None:
 def cancel(args: Namespace) -> None:
     try:
         job, record = _find(args)
-        before = run_blocking(overview.summarise(job, record)).state
+        before = run_blocking(queries.summarise(job, record)).state
     except Unreadable as error:
         warn(str(error))
         run_blocking(settings(args).connect().job(args.job_id).stop(CANCELLED))
         say(f"Whatever ran of {args.job_id} at this connection is stopped.")
         return
     run_blocking(job.stop(CANCELLED, say=say))
-    ended = before in overview.FINAL_STATES
+    ended = before in queries.FINAL_STATES
     say(f"{record.job_id} had already ended: {before}" if ended else f"{record.job_id} is stopped.")
 
 
 def _find(args: Namespace) -> tuple[Job, JobRecord]:
-    return run_blocking(overview.find(settings(args).connect(), args.job_id))
+    return run_blocking(queries.find(settings(args).connect(), args.job_id))
 
 
-def _row(summary: overview.Summary) -> dict[str, Any]:
+def _row(summary: queries.Summary) -> dict[str, Any]:
     record, owner = summary.record, summary.record.owner
     index = owner.get("map_index", "-1")
     return {

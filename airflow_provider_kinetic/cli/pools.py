@@ -8,14 +8,14 @@ from argparse import Namespace
 from google.cloud.container_v1 import NodePool
 
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, settings, show
-from airflow_provider_kinetic.core.cloud import machines
-from airflow_provider_kinetic.core.cloud.clusters import Gke
-from airflow_provider_kinetic.core.cloud.plan import Step, wait_until
-from airflow_provider_kinetic.core.cloud.pools import DEFAULT_DISK_GB, PoolRequest
-from airflow_provider_kinetic.core.identity import digest
-from airflow_provider_kinetic.core.options import JobOptions
+from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.gcp.provision import machines
+from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
+from airflow_provider_kinetic.core.gcp.provision.plan import Step, wait_until
+from airflow_provider_kinetic.core.gcp.provision.pools import DEFAULT_DISK_GB, PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.terminal import TerminalCredentials
+from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
 def add(args: Namespace) -> None:

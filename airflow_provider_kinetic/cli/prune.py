@@ -13,15 +13,17 @@ from sqlalchemy import select
 
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, say, settings, warn
 from airflow_provider_kinetic.cli.database import database
-from airflow_provider_kinetic.core import overview, predecessors, unused_files
-from airflow_provider_kinetic.core.blocking import run_blocking
-from airflow_provider_kinetic.core.cloud.plan import Step
-from airflow_provider_kinetic.core.lifecycle import Job
+from airflow_provider_kinetic.core import queries
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.gcp.provision.plan import Step
+from airflow_provider_kinetic.core.monitor import unused_files
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators.context import slot_of
-from airflow_provider_kinetic.runtime.layout import job_ids
-from airflow_provider_kinetic.runtime.outages import Say
-from airflow_provider_kinetic.runtime.protocol import JobRecord
+from airflow_provider_kinetic.operators.task_identity import slot_of
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
 from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
@@ -37,10 +39,10 @@ def prune(args: Namespace) -> None:
     old_before = 0 if args.older_than is None else time.time() - args.older_than * 86400
     live, removed = run_blocking(client.backend.find(None)), set()
     for summary in run_blocking(
-        overview.summaries(client, warn, with_finished=args.older_than is not None)
+        queries.summaries(client, warn, with_finished=args.older_than is not None)
     ):
         record, job = summary.record, client.job(summary.record.job_id)
-        is_script, is_final = "dag_id" not in record.owner, summary.state in overview.FINAL_STATES
+        is_script, is_final = "dag_id" not in record.owner, summary.state in queries.FINAL_STATES
         why = None if is_script else _why_unwanted(record)
         title = " ".join(
             [record.job_id, *(f"{value!r}" for value in list(record.owner.values())[:3])]
@@ -107,7 +109,7 @@ def _stop(job: Job, record: JobRecord, say: Say) -> None:
 
 
 def _remove_uncollected(job: Job, record: JobRecord, say: Say) -> None:
-    if run_blocking(overview.summarise(job, record)).state not in overview.FINAL_STATES:
+    if run_blocking(queries.summarise(job, record)).state not in queries.FINAL_STATES:
         say("      Left alone: it was only being submitted")
         return
     run_blocking(job.stop(say=say))  # Which leaves its last commit in its outputs.
@@ -120,7 +122,7 @@ def _remove_files(job: Job, record: JobRecord, say: Say) -> None:
         return
     store, outputs = job.files.store, f"{record.output_uri}/"
     keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]
-    predecessors.forget(store, record)
+    earlier_jobs.forget(store, record)
     # The records go last, so that a removal that is cut short is found again.
     delete_all(store, keys[: -record.attempt], say)
     for key in keys[-record.attempt :]:

@@ -12,23 +12,23 @@ from airflow.providers.common.compat.sdk import AirflowException
 from airflow.utils.cli import get_bagged_dag
 from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_provider_kinetic import terminal
+from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.cli.console import say
-from airflow_provider_kinetic.connections import DEFAULT_ID
-from airflow_provider_kinetic.core import preview
-from airflow_provider_kinetic.core.data import Data
-from airflow_provider_kinetic.core.options import OPTION_NAMES, JobOptions
-from airflow_provider_kinetic.core.profile import PLACE
-from airflow_provider_kinetic.core.variables import SecretRef
+from airflow_provider_kinetic.core.config.connection import PLACE
+from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.env_vars import SecretRef
+from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
+from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import KineticOperator, checks
+from airflow_provider_kinetic.operators import KineticOperator, validation
+from airflow_provider_kinetic.standalone import settings
 
 
 def render(args: Namespace) -> None:
     dag, task = _find(args.dag_id, args.task_id)
     given = dict(getattr(task, "partial_kwargs", None) or vars(task))
     context = {"params": dag.params.dump()}
-    for name in {"kinetic_conn_id", *checks.TEMPLATED_OPTIONS} - {
+    for name in {"kinetic_conn_id", *validation.TEMPLATED_OPTIONS} - {
         "env_vars",
         "volumes",
         "output_dir",
@@ -50,7 +50,7 @@ def render(args: Namespace) -> None:
     conn_id = given.get("kinetic_conn_id") or args.conn_id
     conn_id = args.conn_id if args.conn_id != DEFAULT_ID else conn_id
     place = {name: vars(args)[name] or given.get(name) for name in PLACE}
-    profile = terminal.settings(conn_id, place).profile
+    profile = settings.load_settings(conn_id, place).profile
     limit = task.execution_timeout
     objects = preview.manifests(
         options,
@@ -65,7 +65,7 @@ def render(args: Namespace) -> None:
 
 
 def _find(dag_id: str, task_id: str) -> tuple[Any, Any]:
-    terminal.use_airflows_database()
+    settings.use_airflows_database()
     try:
         dag = get_bagged_dag(None, dag_id)
     except (AirflowException, SQLAlchemyError) as error:

@@ -10,22 +10,29 @@ from typing import Any
 from airflow.models import Connection
 from sqlalchemy import delete, select
 
-from airflow_provider_kinetic import connections, terminal
+from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, say, settings
 from airflow_provider_kinetic.cli.database import database
-from airflow_provider_kinetic.core.cloud.plan import MADE_BY_INIT_TEXT, Step
-from airflow_provider_kinetic.core.cloud.setup import Setup
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.gcp.provision.plan import MADE_BY_INIT_TEXT, Step
+from airflow_provider_kinetic.core.gcp.provision.setup import Setup
 from airflow_provider_kinetic.core.images.choice import image_repository
-from airflow_provider_kinetic.core.profile import Profile
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.outages import Say
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.standalone.settings import (
+    GKE_DEFAULTS,
+    TerminalCredentials,
+    has_connection,
+    place,
+    use_airflows_database,
+)
 
 
 def init(args: Namespace) -> None:
-    terminal.use_airflows_database()
-    given, _ = terminal.place(vars(args))
+    use_airflows_database()
+    given, _ = place(vars(args))
     additions: dict[str, dict[str, Any]] = {}
-    if terminal.has_connection(args.conn_id):
+    if has_connection(args.conn_id):
         profile = connections.profile(args.conn_id, connections.fields(args.conn_id), {})
         if profile.site.target != "gke" or any(
             vars(profile.site)[n] != v for n, v in given.items()
@@ -37,13 +44,13 @@ def init(args: Namespace) -> None:
     elif "project" not in given:
         raise ConfigurationError("There is no project; give --project, or set KINETIC_PROJECT.")
     else:
-        extra = terminal.GKE_DEFAULTS | given
+        extra = GKE_DEFAULTS | given
         profile = connections.profile(args.conn_id, extra, {})
         extra["image_repository"] = image_repository(profile)
         additions[args.conn_id] = {"conn_type": "kinetic", "extra": json.dumps(extra)}
-    if (
-        google := profile.site.gcp_conn_id
-    ) == "google_cloud_default" and not terminal.has_connection(google):
+    if (google := profile.site.gcp_conn_id) == "google_cloud_default" and not has_connection(
+        google
+    ):
         additions[google] = {"conn_type": "google_cloud_platform"}
     if additions:
         _made_by_init(args.conn_id)  # Fails now, and not after the cluster is paid for.
@@ -73,7 +80,7 @@ def down(args: Namespace) -> None:
 
 
 def _setup(profile: Profile) -> Setup:
-    credentials = terminal.TerminalCredentials().google(profile.site)
+    credentials = TerminalCredentials().google(profile.site)
     return Setup(profile.site, profile.service_account or "kinetic", credentials)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from airflow_provider_kinetic.core.announcements import announcements
+from airflow_provider_kinetic.core.aio import offload, ride_out
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
     Phase,
@@ -22,21 +22,21 @@ from airflow_provider_kinetic.core.backends.base import (
     Status,
     Submission,
 )
-from airflow_provider_kinetic.core.backends.local import LocalBackend
+from airflow_provider_kinetic.core.backends.local.backend import LocalBackend
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import needs_gke
-from airflow_provider_kinetic.core.identity import Identity
-from airflow_provider_kinetic.core.images import turns
+from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
-from airflow_provider_kinetic.core.images.tools import ToolBuilder
-from airflow_provider_kinetic.core.lifecycle import OUTAGE_PATIENCE, Job, quota_timeout
-from airflow_provider_kinetic.core.profile import Site
-from airflow_provider_kinetic.core.submission import Request, prepare
-from airflow_provider_kinetic.core.waiting import offload, ride_out
+from airflow_provider_kinetic.core.images.docker_builder import ToolBuilder
+from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job, quota_timeout
+from airflow_provider_kinetic.core.submit.prepare import Request, prepare
+from airflow_provider_kinetic.core.submit.start_messages import announcements
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.environments import cache_root
-from airflow_provider_kinetic.runtime.layout import JobFiles
-from airflow_provider_kinetic.runtime.outages import LONGEST_PAUSE, Say, Unavailable
-from airflow_provider_kinetic.runtime.protocol import Cause, Failure, JobRecord, Sighting
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Sighting
+from airflow_provider_kinetic.runtime.contract.retry import LONGEST_PAUSE, Say, Unavailable
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.install.environments import cache_root
 from airflow_provider_kinetic.runtime.stores import CloudStorage, Store, is_bucket_uri, open_store
 
 if TYPE_CHECKING:
@@ -207,7 +207,7 @@ class Client:
         if submission.recipe is None:
             return submission
         builder = await offload(self.builder)
-        build = await turns.provide(submission.recipe, builder, self.store, say)
+        build = await build_lease.provide(submission.recipe, builder, self.store, say)
         # The wait for a node begins now.
         record = dataclasses.replace(submission.record, build=build, submitted_at=time.time())
         return dataclasses.replace(submission, record=record)
@@ -228,7 +228,7 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     if site.target != "gke":
         return ToolBuilder()
     try:
-        from airflow_provider_kinetic.core.images.cloud import CloudBuilder
+        from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
     except ImportError:
         raise needs_gke("Cloud Build") from None
     return CloudBuilder(site, functools.partial(credentials.google, site), store)

@@ -25,7 +25,7 @@ from airflow_provider_kinetic.keras_callbacks.variables import (
     variable_groups,
     write_variables,
 )
-from airflow_provider_kinetic.runtime.job import (
+from airflow_provider_kinetic.runtime.user.api import (
     commit,
     host_count,
     host_index,

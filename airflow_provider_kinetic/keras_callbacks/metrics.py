@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from airflow_provider_kinetic.keras_callbacks.checkpoint import RESUMED_AT
-from airflow_provider_kinetic.runtime.metrics import log_values
+from airflow_provider_kinetic.runtime.user.metrics import log_values
 
 
 class Metrics(keras.callbacks.Callback):  # type: ignore[misc]

@@ -10,29 +10,36 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.providers.common.compat.sdk import AirflowTaskTimeout, conf
 
-from airflow_provider_kinetic import connections, links, task_instances
-from airflow_provider_kinetic.core.blocking import run_blocking
+from airflow_provider_kinetic import links
+from airflow_provider_kinetic.airflow_support import connections, task_log, task_state
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
+from airflow_provider_kinetic.core.aio import offload, ride_out, run_blocking
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.identity import Identity
-from airflow_provider_kinetic.core.lifecycle import OUTAGE_PATIENCE, Job, Listener
-from airflow_provider_kinetic.core.lingering import succeeds_soon
-from airflow_provider_kinetic.core.options import JobOptions
+from airflow_provider_kinetic.core.config.connection import PLACE, Profile, Site
+from airflow_provider_kinetic.core.config.identity import Identity
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import STOPPED
+from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
+from airflow_provider_kinetic.core.monitor.report import conclude, report
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.profile import PLACE, Profile, Site
-from airflow_provider_kinetic.core.report import conclude, report
-from airflow_provider_kinetic.core.submission import Request
-from airflow_provider_kinetic.core.verdict import STOPPED
-from airflow_provider_kinetic.core.waiting import offload, ride_out
-from airflow_provider_kinetic.credentials import ConnectionCredentials
+from airflow_provider_kinetic.core.submit.prepare import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.hooks import KineticHook
-from airflow_provider_kinetic.operators import context as airflow
 from airflow_provider_kinetic.operators import reporting, upstream_paths
-from airflow_provider_kinetic.runtime.outages import Say
-from airflow_provider_kinetic.runtime.protocol import TIMED_OUT, Cause, Failure, JobRecord, Result
-from airflow_provider_kinetic.secret_readers import SECRET_READERS
-from airflow_provider_kinetic.triggers import KineticJobTrigger
-from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.operators import task_identity as airflow
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    TIMED_OUT,
+    Cause,
+    Failure,
+    JobRecord,
+    Result,
+)
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -151,7 +158,7 @@ class Execution:
             run_blocking(self.job.stop(why, say=self._operator.log.info))
 
     def stop_if_abandoned(self) -> None:
-        if task_instances.is_abandoned(self.ti):
+        if task_state.is_abandoned(self.ti):
             self.stop()
 
     def _report(self, outcome: Result) -> None:
@@ -204,7 +211,7 @@ class Execution:
 
     @contextmanager
     def _listening(self) -> Iterator[Listener]:
-        with task_instances.listening(self._operator.log, self.ti, self.site) as listener:
+        with task_log.listening(self._operator.log, self.ti, self.site) as listener:
 
             def remember(record: JobRecord) -> None:
                 self.record = record

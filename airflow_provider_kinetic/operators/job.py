@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import BaseOperator
 
 from airflow_provider_kinetic import links
-from airflow_provider_kinetic.core.options import (
+from airflow_provider_kinetic.core.config.options import (
     DEFAULT_CAPACITY_TIMEOUT,
     DEFAULT_MAX_PREEMPTIONS,
     OPTION_NAMES,
@@ -20,15 +20,15 @@ from airflow_provider_kinetic.core.options import (
     Requirements,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import checks
+from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
-    from airflow_provider_kinetic.core.data import Data
-    from airflow_provider_kinetic.core.variables import SecretRef
+    from airflow_provider_kinetic.core.config.data import Data
+    from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.operators.execution import Execution
 
 _TRIGGER_FAILED = "__fail__"
@@ -54,7 +54,7 @@ class KineticOperator(BaseOperator):
         "op_args",
         "op_kwargs",
         "kinetic_conn_id",
-        *checks.TEMPLATED_OPTIONS,
+        *validation.TEMPLATED_OPTIONS,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"op_args": "py", "op_kwargs": "py"}
     shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs")
@@ -133,7 +133,7 @@ class KineticOperator(BaseOperator):
         """Check the options now, as Airflow builds a mapped task only when it runs."""
         from airflow.sdk.bases import operator
 
-        checks.check_options(kwargs)
+        validation.check_options(kwargs)
         return operator.partial(cls, **kwargs)
 
     def execute(self, context: Context) -> Any:
@@ -190,6 +190,8 @@ class KineticOperator(BaseOperator):
     def _check(self) -> None:
         if not callable(self.python_callable):
             raise ConfigurationError("python_callable is not callable; give it a function.")
-        checks.check_options(vars(self))
+        validation.check_options(vars(self))
         if isinstance(self.op_args, Collection) and isinstance(self.op_kwargs, Mapping):
-            checks.check_needs_no_context(self.python_callable, len(self.op_args), self.op_kwargs)
+            validation.check_needs_no_context(
+                self.python_callable, len(self.op_args), self.op_kwargs
+            )

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import BaseOperator
 
-from airflow_provider_kinetic.core import accelerators
-from airflow_provider_kinetic.core.identity import RUN_LABEL, run_digest
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.operators import checks
+from airflow_provider_kinetic.core.config import accelerators
+from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_provider_kinetic.core.cloud.clusters import Gke
+    from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
 
 class _NodePoolOperator(BaseOperator):
@@ -38,19 +38,20 @@ class _NodePoolOperator(BaseOperator):
         self.accelerator = accelerator
         self.kinetic_conn_id = kinetic_conn_id
         self.deferrable = deferrable
-        checks.check_options({"accelerator": accelerator})
+        validation.check_options({"accelerator": accelerator})
 
     def execute(self, context: Context) -> str | None:
-        from airflow_provider_kinetic import connections, pool_triggers
-        from airflow_provider_kinetic.core.cloud.plan import BUSY_TIMEOUT, Busy
-        from airflow_provider_kinetic.runtime.outages import keep_trying
+        from airflow_provider_kinetic.airflow_support import connections
+        from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy
+        from airflow_provider_kinetic.runtime.contract.retry import keep_trying
+        from airflow_provider_kinetic.triggers import node_pool
 
         with failing_as_airflow_expects():
             site, name = connections.read(self.kinetic_conn_id).site, self._name(context)
             if site.is_local:
                 self.log.info("On the local machine there is no pool to %s", self._verb)
                 return None
-            gke, action = pool_triggers.gke_of(site), f"{self._verb} the pool {name}"
+            gke, action = node_pool.gke_of(site), f"{self._verb} the pool {name}"
             self.log.info("Asking GKE to %s", action)
 
             def begin() -> str:
@@ -75,11 +76,11 @@ class _NodePoolOperator(BaseOperator):
         return self.execute(context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
-        from airflow_provider_kinetic import pool_triggers
-        from airflow_provider_kinetic.core.profile import Site
+        from airflow_provider_kinetic.core.config.connection import Site
+        from airflow_provider_kinetic.triggers import node_pool
 
         with failing_as_airflow_expects():
-            gke = pool_triggers.gke_of(Site.from_dict(event["site"]))
+            gke = node_pool.gke_of(Site.from_dict(event["site"]))
             return self._finish(gke, event["operation"], self._name(context))
 
     def _wait_for(
@@ -90,7 +91,7 @@ class _NodePoolOperator(BaseOperator):
         then: str,
         timeout: timedelta | None = None,
     ) -> NoReturn:
-        from airflow_provider_kinetic.pool_triggers import KineticNodePoolTrigger
+        from airflow_provider_kinetic.triggers.node_pool import KineticNodePoolTrigger
 
         trigger = KineticNodePoolTrigger(
             site=gke.site.to_dict(),
@@ -100,7 +101,7 @@ class _NodePoolOperator(BaseOperator):
         self.defer(trigger=trigger, method_name=then, timeout=timeout)
 
     def _finish(self, gke: Gke, operation: str, name: str) -> str:
-        from airflow_provider_kinetic.core.cloud.plan import wait_until
+        from airflow_provider_kinetic.core.gcp.provision.plan import wait_until
 
         wait_until(lambda: gke.is_done(operation, f"{self._verb} the pool {name}"), self.log.info)
         self._confirm(gke, name)
@@ -160,10 +161,10 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
         self.flex_start = flex_start
         self.disk_size = disk_size
         self.node_zone = node_zone
-        checks.check_options(vars(self))
+        validation.check_options(vars(self))
 
     def _begin(self, gke: Gke, context: Context, action: str) -> str:
-        from airflow_provider_kinetic.core.cloud.pools import PoolRequest
+        from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 
         ti, name = context["ti"], self._name(context)
         options = JobOptions(accelerator=self.accelerator, hosts=self.hosts, spot=self.spot)
@@ -183,7 +184,7 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
         return gke.begin_pool(request, gke.zone_for(request), action)
 
     def _confirm(self, gke: Gke, name: str) -> None:
-        from airflow_provider_kinetic.core.cloud.plan import wait_until
+        from airflow_provider_kinetic.core.gcp.provision.plan import wait_until
 
         wait_until(lambda: gke.is_ready(name), self.log.info)
 

@@ -15,10 +15,10 @@ from airflow.sdk import Asset, BaseHook, Context
 from airflow.sdk.definitions.asset import AssetRef
 from rich.filesize import decimal
 
-from airflow_provider_kinetic.core.report import Report, seconds_by_stage
-from airflow_provider_kinetic.runtime.curves import to_json_number
-from airflow_provider_kinetic.runtime.protocol import Failure, JobRecord, Stage
-from airflow_provider_kinetic.task_instances import as_text
+from airflow_provider_kinetic.airflow_support.task_log import as_text
+from airflow_provider_kinetic.core.monitor.report import Report, seconds_by_stage
+from airflow_provider_kinetic.runtime.contract.curves import to_json_number
+from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Stage
 
 MAX_EVENT_VALUE_BYTES = 4096
 _METRICS_IN_SUMMARY = 12

@@ -8,11 +8,11 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_provider_kinetic import connections
-from airflow_provider_kinetic.core.data import Data
+from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.job import KineticOperator
-from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
 
 _ARGUMENTS = ("op_args", "op_kwargs", "volumes")
 

@@ -26,9 +26,9 @@ def give_up(cause: str, message: str, retryable: bool, building: bool) -> int:
 
 def main(*arguments: str) -> int:
     if arguments == ("call",):
-        from airflow_provider_kinetic.runtime import call
+        from airflow_provider_kinetic.runtime.user import main
 
-        call.main()
+        main.main()
         return 0
 
     # A container's first process ignores a signal for which it has no handler.
@@ -43,17 +43,17 @@ def main(*arguments: str) -> int:
         return give_up("environment", message, False, building)
 
     from airflow_provider_kinetic.exceptions import KineticError
-    from airflow_provider_kinetic.runtime.protocol import Failure, Launch
+    from airflow_provider_kinetic.runtime.contract.protocol import Failure, Launch
 
     runner = None
     try:
         if building:
-            from airflow_provider_kinetic.runtime import image
+            from airflow_provider_kinetic.runtime.install import image_build
 
-            image.install(image.Contents.from_dict(fields))
+            image_build.install(image_build.Contents.from_dict(fields))
             return 0
 
-        from airflow_provider_kinetic.runtime.runner import Runner
+        from airflow_provider_kinetic.runtime.runner.main import Runner
 
         runner = Runner(Launch.from_dict(fields))
         return 1 if runner.run().failure else 0

@@ -13,8 +13,8 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import or_, select
 
-from airflow_provider_kinetic.runtime.protocol import Unreadable
-from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.runtime.contract.documents import Unreadable
 
 
 class TaskKey(NamedTuple):

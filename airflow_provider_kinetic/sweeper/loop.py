@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
-from airflow_provider_kinetic import connections
-from airflow_provider_kinetic.core.blocking import run_blocking
-from airflow_provider_kinetic.core.identity import JOB_ID
-from airflow_provider_kinetic.core.waiting import offload
-from airflow_provider_kinetic.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.core.aio import offload, run_blocking
+from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.sweeper import database
 from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.client import Client
-    from airflow_provider_kinetic.core.profile import Site
+    from airflow_provider_kinetic.core.config.connection import Site
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import select
 
-from airflow_provider_kinetic import connections
-from airflow_provider_kinetic.core.blocking import run_blocking
+from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.identity import JOB_ID
-from airflow_provider_kinetic.core.profile import Site
-from airflow_provider_kinetic.core.report import Report, report
-from airflow_provider_kinetic.credentials import ConnectionCredentials
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.identity import JOB_ID
+from airflow_provider_kinetic.core.monitor.report import Report, report
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
 from airflow_provider_kinetic.ui.presentation import present
 
 _OPERATORS = ("KineticOperator", "_KineticDecoratedOperator")

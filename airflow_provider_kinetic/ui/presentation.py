@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_kinetic.core.report import Attempt, Line, Report, seconds_by_stage
-from airflow_provider_kinetic.runtime.curves import to_json_number
+from airflow_provider_kinetic.core.monitor.report import Attempt, Line, Report, seconds_by_stage
+from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 
 
 def present(report: Report, is_watched: bool) -> dict[str, Any]:

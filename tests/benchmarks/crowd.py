@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from airflow_provider_kinetic.core.identity import Identity
+from airflow_provider_kinetic.core.config.identity import Identity
 
 
 def submit_copies(jobs, count, function, **options):
@@ -47,7 +47,7 @@ def _defer_in_the_database(run_id, site, job_ids):
     from airflow.utils.session import create_session
     from sqlalchemy import select
 
-    from airflow_provider_kinetic.triggers import KineticJobTrigger
+    from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
     with create_session() as session:
         for task in session.scalars(

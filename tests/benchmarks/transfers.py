@@ -18,11 +18,11 @@ from pathlib import Path
 
 from google.cloud.storage import Client, transfer_manager
 
-from airflow_provider_kinetic.core import uploads
-from airflow_provider_kinetic.runtime.inputs import Fetcher
-from airflow_provider_kinetic.runtime.protocol import Input
+from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.runtime.contract.protocol import Input
+from airflow_provider_kinetic.runtime.runner.input_download import Fetcher
 from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
-from airflow_provider_kinetic.runtime.trees import digest_of
+from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 ROUNDS = 3
 
@@ -31,7 +31,7 @@ def ours(direction, path, uri):
     store = open_store("gs://jobs", CloudStorage())
     if direction == "down":
         return Fetcher(path, store.service, lambda _: None).place([Input(uri)]).paths[0]
-    return uploads.upload(path, store, lambda _: None).uri
+    return input_upload.upload(path, store, lambda _: None).uri
 
 
 def managers(kind, direction, path, uri):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.core import lingering
+from airflow_provider_kinetic.core.monitor import quick_finish
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from dev.runs import Run
 from dev.stack import wait_for
@@ -56,11 +56,11 @@ def test_task_defers_after_its_first_seconds_and_shows_each_line_once(airflow, s
 
 
 def test_lingering_settles_a_short_job_and_leaves_one_that_waits_or_fails(jobs, monkeypatch):
-    monkeypatch.setattr(lingering, "LINGER_SECONDS", 600)
+    monkeypatch.setattr(quick_finish, "LINGER_SECONDS", 600)
 
     def linger(job):
         record = job.files.latest_record()
-        return asyncio.run(lingering.succeeds_soon(job, record, jobs.listener, "test"))
+        return asyncio.run(quick_finish.succeeds_soon(job, record, jobs.listener, "test"))
 
     short = jobs.start("def main(): print('once'); return 7")
     # It leaves while the node pulls the image.

@@ -11,9 +11,9 @@ import pytest
 from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec
 
 from airflow_provider_kinetic import Data, SecretRef
-from airflow_provider_kinetic.core import accelerators
 from airflow_provider_kinetic.core.backends.base import Phase
 from airflow_provider_kinetic.core.backends.kubernetes import manifest, pending
+from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.exceptions import (
     CapacityTimeout,
     ConfigurationError,

@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 from airflow.sdk import Context
 
-from airflow_provider_kinetic.runtime.layout import JobFiles
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster import cluster

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from airflow_provider_kinetic.core.verdict import no_capacity
+from airflow_provider_kinetic.core.monitor.outcome import no_capacity
 from airflow_provider_kinetic.exceptions import CapacityTimeout, EnvironmentSetupError
 from dev.stack import wait_for
 from tests.cluster.cluster import GKE

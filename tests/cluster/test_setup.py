@@ -11,7 +11,7 @@ from airflow.utils.session import create_session
 from google.cloud.container_v1 import Cluster
 from sqlalchemy import delete, select
 
-from airflow_provider_kinetic.core.cloud import plan
+from airflow_provider_kinetic.core.gcp.provision import plan
 from tests.testbed.google_cloud import GoogleCloud
 
 BUCKET = "my-project-kn-my-cluster-jobs"

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from airflow_provider_kinetic.core.lifecycle import Listener
-from airflow_provider_kinetic.core.verdict import STOPPED
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from dev.stack import wait_for
 from tests.cluster.proxy import QUEUE_LABEL
 from tests.contracts.backends import FOREVER

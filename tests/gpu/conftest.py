@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.identity import Identity
-from airflow_provider_kinetic.core.lifecycle import Listener
-from airflow_provider_kinetic.core.options import JobOptions
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.env_vars import SecretReaders
+from airflow_provider_kinetic.core.config.identity import Identity
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.profile import Profile
-from airflow_provider_kinetic.core.submission import Request
-from airflow_provider_kinetic.core.variables import SecretReaders
+from airflow_provider_kinetic.core.submit.prepare import Request
 
 
 class NoCredentials:

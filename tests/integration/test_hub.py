@@ -11,7 +11,7 @@ import pytest
 
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime import hub
+from airflow_provider_kinetic.runtime.contract import hub
 
 COMMIT = "a" * 40
 FILES = {"README.md": b"Words.", "train.csv": b"word\none\ntwo\n", "test.csv": b"word\nthree\n"}

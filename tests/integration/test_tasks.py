@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 from airflow import sdk
 
-from airflow_provider_kinetic.core.profile import FIELDS
+from airflow_provider_kinetic.core.config.connection import FIELDS
 from airflow_provider_kinetic.hooks import KineticHook
 from dev.runs import Run
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.accelerators import names, parse
+from airflow_provider_kinetic.core.config.accelerators import names, parse
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 

@@ -12,10 +12,12 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import RefreshError
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.submission import prepare
+from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.outages import Refused, Unavailable
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, gcs, open_store, parts
+from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable
+from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, open_store
+from airflow_provider_kinetic.runtime.stores.gcs import multipart
+from airflow_provider_kinetic.runtime.stores.gcs import store as gcs
 from dev.stack import wait_for
 from tests.contracts.stores import StoreContract
 
@@ -80,7 +82,7 @@ class TestBucketStore(StoreContract):
                 call()
 
     def test_large_file_goes_up_whole_where_parts_are_not_taken(self, store, tmp_path, monkeypatch):
-        monkeypatch.setattr(parts, "LARGE_BYTES", 1)
+        monkeypatch.setattr(multipart, "LARGE_BYTES", 1)
         (tmp_path / "up").write_text("content")
         store.upload("key", tmp_path / "up")
         assert store.read("key") == b"content"

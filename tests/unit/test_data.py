@@ -10,14 +10,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core import staging, uploads
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.core.staging import Mount
+from airflow_provider_kinetic.core.backends.base import Mount
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.submit import input_upload, inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.inputs import Fetcher
-from airflow_provider_kinetic.runtime.outages import Unavailable
-from airflow_provider_kinetic.runtime.protocol import Input
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, open_store, parts, transfer
+from airflow_provider_kinetic.runtime.contract.protocol import Input
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable
+from airflow_provider_kinetic.runtime.runner.input_download import Fetcher
+from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, open_store, transfer
+from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from tests.testbed.bucket import Bucket
 
 
@@ -71,18 +72,18 @@ def test_listing_goes_across_pages(store, bucket):
 
 
 def test_folder_arrives_whole_and_is_sent_once(store, bucket, folder, fetch):
-    stored = uploads.upload(folder, store, print)
+    stored = input_upload.upload(folder, store, print)
     assert tree(fetch(stored)) == tree(folder)
     (folder / "zero").touch()
-    assert uploads.upload(folder, store, print) == stored
+    assert input_upload.upload(folder, store, print) == stored
     assert bucket.requests["upload"] == 5
     (folder / "zero").write_text("changed")
-    assert uploads.upload(folder, store, print) != stored
+    assert input_upload.upload(folder, store, print) != stored
 
 
 @pytest.mark.parametrize("name", ["zero", "empty", "link"])
 def test_lone_file_or_empty_folder_keeps_its_name(store, folder, fetch, name):
-    arrived = fetch(uploads.upload(folder / name, store, print))
+    arrived = fetch(input_upload.upload(folder / name, store, print))
     assert (arrived.name, arrived.is_dir()) == (name, name == "empty")
     assert arrived.is_dir() or arrived.read_bytes() == (folder / name).read_bytes()
 
@@ -97,26 +98,26 @@ def test_exactly_what_a_lifecycle_rule_removed_is_sent_again(
     for name in (name for name in names if not any(n.startswith(f"{name}/") for n in names)):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
-    uri = uploads.upload(folder, store, print).uri.removeprefix("gs://jobs/")
+    uri = input_upload.upload(folder, store, print).uri.removeprefix("gs://jobs/")
     whole = sorted(name for name in bucket.objects if name.startswith(uri))
     for name in (removed := data.draw(st.sets(st.sampled_from(whole)))):
         bucket.keep(name, None)
     bucket.requests.clear()
-    uploads.upload(folder, store, print)
+    input_upload.upload(folder, store, print)
     assert (bucket.requests["upload"], set(whole) - bucket.objects.keys()) == (len(removed), set())
 
 
 def test_old_copy_is_renewed_without_being_sent(store, bucket, folder):
-    uploads.upload(folder, store, print)
+    input_upload.upload(folder, store, print)
     for content in bucket.objects.values():
         content.created -= 25 * 24 * 3600
-    uploads.upload(folder, store, print)
+    input_upload.upload(folder, store, print)
     assert (bucket.requests["upload"], bucket.requests["rewrite"]) == (5, 5)
     assert min(content.created for content in bucket.objects.values()) > time.time() - 60
 
 
 def test_job_never_runs_on_part_of_an_upload(store, bucket, folder, fetch):
-    stored = uploads.upload(folder, store, print)
+    stored = input_upload.upload(folder, store, print)
     bucket.keep(max(bucket.objects), None)
     with pytest.raises(KineticError, match="has 4 of the 5 file") as raised:
         fetch(stored)
@@ -127,7 +128,7 @@ def test_file_that_changes_on_the_way_is_not_cached(store, bucket, folder, monke
     put = bucket.put
     monkeypatch.setattr(bucket, "put", lambda *a: (put(*a), (folder / "zero").write_text("new")))
     with pytest.raises(KineticError, match="zero changed while it was uploaded"):
-        uploads.upload(folder / "zero", store, print)
+        input_upload.upload(folder / "zero", store, print)
     assert bucket.objects == {}
 
 
@@ -145,7 +146,7 @@ def test_file_that_changes_on_the_way_is_not_cached(store, bucket, folder, monke
 def test_what_cannot_be_uploaded_is_refused_by_name(store, bucket, folder, make, expected):
     make(folder / "odd")
     with pytest.raises(ConfigurationError, match=expected):
-        uploads.upload(folder, store, print)
+        input_upload.upload(folder, store, print)
     assert bucket.objects == {}
 
 
@@ -171,8 +172,8 @@ def test_object_with_a_leading_slash_stays_in_its_folder(bucket, fetch):
 
 
 def test_large_file_moves_in_parts_that_are_counted(store, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "LARGE_BYTES", 2**20)
-    monkeypatch.setattr(parts, "PART_BYTES", 2**18)
+    monkeypatch.setattr(multipart, "LARGE_BYTES", 2**20)
+    monkeypatch.setattr(multipart, "PART_BYTES", 2**18)
     (tmp_path / "up").write_bytes(content := os.urandom(2**20 + 1))
     up, down = Meter(len(content)), Meter(len(content))
     store.upload("a b", tmp_path / "up", up)
@@ -206,7 +207,7 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
     store.write("set/a.txt", b"")
     arguments = [Data(f"{store.uri}/{name}", fuse=True) for name in ("set/", "set/a.txt")]
     volumes = {"/data": Data(folder, fuse=True), "/set": Data(f"{store.uri}/set", fuse=True)}
-    staged = staging.stage(arguments, volumes, folder, store.service, store, print)
+    staged = inputs.stage(arguments, volumes, folder, store.service, store, print)
     shared, uploaded, prefix = staged.mounts
     assert [each.uri for each in staged.inputs] == [shared.path, f"{shared.path}/a.txt"]
     assert (shared.folder, prefix) == ("a prefix/set", Mount("/set", "jobs", "a prefix/set"))
@@ -216,9 +217,7 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
 def test_name_cannot_add_a_mount_option(store, folder):
     store.write("a,uid=0/file", b"")
     with pytest.raises(ConfigurationError, match="cannot be mounted"):
-        staging.stage(
-            [Data(f"{store.uri}/a,uid=0/", True)], {}, folder, store.service, store, print
-        )
+        inputs.stage([Data(f"{store.uri}/a,uid=0/", True)], {}, folder, store.service, store, print)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from airflow_provider_kinetic.core import rehearsal
+from airflow_provider_kinetic.core.backends.local import emulation
 from airflow_provider_kinetic.core.images.choice import PYTHON
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
-from airflow_provider_kinetic.runtime import devices
+from airflow_provider_kinetic.runtime.runner import devices
 from tests.testbed.device_plugin import build_driver
 
 PLATFORMS = "import os\ndef main(): return os.environ['JAX_PLATFORMS']"
@@ -27,7 +27,7 @@ def test_driver_that_lacks_a_gpu_is_named_and_another_node_may_be_tried(driver, 
 
 
 def test_rehearsal_on_the_machines_gpu_checks_it(jobs, driver, monkeypatch):
-    monkeypatch.setattr(rehearsal, "has_gpu", lambda: True)
+    monkeypatch.setattr(emulation, "has_gpu", lambda: True)
     with pytest.raises(EnvironmentSetupError, match="cannot use its GPU"):
         jobs.run("def main(): pass", accelerator="gpu-a100x4", env_vars=driver)
     jobs.run("def main(): pass", accelerator="gpu-a100x4", env_vars=driver | {"STAND_IN_GPUS": "1"})

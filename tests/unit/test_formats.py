@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.core import last_commit
-from airflow_provider_kinetic.core.report import report
+from airflow_provider_kinetic.airflow_support.job_pointer import Pointer
+from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.monitor.report import report
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
-from airflow_provider_kinetic.runtime.protocol import JobRecord, Points
-from airflow_provider_kinetic.triggers import KineticJobTrigger
-from airflow_provider_kinetic.ui.pointer import Pointer
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Points
+from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 from tests.hosts import Host, contents
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"

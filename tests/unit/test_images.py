@@ -11,9 +11,10 @@ import pytest
 from google.auth.credentials import AnonymousCredentials
 
 from airflow_provider_kinetic import SecretRef
-from airflow_provider_kinetic.core.images import cloud, following, turns
-from airflow_provider_kinetic.core.images.cloud import CloudBuilder
-from airflow_provider_kinetic.core.profile import Site
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp import cloud_build
+from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
+from airflow_provider_kinetic.core.images import build_lease, build_log
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
@@ -30,9 +31,9 @@ def prepare(jobs, server, monkeypatch):
 
 @pytest.fixture
 def google(server, monkeypatch):
-    monkeypatch.setattr(cloud, "LOOK_SECONDS", 0.2)
-    monkeypatch.setattr(turns, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(cloud_build, "LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(build_lease, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(build_log, "POLL_SECONDS", 0.05)
 
     def carry_out(build, folder, env):
         running.env = env
@@ -54,13 +55,13 @@ def google(server, monkeypatch):
 
 
 def provide(google, recipe):
-    return turns.provide(recipe, google.builder(), google.store, print)
+    return build_lease.provide(recipe, google.builder(), google.store, print)
 
 
 def build(google, recipe):
     google.may_end.set()
     name = asyncio.run(provide(google, recipe))
-    return name and asyncio.run(following.follow(google.builder(), name, google.store, name, print))
+    return name and asyncio.run(build_log.follow(google.builder(), name, google.store, name, print))
 
 
 def test_tag_follows_all_inputs_and_nothing_else(jobs, prepare):
@@ -123,7 +124,7 @@ def test_fifty_tasks_cause_one_build_and_each_gets_its_log(prepare, google):
 
     async def follow(index, name):
         log = []
-        await following.follow(watcher, name, google.store, f"cursor-{index}", log.append)
+        await build_log.follow(watcher, name, google.store, f"cursor-{index}", log.append)
         return log
 
     async def tasks():
@@ -172,7 +173,7 @@ def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google
 
     async def tasks():
         builder = SimpleNamespace(has=lambda _: asyncio.sleep(0, False), build=fail)
-        waits = (turns.provide(recipe, builder, google.store, print) for _ in range(5))
+        waits = (build_lease.provide(recipe, builder, google.store, print) for _ in range(5))
         return await asyncio.gather(*waits, return_exceptions=True)
 
     assert list(map(str, asyncio.run(tasks()))) == ["No such package."] * 5

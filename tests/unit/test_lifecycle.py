@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core import lifecycle
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.lifecycle import Job, Listener
-from airflow_provider_kinetic.core.verdict import verdict
-from airflow_provider_kinetic.runtime import outages
-from airflow_provider_kinetic.runtime.layout import JobFiles
-from airflow_provider_kinetic.runtime.outages import Refused, Unavailable
-from airflow_provider_kinetic.runtime.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.core.monitor import job as job_module
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import verdict
+from airflow_provider_kinetic.runtime.contract import retry
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import open_store
 from tests.contracts.backends import FOREVER, remains
 from tests.jobs import new_record
@@ -101,7 +102,7 @@ def expected(fates, max_preemptions):
 @pytest.fixture(scope="module", autouse=True)
 def _no_pauses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(outages, "pauses", lambda: itertools.repeat(0))
+        patch.setattr(retry, "pauses", lambda: itertools.repeat(0))
         yield
 
 
@@ -193,7 +194,7 @@ def test_result_survives_a_passing_refusal_of_the_store(jobs):
 
 
 def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
-    monkeypatch.setattr(lifecycle, "TIDYING_PATIENCE", 0)
+    monkeypatch.setattr(job_module, "TIDYING_PATIENCE", 0)
     job = jobs.start("def main(): return 7")
     assert jobs.result(Job(job.files, Refusing(job.backend, "cancel", 99))) == 7
     assert "tidying up after it failed: No." in jobs.notes[-1]
@@ -208,7 +209,7 @@ def test_job_is_stopped_though_the_store_refuses_to_record_it(jobs):
 
 
 def test_refusal_is_final_unless_it_follows_an_outage():
-    patience = outages.Patience(print, outage=600, refusal=0)
+    patience = retry.Patience(print, outage=600, refusal=0)
     with pytest.raises(Refused):
         patience.pause_after(Refused("No."))
     patience.pause_after(Unavailable("Down."))

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.progress import Progress
 from tqdm import tqdm
 
-from airflow_provider_kinetic.core.relay import LogRelay
-from airflow_provider_kinetic.runtime.layout import JobFiles
-from airflow_provider_kinetic.runtime.masking import Masker
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.process.masking import Masker
+from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH, Terminal
 from airflow_provider_kinetic.runtime.stores import open_store
-from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH, Terminal
 from tests.jobs import new_record
 
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")

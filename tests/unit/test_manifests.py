@@ -8,19 +8,18 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.backends.base import Phase, Submission
+from airflow_provider_kinetic.core.backends.base import Mount, Phase, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
 from airflow_provider_kinetic.core.backends.kubernetes.backend import PERMISSIONS
 from airflow_provider_kinetic.core.backends.kubernetes.diagnosis import diagnose
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod
-from airflow_provider_kinetic.core.identity import Identity
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.core.profile import Profile
-from airflow_provider_kinetic.core.staging import Mount
-from airflow_provider_kinetic.core.variables import JobVariables
-from airflow_provider_kinetic.core.verdict import verdict
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.env_vars import JobVariables
+from airflow_provider_kinetic.core.config.identity import Identity
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.monitor.outcome import verdict
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
 from tests.jobs import new_record
 
 TESTS = Path(__file__).parents[1]

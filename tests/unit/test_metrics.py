@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from airflow_provider_kinetic import log_metrics
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
-from airflow_provider_kinetic.runtime import curves, metrics
-from airflow_provider_kinetic.runtime.curves import BUCKETS, Curve, joined
+from airflow_provider_kinetic.runtime.contract import curves
+from airflow_provider_kinetic.runtime.contract.curves import BUCKETS, Curve, joined
+from airflow_provider_kinetic.runtime.user import metrics
 from dev.stack import wait_for
 from tests.jobs import new_identity
 

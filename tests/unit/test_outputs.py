@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.core import last_commit
-from airflow_provider_kinetic.runtime.layout import JobFiles
+from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
 from tests.contracts.backends import COMMITS_AND_HANGS, await_commit
 from tests.hosts import Host, Killed, MortalStore, contents

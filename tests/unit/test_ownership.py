@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import pytest
 
-from airflow_provider_kinetic.core import last_commit
-from airflow_provider_kinetic.runtime.layout import JobFiles
+from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import open_store
 from tests.hosts import Host, Killed, MortalStore
 from tests.jobs import new_record

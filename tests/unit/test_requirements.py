@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core import requirement_files, requirements
+from airflow_provider_kinetic.core.submit import requirement_files, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime.installer import Installer, Wanted
-from airflow_provider_kinetic.runtime.log import JobLog
-from airflow_provider_kinetic.runtime.masking import Masker
-from airflow_provider_kinetic.runtime.process import Supervisor
-from airflow_provider_kinetic.runtime.satisfied import is_satisfied
+from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
+from airflow_provider_kinetic.runtime.process.log import JobLog
+from airflow_provider_kinetic.runtime.process.masking import Masker
+from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from tests.jobs import build_wheel
 
 EXTRA = "Provides-Extra: more\nRequires-Dist: widget; extra == 'more'\n"

@@ -20,8 +20,8 @@ from airflow_provider_kinetic.exceptions import (
     PackagingError,
     RemoteError,
 )
-from airflow_provider_kinetic.runtime.scratch import Scratch
-from airflow_provider_kinetic.runtime.values import to_json_value
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.user.results import to_json_value
 
 
 def convert(value):

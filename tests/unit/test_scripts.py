@@ -12,9 +12,9 @@ import zipfile
 import pytest
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core import accelerators
-from airflow_provider_kinetic.core.cloud import machines
-from airflow_provider_kinetic.core.cloud.pools import PoolRequest
+from airflow_provider_kinetic.core.config import accelerators
+from airflow_provider_kinetic.core.gcp.provision import machines
+from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
 from dev.stack import wait_for
 from tests.contracts.backends import COMMITS_AND_HANGS, await_commit

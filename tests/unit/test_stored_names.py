@@ -19,16 +19,17 @@ import pytest
 
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic import links, operators
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
 from airflow_provider_kinetic.cli.definition import get_commands
-from airflow_provider_kinetic.core.cloud import plan
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp.provision import plan
+from airflow_provider_kinetic.core.images.build_lease import Turn
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.core.images.turns import Turn
-from airflow_provider_kinetic.core.profile import Site
-from airflow_provider_kinetic.core.relay import Cursor
-from airflow_provider_kinetic.operators.context import identity, remember_slot
-from airflow_provider_kinetic.runtime import environments, protocol
-from airflow_provider_kinetic.runtime.image import Contents
-from airflow_provider_kinetic.ui.pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.operators.task_identity import identity, remember_slot
+from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.protocol import Cursor
+from airflow_provider_kinetic.runtime.install import environments
+from airflow_provider_kinetic.runtime.install.image_build import Contents
 
 STORED = json.loads((Path(__file__).parents[1] / "fixtures/format-1/names.json").read_text())
 DOCUMENTS = {

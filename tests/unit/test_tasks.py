@@ -12,7 +12,7 @@ import pytest
 from airflow.sdk import DAG, task
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.options import OPTION_NAMES, JobOptions, OptionArguments
+from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions, OptionArguments
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.operators import KineticOperator

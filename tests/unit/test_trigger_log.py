@@ -6,11 +6,12 @@ import time
 
 import pytest
 
-from airflow_provider_kinetic import trigger_log
-from airflow_provider_kinetic.core.relay import Cursor, LogRelay
-from airflow_provider_kinetic.runtime.layout import JobFiles
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.runtime.contract.protocol import Cursor
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
 from airflow_provider_kinetic.runtime.stores import open_store
-from airflow_provider_kinetic.runtime.terminal import MAX_LINE_LENGTH
+from airflow_provider_kinetic.triggers import log_writer
 from tests.jobs import new_record
 
 
@@ -31,7 +32,7 @@ def files(tmp_path):
 @pytest.fixture
 def relay(files):
     async def pass_on(lines, to, reader=None, patience=60):
-        writing = trigger_log.TriggerLog()
+        writing = log_writer.TriggerLog()
 
         def emit(text):
             writing.write(lambda: to(text))
@@ -61,7 +62,7 @@ def test_flood_is_joined_and_slowed_and_lets_another_job_in(relay):
     entries.remove("other")
     assert "\n".join(entries).split("\n") == lines
     assert MAX_LINE_LENGTH - 100 < max(map(len, entries)) <= MAX_LINE_LENGTH
-    allowed = trigger_log.CHARACTERS_A_SECOND * (time.monotonic() - began + 0.6)
+    allowed = log_writer.CHARACTERS_A_SECOND * (time.monotonic() - began + 0.6)
     assert sum(map(len, entries)) <= allowed
 
 

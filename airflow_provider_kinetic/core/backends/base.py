@@ -7,13 +7,25 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.env_vars import JobVariables
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.core.profile import Profile
-from airflow_provider_kinetic.core.staging import Mount
-from airflow_provider_kinetic.core.variables import JobVariables
-from airflow_provider_kinetic.runtime.outages import Unavailable
-from airflow_provider_kinetic.runtime.protocol import Failure, JobRecord, Launch
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    Failure,
+    JobRecord,
+    Launch,
+)
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A pod's volume: a folder of a bucket or, with no bucket, an empty one to copy into."""
+
+    path: str
+    bucket: str | None = None
+    folder: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from airflow_provider_kinetic.runtime.outages import Say
-from airflow_provider_kinetic.runtime.protocol import Failure
+from airflow_provider_kinetic.runtime.contract.protocol import Failure
+from airflow_provider_kinetic.runtime.contract.retry import Say
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.images.recipe import Recipe

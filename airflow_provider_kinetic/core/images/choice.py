@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from airflow_provider_kinetic.core.cloud import names
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.core.profile import Profile
+from airflow_provider_kinetic.core.config import gcp_names
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -42,8 +42,8 @@ def image_repository(profile: Profile) -> str:
     if profile.image_repository:
         return profile.image_repository
     if site.target == "gke" and site.zone and site.project:  # Where Kinetic's own tool makes one.
-        location, project = names.registry_location(site.zone), site.project.replace(":", "/")
-        return f"{location}-docker.pkg.dev/{project}/{names.repository(site.cluster)}"
+        location, project = gcp_names.registry_location(site.zone), site.project.replace(":", "/")
+        return f"{location}-docker.pkg.dev/{project}/{gcp_names.repository(site.cluster)}"
     raise ConfigurationError(
         "A bundled image needs a registry; set image_repository in the connection."
     )

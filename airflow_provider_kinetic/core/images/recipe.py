@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from airflow_provider_kinetic.core import variables
-from airflow_provider_kinetic.core.identity import digest
+from airflow_provider_kinetic.core.config import env_vars
+from airflow_provider_kinetic.core.config.env_vars import JobVariables
+from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
-from airflow_provider_kinetic.core.variables import JobVariables
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.bootstrap import BUILD_REPORT
-from airflow_provider_kinetic.runtime.image import SECRET_ID, Contents
-from airflow_provider_kinetic.runtime.masking import SECRET_PARAMETER
-from airflow_provider_kinetic.runtime.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.install.image_build import SECRET_ID, Contents
+from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
 SECRET_OPTION = f"--secret=id={SECRET_ID},env={SECRET_VARIABLE}"
@@ -116,12 +116,12 @@ def failure_in(log: Sequence[str], otherwise: str) -> Failure:
 def _settings(env: Mapping[str, str], lines: Iterable[str], given: JobVariables) -> dict[str, str]:
     patterns = [*_INSTALLER_SETTINGS, *_REFERENCE.findall(" ".join(lines))]
     for name in given.from_cluster:
-        if variables.matches_any(name, patterns):
+        if env_vars.matches_any(name, patterns):
             raise ConfigurationError(
                 f"Building the image needs {name}, and a build cannot read a Kubernetes Secret; "
                 "use SecretRef.variable or SecretRef.connection, or container_image='prebuilt'."
             )
-    return {name: env[name] for name in sorted(env) if variables.matches_any(name, patterns)}
+    return {name: env[name] for name in sorted(env) if env_vars.matches_any(name, patterns)}
 
 
 def _without_credentials(text: str) -> str:

@@ -11,10 +11,10 @@ import cloudpickle
 import packaging
 
 import airflow_provider_kinetic
-from airflow_provider_kinetic.runtime.satisfied import VENDOR_FOLDER
+from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # What a job can import of this package.
-JOB_MODULES = ("exceptions", "keras_callbacks", "runtime")
+JOB_MODULES = ("exceptions", "keras_callbacks", "old_paths", "runtime")
 
 
 def zip_files(files: Mapping[str, Path]) -> bytes:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.core.data import Data
-from airflow_provider_kinetic.core.packaging import blame
+from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.packaging import pickle_errors
 from airflow_provider_kinetic.core.packaging.pickler import Findings, JobPickler
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
@@ -77,7 +77,7 @@ def pack(call: Call, sources: Sources, *, job_has_airflow: bool = False) -> Pack
             **{f"Argument {place}": value for place, value in enumerate(call.args, 1)},
             **{f"The argument {name}": value for name, value in call.kwargs.items()},
         }
-        raise blame.explain(parts, error, trial, names_in_code) from None
+        raise pickle_errors.explain(parts, error, trial, names_in_code) from None
     return PackedCall(
         pickle.dumps(findings.source_lines) + payload, findings.inputs, findings.imports
     )

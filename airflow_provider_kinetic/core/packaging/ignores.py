@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from airflow_provider_kinetic.core import saved_text
+from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.exceptions import PackagingError
 
 
@@ -98,10 +98,10 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
     if not file.is_file():
         return
     try:
-        text = saved_text.decode(file.read_bytes())
+        text = text_files.decode(file.read_bytes())
     except OSError as error:  # Going on would ship what it was written to keep back.
         raise PackagingError(f"{file} cannot be read ({error.strerror}); make it so.") from None
-    for number, line in enumerate(saved_text.lines(text), 1):
+    for number, line in enumerate(text_files.lines(text), 1):
         yield number, line.replace("\xa0", " ")
 
 

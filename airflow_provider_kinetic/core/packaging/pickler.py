@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import cloudpickle
 
-from airflow_provider_kinetic.core.data import Data
+from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.packaging import imports, reducers
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.runtime import call
+from airflow_provider_kinetic.runtime.user import unpickling
 
 _WORKER_ONLY_ANNOTATION = re.compile(r"\b(airflow|airflow_provider_kinetic|pendulum)\.")
 _INSTALLED = re.compile("/(site|dist)-packages/")
@@ -61,9 +61,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is Data:
             self._findings.inputs.append(obj)
-            return call.input_path, (len(self._findings.inputs) - 1,)
+            return unpickling.input_path, (len(self._findings.inputs) - 1,)
         if kind is _ShippedFile:
-            return call.shipped_file, (obj.relative,)
+            return unpickling.shipped_file, (obj.relative,)
         if kind is types.CodeType:
             # cloudpickle's own way drops the file's name, which tracebacks need.
             if lines := linecache.getlines(obj.co_filename):
@@ -124,7 +124,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         wanted = self._findings.names_in_code.union(_MODULE_IDENTITY)
         self._findings.names_left_behind |= vars(module).keys() - wanted
         state = {name: value for name, value in vars(module).items() if name in wanted}
-        return call.new_module, (module.__name__,), self._with_shipped_file(state)
+        return unpickling.new_module, (module.__name__,), self._with_shipped_file(state)
 
     def _adjust_function(self, function: types.FunctionType, reduced: Any) -> None:
         for found in imports.of_function(function):

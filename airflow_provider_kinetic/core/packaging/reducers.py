@@ -11,8 +11,8 @@ from pathlib import PurePath
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from airflow_provider_kinetic.runtime import call
-from airflow_provider_kinetic.runtime.job import TEMPORARY_OUTPUT_PREFIX
+from airflow_provider_kinetic.runtime.user import unpickling
+from airflow_provider_kinetic.runtime.user.api import TEMPORARY_OUTPUT_PREFIX
 
 _LAZY_SEQUENCES = ("LazyXComSequence", "_MapResult", "_ZipResult", "_ConcatResult")
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -35,8 +35,8 @@ def for_wrapper(value: Any) -> Any:
     if isinstance(value, functools.cached_property):
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if type(value) is _CACHED_FUNCTION:
-        return call.cached, (value.__wrapped__, value.cache_parameters())
-    return call.dispatcher, (dict(value.registry),)
+        return unpickling.cached, (value.__wrapped__, value.cache_parameters())
+    return unpickling.dispatcher, (dict(value.registry),)
 
 
 def for_worker_types(value: Any) -> Any:

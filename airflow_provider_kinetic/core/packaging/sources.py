@@ -11,9 +11,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.ignores import Ignores
-from airflow_provider_kinetic.core.variables import matches_any
 from airflow_provider_kinetic.exceptions import PackagingError
 
 MAX_SOURCE_BYTES = 100 * 2**20

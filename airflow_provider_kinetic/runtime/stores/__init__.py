@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from airflow_provider_kinetic.runtime.stores.base import Meter, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
-from airflow_provider_kinetic.runtime.stores.gcs import BucketStore
-from airflow_provider_kinetic.runtime.stores.service import CloudStorage
+from airflow_provider_kinetic.runtime.stores.gcs.client import CloudStorage
+from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
 
 __all__ = ["CloudStorage", "Meter", "Store", "is_bucket_uri", "open_bucket", "open_store"]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.stores.base import Listed, Meter, Store
+from airflow_provider_kinetic.runtime.contract.store import Listed, Meter, Store
 
 _DRAFT_PREFIX = ".kinetic-draft-"
 

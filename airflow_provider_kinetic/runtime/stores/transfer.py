@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from airflow_provider_kinetic.runtime.outages import Say, keep_trying
-from airflow_provider_kinetic.runtime.stores.base import Meter, Store
+from airflow_provider_kinetic.runtime.contract.retry import Say, keep_trying
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 
 T = TypeVar("T")
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import aiohttp
 
-from airflow_provider_kinetic.core.identity import digest
-from airflow_provider_kinetic.core.waiting import PerLoop, offload_apart
+from airflow_provider_kinetic.core.aio import PerLoop, offload_apart
+from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.outages import WARM_UP_SECONDS, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import WARM_UP_SECONDS, Unavailable
 
 REQUEST_SECONDS = 30.0
 _PAGE_SIZE = 200

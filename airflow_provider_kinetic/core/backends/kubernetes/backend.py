@@ -11,16 +11,21 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
+from airflow_provider_kinetic.core.aio import PerLoop, offload
 from airflow_provider_kinetic.core.backends.base import Phase, QuotaInUse, Status, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Endpoint, Rejected
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
 from airflow_provider_kinetic.core.backends.kubernetes.watch import NamespaceWatch, View
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
-from airflow_provider_kinetic.core.waiting import PerLoop, offload
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.outages import REFUSAL_PATIENCE, Refused, Unavailable, pauses
-from airflow_provider_kinetic.runtime.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import (
+    REFUSAL_PATIENCE,
+    Refused,
+    Unavailable,
+    pauses,
+)
 
 # What deploy/rbac.yaml grants.
 PERMISSIONS = {

@@ -17,7 +17,13 @@ from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     timestamp,
 )
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.protocol import TIMED_OUT, Cause, Failure, JobRecord, Result
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    TIMED_OUT,
+    Cause,
+    Failure,
+    JobRecord,
+    Result,
+)
 
 DELETED = Status(
     Phase.ENDED,

@@ -8,15 +8,14 @@ import json
 import math
 from typing import Any
 
-from airflow_provider_kinetic.core.accelerators import RESOURCES
-from airflow_provider_kinetic.core.backends.base import Submission
+from airflow_provider_kinetic.core.backends.base import Mount, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import names, override, placement
-from airflow_provider_kinetic.core.options import JobOptions
-from airflow_provider_kinetic.core.staging import Mount
+from airflow_provider_kinetic.core.config.accelerators import RESOURCES
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime import protocol
-from airflow_provider_kinetic.runtime.group import Group
-from airflow_provider_kinetic.runtime.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.group import Group
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 Manifest = dict[str, Any]
 

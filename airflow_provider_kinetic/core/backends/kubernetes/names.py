@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from airflow_provider_kinetic.runtime.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 # As in KubernetesPodOperator, so that a pod_override written for it fits.
 CONTAINER = "base"

@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     latest_event,
     timestamp,
 )
-from airflow_provider_kinetic.runtime.protocol import Cause, Failure, JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord
 
 # A pull that fails for no lasting reason is tried this long.
 PULL_PATIENCE = 600

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from airflow_provider_kinetic.core import accelerators, reservations
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.backends.kubernetes import names
-from airflow_provider_kinetic.core.identity import RUN_LABEL, run_digest
-from airflow_provider_kinetic.core.options import JobOptions
+from airflow_provider_kinetic.core.config import accelerators, reservations
+from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 NODE_LOSS_SECONDS = 60

@@ -16,7 +16,7 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.kubernetes import names
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.outages import Unavailable, pauses
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable, pauses
 
 log = logging.getLogger(__name__)
 

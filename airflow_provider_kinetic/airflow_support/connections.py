@@ -1,0 +1,55 @@
+"""Reading a ``kinetic`` connection."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.airflow_support import secret_lookup
+from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.exceptions import ConfigurationError
+
+DEFAULT_ID = "kinetic_default"
+
+
+def fields(conn_id: str) -> dict[str, Any] | None:
+    """Return the connection's extra, or None for a default connection that is not there."""
+    if (connection := secret_lookup.connection(conn_id)) is None:
+        if conn_id == DEFAULT_ID:
+            return None
+        raise ConfigurationError(
+            f"There is no connection {conn_id!r}; create it with: airflow connections add "
+            f"""{conn_id} --conn-type kinetic --conn-extra '{{"target": "local"}}'"""
+        )
+    if connection.conn_type != "kinetic":
+        raise ConfigurationError(
+            f"The connection {conn_id!r} is of type {connection.conn_type!r}; give "
+            "kinetic_conn_id one of type 'kinetic'."
+        )
+    try:
+        return dict(json.loads(connection.extra or "{}"))
+    except (ValueError, TypeError):
+        raise ConfigurationError(
+            f"The extra of the connection {conn_id!r} is not a JSON object; correct it."
+        ) from None
+
+
+def read(conn_id: str, overrides: Mapping[str, str | None] | None = None) -> Profile:
+    return profile(conn_id, fields(conn_id), overrides or {})
+
+
+def profile(
+    conn_id: str, given: Mapping[str, Any] | None, overrides: Mapping[str, str | None]
+) -> Profile:
+    home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "kinetic").expanduser()
+    if given is None:
+        return Profile.embedded(home)
+    merged = {**given, **{name: value for name, value in overrides.items() if value}}
+    if merged.get("kubernetes_conn_id") and not merged.get("namespace"):
+        # One that is absent is reported when the cluster is first needed.
+        cluster = secret_lookup.connection(merged["kubernetes_conn_id"])
+        merged["namespace"] = cluster and cluster.extra_dejson.get("namespace")
+    return Profile.from_fields(conn_id, merged, home)

@@ -1,0 +1,77 @@
+"""Credentials borrowed from the Kubernetes and Google providers' connections."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import AirflowNotFoundException
+
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.extras import needs_gke
+from airflow_provider_kinetic.exceptions import ConfigurationError
+
+if TYPE_CHECKING:
+    from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
+
+# Without it, GKE knows a service account by its number and not by its e-mail address.
+EMAIL_SCOPE = "https://www.googleapis.com/auth/userinfo.email"
+
+
+class ConnectionCredentials:
+    def google(self, site: Site) -> Any:
+        if site.gcp_conn_id is None:
+            return None
+        try:
+            from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
+        except ImportError:
+            raise needs_gke("A Google connection") from None
+
+        class Hook(GoogleBaseHook):
+            @property
+            def scopes(self) -> Sequence[str]:
+                return list(dict.fromkeys([*super().scopes, EMAIL_SCOPE]))
+
+        try:
+            return Hook(gcp_conn_id=site.gcp_conn_id).get_credentials()
+        except Exception as error:
+            raise _unusable("gcp_conn_id", site.gcp_conn_id, error) from None
+
+    def cluster(self, site: Site) -> Endpoint:
+        if site.target == "gke":
+            credentials = self.google(site)
+            from airflow_provider_kinetic.core.gcp import gke_endpoint
+
+            return gke_endpoint.endpoint(site, credentials)
+
+        from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
+        from kubernetes.client import Configuration
+        from kubernetes.config import load_incluster_config
+
+        from airflow_provider_kinetic.core.backends.kubernetes.api import endpoint_from
+
+        # Our own, as the default one is shared by every trigger of a triggerer.
+        configuration = Configuration()
+        try:
+            hook = KubernetesHook(
+                kubernetes_conn_id=site.kubernetes_conn_id, client_configuration=configuration
+            )
+            if hook.is_in_cluster:  # The hook loads these into the default one alone.
+                load_incluster_config(client_configuration=configuration)
+            return endpoint_from(hook.api_client.configuration)
+        except Exception as error:
+            raise _unusable("kubernetes_conn_id", site.kubernetes_conn_id, error) from None
+
+
+def _unusable(field: str, conn_id: str | None, error: Exception) -> ConfigurationError:
+    if conn_id is None:
+        return ConfigurationError(
+            f"Airflow is not in a cluster and has no usable KUBECONFIG ({error}); set {field}."
+        )
+    if isinstance(error, AirflowNotFoundException):
+        missing = ConfigurationError(f"{field} {conn_id!r} names no connection; create it.")
+        missing.retryable = True  # Airflow says the same when its API is down.
+        return missing
+    # A parser's message would quote the credentials.
+    said = type(error).__name__ if "yaml" in type(error).__module__ else str(error)[:200]
+    return ConfigurationError(f"The connection {conn_id!r} cannot be used ({said}); correct it.")

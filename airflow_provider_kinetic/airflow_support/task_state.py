@@ -1,0 +1,26 @@
+"""Asking Airflow whether a task instance still wants its job."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# In these a try is under way or to come, and will use the job or stop it.
+_STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry")
+
+
+def is_abandoned(ti: Any) -> bool:
+    """Ask Airflow whether the task was cleared, marked or deleted.
+
+    Airflow also kills tasks and triggers when their own process shuts down or stalls, which must
+    not stop the job, so the state is the only thing to go by.
+    """
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    mapped = ti.map_index is not None and ti.map_index >= 0
+    states = RuntimeTaskInstance.get_task_states(
+        dag_id=ti.dag_id,
+        run_ids=[ti.run_id],
+        task_ids=[ti.task_id],
+        map_index=ti.map_index if mapped else None,
+    )
+    return not any(state in _STATES_THAT_KEEP_A_JOB for state in states.get(ti.run_id, {}).values())

@@ -1,0 +1,124 @@
+"""The tiny real job of ``doctor --run``, and what its end says of each thing that jobs need."""
+
+from __future__ import annotations
+
+import signal
+import tempfile
+import time
+import uuid
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.config.identity import Identity
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.submit.prepare import Request
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.install.probe import probe
+from airflow_provider_kinetic.runtime.runner import devices
+from airflow_provider_kinetic.standalone.settings import Settings
+
+# A result, which is ok, warning, failed or unknown, and what there is to say of it.
+Finding = tuple[str, str]
+NOT_CHECKED = "unknown", "Mend what failed above first."
+
+CAPACITY_TIMEOUT = timedelta(minutes=20)
+TIMEOUT = timedelta(minutes=40)
+# In the order in which a job comes to need them.
+_CHECKS = ("job: node", "job: image", "job: store", "job: device", "job: index")
+_NODE, _IMAGE, _STORE, _DEVICE, _INDEX = _CHECKS
+
+
+class Trial:
+    """One run of the probe, with the connection's own image, account and variables."""
+
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        self._settings = settings
+        self._options = JobOptions(**options, requirements=[], capacity_timeout=CAPACITY_TIMEOUT)
+        self._lines: list[str] = []
+        self.findings: dict[str, Finding] = {}
+
+    @property
+    def description(self) -> str:
+        options, site = self._options, self._settings.profile.site
+        sources = {"spot": options.hardware.spot, "flex-start": options.flex_start}
+        sources["reserved"] = bool(options.reservation)
+        hardware = " ".join([*(name for name in sources if sources[name]), str(options.hardware)])
+        cost = "" if site.is_local else ": its nodes cost money until they have scaled down"
+        return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
+
+    def run(self, say: Say) -> None:
+        client = self._settings.connect()
+        identity = Identity(slot=uuid.uuid4().hex, owner={"script": "doctor", "function": "probe"})
+        job = client.job(identity.job_id())
+
+        def show(line: str) -> None:
+            self._lines.append(line)
+            say(line)
+
+        listener = Listener(note=say, line=show)
+        # As for Ctrl-C, or the job would go on waiting for a node that costs money.
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                request = self._request(identity, Path(folder))
+                run_blocking(client.start(job, request, say))
+            outcome = run_blocking(job.wait(listener, "doctor", request.deadline))
+        except KeyboardInterrupt:
+            raise KineticError(f"Interrupted, so {job.files.job_id} was stopped.") from None
+        except KineticError as error:
+            self.findings = {"job": ("failed", str(error))}
+        else:
+            self.findings = self._read(job, outcome)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+            run_blocking(job.stop(CANCELLED))
+
+    def _request(self, identity: Identity, folder: Path) -> Request:
+        return Request(
+            call=Call(function=probe, bundle_root=folder, base_dir=folder),
+            options=self._options,
+            profile=self._settings.profile,
+            identity=identity,
+            secrets=SECRET_READERS,
+            deadline=time.time() + TIMEOUT.total_seconds(),
+        )
+
+    def _read(self, job: Job, outcome: Result) -> dict[str, Finding]:
+        found = [line.partition("Found ")[2] for line in self._lines if "] Found " in line]
+        findings: dict[str, Finding] = dict.fromkeys(_CHECKS, ("ok", ""))
+        findings[_DEVICE] = "ok", found[0] if found else "No accelerator was used."
+        if outcome.failure is None:
+            if outcome.value:
+                findings[_INDEX] = "failed", str(outcome.value)
+            return findings
+        failed = _blame(job, outcome.failure)
+        for later in _CHECKS[_CHECKS.index(failed) :]:
+            findings[later] = NOT_CHECKED
+        if failed == _INDEX:  # The image needed it for the storage client.
+            findings[_STORE] = "unknown", "The job needs the index to install the storage client."
+        findings[failed] = "failed", outcome.failure.message
+        return findings
+
+
+def _blame(job: Job, failure: Failure) -> str:
+    """Return the check at which a job that failed had arrived."""
+    if failure.message.startswith(devices.NO_DEVICE):
+        return _DEVICE
+    if failure.cause is Cause.ENVIRONMENT:
+        return _INDEX if "requirements cannot be installed" in failure.message else _IMAGE
+    record = job.files.latest_record()
+    if record is None or failure.cause is Cause.PREEMPTED:
+        return _NODE
+    seen = job.files.sighting(record.attempt)
+    if failure.cause is Cause.CAPACITY:
+        return _IMAGE if seen.placed_at else _NODE
+    return _STORE if seen.placed_at or seen.running_at else _NODE

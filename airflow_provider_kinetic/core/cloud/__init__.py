@@ -1,1 +1,0 @@
-"""Making and removing what a GKE target needs in a Google Cloud project."""

@@ -1,0 +1,1 @@
+"""What the user configures: a task's options and the connection's settings."""

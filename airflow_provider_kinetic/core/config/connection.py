@@ -1,0 +1,201 @@
+"""Where jobs run: the settings of a connection."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.core.config import gcp_names, options
+from airflow_provider_kinetic.core.config.env_vars import NAME
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Location
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+
+TARGETS = ("local", "kubernetes", "gke")
+# What a task, a script or a command may override.
+PLACE = ("project", "zone", "cluster", "namespace")
+_SITE_FIELDS = (
+    "target",
+    "store",
+    "namespace",
+    "kubernetes_conn_id",
+    "gcp_conn_id",
+    "project",
+    "zone",
+    "cluster",
+)
+FIELDS = (*_SITE_FIELDS, "service_account", "base_image", "image_repository", "env")
+_PLACE_TEXT = re.compile(r"the namespace (\S+)(?: of (\S+))?")
+_IMAGE_NAMES = {
+    "base_image": (r"(?!.*://)\w[\w.:/@-]*", "python:3.11-slim"),
+    "image_repository": (r"[\w.-]+(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "registry.example.com/team"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site(Document):
+    """Enough to find a job again. It holds no secret, so a trigger's arguments may carry it."""
+
+    target: str
+    store: str
+    namespace: str = "default"
+    kubernetes_conn_id: str | None = None
+    gcp_conn_id: str | None = None
+    project: str | None = None
+    zone: str | None = None
+    cluster: str | None = None
+    storage_emulator: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.target == "local"
+
+    @property
+    def place(self) -> str:
+        cluster = f" of {self.cluster}" if self.target == "gke" else ""
+        return "the local machine" if self.is_local else f"the namespace {self.namespace}{cluster}"
+
+    def location(self, fingerprint: str = "") -> Location:
+        if self.is_local:
+            return Location(target="local", fingerprint=fingerprint)
+        return Location(
+            target=self.target,
+            namespace=self.namespace,
+            kubernetes_conn_id=self.kubernetes_conn_id,
+            project=self.project,
+            zone=self.zone,
+            cluster=self.cluster,
+            fingerprint=fingerprint,
+        )
+
+    def moved_to(self, record: JobRecord) -> Site:
+        """Return the site at which an attempt runs, with this one's store and credentials."""
+        location = replace(record.location or self._location_in(record.place), fingerprint="")
+        if location == self.location():
+            return self
+        # A pod can rewrite its record, and must not lead Airflow to a cluster of its own.
+        is_other_project = location.target == "gke" and location.project != self.project
+        if location.target not in TARGETS or is_other_project:
+            raise ConfigurationError("it is not in the connection's project")
+        place = {name: getattr(location, name) for name in PLACE}
+        options.check(place)
+        return replace(
+            self, target=location.target, kubernetes_conn_id=location.kubernetes_conn_id, **place
+        )
+
+    def _location_in(self, place: str | None) -> Location:
+        """Read a record that says only in English where it runs."""
+        if place in (None, self.place):
+            return self.location()
+        if not (match := _PLACE_TEXT.fullmatch(str(place))):
+            return Location(target="local")
+        target = "gke" if match[2] else "kubernetes"
+        return replace(self.location(), target=target, namespace=match[1], cluster=match[2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    site: Site
+    service_account: str | None = None
+    base_image: str | None = None
+    image_repository: str | None = None
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    # Whether the connection has them as text, in which Airflow's API masks nothing.
+    is_env_text: bool = False
+    is_embedded: bool = False
+
+    @classmethod
+    def embedded(cls, home: Path) -> Profile:
+        return cls(site=Site(target="local", store=str(home.absolute())), is_embedded=True)
+
+    @classmethod
+    def from_fields(cls, conn_id: str, fields: Mapping[str, Any], home: Path) -> Profile:
+        """Read a connection's extra. A form saves the fields left empty as '' or null."""
+        stripped = {k: v.strip() if isinstance(v, str) else v for k, v in fields.items()}
+        given: dict[str, Any] = {
+            name: value for name, value in stripped.items() if value not in (None, "")
+        }
+        try:
+            env = _variables(given.pop("env", {}))
+            _check_fields(given)
+            given["target"] = given.get("target", "").lower()
+            if given["target"] not in TARGETS:
+                raise ValueError(f"has target {given['target']!r}; set it to {_either(TARGETS)}")
+            if given["target"] == "gke":
+                given = _gke_defaults(given) | given
+            given["store"] = _store(given, home)
+            given |= _image_names(given)
+            options.check({name: given.get(name) for name in PLACE})
+        except ConfigurationError as problem:
+            raise ConfigurationError(f"In the connection {conn_id!r}, {problem}") from None
+        except ValueError as problem:
+            raise ConfigurationError(f"The connection {conn_id!r} {problem}.") from None
+        place = {name: given.pop(name) for name in _SITE_FIELDS if name in given}
+        site = Site(**place, storage_emulator=env.get("STORAGE_EMULATOR_HOST"))
+        return cls(site=site, env=env, is_env_text=isinstance(fields.get("env"), str), **given)
+
+
+def _either(choices: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, choices))
+
+
+def _check_fields(given: Mapping[str, object]) -> None:
+    for name, value in given.items():
+        if name not in FIELDS:
+            nearest = difflib.get_close_matches(name, FIELDS, n=1, cutoff=0)[0]
+            raise ValueError(f"has the unknown field {name!r}; rename it to {nearest!r} or drop it")
+        if not isinstance(value, str):
+            raise ValueError(f"has a {type(value).__name__} for {name}; give text")
+
+
+def _image_names(given: Mapping[str, str]) -> dict[str, str]:
+    found = {name: given[name].rstrip("/") for name in _IMAGE_NAMES if name in given}
+    for name, value in found.items():
+        if not re.fullmatch(_IMAGE_NAMES[name][0], value):
+            raise ValueError(f"has {value!r} for {name}; write it like {_IMAGE_NAMES[name][1]!r}")
+    return found
+
+
+def _gke_defaults(given: Mapping[str, str]) -> dict[str, str]:
+    """Return what a cluster has that Kinetic's own tool made."""
+    if missing := [name for name in ("project", "zone", "cluster") if name not in given]:
+        raise ValueError(f"has the target 'gke' and no {' or '.join(missing)}; fill that in")
+    return {
+        "store": f"gs://{gcp_names.bucket(given['project'], given['cluster'])}",
+        "service_account": "kinetic",
+        "gcp_conn_id": "google_cloud_default",
+    }
+
+
+def _store(given: Mapping[str, str], home: Path) -> str:
+    store = given.get("store", "")
+    if is_bucket_uri(store):
+        return store.rstrip("/")
+    if given["target"] != "local":
+        raise ValueError(f"has the store {store!r}; a cluster needs gs://bucket[/prefix]")
+    store = os.path.expanduser(store or home.absolute())  # noqa: PTH111
+    if not store.startswith("/"):
+        raise ValueError(
+            f"has the store {store!r}; give a directory's absolute path or a gs:// URI"
+        )
+    return os.path.normpath(store)
+
+
+def _variables(env: object) -> dict[str, str]:
+    try:
+        parsed = json.loads(env) if isinstance(env, str) else env
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict) or not all(
+        NAME.fullmatch(name) and isinstance(value, str | int | float)
+        for name, value in parsed.items()
+    ):
+        raise ValueError('has an env that cannot be read; write it as {"NAME": "value"}')
+    return {name: v if isinstance(v, str) else json.dumps(v) for name, v in parsed.items()}

@@ -1,0 +1,1 @@
+"""Google Cloud's APIs: GKE, Cloud Build and provisioning."""

@@ -1,0 +1,39 @@
+"""Finding a GKE cluster's API server, with no gcloud."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import ssl
+from typing import Any
+
+from google.auth.transport.requests import Request
+
+from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable
+
+
+def endpoint(site: Site, credentials: Any) -> Endpoint:
+    gke = Gke(site, credentials)
+    cluster = gke.existing_cluster()
+
+    def authorization() -> str:
+        if not credentials.valid:
+            with gke.describing():
+                credentials.refresh(Request())
+        return f"Bearer {credentials.token}"
+
+    at = functools.partial(
+        Endpoint, authorization=authorization, is_autopilot=cluster.autopilot.enabled
+    )
+    dns = cluster.control_plane_endpoints_config.dns_endpoint_config
+    if dns.allow_external_traffic and dns.endpoint:  # It has a public certificate.
+        return at(f"https://{dns.endpoint}", ssl.create_default_context())
+    if not cluster.endpoint:
+        raise Unavailable(f"The cluster {gke.name} has no address yet.")
+    authority = base64.b64decode(cluster.master_auth.cluster_ca_certificate).decode()
+    tls = ssl.create_default_context(cadata=authority)
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return at(f"https://{cluster.endpoint}", tls)

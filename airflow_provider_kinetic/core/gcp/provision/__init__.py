@@ -1,0 +1,1 @@
+"""Creating and deleting a GKE cluster, its node pools and the resources around it."""

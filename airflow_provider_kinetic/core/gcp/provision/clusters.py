@@ -1,0 +1,188 @@
+"""A GKE cluster and its node pools."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from google.api_core.exceptions import BadRequest, Conflict, NotFound
+from google.cloud.container_v1 import Cluster, ClusterManagerClient, NodePool, Operation
+
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, explained, out_of_quota
+from airflow_provider_kinetic.core.gcp.provision import zones
+from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy, Step, wait_until
+from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract.retry import Say, Unavailable
+
+_OTHER_OPERATION = re.compile(r"(?i)operation (operation-[\w-]+)")
+
+
+class Gke:
+    def __init__(self, site: Site, credentials: Any) -> None:
+        if site.target != "gke":
+            raise ConfigurationError(
+                f"This needs a connection with the target 'gke', not {site.target!r}; "
+                "name another, or make one with: airflow kinetic init"
+            )
+        self.site = site
+        self.location = f"projects/{site.project}/locations/{site.zone}"
+        self.name = f"{self.location}/clusters/{site.cluster}"
+        self._credentials = credentials
+        self._client = connect(ClusterManagerClient, "container", credentials)
+
+    def describing(self) -> AbstractContextManager[None]:
+        return explained(f"describe {self.name}", "roles/container.clusterViewer")
+
+    def cluster(self) -> Cluster | None:
+        with self.describing(), suppress(NotFound):
+            return self._client.get_cluster(name=self.name, **ONE_TRY)
+        return None
+
+    def existing_cluster(self) -> Cluster:
+        if (cluster := self.cluster()) is None:
+            raise ConfigurationError(
+                f"There is no cluster {self.name}; correct the connection's project, zone or "
+                "cluster, or make it with: airflow kinetic init"
+            )
+        return cluster
+
+    def pool(self, name: str) -> NodePool | None:
+        return next(
+            (pool for pool in self.existing_cluster().node_pools if pool.name == name), None
+        )
+
+    def begin(self, method: str, action: str, **request: Any) -> str:
+        """Start an operation and return its name, or '' if what it would do has been done."""
+        with explained(action, "roles/container.clusterAdmin and roles/iam.serviceAccountUser"):
+            try:
+                return str(getattr(self._client, method)(request=request, **ONE_TRY).name)
+            except Conflict:
+                if method.startswith("create"):
+                    return ""
+                raise
+            except NotFound:
+                if method.startswith("delete"):
+                    return ""
+                raise
+            except BadRequest as error:
+                if other := _OTHER_OPERATION.search(error.message):
+                    raise Busy(other[1]) from None
+                if "incompatible operation" in error.message:
+                    raise Unavailable("The cluster is busy with another change.") from None
+                raise ConfigurationError(
+                    f"Google could not {action} ({error.message.rstrip('.')}); check that the "
+                    "zone offers it. A pool can be in another zone of the region, with --node-zone."
+                ) from None
+
+    def is_done(self, operation: str, action: str) -> bool:
+        if not operation:
+            return True
+        found = self._operation(operation, action)
+        if found.status != Operation.Status.DONE:
+            return False
+        if "quota" in (said := found.error.message).lower():
+            raise out_of_quota(action, said)
+        if "STOCKOUT" in said:
+            raise KineticError(
+                f"Google could not {action} ({said.rstrip('.')}); the zone is sold out, so try "
+                "later, or another zone or source of capacity."
+            )
+        if said:
+            raise KineticError(f"Google could not {action} ({said.rstrip('.')}); run this again.")
+        return True
+
+    def begin_when_free(self, begin: Callable[[], str], say: Say) -> str:
+        """Start an operation, after each other one that is in its way has ended."""
+        waited_for = set()
+        while True:
+            try:
+                return begin()
+            except Busy as busy:
+                if busy.operation in waited_for:  # The cluster has yet to notice that it ended.
+                    raise
+                waited_for.add(busy.operation)
+                say(f"{busy} Waiting for it to end.")
+                wait_until(functools.partial(self._has_ended, busy.operation), say, BUSY_TIMEOUT)
+
+    def _has_ended(self, operation: str) -> bool:
+        return bool(
+            self._operation(operation, "follow an operation").status == Operation.Status.DONE
+        )
+
+    def _operation(self, operation: str, action: str) -> Operation:
+        with explained(action, "roles/container.clusterAdmin"):
+            name = f"{self.location}/operations/{operation}"
+            return self._client.get_operation(name=name, **ONE_TRY)
+
+    def step(self, description: str, begin: Callable[[str], str]) -> Step:
+        action = description[0].lower() + description[1:].partition(":")[0]
+
+        def apply(say: Say) -> None:
+            operation = self.begin_when_free(functools.partial(begin, action), say)
+            wait_until(functools.partial(self.is_done, operation, action), say)
+
+        return Step(description, apply)
+
+    def zone_for(self, request: PoolRequest) -> str:
+        cluster = self.existing_cluster()
+        if cluster.autopilot.enabled:
+            raise ConfigurationError(
+                f"{self.name} is an Autopilot cluster, which makes its own nodes; add no pool."
+            )
+        return zones.choose(request, cluster.locations, str(self.site.project), self._credentials)
+
+    def begin_pool(self, request: PoolRequest, zone: str, action: str) -> str:
+        cluster, pool = self.existing_cluster(), NodePool(request.fields())
+        for twin in (other for other in cluster.node_pools if other.name == pool.name):
+            if twin.status == NodePool.Status.STOPPING:
+                raise Unavailable(f"The pool {pool.name} is still being deleted.")
+            if _kind(twin) != _kind(pool):
+                raise ConfigurationError(
+                    f"The pool {pool.name} exists with other nodes; a DAG run can have one pool "
+                    "for each accelerator."
+                )
+        accounts = (other.config.service_account for other in cluster.node_pools)
+        pool.config.service_account = next(accounts, "")  # As the cluster's own nodes.
+        pool.locations = [zone]  # Or a regional cluster would have it in each zone.
+        return self.begin("create_node_pool", action, parent=self.name, node_pool=pool)
+
+    def begin_pool_removal(self, name: str, action: str) -> str:
+        return self.begin("delete_node_pool", action, name=f"{self.name}/nodePools/{name}")
+
+    def pool_removal(self, name: str, why: str) -> Step:
+        return self.step(
+            f"Delete the pool {name}: {why}", functools.partial(self.begin_pool_removal, name)
+        )
+
+    def broken(self, pool: NodePool | None) -> bool:
+        """A pool that could not get its nodes stays, and cannot be made again until it goes."""
+        return pool is not None and pool.status == NodePool.Status.ERROR
+
+    def namesakes(self) -> list[str]:
+        """Return the other zones with a cluster of this name, which shares its bucket."""
+        with explained("list the clusters", "roles/container.clusterViewer"):
+            everywhere = f"projects/{self.site.project}/locations/-"
+            found = self._client.list_clusters(parent=everywhere, **ONE_TRY).clusters
+        return [
+            c.location
+            for c in found
+            if c.name == self.site.cluster and c.location != self.site.zone
+        ]
+
+    def is_ready(self, name: str) -> bool:
+        pool = self.pool(name)
+        if pool is None or self.broken(pool):
+            said = " ".join(c.message for c in pool.conditions) if pool else "it is gone"
+            raise KineticError(f"The pool {name} is not usable ({said}); run this again.")
+        return pool.status != NodePool.Status.PROVISIONING
+
+
+def _kind(pool: NodePool) -> tuple[object, ...]:
+    config = pool.config
+    capacity = config.spot, config.flex_start, list(config.reservation_affinity.values)
+    return config.machine_type, *capacity

@@ -1,0 +1,120 @@
+"""The node pool that runs an accelerator."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES, machine_type
+from airflow_provider_kinetic.exceptions import ConfigurationError
+
+DEFAULT_MAX_NODES = 4
+# A job can use about 160 GiB of it. GKE's own 100 GB leave 43, less than a large model's weights.
+DEFAULT_DISK_GB = 300
+_DISK_SIZES = range(50, 65537)
+_NOT_ON_DEMAND = r"a3-highgpu-[124]g|a3-ultragpu|a4-"
+
+
+def is_sold_on_demand(hardware: Accelerator) -> bool:
+    return not re.match(_NOT_ON_DEMAND, machine_type(hardware))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolRequest:
+    """A pool that someone asks for. It is checked without a cluster."""
+
+    name: str
+    hardware: Accelerator
+    min_nodes: int = 0
+    max_nodes: int | None = None
+    reservation: str | None = None
+    flex_start: bool = False
+    disk_size: int | None = None
+    node_zone: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise ConfigurationError(f"No pool can be made for {self.hardware.name}: {problem}.")
+
+    @property
+    def is_slice(self) -> bool:
+        return self.hardware.kind == "tpu" and self.hardware.hosts > 1
+
+    @property
+    def most_nodes(self) -> int:
+        if self.max_nodes is not None:
+            return self.max_nodes
+        if self.is_slice:
+            return self.hardware.hosts
+        return max(DEFAULT_MAX_NODES, self.min_nodes, self.hardware.hosts)
+
+    def fields(self) -> dict[str, Any]:
+        """Return the fields of GKE's ``NodePool``, but for its zone and account."""
+        pool = {"name": self.name, "config": self._config(), "initial_node_count": self.min_nodes}
+        limits = {"min_node_count": self.min_nodes, "max_node_count": self.most_nodes}
+        if self.flex_start:
+            pool["autoscaling"] = {"enabled": True, **limits, "location_policy": "ANY"}
+            pool["management"] = {"auto_repair": False, "auto_upgrade": True}
+        elif not (self.is_slice and self.min_nodes):  # A slice scales only from zero.
+            pool["autoscaling"] = {"enabled": True, **limits}
+        if self.is_slice:
+            pool["placement_policy"] = {"type_": "COMPACT", "tpu_topology": self.hardware.topology}
+        return pool
+
+    def _config(self) -> dict[str, Any]:
+        hardware = self.hardware
+        config: dict[str, Any] = {
+            "machine_type": machine_type(hardware),
+            "disk_size_gb": self.disk_size or DEFAULT_DISK_GB,
+            "spot": hardware.spot,
+            "oauth_scopes": SCOPES,
+            "labels": self.labels,
+        }
+        if hardware.kind == "gpu":
+            driver = {"gpu_driver_installation_config": {"gpu_driver_version": "LATEST"}}
+            gpus = {
+                "accelerator_count": hardware.chips_per_host,
+                "accelerator_type": hardware.label,
+            }
+            config["accelerators"] = [gpus | driver]
+        if self.reservation:
+            config["reservation_affinity"] = {
+                "consume_reservation_type": "SPECIFIC_RESERVATION",
+                "key": "compute.googleapis.com/reservation-name",
+                "values": [self.reservation],
+            }
+        if self.flex_start:
+            config["flex_start"] = True
+            config["reservation_affinity"] = {"consume_reservation_type": "NO_RESERVATION"}
+        return config
+
+    def _problem(self) -> str | None:
+        hardware, least, most = self.hardware, self.min_nodes, self.most_nodes
+        given = {
+            "spot": hardware.spot,
+            "a reservation": self.reservation,
+            "flex-start": self.flex_start,
+        }
+        sources = [name for name, value in given.items() if value]
+        if hardware.kind == "cpu":
+            return "cpu jobs run on the cluster's own nodes; name a GPU or a TPU"
+        if len(sources) > 1:
+            return f"{' and '.join(sources)} are different sources of capacity; keep one of them"
+        if not 0 <= least <= most or not most:
+            return f"it cannot have from {least} to {most} nodes; correct the counts"
+        if self.is_slice and (least not in (0, hardware.hosts) or most != hardware.hosts):
+            return (
+                f"a slice has all {hardware.hosts} of its nodes or none; give 0 or {hardware.hosts}"
+            )
+        if self.flex_start and least:
+            return "flex-start keeps no idle nodes; leave out the minimum"
+        if self.disk_size is not None and self.disk_size not in _DISK_SIZES:
+            return f"give the disk's size in GB, from {_DISK_SIZES[0]} to {_DISK_SIZES[-1]}"
+        if not sources and not is_sold_on_demand(hardware):
+            return "Google does not sell it on demand; use spot, flex-start or a reservation"
+        if self.is_slice and hardware.label == "tpu7x":
+            return "such a slice needs a workload policy; make it with gcloud"
+        return None

@@ -1,0 +1,225 @@
+"""What a cluster needs around it: APIs, accounts, the bucket and the image repository."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from google.api_core.exceptions import Conflict, NotFound
+
+from airflow_provider_kinetic.core.config import gcp_names
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute, explained
+from airflow_provider_kinetic.core.gcp.provision.grants import Guarded
+from airflow_provider_kinetic.core.gcp.provision.plan import (
+    MADE_BY_INIT,
+    MADE_BY_INIT_TEXT,
+    is_made_by_init,
+    wait_until,
+)
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.stores import CloudStorage, open_bucket
+from airflow_provider_kinetic.runtime.stores.transfer import transfer
+
+APIS = (
+    *("artifactregistry", "cloudbuild", "cloudresourcemanager", "compute", "container", "iam"),
+    *("secretmanager", "storage"),
+)
+KEPT_DAYS = 30
+IMAGE_DAYS = 90
+KEPT_IMAGES = 10
+_POLICY_VERSION = 3
+
+
+class Project:
+    """A look-up returns None for what is not there, and else whether init made it."""
+
+    def __init__(self, site: Site, credentials: Any) -> None:
+        assert site.zone
+        self.site = site
+        self.name = f"projects/{site.project}"
+        self.region = gcp_names.region(site.zone)
+        self.bucket = site.store.removeprefix("gs://").partition("/")[0]
+        self._repositories = f"{self.name}/locations/{gcp_names.registry_location(site.zone)}"
+        self.repository = f"{self._repositories}/repositories/{gcp_names.repository(site.cluster)}"
+        self._credentials = credentials
+        self._usage = discover("serviceusage", "v1", credentials)
+        self._accounts = discover("iam", "v1", credentials).projects().serviceAccounts()
+        self._projects = discover("cloudresourcemanager", "v1", credentials).projects()
+        self._buckets = discover("storage", "v1", credentials).buckets()
+
+    def _call(self, action: str, request: Any, *tolerated: type[Exception]) -> Any:
+        with explained(action, "roles/owner"), suppress(*tolerated):
+            return execute(request)
+        return None
+
+    def services(self) -> tuple[str, list[str]]:
+        """Return the project's number, and the APIs that are not enabled."""
+        names = [f"{self.name}/services/{api}.googleapis.com" for api in APIS]
+        request = self._usage.services().batchGet(parent=self.name, names=names)
+        found = self._call(f"list the APIs of {self.name}", request)["services"]
+        disabled = [each["name"] for each in found if each["state"] != "ENABLED"]
+        return found[0]["name"].split("/")[1], [
+            n.rpartition("/")[2].split(".")[0] for n in disabled
+        ]
+
+    def enable(self, apis: list[str], say: Say) -> None:
+        body = {"serviceIds": [f"{api}.googleapis.com" for api in apis]}
+        started = self._call(
+            "enable APIs", self._usage.services().batchEnable(parent=self.name, body=body)
+        )
+
+        def is_done() -> bool:
+            request = self._usage.operations().get(name=started["name"])
+            found = started if started.get("done") else self._call("enable APIs", request)
+            if "error" in found:
+                said = found["error"].get("message", "").rstrip(".")
+                raise KineticError(
+                    f"Google could not enable APIs ({said}); check the project's billing."
+                )
+            return bool(found.get("done"))
+
+        wait_until(is_done, say)
+
+    def email(self, purpose: str) -> str:
+        return gcp_names.account(self.site.project, self.site.cluster, purpose)
+
+    def account(self, purpose: str) -> bool | None:
+        request = self._accounts.get(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
+        found = self._call("look for a service account", request, NotFound)
+        return None if found is None else bool(found.get("description") == MADE_BY_INIT_TEXT)
+
+    def create_account(self, purpose: str, _: Say) -> None:
+        account_id = self.email(purpose).partition("@")[0]
+        body = {"accountId": account_id, "serviceAccount": {"description": MADE_BY_INIT_TEXT}}
+        self._call(
+            f"create {account_id}", self._accounts.create(name=self.name, body=body), Conflict
+        )
+
+    def delete_account(self, purpose: str, _: Say) -> None:
+        request = self._accounts.delete(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
+        self._call("delete a service account", request, NotFound)
+
+    def describe_bucket(self) -> Any:
+        request = self._buckets.get(bucket=self.bucket)
+        return self._call(f"describe gs://{self.bucket}", request, NotFound)
+
+    def has_bucket(self) -> bool | None:
+        found = self.describe_bucket()
+        return None if found is None else is_made_by_init(found.get("labels", {}))
+
+    def create_bucket(self, _: Say) -> None:
+        body = {
+            "name": self.bucket,
+            "location": self.region,
+            "labels": MADE_BY_INIT,
+            "iamConfiguration": {
+                "uniformBucketLevelAccess": {"enabled": True},
+                "publicAccessPrevention": "enforced",
+            },
+            # Or every commit that is pruned would be billed for seven more days.
+            "softDeletePolicy": {"retentionDurationSeconds": "0"},
+            "lifecycle": {
+                "rule": [
+                    {"action": {"type": "Delete"}, "condition": {"age": KEPT_DAYS}},
+                    {"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 7}},
+                ]
+            },
+        }
+        request = self._buckets.insert(project=self.site.project, body=body)
+        if (
+            not self._call(f"create gs://{self.bucket}", request, Conflict)
+            and not self.has_bucket()
+        ):
+            raise ConfigurationError(
+                f"The name gs://{self.bucket} is taken; choose another --cluster."
+            )
+
+    def delete_bucket(self, say: Say) -> None:
+        service = CloudStorage(lambda: self._credentials, self.site.storage_emulator)
+        store, _ = open_bucket(f"gs://{self.bucket}", service)
+        transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), say)
+        self._call(f"delete gs://{self.bucket}", self._buckets.delete(bucket=self.bucket), NotFound)
+
+    @functools.cached_property
+    def _registry(self) -> Any:
+        from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
+
+        return connect(ArtifactRegistryClient, "artifactregistry", self._credentials)
+
+    def has_repository(self) -> bool | None:
+        with explained("describe the image repository", "roles/owner"), suppress(NotFound):
+            labels = self._registry.get_repository(name=self.repository, **ONE_TRY).labels
+            return is_made_by_init(labels)
+        return None
+
+    def create_repository(self, say: Say) -> None:
+        old = {"tag_state": "ANY", "older_than": timedelta(days=IMAGE_DAYS)}
+        policies = [
+            {"id": "delete-old", "action": "DELETE", "condition": old},
+            {
+                "id": "keep-last",
+                "action": "KEEP",
+                "most_recent_versions": {"keep_count": KEPT_IMAGES},
+            },
+        ]
+        cleanup = {policy["id"]: policy for policy in policies}
+        with explained("create the image repository", "roles/owner"), suppress(Conflict):
+            self._registry.create_repository(
+                parent=self._repositories,
+                repository_id=self.repository.rpartition("/")[2],
+                repository={
+                    "format_": "DOCKER",
+                    "labels": MADE_BY_INIT,
+                    "cleanup_policies": cleanup,
+                },
+                **ONE_TRY,
+            ).result(timeout=600)
+
+    def delete_repository(self, _: Say) -> None:
+        with explained("delete the image repository", "roles/owner"), suppress(NotFound):
+            self._registry.delete_repository(name=self.repository, **ONE_TRY).result(timeout=600)
+
+    @property
+    def own_policy(self) -> Guarded:
+        project, newest = (
+            self.site.project,
+            {"options": {"requestedPolicyVersion": _POLICY_VERSION}},
+        )
+        return Guarded(
+            "the project",
+            lambda: execute(self._projects.getIamPolicy(resource=project, body=newest)),
+            lambda policy: execute(
+                self._projects.setIamPolicy(resource=project, body={"policy": policy})
+            ),
+        )
+
+    @property
+    def bucket_policy(self) -> Guarded:
+        newest = {"optionsRequestedPolicyVersion": _POLICY_VERSION}
+        return Guarded(
+            "the bucket",
+            lambda: execute(self._buckets.getIamPolicy(bucket=self.bucket, **newest)),
+            lambda policy: execute(self._buckets.setIamPolicy(bucket=self.bucket, body=policy)),
+        )
+
+    @property
+    def repository_policy(self) -> Guarded:
+        from google.iam.v1.policy_pb2 import Policy
+        from google.protobuf.json_format import MessageToDict, ParseDict
+
+        def read() -> dict[str, Any]:
+            request = {
+                "resource": self.repository,
+                "options": {"requested_policy_version": _POLICY_VERSION},
+            }
+            return dict(MessageToDict(self._registry.get_iam_policy(request, **ONE_TRY)))
+
+        def write(policy: dict[str, Any]) -> None:
+            request = {"resource": self.repository, "policy": ParseDict(policy, Policy())}
+            self._registry.set_iam_policy(request, **ONE_TRY)
+
+        return Guarded("the image repository", read, write)

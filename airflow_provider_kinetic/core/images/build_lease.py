@@ -1,0 +1,92 @@
+"""Taking turns through the store, so that tasks that need one image cause one build."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.images.base import Builder
+from airflow_provider_kinetic.core.images.recipe import Recipe
+from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
+from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.protocol import Failure, Result
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
+from airflow_provider_kinetic.runtime.stores import Store
+
+HEARTBEAT_SECONDS = 10.0
+# A task that has been silent for this long is taken to be dead.
+LEASE_SECONDS = 60.0
+POLL_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn(Document):
+    # Until when the task that builds, or starts the build, is sure to be at it.
+    held_until: float = 0.0
+    build: str | None = None
+    failure: Failure | None = None
+
+    @classmethod
+    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return Result._nested(fields)
+
+
+async def provide(recipe: Recipe, builder: Builder, store: Store, say: Say) -> str | None:
+    """Return once the image exists or, with the build's name, once it is being built elsewhere."""
+    folder, awaited = f"{image_prefix(recipe.tag)}/turns", None
+    while True:
+        number, turn = await offload(_latest, store, folder)
+        if time.time() < turn.held_until:
+            if awaited is None:
+                say(f"Waiting for another task that builds {recipe.image}")
+            awaited = number
+            await asyncio.sleep(POLL_SECONDS)
+            continue
+        # Asked before the registry, which a build may fill just as it ends.
+        if turn.build and not (await builder.progress(turn.build)).is_over:
+            return turn.build
+        if await builder.has(recipe):
+            say(f"Using the image {recipe.image}, which is already built")
+            return None
+        if turn.failure and number == awaited:
+            raise turn.failure.to_error()
+        key = f"{folder}/{number + 1:06}.json"
+        if await offload(store.create, key, _held()):
+            say(f"Building the image {recipe.image} on {recipe.base}")
+            return await _take(key, recipe, builder, store, say)
+
+
+async def _take(key: str, recipe: Recipe, builder: Builder, store: Store, say: Say) -> str | None:
+    building, ending = asyncio.ensure_future(builder.build(recipe, say)), Turn()
+    try:
+        while not (await asyncio.wait([building], timeout=HEARTBEAT_SECONDS))[0]:
+            with suppress(KineticError):
+                await offload(store.write, key, _held())
+        ending = Turn(build=building.result())
+        return ending.build
+    except EnvironmentSetupError as error:
+        ending = Turn(failure=Failure.of(error))
+        raise
+    finally:
+        building.cancel()
+        with suppress(KineticError):  # The lease runs out by itself.
+            await offload(store.write, key, ending.to_json())
+
+
+def _held() -> bytes:
+    return Turn(held_until=time.time() + LEASE_SECONDS).to_json()
+
+
+def _latest(store: Store, folder: str) -> tuple[int, Turn]:
+    key = max(store.list(folder), default=None)
+    if key is None:
+        return 0, Turn()
+    data = store.read(key)
+    return int(key.rpartition("/")[2].removesuffix(".json")), Turn.from_json(
+        data
+    ) if data else Turn()

@@ -1,0 +1,113 @@
+"""Building on the worker, with buildah or Docker and their own logins to the registry."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.images.base import Progress
+from airflow_provider_kinetic.core.images.recipe import (
+    SECRET_OPTION,
+    SECRET_VARIABLE,
+    Recipe,
+    failure_in,
+)
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.process.log import SET_UP
+from airflow_provider_kinetic.runtime.process.masking import Masker
+from airflow_provider_kinetic.runtime.process.terminal import Terminal
+
+
+class ToolBuilder:
+    async def has(self, recipe: Recipe) -> bool:
+        # Only a pull heeds the settings for a registry without TLS, so it has the last word.
+        always = ["--policy=always"] * (_tool() == "buildah")
+        return await _has_manifest(recipe.image) or await _succeeds("pull", *always, recipe.image)
+
+    async def build(self, recipe: Recipe, say: Say) -> None:
+        log: deque[str] = deque(maxlen=100)
+
+        def show(line: str) -> None:
+            log.append(line)
+            say(SET_UP + line)
+
+        env = {"DOCKER_BUILDKIT": "1", "BUILDKIT_PROGRESS": "plain", SECRET_VARIABLE: recipe.secret}
+        with tempfile.TemporaryDirectory(prefix="kinetic-build-") as parent:
+            context = await offload(_write_context, recipe, Path(parent, "context"))
+            # On the host's network, so that an index that the worker reaches is reached.
+            build = ["build", "--network=host", "--no-cache", SECRET_OPTION, "--tag", recipe.image]
+            for command in ([*build, str(context)], ["push", "--quiet", recipe.image]):
+                if await _run(command, show, env):
+                    raise failure_in(list(log), f"{_tool()} {command[0]} failed").to_error()
+        await _succeeds("rmi", recipe.image)  # Or each set of requirements would fill the disk.
+
+    async def progress(self, build: str) -> Progress:
+        """A build here ends with the task that runs it."""
+        return Progress(is_over=True)
+
+
+def _tool() -> str:
+    # Docker's client is often installed where no daemon runs, and buildah only on purpose.
+    if tool := next(filter(shutil.which, ("buildah", "docker")), None):
+        return tool
+    raise ConfigurationError(
+        "A bundled image needs buildah or docker on the worker's PATH; install one, or set "
+        "container_image='prebuilt'."
+    )
+
+
+async def _has_manifest(image: str) -> bool:
+    if _tool() == "docker":
+        return await _succeeds("manifest", "inspect", image)
+    # buildah's own `manifest inspect` reads only lists of images.
+    probe = f"localhost/kinetic-probe-{uuid.uuid4().hex}"
+    try:
+        return await _succeeds("manifest", "create", probe, f"docker://{image}")
+    finally:
+        await _succeeds("manifest", "rm", probe)
+
+
+def _write_context(recipe: Recipe, folder: Path) -> Path:
+    folder.mkdir()
+    for name, data in recipe.context().items():
+        (folder / name).write_bytes(data)
+    for path in (folder, *folder.iterdir()):  # For an image whose user is not root.
+        path.chmod(0o755)
+    return folder
+
+
+async def _succeeds(*arguments: str) -> bool:
+    return await _run(list(arguments), lambda _: None, {}) == 0
+
+
+async def _run(arguments: list[str], show: Say, env: Mapping[str, str]) -> int:
+    process = await asyncio.create_subprocess_exec(
+        _tool(),
+        *arguments,
+        env={**os.environ, **env},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    assert process.stdout is not None
+    terminal = Terminal(Masker())  # The step that has the credentials masks them itself.
+    try:
+        while data := await process.stdout.read(1 << 16):
+            for line in terminal.feed(data):
+                show(line)
+        for line in terminal.close():
+            show(line)
+        return await process.wait()
+    finally:
+        with suppress(ProcessLookupError):
+            process.terminate()

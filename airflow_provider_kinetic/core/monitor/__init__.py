@@ -1,0 +1,1 @@
+"""Following a submitted job to its end, restarting it, and reporting on it."""

@@ -1,0 +1,59 @@
+"""Leaving the last commit of a job that failed or was stopped where a person can get it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from airflow_provider_kinetic.runtime.contract.protocol import Export, JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
+from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
+from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
+from airflow_provider_kinetic.runtime.stores import Meter, Store
+from airflow_provider_kinetic.runtime.stores.transfer import transfer
+
+
+def exported(files: JobFiles, record: JobRecord) -> Export | None:
+    return files.read(Export, files.export_key(record.attempt))
+
+
+def export(files: JobFiles, record: JobRecord, outputs: Store | None, say: Say) -> None:
+    """Copy it to the outputs or, if they have other files of its names, to the job's own folder.
+
+    :param outputs: The output location, if it is known from a source that the job cannot rewrite.
+    """
+    commit = commit_index.last_complete(commit_index.list_commits(files, record.hosts))
+    if commit is None or files.store.exists(files.export_key(record.attempt)):
+        return
+    parts = commit_index.read_parts(files, commit)
+    tree = manifests.without_links(manifests.merge(part.files for part in parts))
+    if not files_of(tree):
+        return
+    if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", say), tree):
+        uri = outputs.uri
+    else:
+        uri = _copy_aside(files, record, tree, say)
+    done = Export(number=parts[0].number, uri=uri)
+    files.store.write(files.export_key(record.attempt), done.to_json())
+    say(str(done))
+
+
+def _publish(location: OutputLocation, tree: Tree) -> bool:
+    with suppress(Refused):  # The job may be allowed what Airflow is not.
+        if location.claim("watcher"):
+            return not location.publish_if_free(tree)
+        return location.has(tree)
+    return False
+
+
+def _copy_aside(files: JobFiles, record: JobRecord, tree: Tree, say: Say) -> str:
+    # Among the commits, so that it is deleted with them if a later attempt succeeds.
+    folder = f"{files.commits_prefix}/after-attempt-{record.attempt}"
+
+    def copy(name: str, meter: Meter) -> None:
+        source_key = f"{files.prefix}/{tree[name].key}"
+        files.store.copy(f"{folder}/{name}", files.store, source_key, replace=True, meter=meter)
+
+    transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, say)
+    return f"{files.store.uri}/{folder}"

@@ -1,0 +1,53 @@
+"""Staying with a job for its first seconds, as deferring would take longer than a short job."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.backends.base import Phase, Status
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.core.monitor.status_recorder import Sightings
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+
+LINGER_SECONDS = 5.0
+# The store has a result a second or two before Kubernetes reports that its pod has ended.
+_POLL_SECONDS = 0.15
+
+
+async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader: str) -> bool:
+    """Settle a job that succeeds within seconds. Leave at once if it has anything to wait for."""
+    if record.build or record.hosts > 1:
+        return False
+    relay = LogRelay(job.backend, job.files, record, reader, listener.line)
+    sightings = Sightings(job.files, record, record.submitted_at)
+    watching = asyncio.create_task(_watch(job, record, relay, sightings))
+    try:
+        with suppress(KineticError, TimeoutError):  # A trigger has the patience for these.
+            async with asyncio.timeout(LINGER_SECONDS):
+                while True:
+                    is_over = bool((await asyncio.wait([watching], timeout=_POLL_SECONDS))[0])
+                    if (result := await offload(job.files.result, record.attempt, 0)) or is_over:
+                        break
+                if result and not result.failure:
+                    await job.settle(record, Status(Phase.ENDED))
+                    return True
+        return False
+    finally:
+        watching.cancel()
+        await asyncio.gather(watching, relay.close(), sightings.finish(), return_exceptions=True)
+
+
+async def _watch(job: Job, record: JobRecord, relay: LogRelay, sightings: Sightings) -> None:
+    await relay.load_cursor()
+    async with aclosing(job.backend.watch(record)) as statuses:
+        async for status in statuses:
+            if status.reason:
+                return
+            sightings.add(status)
+            if status.phase is Phase.RUNNING:
+                relay.follow()

@@ -1,0 +1,171 @@
+"""The story of a job, from the store alone: its attempts, times, cost, curves and outputs."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.client import Client
+from airflow_provider_kinetic.core.monitor.outcome import state_of
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract import curves
+from airflow_provider_kinetic.runtime.contract.curves import Point
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    HEARTBEAT,
+    Activity,
+    Ending,
+    Failure,
+    JobRecord,
+    Result,
+    Sighting,
+    Stage,
+)
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri, open_store
+
+MAX_OUTPUTS = 1000
+MAX_ATTEMPTS = 100
+
+
+class Span(NamedTuple):
+    stage: Stage
+    began_at: float
+    seconds: float
+
+
+class Line(NamedTuple):
+    points: list[Point]
+    restarts: list[int]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    record: JobRecord
+    # waiting, running, finishing (its runner is done), preempted, success, failed or stopped.
+    state: str
+    reason: str
+    spans: list[Span]
+    chip_hours: float
+    activity: Activity
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class Report:
+    # The oldest first.
+    attempts: list[Attempt]
+    metrics: dict[str, Line]
+
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def chip_hours(self) -> float:
+        return sum(attempt.chip_hours for attempt in self.attempts)
+
+    @property
+    def last_values(self) -> dict[str, float]:
+        return {name: line.points[-1][1] for name, line in self.metrics.items()}
+
+
+def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
+    totals: dict[Stage, float] = defaultdict(float)
+    for span in (span for attempt in attempts for span in attempt.spans):
+        totals[span.stage] += span.seconds
+    return {stage: totals[stage] for stage in Stage if stage in totals}
+
+
+async def conclude(client: Client, record: JobRecord, failure: Failure | None) -> None:
+    """Leave an ended job's outputs, and its failure as users may see it, for its report."""
+    listed = None
+    # A pod can write its record, and must not have this machine's own folders listed.
+    if is_bucket_uri(record.output_uri) or client.site.is_local:
+        with suppress(KineticError):  # The job may be allowed what Airflow is not.
+            outputs = open_store(record.output_uri, client.service)
+            listed = await offload(outputs.list, "", MAX_OUTPUTS + 1)
+    shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
+    ending = Ending(failure=failure, outputs=shown, has_more_outputs=shown != listed)
+    await offload(client.job(record.job_id).files.write_ending, record.attempt, ending)
+
+
+async def report(files: JobFiles, latest: JobRecord) -> Report:
+    numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
+    earlier = await asyncio.gather(*(offload(files.record, number) for number in numbers))
+    attempts = await asyncio.gather(*(_read(files, each) for each in (*earlier, latest) if each))
+    return Report(attempts, await offload(_lines, attempts))
+
+
+async def _read(files: JobFiles, record: JobRecord) -> Attempt:
+    outcome, sighting, activity, ending = await asyncio.gather(
+        offload(files.outcome, record.attempt),
+        offload(files.sighting, record.attempt),
+        offload(files.activity, record.attempt),
+        offload(files.ending, record.attempt),
+    )
+    attempt = describe(record, outcome, sighting, activity, time.time())
+    return dataclasses.replace(attempt, ending=ending)
+
+
+def describe(
+    record: JobRecord, outcome: Result | None, seen: Sighting, activity: Activity, now: float
+) -> Attempt:
+    own = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
+    # A runner can store nothing until it has installed, so at first only the watcher knows.
+    started_at = own.pop(Stage.INSTALL, seen.running_at)
+    ended_at = own.pop(Stage.OVER, 0.0)
+    is_building = bool(record.build and not (seen.built_at or started_at))
+    marks = [(Stage.IMAGE if record.build else Stage.QUEUE, record.submitted_at)]
+    marks += [(Stage.QUEUE, seen.built_at), (Stage.IMAGE, seen.placed_at)]
+    marks += [(Stage.INSTALL, started_at), *own.items()]
+    marks = [(stage, at) for stage, at in marks if at]
+    end = ended_at or (outcome and outcome.ended_at) or now
+    if activity.saved_at:  # It may have died long before anyone looked.
+        end = min(end, activity.saved_at + 2 * HEARTBEAT)
+    # They come from several clocks, and Kubernetes rounds its own down.
+    times = list(itertools.accumulate([*(at for _, at in marks), end], max))
+    spans = [
+        Span(stage, at, until - at)
+        for (stage, _), (at, until) in zip(marks, itertools.pairwise(times), strict=True)
+    ]
+    held_from = max(times[0], seen.placed_at or started_at or times[-1])
+    if outcome:
+        state = state_of(record, outcome)
+        # A failure may quote a secret, so it is told only from the worker's ending.
+        reason = outcome.failure.message if outcome.failure and state != "failed" else ""
+    elif started_at:
+        state, reason = "finishing" if ended_at else "running", seen.reason
+    else:
+        state = "waiting"
+        reason = "Waiting for its image to be built" if is_building else seen.reason
+    chip_hours = record.chips * (times[-1] - held_from) / 3600
+    return Attempt(record, state, reason, spans, chip_hours, activity, Ending())
+
+
+def _lines(attempts: list[Attempt]) -> dict[str, Line]:
+    all_told = [attempt.activity for attempt in attempts]
+    names = dict.fromkeys(name for told in all_told for name in told.curves if told.curves[name])
+    lines = {}
+    for name in names:
+        parts = ((told.curves.get(name, []), told.restored.get(name, -1)) for told in all_told)
+        line = Line(*curves.joined(parts))
+        if attempts[-1].state == "success":
+            line = _as_far_as_reached(line, name, all_told[-1])
+        if line.points:
+            lines[name] = line
+    return lines
+
+
+def _as_far_as_reached(line: Line, name: str, activity: Activity) -> Line:
+    """Drop what only a failed attempt logged: all past what this one logged or restored."""
+    own_steps = [step for step, _ in activity.curves.get(name, [])]
+    last = max([activity.restored.get(name, -1), *own_steps])
+    points = [point for point in line.points if point[0] <= last]
+    return Line(points, [step for step in line.restarts if step <= last])

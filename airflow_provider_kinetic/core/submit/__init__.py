@@ -1,0 +1,1 @@
+"""Turning a call into a submission: its code, inputs and requirements."""

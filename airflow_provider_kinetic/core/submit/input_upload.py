@@ -1,0 +1,167 @@
+"""Copies of local inputs in a bucket, named by their content."""
+
+# Paths are strings here: over many small files, making a Path takes longer than the work.
+# ruff: noqa: PTH112, PTH116, PTH123
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import stat
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract.protocol import Input
+from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.store_layout import data_prefix
+from airflow_provider_kinetic.runtime.stores import Meter, Store
+from airflow_provider_kinetic.runtime.stores import transfer as transfers
+from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
+
+# Kinetic's buckets delete at 30 days, and a job may need its input again days after it starts.
+RENEW_AFTER_SECONDS = 20 * 24 * 3600
+MAX_NAME_BYTES = 800
+_NOT_IN_NAMES = re.compile(r"[\r\n\ud800-\udfff]")
+
+
+class _Entry(NamedTuple):
+    """A file, or an empty folder if its name ends with a slash."""
+
+    name: str
+    path: str
+    size: int
+    # It changes whenever the content may have.
+    stamp: int
+
+
+def will_last(store: Store, key: str) -> bool:
+    """Say whether an object is there, and too new for a lifecycle rule to take it soon."""
+    if not isinstance(store, BucketStore):
+        return store.exists(key)
+    found = store.describe(key)
+    return found is not None and found.created_at > time.time() - RENEW_AFTER_SECONDS
+
+
+def upload(
+    path: Path, store: BucketStore, say: Say, mark_used: Callable[[str], None] = lambda _: None
+) -> Input:
+    """Send only what the bucket lacks. Neither the folder nor its copy is ever held in memory."""
+    name = path.name or "data"
+    try:
+        digest, stamps, size = _survey(path, name, say)
+        prefix = data_prefix(digest)
+        mark_used(prefix)
+
+        def send(work: tuple[_Entry, bool], meter: Meter) -> None:
+            entry, is_stored = work
+            key = f"{prefix}/{entry.name}"
+            if is_stored:
+                store.renew(key)
+            elif key.endswith("/"):
+                store.make_folder(key[:-1])
+            else:
+                store.upload(key, Path(entry.path), meter)
+                if _entry(entry.name, entry.path).stamp != entry.stamp:
+                    store.delete(key)  # Or later jobs would take it for what was hashed.
+                    raise _changed(entry.path)
+
+        lacking = _lacking(_unchanged(_walk(str(path), name), stamps, path), store, prefix)
+        sent = transfers.transfer(send, lacking, say, total=size)
+    except OSError as error:
+        raise ConfigurationError(
+            f"{error.filename} cannot be read ({error.strerror}); make it readable to the worker."
+        ) from None
+    did = f"{sent} uploaded or renewed" if sent else "all are in the store already"
+    say(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {did}")
+    return Input(f"{store.uri}/{prefix}/{name}" + "/" * path.is_dir(), objects=len(stamps))
+
+
+def _survey(path: Path, name: str, say: Say) -> tuple[str, array[int], int]:
+    """Return the digest of all names and contents, each entry's stamp, and the size."""
+    whole, stamps, size = hashlib.sha256(), array("q"), 0
+    report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
+    for entry in _walk(str(path), name):
+        stamps.append(entry.stamp)
+        whole.update(f"{entry.name}\n{entry.size}\n".encode())
+        for block in _blocks(entry):
+            whole.update(block)
+            size += len(block)
+            if time.monotonic() > report_at:
+                say(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
+                report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
+    return whole.hexdigest(), stamps, size
+
+
+def _blocks(entry: _Entry) -> Iterator[bytes]:
+    if entry.size:
+        with open(entry.path, "rb", buffering=0) as file:
+            while block := file.read(min(entry.size, 2**20)):
+                yield block
+
+
+def _unchanged(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Iterator[_Entry]:
+    for stamp in stamps:
+        if (entry := next(entries, None)) is None or entry.stamp != stamp:
+            raise _changed(entry.path if entry else str(path))
+        yield entry
+
+
+def _lacking(
+    entries: Iterator[_Entry], store: BucketStore, prefix: str
+) -> Iterator[tuple[tuple[_Entry, bool], int]]:
+    """Yield each entry that is missing or old, with whether it is stored. Both sides are sorted."""
+    listing, oldest = store.scan(prefix), time.time() - RENEW_AFTER_SECONDS
+    found = next(listing, None)
+    for entry in entries:
+        key = f"{prefix}/{entry.name}"
+        while found and found.key < key:
+            found = next(listing, None)
+        if found is None or (found.key, found.size) != (key, entry.size):
+            yield (entry, False), entry.size
+        elif found.created_at < oldest:
+            yield (entry, True), entry.size
+
+
+def _walk(path: str, name: str, above: tuple[str, ...] = ()) -> Iterator[_Entry]:
+    """Yield entries in the order in which a bucket lists their names. Links are followed."""
+    if _NOT_IN_NAMES.search(name):
+        raise _refusal(path, "has a line break or a byte that is no UTF-8 in its name; rename it")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise _refusal(path, f"has a name of over {MAX_NAME_BYTES} bytes; shorten it")
+    if not os.path.isdir(path):
+        yield _entry(name, path)
+        return
+    if (real := os.path.realpath(path)) in above:
+        raise _refusal(path, "is a link to a folder that holds it; remove it")
+    with os.scandir(path) as found:
+        children = sorted(child.name + "/" * os.path.isdir(child) for child in found)
+    if not children:
+        yield _Entry(f"{name}/", path, 0, hash(name))
+    for child in (child.rstrip("/") for child in children):
+        yield from _walk(f"{path}/{child}", f"{name}/{child}", (*above, real))
+
+
+def _entry(name: str, path: str) -> _Entry:
+    try:
+        status = os.stat(path)
+    except OSError:
+        if Path(path).is_symlink():
+            raise _refusal(path, "is a link to nothing; correct or remove it") from None
+        raise
+    if not stat.S_ISREG(status.st_mode):
+        raise _refusal(path, "is neither a file nor a folder; move it away")
+    stamp = hash((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _Entry(name, path, status.st_size, stamp)
+
+
+def _refusal(path: str, problem: str) -> ConfigurationError:
+    return ConfigurationError(f"The input {path[:1000]!r} {problem}.")
+
+
+def _changed(path: str) -> KineticError:
+    return KineticError(f"{path} changed while it was uploaded; finish writing it before the task.")

@@ -1,0 +1,146 @@
+"""Checking a job's inputs, and deciding how each reaches the job."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from airflow_provider_kinetic.core.backends.base import Mount
+from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract import hub
+from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
+from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
+from airflow_provider_kinetic.runtime.stores import CloudStorage, is_bucket_uri, open_bucket
+from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
+
+_MOUNTS_DIR = "/run/kinetic/mounts"
+
+
+@dataclass
+class Staged:
+    inputs: list[Input] = field(default_factory=list)
+    mounts: list[Mount] = field(default_factory=list)
+    # The URI or path that each had before it was staged.
+    origins: list[str] = field(default_factory=list)
+
+
+def stage(
+    arguments: Sequence[Data],
+    volumes: Mapping[str, Data],
+    base: Path,
+    service: CloudStorage,
+    cluster_store: BucketStore | None,
+    say: Say,
+    mark_used: Callable[[str], None] = lambda _: None,
+) -> Staged:
+    """Check every input before any is uploaded. A job on this machine reads local ones in place."""
+    given: list[tuple[str | None, Data]] = [(None, data) for data in arguments]
+    given += [(posixpath.normpath(path), data) for path, data in volumes.items()]
+    places = [_locate(data, base, service) for _, data in given]
+    sources = {
+        place: input_upload.upload(Path(place), cluster_store, say, mark_used)
+        if cluster_store and place.startswith("/")
+        else Input(place)
+        for place in dict.fromkeys(places)
+    }
+    staged = Staged(origins=list(sources))
+    for (volume, data), place in zip(given, places, strict=True):
+        source = dataclasses.replace(sources[place], volume=volume)
+        if cluster_store and data.fuse:
+            _mount(source, staged, service)
+        elif cluster_store and volume:
+            staged.mounts.append(Mount(volume))
+            staged.inputs.append(dataclasses.replace(source, is_volume_ready=True))
+        else:
+            staged.inputs.append(source)
+    return staged
+
+
+def likely_mounts(
+    arguments: Sequence[Data], volumes: Mapping[str, Data], store: str
+) -> list[Mount]:
+    """Ask no bucket. An input that is not yet in one stands as ``data/HASH``."""
+    staged = Staged()
+    for volume, data in [*((None, data) for data in arguments), *volumes.items()]:
+        is_known = isinstance(data.source, str) and is_bucket_uri(data.source)
+        uri = (
+            data.source
+            if is_known
+            else f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
+        )
+        if data.fuse:
+            _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, CloudStorage())
+        elif volume:
+            staged.mounts.append(Mount(volume))
+    return staged.mounts
+
+
+def _mount(source: Input, staged: Staged, service: CloudStorage) -> None:
+    """Only a folder can be mounted, so an object comes with its neighbours."""
+    bucket, name = open_bucket(source.uri, service)
+    may_be_object = bool(name) and not source.uri.endswith("/")
+    if may_be_object and source.volume:
+        may_be_object = False
+        with suppress(Refused):
+            may_be_object = bucket.exists(name)
+    folder, _, inside = name.rpartition("/") if may_be_object else (name, "", "")
+    if "," in folder or ":" in folder or ".." in name.split("/"):
+        raise ConfigurationError(
+            f"{source.uri!r} cannot be mounted, as the driver would misread ',', ':' or '..' in "
+            "its name; rename it, or leave out fuse=True to copy it."
+        )
+    mount = Mount(source.volume or f"{_MOUNTS_DIR}/{len(staged.mounts)}", bucket.bucket, folder)
+    if source.volume is None:
+        twins = (m for m in staged.mounts if (m.bucket, m.folder) == (mount.bucket, folder))
+        mount = next(twins, mount)
+        staged.inputs.append(Input(f"{mount.path}/{inside}".rstrip("/")))
+    if mount not in staged.mounts:
+        staged.mounts.append(mount)
+
+
+def _locate(data: Data, base: Path, service: CloudStorage) -> str:
+    """Return the URI or absolute path of an input that exists."""
+    text = _source_text(data.source).removeprefix("file://")
+    if hub.is_data_set(text):
+        hub.arguments(text)
+        if data.fuse:
+            raise ConfigurationError(f"{text} is no bucket and cannot be mounted; leave out fuse.")
+        return text
+    if is_bucket_uri(text):
+        bucket, name = open_bucket(text, service)
+        with suppress(Refused):  # The job may be allowed what Airflow is not.
+            is_object = name and not text.endswith("/") and bucket.exists(name)
+            if not is_object and not bucket.list(name, limit=1):
+                raise no_such_input(text)
+        return text
+    if "://" in text:
+        raise ConfigurationError(
+            f"Data cannot read {text[:200]!r}; give it a local path, or a gs:// or hf:// URI."
+        )
+    path = os.path.normpath(base.absolute() / os.path.expanduser(text))  # noqa: PTH111
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, it never raises
+        raise ConfigurationError(
+            f"Data({text[:200]!r}) does not exist at {path[:400]}; create it or correct the "
+            "path, which is relative to the DAG file."
+        )
+    return path
+
+
+def _source_text(source: object) -> str:
+    if source is None:
+        problem = "got None for a path; make the upstream task return the path of its output"
+    elif hasattr(source, "iter_references"):
+        problem = "cannot get a task's result here; pass it in an argument, list, tuple or dict"
+    elif not isinstance(source, str | os.PathLike) or not str(source).strip():
+        shown = f"{type(source).__name__} {str(source)[:80]!r}"
+        problem = f"needs one path and got {shown}; wrap each path in a Data of its own"
+    else:
+        return str(source)
+    raise ConfigurationError(f"Data {problem}.")

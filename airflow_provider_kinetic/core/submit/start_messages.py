@@ -1,0 +1,38 @@
+"""What a task's log says as its job is submitted."""
+
+from __future__ import annotations
+
+from airflow_provider_kinetic.core.backends.base import Submission
+from airflow_provider_kinetic.core.backends.local.emulation import uses_gpu
+from airflow_provider_kinetic.core.config.env_vars import sensitive, short_secrets
+
+
+def announcements(submission: Submission) -> list[str]:
+    record, hardware, site = submission.record, submission.options.hardware, submission.profile.site
+    attempt = f", attempt {record.attempt}," if record.attempt > 1 else ""
+    where = "this machine"
+    if not site.is_local:
+        where = f"{hardware} in the namespace {site.namespace}, from the image {submission.image}"
+    messages = [f"Starting {record.job_id}{attempt} on {where}; outputs: {record.output_uri}"]
+    if site.is_local and hardware.kind != "cpu":
+        real = uses_gpu(hardware)
+        devices = "its GPU" if real else f"{hardware.chips_per_host} virtual CPU device(s) each"
+        messages.append(
+            f"Rehearsing {hardware} on this machine: {hardware.hosts} process(es) with {devices}"
+        )
+    messages += [
+        f"capture_env_vars: nothing on this worker matches {pattern}"
+        for pattern in submission.variables.unmatched
+    ]
+    launch = submission.launch
+    messages += [
+        f"Warning: {name} is masked as a secret, and is so short that it may hide ordinary words "
+        "of the log. If it is no secret, rename it or pass it as an argument."
+        for name in short_secrets(launch.runner_env | launch.function_env, launch.masked_names)
+    ]
+    if submission.profile.is_env_text and (names := sensitive(submission.profile.env)):
+        messages.append(
+            f"Warning: the connection's env is stored as text, so Airflow's API shows "
+            f"{', '.join(names)} in clear. Save it as a JSON object, with no quotes around it."
+        )
+    return messages

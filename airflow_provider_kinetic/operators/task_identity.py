@@ -1,0 +1,73 @@
+"""What a job takes from its task's context: who it is, and where its DAG lies."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.common.compat.sdk import conf
+from airflow.sdk import Context
+
+from airflow_provider_kinetic.core.config.identity import Identity, digest
+
+_SLOT_KEY = "kinetic_slot"
+
+
+def owner_of(context: Context) -> dict[str, str]:
+    """Return what tells the task instance from all others of this Airflow."""
+    ti: Any = context["ti"]
+    owner = {
+        "dag_id": ti.dag_id,
+        "task_id": ti.task_id,
+        "run_id": ti.run_id,
+        "map_index": str(-1 if ti.map_index is None else ti.map_index),
+    }
+    # The passes of a task_group.loop() (Airflow 3.4) differ only in these.
+    if "loop" in context:
+        owner["region"] = f"{ti.region_id}/{ti.region_index}"
+    return owner
+
+
+def slot_of(owner: Mapping[str, str], run: Any) -> str:
+    # The start time tells a re-created run, or another Airflow's, from this one.
+    started = (run.start_date or run.run_after).timestamp()
+    parts = [owner["dag_id"], owner["task_id"], owner["run_id"], int(owner["map_index"]), started]
+    if "region" in owner:
+        parts.append(owner["region"])
+    return digest(*parts)[:32]
+
+
+def identity(context: Context) -> Identity:
+    ti, owner = context["ti"], owner_of(context)
+    return Identity(
+        slot=slot_of(owner, context["dag_run"]),
+        generation=ti.max_tries,
+        try_number=ti.try_number,
+        owner=owner,
+    )
+
+
+def with_former_slot(identity: Identity, context: Context) -> Identity:
+    """Clearing a finished run resets its start time. Airflow 3.3 has a store that outlasts that."""
+    if (state := context.get("task_state_store")) is None or identity.try_number == 1:
+        return identity
+    former = state.get(_SLOT_KEY)
+    return dataclasses.replace(identity, former_slot=former if isinstance(former, str) else None)
+
+
+def remember_slot(identity: Identity, context: Context) -> None:
+    if (state := context.get("task_state_store")) and identity.former_slot != identity.slot:
+        state.set(_SLOT_KEY, identity.slot)
+
+
+def folders(context: Context) -> tuple[Path, Path]:
+    """Return the root of the DAG's bundle and the folder of its file."""
+    folder = Path(context["dag"].fileloc).absolute().parent
+    while not folder.is_dir():  # The file may be inside a zip.
+        folder = folder.parent
+    bundle = getattr(context["ti"], "bundle_instance", None)
+    # dag.test() has no bundle.
+    root = Path(bundle.path if bundle else conf.get("core", "dags_folder")).expanduser()
+    return (root if folder.resolve().is_relative_to(root.resolve()) else folder), folder

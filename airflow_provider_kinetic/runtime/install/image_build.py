@@ -1,0 +1,61 @@
+"""The one step of a bundled image's build, which installs as a starting pod would."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_provider_kinetic.exceptions import EnvironmentSetupError
+from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.install import environments
+from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.process.log import JobLog
+from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
+
+SECRET_ID = "kinetic"
+SECRET_FILE = Path("/run/secrets", SECRET_ID)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents(Document):
+    """What an image is to hold. Credentials are apart, in a secret that the build mounts."""
+
+    python: str
+    requirements: list[str]
+    constraints: list[str]
+    requirements_origin: str
+    env: dict[str, str]
+
+
+class _BuildLog(JobLog):
+    def write(self, lines: list[str]) -> None:
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
+        sys.stdout.buffer.flush()
+
+
+def install(contents: Contents) -> None:
+    secrets: dict[str, str] = json.loads(SECRET_FILE.read_text()) if SECRET_FILE.exists() else {}
+    mask = Masker([*secrets.values(), *url_credentials(secrets.values())])
+    wanted = Wanted(contents.requirements, contents.constraints, contents.requirements_origin)
+    spare_folder = environments.BUNDLED_PACKAGES
+    with tempfile.TemporaryDirectory() as workspace:
+        supervisor = Supervisor(_BuildLog(sys.stdout.buffer, mask, Path(workspace)), None)
+        env = {"UV_COMPILE_BYTECODE": "1", **os.environ, **contents.env, **secrets}
+        installer = Installer(supervisor, env, Path(workspace))
+        try:
+            environments.add_to_image(wanted, installer, spare_folder)
+            environments.provide_storage_client(wanted, installer, environments.BUNDLED_CLIENT)
+        except EnvironmentSetupError as error:
+            error.args = (mask(str(error)),)
+            raise
+    # An installer notes the URL of a package that was named by one.
+    for folder in (sysconfig.get_path("purelib"), spare_folder):
+        for note in Path(folder).glob("*.dist-info/direct_url.json"):
+            if (masked := mask(note.read_text())) != note.read_text():
+                note.write_text(masked)

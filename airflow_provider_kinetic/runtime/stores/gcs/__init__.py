@@ -1,0 +1,1 @@
+"""The store for Google Cloud Storage."""

@@ -1,0 +1,52 @@
+"""Turning an exception that the function raised into a ``Failure``."""
+
+from __future__ import annotations
+
+import errno
+import re
+import traceback
+
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.user import missing_imports
+
+_WORKER_MODULE = re.compile("airflow|unusual_prefix_")
+
+
+def failure_from(error: BaseException, requirements_origin: str) -> Failure:
+    # The traceback starts at the user's code, so the frames of the module that called it go.
+    frames = error.__traceback__
+    callers_globals = frames.tb_frame.f_globals if frames else None
+    while frames and frames.tb_frame.f_globals is callers_globals:
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        message = f"{type(error).__qualname__}: {error}".removesuffix(": ")
+    except Exception:
+        message = type(error).__qualname__
+    if isinstance(error, ModuleNotFoundError) and _WORKER_MODULE.match(error.name or ""):
+        cure = "a job has neither Airflow nor the DAG file, so pass plain values as arguments"
+        return Failure(Cause.PACKAGING, f"{message}; {cure}.", trace, retryable=False)
+    if remedy := missing_imports.remedy(error, requirements_origin):
+        return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
+    if isinstance(error, ConfigurationError):
+        return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
+    if isinstance(error, FileNotFoundError) and str(Scratch.own().source) in str(error.filename):
+        message += "; large files, data folders and credentials do not travel, so pass it as Data."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
+    if isinstance(error, SystemExit):
+        message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
+    cause = Cause.MEMORY if _is_out_of_memory(error, message) else Cause.REMOTE
+    kinds = tuple(f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__)
+    return Failure(cause, message, trace, types=kinds)
+
+
+def _is_out_of_memory(error: BaseException, message: str) -> bool:
+    name = type(error).__name__
+    return (
+        isinstance(error, MemoryError)
+        or name in ("OutOfMemoryError", "ResourceExhaustedError")
+        or (name in ("XlaRuntimeError", "JaxRuntimeError") and "RESOURCE_EXHAUSTED" in message)
+    )

@@ -1,0 +1,21 @@
+"""Downloading a data set from the Hugging Face Hub."""
+
+from __future__ import annotations
+
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.hub import arguments
+
+
+def save(uri: str, folder: str) -> None:
+    """Leave the data set as ``datasets.load_from_disk`` reads it."""
+    import datasets
+
+    print(f"Fetching {uri}")
+    try:
+        loaded = datasets.load_dataset(**arguments(uri))
+    except (FileNotFoundError, ValueError) as error:
+        raise ConfigurationError(
+            f"Data({uri!r}) cannot be loaded ({str(error).rstrip('.')}); correct it or, if the "
+            "data set is private or gated, give the job an HF_TOKEN."
+        ) from None
+    loaded.save_to_disk(folder)

@@ -1,0 +1,139 @@
+"""The function's own process: load the call, make it, and report to the runner."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import inspect
+import linecache
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
+from airflow_provider_kinetic.runtime.user import hub_download, pickled_results
+from airflow_provider_kinetic.runtime.user.errors import (
+    failure_from,
+)
+from airflow_provider_kinetic.runtime.user.framework_hooks import Wiring
+from airflow_provider_kinetic.runtime.user.results import to_json_value
+from airflow_provider_kinetic.runtime.user.unpickling import (
+    input_paths,
+    new_module,
+)
+
+_ANNOUNCE_WAIT_AFTER = 2.0
+
+
+def main() -> None:
+    scratch = Scratch.own()
+    instructions = Instructions.from_json(scratch.instructions.read_bytes())
+    input_paths.extend(instructions.input_paths)
+    # Last, as Airflow has it: a DAG named like a package must not hide the package.
+    roots = [str(scratch.source / root) for root in instructions.import_roots]
+    sys.path.extend(roots)
+    os.environ["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *roots])
+    # As in a task, but with no handler added, so that the function's basicConfig() still works.
+    logging.root.setLevel(logging.INFO)
+    if logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
+    process_id, wiring = os.getpid(), Wiring()
+    # The first to be registered runs last, once Python has waited for threads and processes.
+    atexit.register(_mark_threads_joined, scratch, process_id)
+    result = _result(scratch, instructions)
+    if os.getpid() != process_id:  # A fork that the function made does not speak for it.
+        return
+    scratch.reserve.unlink(missing_ok=True)
+    if result.failure is None:
+        scratch.returned.touch()
+        wiring.leave()
+    # Now, and not when the process ends: the time tells a cause from the errors that it provokes.
+    draft = scratch.report.with_suffix(".draft")
+    draft.write_bytes(dataclasses.replace(result, ended_at=time.time()).to_json())
+    draft.replace(scratch.report)
+    announcement = threading.Timer(_ANNOUNCE_WAIT_AFTER, _announce_wait)
+    announcement.daemon = True
+    announcement.start()
+
+
+def _mark_threads_joined(scratch: Scratch, process_id: int) -> None:
+    if os.getpid() == process_id:
+        with suppress(OSError):
+            scratch.threads_joined.touch()
+
+
+def _announce_wait() -> None:
+    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    names = [f"the thread {thread.name!r}" for thread in threads if not thread.daemon]
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        children = multiprocessing.active_children()
+        names += [f"the process {child.name!r}" for child in children if not child.daemon]
+    if names:
+        text = f"The function has ended. Waiting, as Python does, for {', '.join(names[:10])}\n"
+        os.write(2, text.encode(errors="replace"))
+
+
+def _result(scratch: Scratch, instructions: Instructions) -> Result:
+    try:
+        if instructions.mounts:
+            from airflow_provider_kinetic.runtime.user import mounts
+
+            mounts.show(instructions.mounts, scratch.mount_root)
+        threading.Thread(target=_end_with_runner, args=[instructions.lifeline], daemon=True).start()
+        for folder, uri in instructions.data_sets.items():
+            hub_download.save(uri, folder)
+        value = _call(scratch.call)
+    except BaseException as error:
+        return Result(failure=failure_from(error, instructions.requirements_origin))
+    if not instructions.keep_value:
+        return Result()
+    if instructions.pickles_value:
+        pickled_results.save(value, scratch, instructions.output_uri)
+    try:
+        return Result(value=to_json_value(value, scratch, instructions.output_uri))
+    except Exception as error:
+        if scratch.value.exists():
+            return Result()
+        problem = str(error)
+        if not isinstance(error, PackagingError):
+            problem = f"The result cannot become JSON ({error!r}); return plain values or a path."
+        message = f"{problem} The outputs are kept, and the log says where."
+        return Result(failure=Failure(Cause.PACKAGING, message, retryable=False))
+
+
+def _call(path: Path) -> object:
+    with path.open("rb") as file:
+        for filename, lines in pickle.load(file).items():
+            # With no time of change, linecache never looks for the file.
+            linecache.cache[filename] = (0, None, lines, filename)
+        function, args, kwargs = pickle.load(file)
+    _register_home_of(function)
+    value = function(*args, **kwargs)
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return value
+
+
+def _register_home_of(function: Any) -> None:
+    """Let pickle, dataclasses and multiprocessing find the DAG file's names by its module."""
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    if "__name__" in names and names["__name__"] not in sys.modules:
+        sys.modules[names["__name__"]] = module = new_module(names["__name__"])
+        vars(module).update(names)
+
+
+def _end_with_runner(lifeline: int) -> None:
+    """The pipe closes when the runner dies, and nobody would collect this process's work."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)

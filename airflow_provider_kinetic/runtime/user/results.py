@@ -1,0 +1,190 @@
+"""Turning what a function returned into JSON, so that Airflow never unpickles it."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import enum
+import filecmp
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping, Set
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.curves import to_json_number
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+MAX_RESULT_BYTES = 1024 * 1024
+_MAX_DEPTH = 100
+# Airflow would take a dict with one of these keys for an order to build an object.
+_RESERVED_KEYS = frozenset({"__classname__", "__id__", "__type"})
+_REMEDY = "save it under kinetic.output_dir() and return its path"
+
+
+def to_json_value(value: object, scratch: Scratch, output_uri: str) -> Any:
+    converted = _Converter(scratch, output_uri).convert(value, "result", 0)
+    size = len(json.dumps(converted, ensure_ascii=False, separators=(",", ":")).encode())
+    if size > MAX_RESULT_BYTES:
+        raise _too_large("The result")
+    return converted
+
+
+def _too_large(what: str) -> PackagingError:
+    return PackagingError(f"{what} is past the limit of 1 MiB of JSON for XCom; {_REMEDY}.")
+
+
+def _has_labels(value: Any) -> bool:
+    """Say whether it is a pandas Series with another index than the default 0, 1, 2 and so on."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.Series):
+        return False
+    index = value.index
+    return not (isinstance(index, pandas.RangeIndex) and (index.start, index.step) == (0, 1))
+
+
+def _is_missing(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)
+
+
+def _would_replace(link: Path, target: Path) -> bool:
+    """Say whether ``_link`` would put the target in the place of something else."""
+    if not link.exists() or link.samefile(target):
+        return False
+    if link.is_dir() and target.is_dir():
+        return any(_would_replace(link / child.name, child) for child in target.iterdir())
+    return not filecmp.cmp(link, target, shallow=False)
+
+
+def _link(link: Path, target: Path) -> None:
+    """A link and not a copy, as a thread may still be writing the file. The upload follows it."""
+    if link.exists() and link.samefile(target):
+        return
+    if link.is_dir() and target.is_dir():
+        for child in target.iterdir():
+            _link(link / child.name, child)
+    else:
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+
+@dataclasses.dataclass
+class _Converter:
+    scratch: Scratch
+    output_uri: str
+    # The least that the JSON so far can take, so that a huge result is refused before it is built.
+    least_bytes: int = 0
+
+    def convert(self, value: Any, where: str, depth: int) -> Any:
+        self.least_bytes += 1 + (len(value) if isinstance(value, str) else 0)
+        if self.least_bytes > 2 * MAX_RESULT_BYTES:
+            raise _too_large("The result")
+        if depth > _MAX_DEPTH:
+            raise PackagingError(
+                f"The result contains itself or is nested over {_MAX_DEPTH} deep; {_REMEDY}."
+            )
+        if isinstance(value, enum.Enum):
+            return self.convert(value.value, where, depth + 1)
+        if _is_missing(value):
+            return None
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            return self._integer(value, where)
+        if isinstance(value, float):
+            return to_json_number(float(value))
+        if isinstance(value, str):
+            return self._text(str(value), where)
+        if isinstance(value, Mapping):
+            return self._mapping(value, where, depth)
+        if _has_labels(value):
+            return self._mapping(value, where, depth)
+        if isinstance(value, list | tuple | range):
+            return [self.convert(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
+        return self.convert(self._simplified(value, where), where, depth + 1)
+
+    def _simplified(self, value: Any, where: str) -> object:
+        if isinstance(value, os.PathLike):
+            return os.path.abspath(value) if os.path.exists(value) else os.fsdecode(value)  # noqa: PTH100, PTH110
+        if isinstance(value, datetime.date | datetime.time):
+            return value.isoformat()
+        if isinstance(value, datetime.timedelta):
+            return value.total_seconds()
+        if isinstance(value, Decimal | UUID):
+            return str(value)
+        if isinstance(value, Set):
+            try:
+                return sorted(value)
+            except TypeError:
+                return sorted(value, key=repr)
+        if not isinstance(value, type):
+            if dataclasses.is_dataclass(value):
+                return {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+            if hasattr(value, "model_dump"):  # pydantic
+                return value.model_dump()
+            if hasattr(value, "shape") and (hasattr(value, "tolist") or hasattr(value, "numpy")):
+                return self._array(value, where)
+        raise self._unsupported(value, where)
+
+    def _array(self, array: Any, where: str) -> object:
+        if math.prod(array.shape) > MAX_RESULT_BYTES // 2:
+            raise _too_large(f"{where}, an array of shape {tuple(array.shape)},")
+        if getattr(getattr(array, "dtype", None), "kind", None) == "M":
+            array = array.astype("datetime64[us]")  # A finer unit would become a bare integer.
+        plain = (array if hasattr(array, "tolist") else array.numpy()).tolist()
+        if type(plain) is type(array):
+            return float(plain)  # NumPy's long double has no Python twin.
+        return plain
+
+    def _integer(self, value: int, where: str) -> int:
+        if not -(2**63) <= value < 2**64:
+            raise PackagingError(f"{where} is too large an integer for XCom; return it as text.")
+        return int(value)
+
+    def _text(self, text: str, where: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise PackagingError(f"{where} is not valid Unicode text; {_REMEDY}.") from None
+        if "\0" in text:
+            raise PackagingError(
+                f"{where} holds a NUL character, which XCom on PostgreSQL refuses; remove it, or "
+                f"{_REMEDY}."
+            )
+        if text.startswith("/") and len(text) < 4096:
+            path = self._rescued(Path(os.path.normpath(text)))
+            if path.is_relative_to(outputs := self.scratch.outputs):
+                return "/".join([self.output_uri, *path.relative_to(outputs).parts])
+        return text
+
+    def _rescued(self, path: Path) -> Path:
+        """Add what was saved to the working directory, which ends with the job, to the outputs."""
+        if (work := self.scratch.work.resolve()) not in path.parents or not path.exists():
+            return path
+        kept = self.scratch.outputs / path.relative_to(work)
+        if _would_replace(kept, path):
+            kept = self.scratch.outputs / "working-directory" / path.relative_to(work)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        _link(kept, path)
+        return kept
+
+    def _mapping(self, mapping: Mapping[Any, Any], where: str, depth: int) -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, item in mapping.items():
+            plain = self.convert(key, f"A key of {where}", depth + 1)
+            name = plain if isinstance(plain, str) else json.dumps(plain)
+            if name in converted or name in _RESERVED_KEYS:
+                problem = "twice once keys are text" if name in converted else "that XCom reserves"
+                raise PackagingError(f"{where} has the key {name!r} {problem}; rename it.")
+            converted[name] = self.convert(item, f"{where}[{key!r}]", depth + 1)
+        return converted
+
+    def _unsupported(self, value: object, where: str) -> PackagingError:
+        kind = type(value).__qualname__
+        return PackagingError(f"{where} is of type {kind}, which JSON cannot hold; {_REMEDY}.")

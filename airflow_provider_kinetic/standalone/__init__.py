@@ -1,0 +1,1 @@
+"""Running jobs from a script, a notebook or the command line, outside any Airflow task."""

@@ -1,0 +1,135 @@
+"""Waiting for a job without a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from airflow.providers.common.compat.sdk import conf
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider_kinetic.airflow_support import task_log, task_state
+from airflow_provider_kinetic.core.aio import offload_apart
+from airflow_provider_kinetic.core.rate_limit import Throttle
+from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE
+from airflow_provider_kinetic.triggers.log_writer import TriggerLog
+
+if TYPE_CHECKING:
+    from airflow_provider_kinetic.core.client import Client
+    from airflow_provider_kinetic.core.config.connection import Site
+
+# Deferred tasks store this path, so it stays the same when the module moves.
+_CLASSPATH = "airflow_provider_kinetic.triggers.KineticJobTrigger"
+
+_SHORTEST_MARGIN, _LONGEST_MARGIN = 2.0, 25.0
+_STATE_PATIENCE = 30.0
+# Triggers at one site share a client, and through it one watch and one pool of connections.
+_clients: WeakValueDictionary[Site, Client] = WeakValueDictionary()
+_connecting = threading.Lock()
+# Taking up a job costs a TLS handshake and several requests, and a restart brings all at once.
+_arrivals = Throttle(20, burst=5)
+# The loop holds its tasks weakly.
+_stopping: set[asyncio.Task[None]] = set()
+
+
+def worker_exit_time(trigger: BaseTrigger, worker_seconds: float) -> float:
+    """Return how long the worker that deferred may still take to report its exit.
+
+    A report that lands after the task has resumed gets it marked failed (apache/airflow#67287).
+    A busy machine delays the report, and shows in how long the worker took to get to deferring.
+    """
+    if trigger.trigger_id is None:  # dag.test() runs triggers inline.
+        return 0.0
+    heartbeat: float = conf.getfloat("workers", "min_heartbeat_interval", fallback=5)
+    return heartbeat + min(max(_SHORTEST_MARGIN, 2 * worker_seconds), _LONGEST_MARGIN)
+
+
+class KineticJobTrigger(BaseTrigger):
+    """Streams a job's log until it ends, and stops it if its task is cleared, marked or deleted.
+
+    :param job_id: The job.
+    :param site: Where it runs, as the operator passes it. It is versioned and holds no secret.
+    :param reader: Whose place in the log to continue from.
+    :param deadline: When to stop the job, in seconds since the epoch.
+    :param worker_seconds: How long the task ran before it deferred.
+    """
+
+    def __init__(
+        self,
+        *,
+        job_id: str,
+        site: dict[str, Any],
+        reader: str,
+        deadline: float | None = None,
+        worker_seconds: float = 0.0,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.job_id = job_id
+        self.site = site
+        self.reader = reader
+        self.deadline = deadline
+        self.worker_seconds = worker_seconds
+        self._is_waiting = False
+        # Before Airflow 3.3, nothing tells a user's action from the triggerer's own shutdown.
+        self._may_be_abandoned = not hasattr(BaseTrigger, "on_kill")
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return _CLASSPATH, {
+            "job_id": self.job_id,
+            "site": self.site,
+            "reader": self.reader,
+            "deadline": self.deadline,
+            "worker_seconds": self.worker_seconds,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
+        self._is_waiting = True
+        client = await offload_apart(self._connect)
+        await _arrivals.take()
+        job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
+        try:
+            with task_log.listening(self.log, ti, client.site, writing.write) as listener:
+                await job.wait(replace(listener, pace=writing), self.reader, self.deadline)
+            self._is_waiting = False
+        finally:
+            await writing.drain()
+        await asyncio.sleep(fire_after - time.monotonic())
+        # Events are logged, so the result stays in the store for the worker to read.
+        yield TriggerEvent({"job_id": self.job_id, "site": self.site})
+
+    async def on_kill(self) -> None:
+        self._may_be_abandoned = True
+
+    async def cleanup(self) -> None:
+        """Stop an abandoned job. Unlike ``on_kill``, this is called on every Airflow version."""
+        if self._is_waiting and self._may_be_abandoned and self.task_instance is not None:
+            stopping = asyncio.create_task(self._stop_if_abandoned())
+            _stopping.add(stopping)
+            stopping.add_done_callback(_stopping.discard)
+            await asyncio.shield(stopping)  # Airflow cancels a trigger again after a second.
+
+    def _connect(self) -> Client:
+        # Imported here, as Airflow imports this module on its event loop.
+        from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+        from airflow_provider_kinetic.core.client import Client
+        from airflow_provider_kinetic.core.config.connection import Site
+
+        site = Site.from_dict(self.site)
+        with _connecting:
+            client = _clients.get(site) or Client.connect(site, ConnectionCredentials())
+            return _clients.setdefault(site, client)
+
+    async def _stop_if_abandoned(self) -> None:
+        asking = offload_apart(task_state.is_abandoned, self.task_instance)
+        if await asyncio.wait_for(asking, _STATE_PATIENCE):
+            self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
+            client = await offload_apart(self._connect)
+            await client.job(self.job_id).stop(
+                patience_with_refusal=REFUSAL_PATIENCE, say=self.log.info
+            )

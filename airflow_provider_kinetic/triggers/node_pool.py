@@ -1,0 +1,67 @@
+"""Waiting for GKE to make or remove a node pool, without a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider_kinetic.core.aio import offload, ride_out
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.triggers.job import worker_exit_time
+
+if TYPE_CHECKING:
+    from airflow_provider_kinetic.core.config.connection import Site
+    from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
+
+# Deferred tasks store this path, so it stays the same when the module moves.
+_CLASSPATH = "airflow_provider_kinetic.pool_triggers.KineticNodePoolTrigger"
+_POLL_SECONDS = 5.0
+
+
+def gke_of(site: Site) -> Gke:
+    from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+
+    if site.target != "gke":
+        raise ConfigurationError("Node pools need a connection with the target 'gke'; name one.")
+    credentials = ConnectionCredentials().google(site)  # It names the extra if that is missing.
+    from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
+
+    return Gke(site, credentials)
+
+
+class KineticNodePoolTrigger(BaseTrigger):
+    """Fires when an operation has ended. The worker then asks how."""
+
+    def __init__(self, *, site: dict[str, Any], operation: str, worker_seconds: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.site = site
+        self.operation = operation
+        self.worker_seconds = worker_seconds
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return _CLASSPATH, {
+            "site": self.site,
+            "operation": self.operation,
+            "worker_seconds": self.worker_seconds,
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
+        gke = await offload(self._connect)
+        look = functools.partial(offload, gke.is_done, self.operation, "follow an operation")
+        with suppress(KineticError):
+            while not await ride_out(look, self.log.info):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(fire_after - time.monotonic())
+        yield TriggerEvent(self.serialize()[1])
+
+    def _connect(self) -> Gke:
+        from airflow_provider_kinetic.core.config.connection import Site
+
+        return gke_of(Site.from_dict(self.site))
