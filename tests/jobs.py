@@ -15,12 +15,12 @@ from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.monitor.report import conclude, report
+from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request, prepare
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -61,7 +61,7 @@ class Jobs:
 
     @property
     def profile(self):
-        return Profile.from_fields("test", self.connection, self.folder / "store")
+        return ConnectionConfig.from_fields("test", self.connection, self.folder / "store")
 
     @property
     def client(self):
@@ -134,7 +134,7 @@ class Jobs:
 
     def report(self, job):
         record = job.files.latest_record()
-        asyncio.run(conclude(self.client, record, None))
+        asyncio.run(save_final_summary(self.client, record, None))
         return asyncio.run(report(job.files, record))
 
     def run(self, function, *args, **options):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.airflow_support import secret_lookup
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 DEFAULT_ID = "kinetic_default"
@@ -37,19 +37,19 @@ def fields(conn_id: str) -> dict[str, Any] | None:
         ) from None
 
 
-def read(conn_id: str, overrides: Mapping[str, str | None] | None = None) -> Profile:
+def read(conn_id: str, overrides: Mapping[str, str | None] | None = None) -> ConnectionConfig:
     return profile(conn_id, fields(conn_id), overrides or {})
 
 
 def profile(
     conn_id: str, given: Mapping[str, Any] | None, overrides: Mapping[str, str | None]
-) -> Profile:
+) -> ConnectionConfig:
     home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "kinetic").expanduser()
     if given is None:
-        return Profile.embedded(home)
+        return ConnectionConfig.embedded(home)
     merged = {**given, **{name: value for name, value in overrides.items() if value}}
     if merged.get("kubernetes_conn_id") and not merged.get("namespace"):
         # One that is absent is reported when the cluster is first needed.
         cluster = secret_lookup.connection(merged["kubernetes_conn_id"])
         merged["namespace"] = cluster and cluster.extra_dejson.get("namespace")
-    return Profile.from_fields(conn_id, merged, home)
+    return ConnectionConfig.from_fields(conn_id, merged, home)

@@ -13,7 +13,7 @@ POINTER_KEY = "_kinetic_job"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pointer(Document):
+class JobPointer(Document):
     """It is kept in XCom, which users can edit, so it names no address and no credentials."""
 
     job_id: str
@@ -36,5 +36,5 @@ class Pointer(Document):
         }
 
     @classmethod
-    def from_xcom(cls, saved: object) -> Pointer:
+    def from_xcom(cls, saved: object) -> JobPointer:
         return cls.from_json(saved if isinstance(saved, str) else json.dumps(saved))

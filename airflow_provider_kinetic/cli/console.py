@@ -22,7 +22,7 @@ def settings(args: Namespace) -> Settings:
     return load_settings(args.conn_id, vars(args))
 
 
-def say(text: str) -> None:
+def echo(text: str) -> None:
     print(text, flush=True)
 
 
@@ -32,11 +32,11 @@ def warn(text: str) -> None:
 
 def show(rows: Sequence[Mapping[str, Any]], output: str, when_empty: str = "") -> None:
     if output == "json":
-        say(json.dumps(rows, indent=2))
+        echo(json.dumps(rows, indent=2))
     elif output == "yaml":
-        say(yaml.safe_dump(list(rows), sort_keys=False, allow_unicode=True).rstrip())
+        echo(yaml.safe_dump(list(rows), sort_keys=False, allow_unicode=True).rstrip())
     elif not rows:
-        say(when_empty)
+        echo(when_empty)
     else:
         table = Table(box=None, pad_edge=False)
         for name in rows[0]:
@@ -55,7 +55,7 @@ def _cell(value: object) -> Text:
 
 def confirm(descriptions: Sequence[str], args: Namespace) -> bool:
     """Show a plan and ask. Return False for a dry run, and raise if the answer is no."""
-    say("\n".join(["The plan:", *(f"  - {description}" for description in descriptions)]))
+    echo("\n".join(["The plan:", *(f"  - {description}" for description in descriptions)]))
     if args.dry_run:
         return False
     try:
@@ -72,10 +72,10 @@ def confirm(descriptions: Sequence[str], args: Namespace) -> bool:
 def confirm_and_carry_out(steps: Sequence[plan.Step], args: Namespace, nothing_to_do: str) -> bool:
     """Return whether anything was changed."""
     if not steps:
-        say(nothing_to_do)
+        echo(nothing_to_do)
         return False
     if not confirm([step.description for step in steps], args):
         return False
-    plan.carry_out(steps, say)
-    say("Done.")
+    plan.carry_out(steps, echo)
+    echo("Done.")
     return True

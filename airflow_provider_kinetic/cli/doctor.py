@@ -8,17 +8,17 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 
-from airflow_provider_kinetic.cli.console import confirm, say, settings, show
-from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, Finding, Trial
+from airflow_provider_kinetic.cli.console import confirm, echo, settings, show
+from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Finding
 from airflow_provider_kinetic.cli.inspection import Capacity, capacity
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.config.connection import Profile, Site
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.gcp.provision import machines, pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Refused
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
 
@@ -57,13 +57,13 @@ def _trial(
         return {"job": NOT_CHECKED}
     options = {"accelerator": args.accelerator or "cpu"}
     if wanted and not found.profile.site.is_local:
-        with suppress(Refused):
+        with suppress(AccessDenied):
             if fitting := _fitting(found.profile.site, wanted):
                 options |= fitting[0].options
-    trial = Trial(found, options)
+    trial = DoctorJob(found, options)
     with redirect_stdout(sys.stderr):  # The report alone goes there, as it may be JSON.
         if confirm([trial.description], args):
-            trial.run(say)
+            trial.run(echo)
     return trial.findings
 
 
@@ -101,7 +101,7 @@ def _pools(site: Site, wanted: Accelerator | None) -> Finding:
         return "warning", "Autopilot makes its own nodes, and has never been tried; set disk=."
     try:
         fitting = _fitting(site, wanted)
-    except Refused as error:
+    except AccessDenied as error:
         return "unknown", str(error)
     if wanted and fitting and fitting[0].options and not wanted.spot:
         options = ", ".join(f"{name}={value!r}" for name, value in fitting[0].options.items())
@@ -123,7 +123,7 @@ def _bucket(site: Site) -> Finding:
     update = f"gcloud storage buckets update gs://{project.bucket}"
     try:
         bucket = project.describe_bucket() or {}
-    except Refused:
+    except AccessDenied:
         return "unknown", "These credentials may not read the bucket's settings."
     access = bucket.get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
     if not access.get("enabled"):
@@ -139,7 +139,7 @@ def _bucket(site: Site) -> Finding:
     return "ok", ""
 
 
-def _python(profile: Profile) -> Finding:
+def _python(profile: ConnectionConfig) -> Finding:
     image = default_image(profile)
     if not (named := re.search(r"python[:-]?(3\.\d+)", image)):
         return (

@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.install.probe import probe
 from airflow_provider_kinetic.runtime.runner import devices
 from airflow_provider_kinetic.standalone.settings import Settings
@@ -37,7 +37,7 @@ _CHECKS = ("job: node", "job: image", "job: store", "job: device", "job: index")
 _NODE, _IMAGE, _STORE, _DEVICE, _INDEX = _CHECKS
 
 
-class Trial:
+class DoctorJob:
     """One run of the probe, with the connection's own image, account and variables."""
 
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
@@ -55,22 +55,22 @@ class Trial:
         cost = "" if site.is_local else ": its nodes cost money until they have scaled down"
         return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
 
-    def run(self, say: Say) -> None:
+    def run(self, log: LogFn) -> None:
         client = self._settings.connect()
         identity = Identity(slot=uuid.uuid4().hex, owner={"script": "doctor", "function": "probe"})
         job = client.job(identity.job_id())
 
         def show(line: str) -> None:
             self._lines.append(line)
-            say(line)
+            log(line)
 
-        listener = Listener(note=say, line=show)
+        listener = Listener(note=log, line=show)
         # As for Ctrl-C, or the job would go on waiting for a node that costs money.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 request = self._request(identity, Path(folder))
-                run_blocking(client.start(job, request, say))
+                run_blocking(client.start(job, request, log))
             outcome = run_blocking(job.wait(listener, "doctor", request.deadline))
         except KeyboardInterrupt:
             raise KineticError(f"Interrupted, so {job.files.job_id} was stopped.") from None
@@ -118,7 +118,7 @@ def _blame(job: Job, failure: Failure) -> str:
     record = job.files.latest_record()
     if record is None or failure.cause is Cause.PREEMPTED:
         return _NODE
-    seen = job.files.sighting(record.attempt)
+    seen = job.files.scheduling_status(record.attempt)
     if failure.cause is Cause.CAPACITY:
         return _IMAGE if seen.placed_at else _NODE
     return _STORE if seen.placed_at or seen.running_at else _NODE

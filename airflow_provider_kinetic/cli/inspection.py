@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.config.connection import FIELDS, Site
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.images.choice import default_image
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Refused
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
@@ -46,7 +46,9 @@ def capacity(site: Site) -> list[Capacity]:
     try:
         nodes = run_blocking(api.call("GET", "/api/v1/nodes"))["items"]
     except Rejected:
-        raise Refused("These credentials may not list nodes; use an administrator's.") from None
+        raise AccessDenied(
+            "These credentials may not list nodes; use an administrator's."
+        ) from None
     return [
         Capacity(node["metadata"]["name"], found, _options_for_node(node["metadata"]["labels"]))
         for node in nodes

@@ -6,14 +6,14 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from airflow_provider_kinetic.cli.console import say, settings, show, warn
+from airflow_provider_kinetic.cli.console import echo, settings, show, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
@@ -38,9 +38,9 @@ def status(args: Namespace) -> None:
 
 def logs(args: Namespace) -> None:
     job, record = _find(args)
-    run_blocking(queries.replay(job, record, say, last=record.attempt - args.follow))
+    run_blocking(queries.replay(job, record, echo, last=record.attempt - args.follow))
     if args.follow:
-        listener = Listener(note=warn, line=say)
+        listener = Listener(note=warn, line=echo)
         if failure := run_blocking(job.wait(listener, None)).failure:
             raise failure.to_error()
 
@@ -49,14 +49,16 @@ def cancel(args: Namespace) -> None:
     try:
         job, record = _find(args)
         before = run_blocking(queries.summarise(job, record)).state
-    except Unreadable as error:
+    except UnreadableDocument as error:
         warn(str(error))
         run_blocking(settings(args).connect().job(args.job_id).stop(CANCELLED))
-        say(f"Whatever ran of {args.job_id} at this connection is stopped.")
+        echo(f"Whatever ran of {args.job_id} at this connection is stopped.")
         return
-    run_blocking(job.stop(CANCELLED, say=say))
+    run_blocking(job.stop(CANCELLED, log=echo))
     ended = before in queries.FINAL_STATES
-    say(f"{record.job_id} had already ended: {before}" if ended else f"{record.job_id} is stopped.")
+    echo(
+        f"{record.job_id} had already ended: {before}" if ended else f"{record.job_id} is stopped."
+    )
 
 
 def _find(args: Namespace) -> tuple[Job, JobRecord]:

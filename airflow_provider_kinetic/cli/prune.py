@@ -11,7 +11,7 @@ from uuid import UUID
 from airflow.models import TaskInstance
 from sqlalchemy import select
 
-from airflow_provider_kinetic.cli.console import confirm_and_carry_out, say, settings, warn
+from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings, warn
 from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.task_identity import slot_of
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
 from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
@@ -50,7 +50,7 @@ def prune(args: Namespace) -> None:
         is_old = is_final and record.submitted_at < old_before
         if why == _UNKNOWN and not args.include_unknown:
             if record.job_id in live or is_old:
-                say(f"Leaving {title}: {why}. If it is no other Airflow's, add --include-unknown.")
+                echo(f"Leaving {title}: {why}. If it is no other Airflow's, add --include-unknown.")
         elif record.job_id in live and not (is_script and is_old):
             if why:
                 steps.append(Step(f"Stop {title}: {why}", functools.partial(_stop, job, record)))
@@ -67,19 +67,19 @@ def prune(args: Namespace) -> None:
 def _store_steps(store: Store, old_before: float, removed: set[str]) -> list[Step]:
     """Return the steps that clear away what belongs to no job that stays."""
 
-    def remove_unused(say: Say) -> None:
+    def remove_unused(log: LogFn) -> None:
         # Again, as a job may have come to use one while the question stood.
-        unused = unused_files.find(store, older_than=old_before, ignoring=set(), say=say)
-        delete_all(store, (key for keys in unused.values() for key in keys), say)
+        unused = unused_files.find(store, older_than=old_before, ignoring=set(), log=log)
+        delete_all(store, (key for keys in unused.values() for key in keys), log)
         for shared in unused:
             store.remove_empty_folders(shared)
 
-    def remove_empty(say: Say) -> None:
+    def remove_empty(log: LogFn) -> None:
         for job_id in empty:
             store.remove_empty_folders(f"jobs/{job_id}")
 
     steps = []
-    if unused := unused_files.find(store, older_than=old_before, ignoring=removed, say=say):
+    if unused := unused_files.find(store, older_than=old_before, ignoring=removed, log=echo):
         title = f"Remove {len(unused)} source zip(s) and uploaded input(s) that no other job uses"
         steps.append(Step(title, remove_unused))
     if empty := store.folders("jobs", with_empty=True) - job_ids(store):
@@ -100,31 +100,31 @@ def _why_unwanted(record: JobRecord) -> str | None:
         return None if ti.state in _WAITING else f"its task is {ti.state or 'cleared'}"
 
 
-def _stop(job: Job, record: JobRecord, say: Say) -> None:
+def _stop(job: Job, record: JobRecord, log: LogFn) -> None:
     # Again, as the question may have stood for a while.
     if _why_unwanted(record):
-        run_blocking(job.stop(say=say))
+        run_blocking(job.stop(log=log))
     else:
-        say("      Left alone: its task waits for it again")
+        log("      Left alone: its task waits for it again")
 
 
-def _remove_uncollected(job: Job, record: JobRecord, say: Say) -> None:
+def _remove_uncollected(job: Job, record: JobRecord, log: LogFn) -> None:
     if run_blocking(queries.summarise(job, record)).state not in queries.FINAL_STATES:
-        say("      Left alone: it was only being submitted")
+        log("      Left alone: it was only being submitted")
         return
-    run_blocking(job.stop(say=say))  # Which leaves its last commit in its outputs.
-    _remove_files(job, record, say)
+    run_blocking(job.stop(log=log))  # Which leaves its last commit in its outputs.
+    _remove_files(job, record, log)
 
 
-def _remove_files(job: Job, record: JobRecord, say: Say) -> None:
+def _remove_files(job: Job, record: JobRecord, log: LogFn) -> None:
     if "dag_id" in record.owner and not _why_unwanted(record):
-        say("      Left alone: its task waits for it again")
+        log("      Left alone: its task waits for it again")
         return
     store, outputs = job.files.store, f"{record.output_uri}/"
     keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]
     earlier_jobs.forget(store, record)
     # The records go last, so that a removal that is cut short is found again.
-    delete_all(store, keys[: -record.attempt], say)
+    delete_all(store, keys[: -record.attempt], log)
     for key in keys[-record.attempt :]:
         store.delete(key)
     store.remove_empty_folders(job.files.prefix)

@@ -13,7 +13,7 @@ from airflow.utils.cli import get_bagged_dag
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
-from airflow_provider_kinetic.cli.console import say
+from airflow_provider_kinetic.cli.console import echo
 from airflow_provider_kinetic.core.config.connection import PLACE
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
@@ -61,7 +61,7 @@ def render(args: Namespace) -> None:
     )
     plain = json.loads(json.dumps(objects, default=str))
     as_yaml = yaml.safe_dump_all(plain, sort_keys=False, allow_unicode=True).rstrip()
-    say(json.dumps(plain, indent=2) if args.output == "json" else as_yaml)
+    echo(json.dumps(plain, indent=2) if args.output == "json" else as_yaml)
 
 
 def _find(dag_id: str, task_id: str) -> tuple[Any, Any]:

@@ -11,14 +11,14 @@ from airflow.models import Connection
 from sqlalchemy import delete, select
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.cli.console import confirm_and_carry_out, say, settings
+from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings
 from airflow_provider_kinetic.cli.database import database
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.gcp.provision.plan import MADE_BY_INIT_TEXT, Step
 from airflow_provider_kinetic.core.gcp.provision.setup import Setup
 from airflow_provider_kinetic.core.images.choice import image_repository
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.standalone.settings import (
     GKE_DEFAULTS,
     TerminalCredentials,
@@ -60,8 +60,8 @@ def init(args: Namespace) -> None:
         for conn_id, fields in additions.items()
     ]
     if confirm_and_carry_out(steps + _setup(profile).init(), args, "Everything is set up already."):
-        say("Next: airflow kinetic pool add --accelerator gpu-l4")
-        say("And then: airflow kinetic doctor --run --accelerator gpu-l4")
+        echo("Next: airflow kinetic pool add --accelerator gpu-l4")
+        echo("And then: airflow kinetic doctor --run --accelerator gpu-l4")
 
 
 def down(args: Namespace) -> None:
@@ -79,7 +79,7 @@ def down(args: Namespace) -> None:
     confirm_and_carry_out(steps, args, "Nothing here was made by init, so nothing is removed.")
 
 
-def _setup(profile: Profile) -> Setup:
+def _setup(profile: ConnectionConfig) -> Setup:
     credentials = TerminalCredentials().google(profile.site)
     return Setup(profile.site, profile.service_account or "kinetic", credentials)
 
@@ -90,11 +90,11 @@ def _made_by_init(conn_id: str) -> bool:
     return bool(described == MADE_BY_INIT_TEXT)
 
 
-def _add(conn_id: str, fields: dict[str, Any], _: Say) -> None:
+def _add(conn_id: str, fields: dict[str, Any], _: LogFn) -> None:
     with database() as session:
         session.add(Connection(conn_id=conn_id, description=MADE_BY_INIT_TEXT, **fields))
 
 
-def _remove(conn_id: str, _: Say) -> None:
+def _remove(conn_id: str, _: LogFn) -> None:
     with database() as session:
         session.execute(delete(Connection).filter_by(conn_id=conn_id))

@@ -16,7 +16,12 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from airflow_provider_kinetic.runtime.contract.retry import Patience, Refused, Say, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import (
+    AccessDenied,
+    LogFn,
+    Patience,
+    Unavailable,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,16 +37,16 @@ def _threads(_process_id: int, name: str, count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix=name)
 
 
-async def offload(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    return await _in_thread("kinetic", functools.partial(function, *args, **kwargs))
+async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return await _run_in_pool("kinetic", functools.partial(function, *args, **kwargs))
 
 
-async def offload_apart(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def in_reserved_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Offload what must not queue behind the calls to a store that is down."""
-    return await _in_thread("kinetic-apart", functools.partial(function, *args, **kwargs))
+    return await _run_in_pool("kinetic-apart", functools.partial(function, *args, **kwargs))
 
 
-async def _in_thread(pool: str, call: Callable[[], T]) -> T:
+async def _run_in_pool(pool: str, call: Callable[[], T]) -> T:
     # Before 3.2.2, Airflow's triggerer dies of a call to its API from any other kind of thread,
     # and of one that is cancelled halfway.
     run = sync_to_async(call, thread_sensitive=False, executor=threads(pool))
@@ -50,15 +55,15 @@ async def _in_thread(pool: str, call: Callable[[], T]) -> T:
 
 async def ride_out(
     action: Callable[[], Awaitable[T]],
-    say: Say,
+    log: LogFn,
     outage: float = math.inf,
     refusal: float = 0,
 ) -> T:
-    patience = Patience(say, outage, refusal)
+    patience = Patience(log, outage, refusal)
     while True:
         try:
             return await action()
-        except (Unavailable, Refused) as error:
+        except (Unavailable, AccessDenied) as error:
             await asyncio.sleep(patience.pause_after(error))
 
 
@@ -96,7 +101,7 @@ class PerLoop(Generic[T]):
                 await shared.exits.aclose()
 
 
-_CANCEL_PATIENCE = 10.0
+_CANCEL_TIMEOUT = 10.0
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -116,7 +121,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
             for leftover in leftovers:
                 leftover.cancel()
             if leftovers:
-                loop.run_until_complete(asyncio.wait(leftovers, timeout=_CANCEL_PATIENCE))
+                loop.run_until_complete(asyncio.wait(leftovers, timeout=_CANCEL_TIMEOUT))
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()
@@ -128,6 +133,6 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     except BaseException:
         with suppress(RuntimeError):  # The loop has just closed.
             loop.call_soon_threadsafe(task.cancel)
-        done.wait(_CANCEL_PATIENCE)
+        done.wait(_CANCEL_TIMEOUT)
         raise
     return task.result()

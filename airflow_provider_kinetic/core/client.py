@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from airflow_provider_kinetic.core.aio import offload, ride_out
+from airflow_provider_kinetic.core.aio import in_thread, ride_out
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
     Phase,
@@ -28,16 +28,21 @@ from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
-from airflow_provider_kinetic.core.images.docker_builder import ToolBuilder
+from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job, quota_timeout
 from airflow_provider_kinetic.core.submit.prepare import Request, prepare
-from airflow_provider_kinetic.core.submit.start_messages import announcements
+from airflow_provider_kinetic.core.submit.start_messages import start_messages
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Sighting
-from airflow_provider_kinetic.runtime.contract.retry import LONGEST_PAUSE, Say, Unavailable
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    Cause,
+    Failure,
+    JobRecord,
+    SchedulingStatus,
+)
+from airflow_provider_kinetic.runtime.contract.retry import MAX_BACKOFF, LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.install.environments import cache_root
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Store, is_bucket_uri, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, Store, is_bucket_uri, open_store
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
@@ -55,7 +60,7 @@ class Credentials(Protocol):
 @dataclass(frozen=True)
 class Client:
     site: Site
-    service: CloudStorage
+    service: GcsClient
     store: Store
     backend: Backend
     builder: Callable[[], Builder]
@@ -63,7 +68,7 @@ class Client:
 
     @classmethod
     def connect(cls, site: Site, credentials: Credentials) -> Client:
-        service = CloudStorage(functools.partial(credentials.google, site), site.storage_emulator)
+        service = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
         backend: Backend
         if site.is_local:
             home = cache_root() if is_bucket_uri(site.store) else Path(site.store)
@@ -101,26 +106,26 @@ class Client:
     async def locate(self, job_id: str) -> Client:
         """Return the client for where a job runs, or this one if that cannot be reached."""
         with suppress(ConfigurationError):
-            if record := await offload(self.job(job_id).files.latest_record):
+            if record := await in_thread(self.job(job_id).files.latest_record):
                 return await self.at(record)
         return self
 
-    async def claim(self, identity: Identity, say: Say) -> Job:
+    async def claim(self, identity: Identity, log: LogFn) -> Job:
         """Return the one job that an identity may use, having stopped any other in its slot."""
 
         async def claim() -> Job:
             for retired in itertools.count():
                 job = self.job(identity.job_id(retired))
-                if not await offload(_is_spent, job.files, identity):
+                if not await in_thread(_needs_new_id, job.files, identity):
                     break
             slots = filter(None, {identity.slot, identity.former_slot})
             found = await asyncio.gather(*map(self.backend.find, slots))
             for other in set().union(*found) - {job.files.job_id}:
-                say(f"Stopping {other}, which an earlier try of this task left behind")
-                await self.job(other).stop(say=say)
+                log(f"Stopping {other}, which an earlier try of this task left behind")
+                await self.job(other).stop(log=log)
             return job
 
-        return await ride_out(claim, say, OUTAGE_PATIENCE)
+        return await ride_out(claim, log, OUTAGE_PATIENCE)
 
     def last_job(self, identity: Identity) -> Job:
         """Return the job that an identity last submitted. It blocks."""
@@ -129,31 +134,31 @@ class Client:
             job for job, later in itertools.pairwise(jobs) if not later.files.latest_record()
         )
 
-    async def start(self, job: Job, request: Request, say: Say) -> JobRecord:
+    async def start(self, job: Job, request: Request, log: LogFn) -> JobRecord:
         """Adopt the job if it is alive or has succeeded; otherwise submit its next attempt.
 
         A job that is adopted stays where it is, so watch it through ``locate``.
         """
 
         async def plan() -> Submission | JobRecord:
-            earlier = await offload(job.files.latest_record)
-            if earlier and await self._goes_on(earlier, say):
+            earlier = await in_thread(job.files.latest_record)
+            if earlier and await self._goes_on(earlier, log):
                 return earlier
             attempt = earlier.attempt + 1 if earlier else 1
-            submission = await offload(prepare, request, job.files, attempt, self.service, say)
+            submission = await in_thread(prepare, request, job.files, attempt, self.service, log)
             location = self.site.location(await self.backend.fingerprint())
             record = dataclasses.replace(submission.record, location=location)
-            return await self._with_image(dataclasses.replace(submission, record=record), say)
+            return await self._with_image(dataclasses.replace(submission, record=record), log)
 
-        planned = await ride_out(plan, say, OUTAGE_PATIENCE)
+        planned = await ride_out(plan, log, OUTAGE_PATIENCE)
         if isinstance(planned, JobRecord):
             where = "" if planned.place in (None, self.site.place) else f" to {planned.place}"
-            say(f"Attaching to {planned.job_id}, which an earlier try submitted{where}")
+            log(f"Attaching to {planned.job_id}, which an earlier try submitted{where}")
             return planned
-        for message in announcements(planned):
-            say(message)
+        for message in start_messages(planned):
+            log(message)
         try:
-            await self._submit(job.files, planned, say)
+            await self._submit(job.files, planned, log)
         except Unavailable:
             raise
         except KineticError as error:
@@ -163,51 +168,53 @@ class Client:
                 raise error from None
         return planned.record
 
-    async def _goes_on(self, record: JobRecord, say: Say) -> bool:
+    async def _goes_on(self, record: JobRecord, log: LogFn) -> bool:
         """Say whether an earlier try's job is alive or has succeeded. If not, remove it."""
         try:
             job = (await self.at(record)).job(record.job_id)
         except ConfigurationError as error:
-            return await self._give_up(record, error, say)
+            return await self._give_up(record, error, log)
         if await job.failure_so_far(record) is None:
             return True
         await job.backend.cancel(record)
         return False
 
-    async def _give_up(self, record: JobRecord, error: ConfigurationError, say: Say) -> bool:
+    async def _give_up(self, record: JobRecord, error: ConfigurationError, log: LogFn) -> bool:
         """Settle an attempt that is out of reach, so that it can store no commit or output."""
         job = self.job(record.job_id)
         lost = Failure(Cause.LOST, f"The job is in {record.place}, which is out of reach: {error}")
         outcome = await job.settle(record, Status(Phase.ENDED, failure=lost))
         if outcome.failure == lost:
-            say(f"{lost.message} If it still runs, delete the Job of {record.job_id} there.")
+            log(f"{lost.message} If it still runs, delete the Job of {record.job_id} there.")
         return outcome.failure is None
 
-    async def _submit(self, files: JobFiles, submission: Submission, say: Say) -> None:
+    async def _submit(self, files: JobFiles, submission: Submission, log: LogFn) -> None:
         record, has_waited = submission.record, False
 
         async def submit() -> None:
             nonlocal has_waited
-            await offload(files.write_record, record)
+            await in_thread(files.write_record, record)
             try:
                 await self.backend.submit(submission)
             except QuotaInUse as error:
                 if timeout := quota_timeout(record, error):
                     raise timeout from None
                 has_waited = True
-                seen = Sighting(reason=str(error), submitting_until=time.time() + 6 * LONGEST_PAUSE)
-                await offload(files.write_sighting, record.attempt, seen)
+                seen = SchedulingStatus(
+                    reason=str(error), submitting_until=time.time() + 6 * MAX_BACKOFF
+                )
+                await in_thread(files.write_scheduling_status, record.attempt, seen)
                 raise
             if has_waited:
-                await offload(files.write_sighting, record.attempt, Sighting())
+                await in_thread(files.write_scheduling_status, record.attempt, SchedulingStatus())
 
-        await ride_out(submit, say, OUTAGE_PATIENCE)
+        await ride_out(submit, log, OUTAGE_PATIENCE)
 
-    async def _with_image(self, submission: Submission, say: Say) -> Submission:
+    async def _with_image(self, submission: Submission, log: LogFn) -> Submission:
         if submission.recipe is None:
             return submission
-        builder = await offload(self.builder)
-        build = await build_lease.provide(submission.recipe, builder, self.store, say)
+        builder = await in_thread(self.builder)
+        build = await build_lease.provide(submission.recipe, builder, self.store, log)
         # The wait for a node begins now.
         record = dataclasses.replace(submission.record, build=build, submitted_at=time.time())
         return dataclasses.replace(submission, record=record)
@@ -216,9 +223,9 @@ class Client:
         """Return each thing that jobs need, with what is wrong with it or else ''."""
         findings, probe = await self.backend.check(), f"probes/{uuid.uuid4().hex}"
         try:
-            await offload(self.store.write, probe, b"")
-            await offload(self.store.list, "probes")
-            await offload(self.store.delete, probe)
+            await in_thread(self.store.write, probe, b"")
+            await in_thread(self.store.list, "probes")
+            await in_thread(self.store.delete, probe)
         except KineticError as error:
             return {**findings, "store": str(error)}
         return {**findings, "store": ""}
@@ -226,7 +233,7 @@ class Client:
 
 def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     if site.target != "gke":
-        return ToolBuilder()
+        return DockerBuilder()
     try:
         from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
     except ImportError:
@@ -234,7 +241,7 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     return CloudBuilder(site, functools.partial(credentials.google, site), store)
 
 
-def _is_spent(files: JobFiles, identity: Identity) -> bool:
+def _needs_new_id(files: JobFiles, identity: Identity) -> bool:
     record = files.latest_record()
     if record is None or (outcome := files.outcome(record.attempt)) is None:
         return False

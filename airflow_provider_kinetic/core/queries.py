@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import JOB_ID
@@ -15,9 +15,9 @@ from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.outcome import restarts, state_of
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
@@ -35,7 +35,7 @@ class Summary:
 async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
     if re.fullmatch(JOB_ID, job_id):
         job = client.job(job_id)
-        if record := await offload(job.files.latest_record):
+        if record := await in_thread(job.files.latest_record):
             if await _is_out_of_sight(client, job, record):
                 raise ConfigurationError(
                     f"{job_id} is in {_describe_location(record)}, and this connection does not "
@@ -50,32 +50,32 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
 
 
 async def summarise(job: Job, record: JobRecord) -> Summary:
-    if (outcome := await offload(job.files.outcome, record.attempt)) is None:
+    if (outcome := await in_thread(job.files.outcome, record.attempt)) is None:
         if (status := await job.status(record)).phase is not Phase.ENDED:
             return Summary(record, status.phase.name.lower(), status.reason)
         if reason := await job.why_not_submitted(record):
             return Summary(record, "waiting", reason)
         likely = await job.judge(record, status)
         # A watcher may have settled and removed it meanwhile.
-        outcome = await offload(job.files.outcome, record.attempt) or likely
+        outcome = await in_thread(job.files.outcome, record.attempt) or likely
     return Summary(
         record, state_of(record, outcome), outcome.failure.message if outcome.failure else ""
     )
 
 
-async def summaries(client: Client, warn: Say, *, with_finished: bool) -> list[Summary]:
+async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list[Summary]:
     """Return the newest first. Jobs of another store, and live ones elsewhere, are left out."""
     ids = await client.backend.find(None)
     if with_finished:
-        ids |= await offload(job_ids, client.store)
+        ids |= await in_thread(job_ids, client.store)
 
     async def look(job: Job) -> Summary | None:
         try:
-            record = await offload(job.files.latest_record)
+            record = await in_thread(job.files.latest_record)
             if record is None or await _is_out_of_sight(client, job, record):
                 return None
             return await summarise(job, record)
-        except Unreadable as error:
+        except UnreadableDocument as error:
             warn(f"Skipping {job.files.job_id}: {error}")
             return None
 
@@ -87,7 +87,7 @@ async def _is_out_of_sight(client: Client, job: Job, record: JobRecord) -> bool:
     """From elsewhere a live job looks like a lost one, and following it would settle it as that."""
     if record.location and record.location.fingerprint == await client.backend.fingerprint():
         return False
-    outcome = await offload(job.files.outcome, record.attempt)
+    outcome = await in_thread(job.files.outcome, record.attempt)
     if outcome is not None and not restarts(record, outcome):
         return False
     # A record with no location has only its words, which can be trusted for a store on this disk.

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Sequence
 _LINES_A_TURN = 20
 
 
-class Pace:
+class LogPacer:
     """How fast a log takes lines. This one takes each at once."""
 
     async def entries(self, lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
@@ -24,10 +24,10 @@ class Pace:
         """Wait until all that the log was given is written."""
 
 
-AT_ONCE = Pace()
+UNPACED = LogPacer()
 
 
-class Throttle:
+class RateLimiter:
     """Lets callers through in turn at a steady rate, and at once while there is little to do."""
 
     def __init__(self, a_second: float, burst: float) -> None:

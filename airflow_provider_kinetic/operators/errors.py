@@ -9,7 +9,7 @@ from airflow_provider_kinetic.exceptions import KineticError
 
 
 @contextmanager
-def failing_as_airflow_expects() -> Iterator[None]:
+def airflow_errors() -> Iterator[None]:
     """Make an error that no retry can cure one that Airflow does not retry, keeping its type."""
     try:
         yield

@@ -13,18 +13,18 @@ from airflow.providers.common.compat.sdk import AirflowTaskTimeout, conf
 from airflow_provider_kinetic import links
 from airflow_provider_kinetic.airflow_support import connections, task_log, task_state
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
-from airflow_provider_kinetic.core.aio import offload, ride_out, run_blocking
+from airflow_provider_kinetic.core.aio import in_thread, ride_out, run_blocking
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import PLACE, Profile, Site
+from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
-from airflow_provider_kinetic.core.monitor.report import conclude, report
+from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request
 from airflow_provider_kinetic.exceptions import KineticError
@@ -38,7 +38,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     JobRecord,
     Result,
 )
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Execution:
         self.record: JobRecord | None = None
         limit = operator.execution_timeout
         self.deadline = (self.ti.start_date + limit).timestamp() if limit else None
-        self._seconds_lingered = 0.0
+        self._quick_finish_seconds = 0.0
         self._operator = operator
         self._context = context
         # Each try has a log of its own, and gets the job's from its first line.
@@ -91,13 +91,13 @@ class Execution:
         upstream_paths.check(operator, self._context)
         client = self._connect(request.profile.site)
 
-        async def start(say: Say) -> JobRecord:
-            self.job = await client.claim(request.identity, say)
-            await offload(airflow.remember_slot, request.identity, self._context)
-            await offload(self._point_to_job, request.identity)
-            record = await client.start(self.job, request, say)
+        async def start(log: LogFn) -> JobRecord:
+            self.job = await client.claim(request.identity, log)
+            await in_thread(airflow.remember_slot, request.identity, self._context)
+            await in_thread(self._point_to_job, request.identity)
+            record = await client.start(self.job, request, log)
             if self.ti.try_number > 1:
-                await ride_out(self._go_to_job, say, OUTAGE_PATIENCE)
+                await ride_out(self._go_to_job, log, OUTAGE_PATIENCE)
             return record
 
         with self._listening() as listener:
@@ -111,12 +111,12 @@ class Execution:
         client, identity = self._connect(self._profile().site), airflow.identity(self._context)
 
         async def find() -> None:
-            self.job = await offload(client.last_job, identity)
+            self.job = await in_thread(client.last_job, identity)
             await self._go_to_job()
 
         self._within_timeout(ride_out(find, self._operator.log.info))
 
-    def linger(self) -> bool:
+    def wait_for_quick_finish(self) -> bool:
         """Say whether the job has succeeded so soon that it is not worth deferring for."""
         assert self.record is not None
         began = time.monotonic()
@@ -125,7 +125,7 @@ class Execution:
             done = self._within_timeout(
                 succeeds_soon(self.job, self.record, listener, self._reader)
             )
-        self._seconds_lingered = time.monotonic() - began
+        self._quick_finish_seconds = time.monotonic() - began
         return done
 
     def trigger(self) -> KineticJobTrigger:
@@ -133,7 +133,9 @@ class Execution:
             job_id=self.job.files.job_id,
             site=self.site.to_dict(),
             reader=self._reader,
-            worker_seconds=time.time() - self.ti.start_date.timestamp() - self._seconds_lingered,
+            worker_seconds=time.time()
+            - self.ti.start_date.timestamp()
+            - self._quick_finish_seconds,
             deadline=self.deadline,
         )
 
@@ -155,7 +157,7 @@ class Execution:
 
     def stop(self, why: Failure = STOPPED) -> None:
         if hasattr(self, "job"):
-            run_blocking(self.job.stop(why, say=self._operator.log.info))
+            run_blocking(self.job.stop(why, log=self._operator.log.info))
 
     def stop_if_abandoned(self) -> None:
         if task_state.is_abandoned(self.ti):
@@ -164,13 +166,13 @@ class Execution:
     def _report(self, outcome: Result) -> None:
         log, record, story = self._operator.log, self.record, None
         assert record is not None
-        with self._dispensable("summary"):
+        with self._best_effort("summary"):
             failure = outcome.failure and reporting.masked(outcome.failure)
-            run_blocking(conclude(self.client, record, failure))
+            run_blocking(save_final_summary(self.client, record, failure))
             story = run_blocking(report(self.job.files, record))
             reporting.log_summary(log, story)
             reporting.emit_stats(self.ti, story)
-        with self._dispensable("lineage"):
+        with self._best_effort("lineage"):
             reporting.collect_lineage(KineticHook(self._operator.kinetic_conn_id), record)
         if outcome.failure is None:
             reporting.describe_outlets(self._context, record, outcome.value, story)
@@ -182,18 +184,18 @@ class Execution:
         self.job = self.client.job(job_id)
 
     def _point_to_job(self, identity: Identity) -> None:
-        pointer = Pointer(
+        pointer = JobPointer(
             job_id=self.job.files.job_id,
             conn_id=self._operator.kinetic_conn_id,
             overrides=self._overrides(),
             generation=identity.generation,
             region=identity.owner.get("region"),
         )
-        with self._dispensable("tab"):
+        with self._best_effort("tab"):
             links.save_for_ui(self.ti, POINTER_KEY, pointer.to_dict())
 
     @contextmanager
-    def _dispensable(self, what: str) -> Iterator[None]:
+    def _best_effort(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -202,7 +204,7 @@ class Execution:
     def _overrides(self) -> dict[str, str | None]:
         return {name: getattr(self._operator, name) for name in PLACE}
 
-    def _profile(self) -> Profile:
+    def _profile(self) -> ConnectionConfig:
         return connections.read(self._operator.kinetic_conn_id, self._overrides())
 
     def _connect(self, site: Site) -> Client:

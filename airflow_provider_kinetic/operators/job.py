@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.config.options import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators import validation
-from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
+from airflow_provider_kinetic.operators.errors import airflow_errors
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -125,7 +125,7 @@ class KineticOperator(BaseOperator):
         self.deferrable = deferrable
         self._execution: Execution | None = None
         # A mapped task is built when it runs, where a wrong option must not be retried.
-        with failing_as_airflow_expects():
+        with airflow_errors():
             self._check()
 
     @classmethod
@@ -139,13 +139,16 @@ class KineticOperator(BaseOperator):
     def execute(self, context: Context) -> Any:
         from airflow_provider_kinetic.operators.execution import Execution
 
-        with failing_as_airflow_expects():
+        with airflow_errors():
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             self._execution = Execution(self, context)
             self._execution.start(options)
             defers = self.deferrable
             if defers is None:
-                defers = not self._execution.site.is_local and not self._execution.linger()
+                defers = (
+                    not self._execution.site.is_local
+                    and not self._execution.wait_for_quick_finish()
+                )
             # A task that was marked during its start may defer before Airflow gets to kill it.
             self._execution.stop_if_abandoned()
             if defers:
@@ -155,7 +158,7 @@ class KineticOperator(BaseOperator):
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         from airflow_provider_kinetic.operators.execution import Execution
 
-        with failing_as_airflow_expects():
+        with airflow_errors():
             self._execution = Execution(self, context)
             self._execution.attach(event["job_id"], event["site"])
             return self._execution.wait()
@@ -171,7 +174,7 @@ class KineticOperator(BaseOperator):
         problem = next_kwargs or {}
         details = "".join(problem.get("traceback") or ())
         self.log.warning("%s; waiting in this worker instead\n%s", problem.get("error"), details)
-        with failing_as_airflow_expects():
+        with airflow_errors():
             self._execution = Execution(self, context)
             self._execution.recover()
             return self._execution.wait()

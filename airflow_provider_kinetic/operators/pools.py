@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.operators import validation
-from airflow_provider_kinetic.operators.errors import failing_as_airflow_expects
+from airflow_provider_kinetic.operators.errors import airflow_errors
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -46,7 +46,7 @@ class _NodePoolOperator(BaseOperator):
         from airflow_provider_kinetic.runtime.contract.retry import keep_trying
         from airflow_provider_kinetic.triggers import node_pool
 
-        with failing_as_airflow_expects():
+        with airflow_errors():
             site, name = connections.read(self.kinetic_conn_id).site, self._name(context)
             if site.is_local:
                 self.log.info("On the local machine there is no pool to %s", self._verb)
@@ -79,7 +79,7 @@ class _NodePoolOperator(BaseOperator):
         from airflow_provider_kinetic.core.config.connection import Site
         from airflow_provider_kinetic.triggers import node_pool
 
-        with failing_as_airflow_expects():
+        with airflow_errors():
             gke = node_pool.gke_of(Site.from_dict(event["site"]))
             return self._finish(gke, event["operation"], self._name(context))
 

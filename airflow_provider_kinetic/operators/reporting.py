@@ -87,9 +87,9 @@ def _summary(report: Report) -> Iterator[str]:
         yield (
             "Metrics: " + ", ".join(values[:_METRICS_IN_SUMMARY]) + f" and {more} more" * (more > 0)
         )
-    if outputs := (ending := report.last.ending).outputs:
+    if outputs := (final_summary := report.last.final_summary).outputs:
         amount = f"{len(outputs)} file(s), {decimal(sum(outputs.values()))}"
-        yield f"Outputs: {'over ' * ending.has_more_outputs}{amount}, in {record.output_uri}"
+        yield f"Outputs: {'over ' * final_summary.has_more_outputs}{amount}, in {record.output_uri}"
 
 
 def _duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.job import KineticOperator
@@ -62,7 +62,7 @@ def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
     saved = context["ti"].xcom_pull(task_ids=task_id, key=POINTER_KEY)
     if saved is None:
         return True
-    pointers = map(Pointer.from_xcom, [saved] if isinstance(saved, dict | str) else saved)
+    pointers = map(JobPointer.from_xcom, [saved] if isinstance(saved, dict | str) else saved)
     places = {(each.conn_id, tuple(each.overrides.items())) for each in pointers}
     return not all(connections.read(name, dict(place)).site.is_local for name, place in places)
 

@@ -15,7 +15,7 @@ TERMINATION_LOG = Path("/dev/termination-log")
 BUILD_REPORT = "kinetic-build-result: "
 
 
-def give_up(cause: str, message: str, retryable: bool, building: bool) -> int:
+def report_failure(cause: str, message: str, retryable: bool, building: bool) -> int:
     failure = {"cause": cause, "message": message[:900], "traceback": "", "retryable": retryable}
     report = json.dumps({"version": 1, "failure": failure}, ensure_ascii=False)
     print(BUILD_REPORT + report if building else message, file=sys.stderr)
@@ -40,7 +40,7 @@ def main(*arguments: str) -> int:
             f"The image has Python {here} and the Airflow worker has Python {wanted}; choose an "
             f"image with Python {wanted}, as a pickled function runs only on the one that made it."
         )
-        return give_up("environment", message, False, building)
+        return report_failure("environment", message, False, building)
 
     from airflow_provider_kinetic.exceptions import KineticError
     from airflow_provider_kinetic.runtime.contract.protocol import Failure, Launch
@@ -50,7 +50,7 @@ def main(*arguments: str) -> int:
         if building:
             from airflow_provider_kinetic.runtime.install import image_build
 
-            image_build.install(image_build.Contents.from_dict(fields))
+            image_build.install(image_build.ImageContents.from_dict(fields))
             return 0
 
         from airflow_provider_kinetic.runtime.runner.main import Runner
@@ -61,10 +61,10 @@ def main(*arguments: str) -> int:
         if error.errno != errno.ENOSPC:
             raise
         failure = Failure.disk_full(error.filename or "the job's files")
-        return give_up(failure.cause, failure.message, failure.retryable, building)
+        return report_failure(failure.cause, failure.message, failure.retryable, building)
     except KineticError as error:
-        failure = runner.tidy(Failure.of(error)) if runner else Failure.of(error)
-        return give_up(failure.cause, failure.message, failure.retryable, building)
+        failure = runner.clean_failure(Failure.of(error)) if runner else Failure.of(error)
+        return report_failure(failure.cause, failure.message, failure.retryable, building)
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class JobHandle:
 
     def cancel(self) -> None:
         """Stop the job, unless it has ended. Its log and its last commit are kept."""
-        run_blocking(self._job.stop(CANCELLED, say=_note))
+        run_blocking(self._job.stop(CANCELLED, log=_note))
 
     def _record(self) -> JobRecord:
         if record := self._job.files.latest_record():

@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_kinetic.airflow_support import connections, secret_lookup
 from airflow_provider_kinetic.airflow_support.credentials import EMAIL_SCOPE, ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import PLACE, Profile, Site
+from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # Kinetic's own, so that KINETIC_PROJECT alone finds a cluster that it made.
@@ -36,7 +36,7 @@ class TerminalCredentials(ConnectionCredentials):
 
 @dataclass(frozen=True)
 class Settings:
-    profile: Profile
+    profile: ConnectionConfig
     # Where each value that is no default came from.
     sources: dict[str, str]
 

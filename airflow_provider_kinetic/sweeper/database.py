@@ -13,8 +13,8 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import or_, select
 
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
 
 class TaskKey(NamedTuple):
@@ -37,7 +37,7 @@ class Claim(NamedTuple):
     """A task's word that a job is its own."""
 
     task: TaskKey
-    pointer: Pointer
+    pointer: JobPointer
     saved_at: datetime
 
 
@@ -48,8 +48,8 @@ def claims_since(moment: datetime) -> list[Claim]:
     query = select(*columns).where(xcom.key == POINTER_KEY, xcom.timestamp > moment)
     with create_session() as session:
         for dag_id, run_id, task_id, map_index, value, saved_at in session.execute(query):
-            with suppress(Unreadable):  # Users can edit an XCom.
-                pointer = Pointer.from_xcom(value)
+            with suppress(UnreadableDocument):  # Users can edit an XCom.
+                pointer = JobPointer.from_xcom(value)
                 task = TaskKey(dag_id, run_id, task_id, pointer.region or str(map_index))
                 claims.append(Claim(task, pointer, saved_at))
     return sorted(claims, key=lambda claim: claim.saved_at)

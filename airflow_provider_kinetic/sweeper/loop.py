@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-from airflow_provider_kinetic.core.aio import offload, run_blocking
+from airflow_provider_kinetic.core.aio import in_thread, run_blocking
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.sweeper import database
 from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
@@ -118,8 +118,8 @@ class Sweeper:
         backlog = [each for each in orphans if each.is_backlog]
         try:
             async with asyncio.timeout(STOP_TIMEOUT):
-                profile = await offload(connections.read, pointer.conn_id, pointer.overrides)
-                client = await offload(_client, profile.site)
+                profile = await in_thread(connections.read, pointer.conn_id, pointer.overrides)
+                client = await in_thread(_client, profile.site)
                 # One request tells which of a month's jobs are still there.
                 live = await client.backend.find(None) if backlog else set()
         except Exception as error:
@@ -146,19 +146,19 @@ async def _stop_job(client: Client, claim: Claim) -> bool:
     """Stop the job if anything is left of it, and say whether it had succeeded."""
     job_id = claim.pointer.job_id
     files = client.job(job_id).files
-    record = await offload(files.latest_record)
+    record = await in_thread(files.latest_record)
     # An edited XCom must not stop the job of another task.
     if record is None or TaskKey.of(record.owner) != claim.task:
         return False
     job = (await client.locate(job_id)).job(job_id)
-    outcome = await offload(files.outcome, record.attempt)
+    outcome = await in_thread(files.outcome, record.attempt)
     has_succeeded = outcome is not None and outcome.failure is None
     if await job.backend.holds(record):
         log.info("Stopping %s: its task %s no longer waits for it", job_id, tuple(claim.task))
     elif has_succeeded:
         return True
     # Also one that is gone: whoever stopped it may have died before copying its last commit.
-    await job.stop(say=log.info)
+    await job.stop(log=log.info)
     return has_succeeded
 
 

@@ -14,8 +14,8 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic.airflow_support import task_log, task_state
-from airflow_provider_kinetic.core.aio import offload_apart
-from airflow_provider_kinetic.core.rate_limit import Throttle
+from airflow_provider_kinetic.core.aio import in_reserved_thread
+from airflow_provider_kinetic.core.rate_limit import RateLimiter
 from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE
 from airflow_provider_kinetic.triggers.log_writer import TriggerLog
 
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 _CLASSPATH = "airflow_provider_kinetic.triggers.KineticJobTrigger"
 
 _SHORTEST_MARGIN, _LONGEST_MARGIN = 2.0, 25.0
-_STATE_PATIENCE = 30.0
+_TASK_STATE_TIMEOUT = 30.0
 # Triggers at one site share a client, and through it one watch and one pool of connections.
 _clients: WeakValueDictionary[Site, Client] = WeakValueDictionary()
 _connecting = threading.Lock()
 # Taking up a job costs a TLS handshake and several requests, and a restart brings all at once.
-_arrivals = Throttle(20, burst=5)
+_arrivals = RateLimiter(20, burst=5)
 # The loop holds its tasks weakly.
 _stopping: set[asyncio.Task[None]] = set()
 
@@ -90,12 +90,12 @@ class KineticJobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         self._is_waiting = True
-        client = await offload_apart(self._connect)
+        client = await in_reserved_thread(self._connect)
         await _arrivals.take()
         job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
         try:
             with task_log.listening(self.log, ti, client.site, writing.write) as listener:
-                await job.wait(replace(listener, pace=writing), self.reader, self.deadline)
+                await job.wait(replace(listener, pacer=writing), self.reader, self.deadline)
             self._is_waiting = False
         finally:
             await writing.drain()
@@ -126,10 +126,10 @@ class KineticJobTrigger(BaseTrigger):
             return _clients.setdefault(site, client)
 
     async def _stop_if_abandoned(self) -> None:
-        asking = offload_apart(task_state.is_abandoned, self.task_instance)
-        if await asyncio.wait_for(asking, _STATE_PATIENCE):
+        asking = in_reserved_thread(task_state.is_abandoned, self.task_instance)
+        if await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT):
             self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
-            client = await offload_apart(self._connect)
+            client = await in_reserved_thread(self._connect)
             await client.job(self.job_id).stop(
-                patience_with_refusal=REFUSAL_PATIENCE, say=self.log.info
+                patience_with_refusal=REFUSAL_PATIENCE, log=self.log.info
             )

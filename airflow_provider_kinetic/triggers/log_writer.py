@@ -19,7 +19,7 @@ from typing import Any
 import structlog
 
 from airflow_provider_kinetic.core.aio import threads
-from airflow_provider_kinetic.core.rate_limit import Pace, Throttle
+from airflow_provider_kinetic.core.rate_limit import LogPacer, RateLimiter
 from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
 
 # About half of what Airflow reads, which leaves room for the other triggers.
@@ -27,10 +27,10 @@ CHARACTERS_A_SECOND = 250_000
 # The fields that Airflow adds to an entry.
 _ENTRY_OVERHEAD = 400
 _DRAIN_TIMEOUT = 60.0
-_socket = Throttle(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
+_socket = RateLimiter(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
 
 
-class TriggerLog(Pace):
+class TriggerLog(LogPacer):
     """One trigger's share of the socket."""
 
     def __init__(self) -> None:

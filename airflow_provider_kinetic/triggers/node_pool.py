@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_kinetic.core.aio import offload, ride_out
+from airflow_provider_kinetic.core.aio import in_thread, ride_out
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.triggers.job import worker_exit_time
 
@@ -53,8 +53,8 @@ class KineticNodePoolTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
-        gke = await offload(self._connect)
-        look = functools.partial(offload, gke.is_done, self.operation, "follow an operation")
+        gke = await in_thread(self._connect)
+        look = functools.partial(in_thread, gke.is_done, self.operation, "follow an operation")
         with suppress(KineticError):
             while not await ride_out(look, self.log.info):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)

@@ -14,7 +14,7 @@ from sqlalchemy import select
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import Site
@@ -62,7 +62,7 @@ def _notice(text: str, *, is_live: bool = False) -> dict[str, Any]:
 
 
 def _report(key: TaskKey, saved: object) -> Report | None:
-    pointer = Pointer.from_xcom(saved)
+    pointer = JobPointer.from_xcom(saved)
     if not re.fullmatch(JOB_ID, pointer.job_id):
         return None
     profile = connections.read(pointer.conn_id, pointer.overrides)

@@ -10,8 +10,8 @@ from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 
 def present(report: Report, is_watched: bool) -> dict[str, Any]:
     last, record = report.last, report.last.record
-    ending, reason = last.ending, last.reason
-    failure = ending.failure if last.state == "failed" else None
+    final_summary, reason = last.final_summary, last.reason
+    failure = final_summary.failure if last.state == "failed" else None
     if last.state == "failed" and not failure:
         reason = "The task's log has the error."
     if not is_watched and last.state in ("waiting", "running", "finishing"):
@@ -29,14 +29,14 @@ def present(report: Report, is_watched: bool) -> dict[str, Any]:
         "attempts": list(map(_attempt, report.attempts)),
         "metrics": [_metric(name, line) for name, line in report.metrics.items()],
         "output_uri": record.output_uri,
-        "outputs": None if ending.outputs is None else list(ending.outputs.items()),
-        "has_more_outputs": ending.has_more_outputs,
+        "outputs": None if final_summary.outputs is None else list(final_summary.outputs.items()),
+        "has_more_outputs": final_summary.has_more_outputs,
         "error": failure and {"message": failure.message, "traceback": failure.traceback},
     }
 
 
 def _attempt(attempt: Attempt) -> dict[str, Any]:
-    failure = attempt.ending.failure
+    failure = attempt.final_summary.failure
     return {
         "number": attempt.record.attempt,
         "try_number": attempt.record.try_number,

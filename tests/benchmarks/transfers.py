@@ -20,17 +20,17 @@ from google.cloud.storage import Client, transfer_manager
 
 from airflow_provider_kinetic.core.submit import input_upload
 from airflow_provider_kinetic.runtime.contract.protocol import Input
-from airflow_provider_kinetic.runtime.runner.input_download import Fetcher
-from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
+from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
+from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 ROUNDS = 3
 
 
 def ours(direction, path, uri):
-    store = open_store("gs://jobs", CloudStorage())
+    store = open_store("gs://jobs", GcsClient())
     if direction == "down":
-        return Fetcher(path, store.service, lambda _: None).place([Input(uri)]).paths[0]
+        return InputDownloader(path, store.service, lambda _: None).place([Input(uri)]).paths[0]
     return input_upload.upload(path, store, lambda _: None).uri
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
 from dev.stack import Stack, free_port, wait_for
 from tests.cluster import cluster, images
 from tests.cluster.google import PLACE, Google
@@ -74,7 +74,7 @@ def storage(tmp_path_factory):
     outage = tmp_path_factory.mktemp("storage") / "outage"
     script = cluster.ROOT / "tests" / "testbed" / "storage.py"
     with serving("storage", [script, "{host}", "{port}", outage]) as url:
-        bucket = open_store("gs://jobs", CloudStorage(emulator=url))
+        bucket = open_store("gs://jobs", GcsClient(emulator=url))
         yield SimpleNamespace(url=url, outage=outage, bucket=bucket)
 
 
@@ -140,7 +140,7 @@ def google(namespace):
 
 @pytest.fixture(scope="session")
 def cloud_build(storage):
-    with CloudBuild(CloudStorage(emulator=storage.url), images.run_cloud_build) as running:
+    with CloudBuild(GcsClient(emulator=storage.url), images.run_cloud_build) as running:
         yield running
 
 

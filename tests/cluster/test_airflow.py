@@ -56,20 +56,20 @@ def test_task_defers_after_its_first_seconds_and_shows_each_line_once(airflow, s
 
 
 def test_lingering_settles_a_short_job_and_leaves_one_that_waits_or_fails(jobs, monkeypatch):
-    monkeypatch.setattr(quick_finish, "LINGER_SECONDS", 600)
+    monkeypatch.setattr(quick_finish, "QUICK_FINISH_TIMEOUT", 600)
 
-    def linger(job):
+    def wait_for_quick_finish(job):
         record = job.files.latest_record()
         return asyncio.run(quick_finish.succeeds_soon(job, record, jobs.listener, "test"))
 
     short = jobs.start("def main(): print('once'); return 7")
     # It leaves while the node pulls the image.
-    wait_for("it to stay to the end", lambda: linger(short), 300)
+    wait_for("it to stay to the end", lambda: wait_for_quick_finish(short), 300)
     assert (short.files.outcome(1).value, jobs.result(short), jobs.lines) == (7, 7, ["once"])
     failing = jobs.start("def main(): 1 / 0")
     wait_for("its failure", lambda: failing.files.result(1, 0), 300)
     for job in (failing, jobs.start("def main(): pass", accelerator="gpu-l4")):
-        assert (linger(job), job.files.outcome(1)) == (False, None)
+        assert (wait_for_quick_finish(job), job.files.outcome(1)) == (False, None)
 
 
 def test_each_line_once_though_the_stream_is_cut_and_the_triggerer_restarts(

@@ -176,7 +176,7 @@ def test_mounted_inputs_are_read_at_their_mounts(jobs, storage):
 
 
 def test_cluster_without_the_fuse_driver_says_so(jobs, monkeypatch):
-    monkeypatch.setattr(pending, "MOUNT_PATIENCE", 0)
+    monkeypatch.setattr(pending, "MOUNT_TIMEOUT", 0)
     with pytest.raises(ConfigurationError, match=r"gcsfuse.csi.storage.gke.io not found.*enable"):
         jobs.run("def main(): pass", volumes={"/data": Data(".", fuse=True)})
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
@@ -43,7 +43,9 @@ class GpuJobs:
         request = Request(
             call=Call(function=self._load(source), args=args, bundle_root=bundle, base_dir=bundle),
             options=JobOptions(**{"accelerator": "gpu-l4", **options}),
-            profile=Profile.from_fields("test", {"target": "local"}, self.folder / "store"),
+            profile=ConnectionConfig.from_fields(
+                "test", {"target": "local"}, self.folder / "store"
+            ),
             identity=Identity(slot=self._slot, try_number=self._tries),
             secrets=SecretReaders(None, None),
         )

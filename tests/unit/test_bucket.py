@@ -14,8 +14,8 @@ from google.auth.exceptions import RefreshError
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, open_store
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
+from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, open_store
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs import store as gcs
 from dev.stack import wait_for
@@ -24,7 +24,7 @@ from tests.contracts.stores import StoreContract
 
 @pytest.fixture
 def service(server):
-    return CloudStorage(emulator=server.url)
+    return GcsClient(emulator=server.url)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ class TestBucketStore(StoreContract):
     @pytest.mark.parametrize("bucket", ["jobs", "my-project-kn-my-cluster-jobs"])
     def test_one_of_many_simultaneous_creates_wins(self, service, bucket, monkeypatch):
         store = open_store(f"gs://{bucket}", service)
-        monkeypatch.setattr(gcs.BucketStore, "exists", lambda *_: False)  # All look too early.
+        monkeypatch.setattr(gcs.GcsStore, "exists", lambda *_: False)  # All look too early.
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(lambda n: store.create("key", b"%d" % n), range(8)))
         assert store.read("key") == b"%d" % won.index(True)
@@ -185,8 +185,8 @@ def test_output_bucket_that_cannot_be_written_fails_before_the_function_runs(buc
 
 
 def test_source_is_sent_once_and_again_for_a_retry(bucket_jobs, monkeypatch):
-    written, write = [], gcs.BucketStore.write
-    monkeypatch.setattr(gcs.BucketStore, "write", lambda *a: written.append(a[1]) or write(*a))
+    written, write = [], gcs.GcsStore.write
+    monkeypatch.setattr(gcs.GcsStore, "write", lambda *a: written.append(a[1]) or write(*a))
     request, client = bucket_jobs.request("def main(): pass"), bucket_jobs.client
     counts = []
     for job_id, attempt in (("job-1", 1), ("job-2", 1), ("job-2", 2)):
@@ -201,7 +201,7 @@ def test_credentials_are_read_again_after_a_refusal(server):
             raise RefreshError("The key was revoked.")
 
     keys = iter([Revoked(), AnonymousCredentials()])
-    store = open_store("gs://jobs", CloudStorage(lambda: next(keys), server.url))
-    with pytest.raises(Refused, match="revoked"):
+    store = open_store("gs://jobs", GcsClient(lambda: next(keys), server.url))
+    with pytest.raises(AccessDenied, match="revoked"):
         store.exists("key")
     assert not store.exists("key")

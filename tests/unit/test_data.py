@@ -16,8 +16,8 @@ from airflow_provider_kinetic.core.submit import input_upload, inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
-from airflow_provider_kinetic.runtime.runner.input_download import Fetcher
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, open_store, transfer
+from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
+from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, open_store, transfer
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from tests.testbed.bucket import Bucket
 
@@ -32,7 +32,7 @@ def bucket(tmp_path):
 
 @pytest.fixture
 def store(bucket):
-    return open_store("gs://jobs/a prefix", CloudStorage(emulator=bucket.url))
+    return open_store("gs://jobs/a prefix", GcsClient(emulator=bucket.url))
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def folder(tmp_path):
 def fetch(store, tmp_path_factory):
     def fetch(wanted):
         wanted = Input(f"{store.uri}/{wanted}") if isinstance(wanted, str) else wanted
-        fetcher = Fetcher(tmp_path_factory.mktemp("job"), store.service, print)
+        fetcher = InputDownloader(tmp_path_factory.mktemp("job"), store.service, print)
         return Path(fetcher.place([wanted]).paths[0])
 
     return fetch

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.airflow_support.job_pointer import Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import JobPointer
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.report import report
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
@@ -77,7 +77,7 @@ def test_version_2_commit_is_restored_with_its_links_and_times(old, tmp_path):
 
 
 def test_location_pointer_and_published_files_are_read(old, tmp_path):
-    pointer = Pointer.from_json((FIXTURE_2 / "pointer.json").read_text())
+    pointer = JobPointer.from_json((FIXTURE_2 / "pointer.json").read_text())
     files = old.client.job(pointer.job_id).files
     record = files.latest_record()
     assert (pointer.generation, record.location.target) == (2, "local")
@@ -93,11 +93,14 @@ def test_location_pointer_and_published_files_are_read(old, tmp_path):
 
 
 def test_metrics_and_timeline_are_read(old):
-    pointer = Pointer.from_json((FIXTURE / "pointer.json").read_text())
+    pointer = JobPointer.from_json((FIXTURE / "pointer.json").read_text())
     files = old.client.job(pointer.job_id).files
     story = asyncio.run(report(files, files.latest_record()))
     assert [span.seconds for span in story.last.spans] == pytest.approx([3, 2, 1, 1, 10])
-    assert (story.last_values, story.last.ending.outputs) == ({"loss": 0.25}, {"model.keras": 2000})
+    assert (story.last_values, story.last.final_summary.outputs) == (
+        {"loss": 0.25},
+        {"model.keras": 2000},
+    )
     points = Points.from_json(files.store.read(files.points_key(1, 0)))
     assert [row[:2] for row in points.metrics["loss"]] == [[1, 0.5], [2, "NaN"], [3, 0.25]]
 

@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.gcp import cloud_build
 from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
 from airflow_provider_kinetic.core.images import build_lease, build_log
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 
 PRIVATE = "--extra-index-url https://user:line-s3cr3t@index.example/simple"
@@ -43,7 +43,7 @@ def google(server, monkeypatch):
         if running.problem:
             raise OSError(running.problem)
 
-    storage = CloudStorage(emulator=server.url)
+    storage = GcsClient(emulator=server.url)
     with CloudBuild(storage, carry_out) as running:
         for name, value in running.environment().items():
             monkeypatch.setenv(name, value)

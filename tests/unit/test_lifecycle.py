@@ -13,10 +13,10 @@ from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.monitor import job as job_module
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.monitor.outcome import verdict
+from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import open_store
 from tests.contracts.backends import FOREVER, remains
@@ -102,7 +102,7 @@ def expected(fates, max_preemptions):
 @pytest.fixture(scope="module", autouse=True)
 def _no_pauses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(retry, "pauses", lambda: itertools.repeat(0))
+        patch.setattr(retry, "backoff_delays", lambda: itertools.repeat(0))
         yield
 
 
@@ -169,7 +169,7 @@ def ended(failure, at):
 )
 def test_first_cause_is_blamed_and_not_what_it_provoked(results, seen, can_restart, blamed):
     status = Status(Phase.ENDED, failure=seen, can_restart=can_restart)
-    assert verdict(new_record(hosts=2), results, status).failure.cause is blamed
+    assert decide_outcome(new_record(hosts=2), results, status).failure.cause is blamed
 
 
 class Refusing:
@@ -184,7 +184,7 @@ class Refusing:
         return getattr(self.real, name)
 
     def refuse(self, *_):
-        raise Refused("No.")
+        raise AccessDenied("No.")
 
 
 def test_result_survives_a_passing_refusal_of_the_store(jobs):
@@ -203,14 +203,14 @@ def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
 def test_job_is_stopped_though_the_store_refuses_to_record_it(jobs):
     job = jobs.start(FOREVER)
     files = JobFiles(Refusing(job.files.store, "list", 99), job.files.job_id)
-    with pytest.raises(Refused):
+    with pytest.raises(AccessDenied):
         asyncio.run(Job(files, job.backend).stop())
     assert remains(job) == set()
 
 
 def test_refusal_is_final_unless_it_follows_an_outage():
     patience = retry.Patience(print, outage=600, refusal=0)
-    with pytest.raises(Refused):
-        patience.pause_after(Refused("No."))
+    with pytest.raises(AccessDenied):
+        patience.pause_after(AccessDenied("No."))
     patience.pause_after(Unavailable("Down."))
-    assert patience.pause_after(Refused("Not yet.")) >= 0
+    assert patience.pause_after(AccessDenied("Not yet.")) >= 0

@@ -13,11 +13,11 @@ from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
 from airflow_provider_kinetic.core.backends.kubernetes.backend import PERMISSIONS
 from airflow_provider_kinetic.core.backends.kubernetes.diagnosis import diagnose
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.monitor.outcome import verdict
+from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
 from tests.jobs import new_record
@@ -34,7 +34,7 @@ def submission(**options):
         launch=Launch(**{**blank, "deadline": 3600}),
         image="python:3.11-slim",
         options=checked,
-        profile=Profile.from_fields("test", GKE, Path()),
+        profile=ConnectionConfig.from_fields("test", GKE, Path()),
         variables=JobVariables(from_cluster={"TOKEN": ("mine", "key")}),
     )
 
@@ -50,7 +50,7 @@ def test_whole_manifest_of_a_slice():
 
 
 def test_cluster_made_by_kinetic_needs_only_its_place():
-    profile = Profile.from_fields("test", GKE, Path())
+    profile = ConnectionConfig.from_fields("test", GKE, Path())
     assert (profile.site.store, profile.service_account) == (
         "gs://my-project-kn-mine-jobs",
         "kinetic",
@@ -254,7 +254,7 @@ def test_lost_node_is_blamed_though_another_host_failed_before_that_was_known():
     assert (status.failure.cause, status.failure.message) == (Cause.PREEMPTED, "its node was lost")
     for message, cause in (("killed by signal 6", Cause.PREEMPTED), ("ValueError", Cause.REMOTE)):
         results = [Result(failure=Failure(Cause.REMOTE, message)), None]
-        assert verdict(new_record(hosts=2), results, status).failure.cause is cause
+        assert decide_outcome(new_record(hosts=2), results, status).failure.cause is cause
 
 
 def test_restart_is_free_of_what_the_queue_chose():

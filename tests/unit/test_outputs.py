@@ -9,7 +9,7 @@ import pytest
 
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import CloudStorage, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
 from tests.contracts.backends import COMMITS_AND_HANGS, await_commit
 from tests.hosts import Host, Killed, MortalStore, contents
 from tests.jobs import new_identity, new_record
@@ -37,7 +37,7 @@ class Place:
 
 @pytest.fixture(params=itertools.product(["directory", "bucket"], repeat=2), ids="-to-".join)
 def place(request, tmp_path, server):
-    service = CloudStorage(emulator=server.url)
+    service = GcsClient(emulator=server.url)
     kinds = zip(request.param, ("gs://jobs", OTHER_BUCKET), ("store", "models"), strict=True)
     uris = [uri if kind == "bucket" else str(tmp_path / name) for kind, uri, name in kinds]
     return Place(*(open_store(uri, service) for uri in uris), tmp_path / "hosts")

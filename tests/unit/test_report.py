@@ -19,7 +19,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Cause,
     Failure,
     Result,
-    Sighting,
+    SchedulingStatus,
     Stage,
 )
 from tests.jobs import new_record
@@ -36,28 +36,32 @@ def seconds(attempt):
 def test_chips_count_from_placement_to_the_runners_end_however_late_it_is_settled():
     activity = Activity(stages=RUN | {Stage.UPLOAD: 1990, Stage.OVER: 2000})
     outcome = Result(failure=Failure(Cause.REMOTE, "No."), ended_at=9000)
-    attempt = describe(RECORD, outcome, Sighting(placed_at=1100, running_at=1500), activity, 9999)
+    attempt = describe(
+        RECORD, outcome, SchedulingStatus(placed_at=1100, running_at=1500), activity, 9999
+    )
     assert seconds(attempt) == list(zip(Stage, [100, 100, 30, 10, 750, 10], strict=False))
     assert (attempt.state, attempt.chip_hours) == ("failed", 8 * 900 / 3600)
 
 
 def test_waiting_costs_nothing_and_says_why():
-    attempt = describe(RECORD, None, Sighting(reason="Waiting for a node"), Activity(), 1600)
+    attempt = describe(
+        RECORD, None, SchedulingStatus(reason="Waiting for a node"), Activity(), 1600
+    )
     assert (attempt.state, attempt.reason) == ("waiting", "Waiting for a node")
     assert (seconds(attempt), attempt.chip_hours) == ([("queue", 600)], 0)
 
 
 def test_build_comes_before_the_queue():
     record = new_record(submitted_at=1000, build="tag/id")
-    assert "to be built" in describe(record, None, Sighting(), Activity(), 1010).reason
-    seen = Sighting(built_at=1060, placed_at=1070, running_at=1075)
+    assert "to be built" in describe(record, None, SchedulingStatus(), Activity(), 1010).reason
+    seen = SchedulingStatus(built_at=1060, placed_at=1070, running_at=1075)
     attempt = describe(record, None, seen, Activity(), 1080)
     assert seconds(attempt) == [("image", 60), ("queue", 10), ("image", 5), ("install", 5)]
 
 
 @given(moments, moments, st.dictionaries(st.sampled_from(list(Stage)[2:]), moments), moments)
 def test_clocks_that_disagree_give_no_negative_time_and_no_gap(placed, running, stages, now):
-    seen = Sighting(placed_at=placed, running_at=running)
+    seen = SchedulingStatus(placed_at=placed, running_at=running)
     attempt = describe(RECORD, None, seen, Activity(stages=stages), now)
     ends = [span.began_at + span.seconds for span in attempt.spans]
     assert [span.began_at for span in attempt.spans] == pytest.approx([1000, *ends[:-1]])
@@ -84,18 +88,18 @@ def test_real_job_reports_its_stages_and_the_first_of_its_outputs(jobs, monkeypa
         ["queue", "install", "data", "run", "upload"],
         True,
     )
-    assert (story.last.ending.outputs, story.chip_hours) == (
+    assert (story.last.final_summary.outputs, story.chip_hours) == (
         {"1.bin": 1, "2.bin": 2, "3.bin": 3},
         0,
     )
     monkeypatch.setattr(report, "MAX_OUTPUTS", 2)
-    ending = jobs.report(job).last.ending
-    assert (len(ending.outputs), ending.has_more_outputs) == (2, True)
+    final_summary = jobs.report(job).last.final_summary
+    assert (len(final_summary.outputs), final_summary.has_more_outputs) == (2, True)
 
 
 def test_runner_that_died_unseen_is_not_charged_until_someone_looks():
     activity = Activity(stages=RUN, saved_at=1680)
-    assert describe(RECORD, None, Sighting(), activity, 10**7).chip_hours == 8 * 600 / 3600
+    assert describe(RECORD, None, SchedulingStatus(), activity, 10**7).chip_hours == 8 * 600 / 3600
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,11 @@ def test_damaged_description_is_passed_over(jobs, name, text):
     files = jobs.client.job("job-1").files
     files.store.write(f"jobs/job-1/attempt-1/{name}.json", text.encode())
     story = asyncio.run(report.report(files, RECORD))
-    assert (story.last.state, story.metrics, story.last.ending.outputs) == ("waiting", {}, None)
+    assert (story.last.state, story.metrics, story.last.final_summary.outputs) == (
+        "waiting",
+        {},
+        None,
+    )
 
 
 def test_set_up_lines_are_folded_and_a_jobs_own_markers_are_not(caplog):
@@ -140,7 +148,7 @@ def test_stats_count_the_restarts_and_times_of_this_try_alone(monkeypatch):
     records = [
         new_record(submitted_at=1000, attempt=n, preemptions=max(0, n - 2)) for n in (1, 2, 3)
     ]
-    attempts = [describe(record, None, Sighting(), Activity(), 1060) for record in records]
+    attempts = [describe(record, None, SchedulingStatus(), Activity(), 1060) for record in records]
     reporting.emit_stats(SimpleNamespace(dag_id="d", task_id="t"), report.Report(attempts, {}))
     tags = {"dag_id": "d", "task_id": "t", "accelerator": "cpu"}
     stats.incr.assert_called_once_with("kinetic.preemptions", 1, tags=tags)

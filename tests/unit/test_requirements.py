@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core.submit import requirement_files, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker
@@ -261,7 +261,7 @@ def test_hashed_pin_of_jax_keeps_its_version_and_gets_the_accelerators_build(tmp
     installer.uv = installer.uv if program == "uv" else None
     python = ["--python", sys.executable] * (program == "uv")
     installer.install(
-        Wanted(lines, [], ""), "--no-cache-dir", "--target", tmp_path / "env", *python
+        InstallSpec(lines, [], ""), "--no-cache-dir", "--target", tmp_path / "env", *python
     )
     found = {path.stem for path in (tmp_path / "env").glob("*.dist-info")}
     assert found == {"jax-1.0", "libtpu-1.0"}

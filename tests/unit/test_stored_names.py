@@ -19,17 +19,17 @@ import pytest
 
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic import links, operators
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Pointer
+from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.cli.definition import get_commands
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.provision import plan
-from airflow_provider_kinetic.core.images.build_lease import Turn
+from airflow_provider_kinetic.core.images.build_lease import BuildLease
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.operators.task_identity import identity, remember_slot
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.install import environments
-from airflow_provider_kinetic.runtime.install.image_build import Contents
+from airflow_provider_kinetic.runtime.install.image_build import ImageContents
 
 STORED = json.loads((Path(__file__).parents[1] / "fixtures/format-1/names.json").read_text())
 DOCUMENTS = {
@@ -38,11 +38,11 @@ DOCUMENTS = {
     "Failure": protocol.Failure,
     "Activity": protocol.Activity,
     "Points": protocol.Points,
-    "Sighting": protocol.Sighting,
-    "Ending": protocol.Ending,
-    "Turn": Turn,
+    "Sighting": protocol.SchedulingStatus,
+    "Ending": protocol.FinalSummary,
+    "Turn": BuildLease,
     "Cursor": Cursor,
-    "Pointer": Pointer,
+    "Pointer": JobPointer,
     "Site": Site,
 }
 
@@ -132,7 +132,7 @@ def test_what_init_made_is_still_known_as_its_own():
 
 
 def test_built_image_keeps_its_tag_and_folders():
-    contents = Contents(
+    contents = ImageContents(
         python="3.11", requirements=["six"], constraints=[], requirements_origin="x", env={}
     )
     recipe = Recipe("registry.test/team", "python:3.11", contents, {})

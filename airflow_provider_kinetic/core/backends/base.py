@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images.recipe import Recipe
@@ -34,7 +34,7 @@ class Submission:
     launch: Launch
     image: str
     options: JobOptions
-    profile: Profile
+    profile: ConnectionConfig
     variables: JobVariables
     mounts: Sequence[Mount] = ()
     # For an image that must be built, unless it has been.

@@ -101,7 +101,7 @@ class Site(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class ConnectionConfig:
     site: Site
     service_account: str | None = None
     base_image: str | None = None
@@ -112,11 +112,11 @@ class Profile:
     is_embedded: bool = False
 
     @classmethod
-    def embedded(cls, home: Path) -> Profile:
+    def embedded(cls, home: Path) -> ConnectionConfig:
         return cls(site=Site(target="local", store=str(home.absolute())), is_embedded=True)
 
     @classmethod
-    def from_fields(cls, conn_id: str, fields: Mapping[str, Any], home: Path) -> Profile:
+    def from_fields(cls, conn_id: str, fields: Mapping[str, Any], home: Path) -> ConnectionConfig:
         """Read a connection's extra. A form saves the fields left empty as '' or null."""
         stripped = {k: v.strip() if isinstance(v, str) else v for k, v in fields.items()}
         given: dict[str, Any] = {

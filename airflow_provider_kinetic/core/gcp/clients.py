@@ -13,7 +13,7 @@ from google.auth import exceptions as auth
 
 from airflow_provider_kinetic.core.gcp.provision.plan import ApiDisabled
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
 
 T = TypeVar("T")
 # Outages are the caller's to ride out.
@@ -70,7 +70,7 @@ def explained(action: str, role: str) -> Iterator[None]:
                 f"Google refused to {action} ({error.message}); enable the API or, if you just "
                 "have, run this again in a few minutes."
             ) from None
-        raise Refused(
+        raise AccessDenied(
             f"Google refused to {action} ({error.message}); grant Airflow's service account {role}."
         ) from None
     except (api.NotFound, api.BadRequest) as error:
@@ -80,7 +80,7 @@ def explained(action: str, role: str) -> Iterator[None]:
     except auth.RefreshError as error:
         if error.retryable or isinstance(error.__cause__, auth.TransportError):
             raise Unavailable(f"Google's token service is unavailable ({error}).") from None
-        raise Refused(
+        raise AccessDenied(
             f"Google refused the credentials ({error}); correct those of gcp_conn_id."
         ) from None
     except (api.GoogleAPIError, auth.TransportError, requests.RequestException) as error:

@@ -17,11 +17,11 @@ from google.cloud import artifactregistry_v1, secretmanager_v1
 from google.cloud.devtools import cloudbuild_v1
 from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, explained
-from airflow_provider_kinetic.core.images.base import Progress
+from airflow_provider_kinetic.core.images.base import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,
@@ -31,7 +31,7 @@ from airflow_provider_kinetic.core.images.recipe import (
 from airflow_provider_kinetic.core.packaging.archive import zip_contents
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
@@ -60,19 +60,19 @@ class CloudBuilder:
         self._site = site
         self._credentials = functools.cache(credentials)
         self._store = store
-        self._looks: dict[tuple[object, ...], asyncio.Task[Progress]] = {}
+        self._looks: dict[tuple[object, ...], asyncio.Task[BuildProgress]] = {}
 
     async def has(self, recipe: Recipe) -> bool:
-        return await offload(self._has, recipe)
+        return await in_thread(self._has, recipe)
 
-    async def build(self, recipe: Recipe, say: Say) -> str:
-        return await offload(self._start, recipe, say)
+    async def build(self, recipe: Recipe, log: LogFn) -> str:
+        return await in_thread(self._start, recipe, log)
 
-    async def progress(self, build: str) -> Progress:
+    async def progress(self, build: str) -> BuildProgress:
         moment = time.monotonic() // LOOK_SECONDS
         if (key := (moment, asyncio.get_running_loop(), build)) not in self._looks:
             self._looks = {old: look for old, look in self._looks.items() if old[0] == moment}
-            self._looks[key] = asyncio.create_task(offload(self._look, build))
+            self._looks[key] = asyncio.create_task(in_thread(self._look, build))
         return await asyncio.shield(self._looks[key])
 
     def _has(self, recipe: Recipe) -> bool:
@@ -95,7 +95,7 @@ class CloudBuilder:
                 return False
         return True
 
-    def _start(self, recipe: Recipe, say: Say) -> str:
+    def _start(self, recipe: Recipe, log: LogFn) -> str:
         site, folder = self._site, image_prefix(recipe.tag)
         self._store.write(f"{folder}/context.zip", zip_contents(recipe.context()))
         bucket, _, name = f"{self._store.uri}/{folder}/context.zip"[len("gs://") :].partition("/")
@@ -130,7 +130,7 @@ class CloudBuilder:
                     f"Cloud Build refused the build ({error.message}); check that its account "
                     f"exists and has roles/storage.admin on gs://{bucket}."
                 ) from None
-        say(f"Cloud Build has taken it up: {started.metadata.build.log_url}")
+        log(f"Cloud Build has taken it up: {started.metadata.build.log_url}")
         return f"{recipe.tag}/{started.metadata.build.id}"
 
     def _keep_secret(self, recipe: Recipe) -> str:
@@ -151,13 +151,13 @@ class CloudBuilder:
             payload = secretmanager_v1.SecretPayload(data=recipe.secret.encode())
             return manager.add_secret_version(parent=secret.name, payload=payload, **ONE_TRY).name
 
-    def _look(self, name: str) -> Progress:
+    def _look(self, name: str) -> BuildProgress:
         tag, _, build_id = name.partition("/")
         with self._explained("follow a build", _BUILD_ROLE), self._builds() as builds:
             try:
                 build = builds.get_build(project_id=self._site.project, id=build_id, **ONE_TRY)
             except NotFound:
-                return Progress(True, Failure(Cause.LOST, f"The build {build_id} is gone."))
+                return BuildProgress(True, Failure(Cause.LOST, f"The build {build_id} is gone."))
         # After the status, so that the log of a build that is over is whole.
         written = self._store.read(f"{image_prefix(tag)}/log-{build_id}.txt") or b""
         is_over = build.status not in _UNDER_WAY
@@ -166,11 +166,11 @@ class CloudBuilder:
         log += terminal.close()
         if not is_over or build.status == Build.Status.SUCCESS:
             ended: Any = build.finish_time
-            return Progress(is_over, log=log, ended_at=ended.timestamp() if ended else 0.0)
+            return BuildProgress(is_over, log=log, ended_at=ended.timestamp() if ended else 0.0)
         why = (
             f"{Build.Status(build.status).name} {build.failure_info.detail or build.status_detail}"
         )
-        return Progress(True, failure_in(log, f"Cloud Build says {why.strip()}"), log)
+        return BuildProgress(True, failure_in(log, f"Cloud Build says {why.strip()}"), log)
 
     def _builds(self) -> cloudbuild_v1.CloudBuildClient:
         return connect(cloudbuild_v1.CloudBuildClient, "cloudbuild", self._credentials())
@@ -180,7 +180,7 @@ class CloudBuilder:
         try:
             with explained(action, role):
                 yield
-        except Refused:
+        except AccessDenied:
             self._credentials.cache_clear()  # The connection may have a new key.
             raise
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 
-from airflow_provider_kinetic.core.aio import offload
-from airflow_provider_kinetic.core.images.base import Builder, Progress
-from airflow_provider_kinetic.core.rate_limit import AT_ONCE, Pace
+from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.images.base import Builder, BuildProgress
+from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import read_cursor
 from airflow_provider_kinetic.runtime.process.log import SET_UP
 from airflow_provider_kinetic.runtime.stores import Store
@@ -17,17 +17,22 @@ POLL_SECONDS = 1.0
 
 
 async def follow(
-    builder: Builder, build: str, store: Store, cursor_key: str, say: Say, pace: Pace = AT_ONCE
-) -> Progress:
-    (shown,) = await offload(read_cursor, store, cursor_key, 1, say)
+    builder: Builder,
+    build: str,
+    store: Store,
+    cursor_key: str,
+    log: LogFn,
+    pacer: LogPacer = UNPACED,
+) -> BuildProgress:
+    (shown,) = await in_thread(read_cursor, store, cursor_key, 1, log)
     while True:
         progress = await builder.progress(build)
         if unseen := progress.log[shown:]:
-            async for entry in pace.entries([SET_UP + line for line in unseen]):
-                say("\n".join(entry))
-            await pace.flush()
+            async for entry in pacer.entries([SET_UP + line for line in unseen]):
+                log("\n".join(entry))
+            await pacer.flush()
             shown += len(unseen)
-            await offload(store.write, cursor_key, Cursor(lines=[shown]).to_json())
+            await in_thread(store.write, cursor_key, Cursor(lines=[shown]).to_json())
         if progress.is_over:
             return progress
         await asyncio.sleep(POLL_SECONDS)

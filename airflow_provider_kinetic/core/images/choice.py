@@ -6,23 +6,25 @@ import sys
 from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.config import gcp_names
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def image_mode(options: JobOptions, profile: Profile) -> str:
+def image_mode(options: JobOptions, profile: ConnectionConfig) -> str:
     """Return 'prebuilt', 'bundled', or the URI of the user's own image."""
     return options.container_image or ("bundled" if profile.image_repository else "prebuilt")
 
 
-def default_image(profile: Profile) -> str:
+def default_image(profile: ConnectionConfig) -> str:
     return profile.base_image or f"python:{PYTHON}-slim"
 
 
-def base_image(options: JobOptions, profile: Profile, requirements: Sequence[str] = ()) -> str:
+def base_image(
+    options: JobOptions, profile: ConnectionConfig, requirements: Sequence[str] = ()
+) -> str:
     """Return the image on which a job runs or is built, unless it names its own.
 
     A slim image has no C compiler, which Triton needs on a GPU, and no git.
@@ -37,7 +39,7 @@ def base_image(options: JobOptions, profile: Profile, requirements: Sequence[str
     return default_image(profile)
 
 
-def image_repository(profile: Profile) -> str:
+def image_repository(profile: ConnectionConfig) -> str:
     site = profile.site
     if profile.image_repository:
         return profile.image_repository

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from airflow_provider_kinetic.core.aio import offload
-from airflow_provider_kinetic.core.images.base import Progress
+from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.images.base import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,
@@ -22,38 +22,38 @@ from airflow_provider_kinetic.core.images.recipe import (
     failure_in,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.process.log import SET_UP
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
 
 
-class ToolBuilder:
+class DockerBuilder:
     async def has(self, recipe: Recipe) -> bool:
         # Only a pull heeds the settings for a registry without TLS, so it has the last word.
         always = ["--policy=always"] * (_tool() == "buildah")
         return await _has_manifest(recipe.image) or await _succeeds("pull", *always, recipe.image)
 
-    async def build(self, recipe: Recipe, say: Say) -> None:
-        log: deque[str] = deque(maxlen=100)
+    async def build(self, recipe: Recipe, log: LogFn) -> None:
+        last_lines: deque[str] = deque(maxlen=100)
 
         def show(line: str) -> None:
-            log.append(line)
-            say(SET_UP + line)
+            last_lines.append(line)
+            log(SET_UP + line)
 
         env = {"DOCKER_BUILDKIT": "1", "BUILDKIT_PROGRESS": "plain", SECRET_VARIABLE: recipe.secret}
         with tempfile.TemporaryDirectory(prefix="kinetic-build-") as parent:
-            context = await offload(_write_context, recipe, Path(parent, "context"))
+            context = await in_thread(_write_context, recipe, Path(parent, "context"))
             # On the host's network, so that an index that the worker reaches is reached.
             build = ["build", "--network=host", "--no-cache", SECRET_OPTION, "--tag", recipe.image]
             for command in ([*build, str(context)], ["push", "--quiet", recipe.image]):
                 if await _run(command, show, env):
-                    raise failure_in(list(log), f"{_tool()} {command[0]} failed").to_error()
+                    raise failure_in(list(last_lines), f"{_tool()} {command[0]} failed").to_error()
         await _succeeds("rmi", recipe.image)  # Or each set of requirements would fill the disk.
 
-    async def progress(self, build: str) -> Progress:
+    async def progress(self, build: str) -> BuildProgress:
         """A build here ends with the task that runs it."""
-        return Progress(is_over=True)
+        return BuildProgress(is_over=True)
 
 
 def _tool() -> str:
@@ -90,7 +90,7 @@ async def _succeeds(*arguments: str) -> bool:
     return await _run(list(arguments), lambda _: None, {}) == 0
 
 
-async def _run(arguments: list[str], show: Say, env: Mapping[str, str]) -> int:
+async def _run(arguments: list[str], show: LogFn, env: Mapping[str, str]) -> int:
     process = await asyncio.create_subprocess_exec(
         _tool(),
         *arguments,

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.bootstrap import BUILD_REPORT
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
-from airflow_provider_kinetic.runtime.install.image_build import SECRET_ID, Contents
+from airflow_provider_kinetic.runtime.install.image_build import SECRET_ID, ImageContents
 from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
@@ -36,7 +36,7 @@ RUN --mount=type=bind,target=/run/kinetic --mount=type=secret,id={SECRET_ID},mod
 class Recipe:
     repository: str
     base: str
-    contents: Contents
+    contents: ImageContents
     secrets: dict[str, str] = field(repr=False)
 
     @classmethod
@@ -68,7 +68,7 @@ class Recipe:
         def set_aside(found: re.Match[str]) -> str:
             return (found[1] or found[3]) + _LITERAL.sub(refer_to, found[2] or found[4])
 
-        contents = Contents(
+        contents = ImageContents(
             python=launch.python,
             requirements=[_CREDENTIALS.sub(set_aside, line) for line in launch.requirements],
             constraints=[_CREDENTIALS.sub(set_aside, line) for line in launch.constraints],

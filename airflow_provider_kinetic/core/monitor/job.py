@@ -14,27 +14,32 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from airflow_provider_kinetic.core.aio import offload, ride_out
+from airflow_provider_kinetic.core.aio import in_thread, ride_out
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, QuotaInUse, Status
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.build_log import follow
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import STOPPED, no_capacity, restarts, verdict
-from airflow_provider_kinetic.core.monitor.status_recorder import Sightings
+from airflow_provider_kinetic.core.monitor.outcome import (
+    STOPPED,
+    decide_outcome,
+    no_capacity,
+    restarts,
+)
+from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
 from airflow_provider_kinetic.exceptions import CapacityTimeout, KineticError
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, Failure, JobRecord, Result
-from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE, Say, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE, LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Store, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, Store, open_store
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
 T = TypeVar("T")
 
 # After a crash, the last lines are in the stream alone.
-STREAM_PATIENCE = 3.0
+LOG_DRAIN_TIMEOUT = 3.0
 # How long an outage may delay starting or stopping a job. Waiting for one never gives up.
 OUTAGE_PATIENCE = 600.0
 TIDYING_PATIENCE = 30.0
@@ -50,7 +55,7 @@ class Job:
     # Called only for a job whose image is being built. It may block.
     builder: Callable[[], Builder] | None = None
     # Opens an output location outside the store.
-    service: CloudStorage | None = None
+    service: GcsClient | None = None
 
     async def wait(
         self, listener: Listener, reader: str | None, deadline: float | None = None
@@ -78,21 +83,23 @@ class Job:
             await surely(self._await_submission, record)
         outcome: Result | None
         while True:
-            await offload(listener.attempt, record)
-            relay = LogRelay(self.backend, self.files, record, reader, listener.line, listener.pace)
+            await in_thread(listener.attempt, record)
+            relay = LogRelay(
+                self.backend, self.files, record, reader, listener.line, listener.pacer
+            )
             await surely(relay.load_cursor)
             try:
-                if (outcome := await surely(offload, self.files.outcome, record.attempt)) is None:
+                if (outcome := await surely(in_thread, self.files.outcome, record.attempt)) is None:
                     await surely(self._revive, record)
                     # Whoever stops the job may have done so just before it was revived.
-                    outcome = await surely(offload, self.files.outcome, record.attempt)
+                    outcome = await surely(in_thread, self.files.outcome, record.attempt)
                 if outcome is None:
                     status = await surely(self.await_image, record, listener, reader, deadline)
                     if status.phase is not Phase.ENDED:
                         status = await self._watch(record, status, relay, listener, deadline)
                     outcome = await surely(self.settle, record, status)
                     if outcome.failure and outcome.failure == status.failure and status.has_log:
-                        await relay.drain(STREAM_PATIENCE)
+                        await relay.drain(LOG_DRAIN_TIMEOUT)
                 outputs = None
                 if not restarts(record, outcome):
                     outputs = await tidy_up(self._release, record, outcome)
@@ -100,13 +107,13 @@ class Job:
             finally:
                 await relay.close()
             if outcome.failure is None:
-                await offload(self._discard_copies, record)
+                await in_thread(self._discard_copies, record)
                 if outcome.value is None and record.hosts > 1:
                     await tidy_up(self._note_other_values, record, listener.note)
                 return outcome
             if not restarts(record, outcome):
                 await tidy_up(
-                    offload, last_commit.export, self.files, record, outputs, listener.note
+                    in_thread, last_commit.export, self.files, record, outputs, listener.note
                 )
                 return outcome
             record = await surely(self._advance, record)
@@ -124,12 +131,12 @@ class Job:
 
     async def why_not_submitted(self, record: JobRecord) -> str:
         """Return why a worker is still trying to submit the attempt, or '' if none is."""
-        seen = await offload(self.files.sighting, record.attempt)
+        seen = await in_thread(self.files.scheduling_status, record.attempt)
         return seen.reason if seen.submitting_until > time.time() else ""
 
     async def failure_so_far(self, record: JobRecord) -> Failure | None:
         """Return why an attempt failed for good, or None if the job goes on or has succeeded."""
-        if (outcome := await offload(self.files.outcome, record.attempt)) is None:
+        if (outcome := await in_thread(self.files.outcome, record.attempt)) is None:
             await self._revive(record)
             if (status := await self.status(record)).phase is not Phase.ENDED:
                 return None
@@ -137,12 +144,12 @@ class Job:
         return None if restarts(record, outcome) else outcome.failure
 
     async def stop(
-        self, why: Failure = STOPPED, patience_with_refusal: float = 0, say: Say = ignore
+        self, why: Failure = STOPPED, patience_with_refusal: float = 0, log: LogFn = ignore
     ) -> None:
         """End the job, unless it has ended. Once a user has stopped it, its id is not reused."""
 
         async def record_the_stop() -> tuple[JobRecord, Result] | None:
-            record = await offload(self.files.latest_record)
+            record = await in_thread(self.files.latest_record)
             while record:
                 outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
                 if not restarts(record, outcome):
@@ -158,8 +165,8 @@ class Job:
                 if not recording.done() or recording.exception():
                     await self.backend.cancel_all(self.files.job_id)
                 ended = await recording
-            except Unreadable as error:
-                say(str(error))
+            except UnreadableDocument as error:
+                log(str(error))
                 ended = None
             finally:
                 recording.cancel()
@@ -168,28 +175,28 @@ class Job:
             await self.backend.cancel_all(self.files.job_id)
             if ended and ended[1].failure:
                 try:
-                    await offload(last_commit.export, self.files, ended[0], outputs, say)
+                    await in_thread(last_commit.export, self.files, ended[0], outputs, log)
                 except KineticError as error:
-                    say(f"The job has stopped, and its last commit could not be copied: {error}")
+                    log(f"The job has stopped, and its last commit could not be copied: {error}")
 
         await ride_out(stop, ignore, OUTAGE_PATIENCE, patience_with_refusal)
 
     async def settle(self, record: JobRecord, status: Status) -> Result:
-        return await offload(self.files.settle, record.attempt, await self.judge(record, status))
+        return await in_thread(self.files.settle, record.attempt, await self.judge(record, status))
 
     async def judge(self, record: JobRecord, status: Status) -> Result:
         """Return how an attempt that has ended would be settled now."""
         results = await asyncio.gather(
-            *(offload(self.files.result, record.attempt, host) for host in range(record.hosts))
+            *(in_thread(self.files.result, record.attempt, host) for host in range(record.hosts))
         )
-        return verdict(record, results, status)
+        return decide_outcome(record, results, status)
 
     async def _await_submission(self, record: JobRecord) -> None:
         while await self.why_not_submitted(record):  # noqa: ASYNC110 - a store sends no events
             await asyncio.sleep(_SUBMISSION_POLL_SECONDS)
 
     async def _latest(self) -> JobRecord:
-        if (record := await offload(self.files.latest_record)) is None:
+        if (record := await in_thread(self.files.latest_record)) is None:
             raise KineticError(
                 f"The store {self.files.store.uri} has no job {self.files.job_id}; a local job can "
                 "be watched only from its own machine, so set deferrable=False if this is another."
@@ -199,7 +206,7 @@ class Job:
     async def _advance(self, record: JobRecord) -> JobRecord:
         """Record the next attempt. Whoever takes it up makes it real, with ``_revive``."""
         following = record.restarted(time.time())
-        await offload(self.files.write_record, following)
+        await in_thread(self.files.write_record, following)
         return following
 
     async def _revive(self, record: JobRecord) -> None:
@@ -225,13 +232,13 @@ class Job:
     ) -> Status:
         if record.build is None or self.builder is None:
             return Status(Phase.WAITING, since=record.submitted_at)
-        builder = await offload(self.builder)
+        builder = await in_thread(self.builder)
         cursor = self.files.cursor_key(record.attempt, f"{reader or 'script'}-build")
         try:
             async with asyncio.timeout(None) as alarm:
                 _set(alarm, deadline or math.inf)
                 ended = await follow(
-                    builder, record.build, self.files.store, cursor, listener.note, listener.pace
+                    builder, record.build, self.files.store, cursor, listener.note, listener.pacer
                 )
         except TimeoutError:
             return Status(Phase.ENDED, failure=TIMED_OUT)
@@ -249,15 +256,15 @@ class Job:
         deadline: float | None,
     ) -> Status:
         reason, overdue = "", TIMED_OUT
-        sightings = Sightings(self.files, record, first.since)
+        status_recorder = StatusRecorder(self.files, record, first.since)
         try:
             async with asyncio.timeout(None) as alarm, aclosing(self.backend.watch(record)) as seen:
                 _set(alarm, deadline or math.inf)
                 async for status in seen:
-                    sightings.add(status)
+                    status_recorder.add(status)
                     if status.phase is Phase.ENDED:
                         _set(alarm, math.inf)
-                        await sightings.finish()
+                        await status_recorder.finish()
                         return status
                     if status.phase is Phase.UNKNOWN:
                         listener.note(status.reason)
@@ -275,14 +282,14 @@ class Job:
             return Status(Phase.ENDED, failure=overdue)
         return Status(Phase.ENDED)
 
-    async def _note_other_values(self, record: JobRecord, say: Say) -> None:
+    async def _note_other_values(self, record: JobRecord, log: LogFn) -> None:
         others = range(1, record.hosts)
         results = await asyncio.gather(
-            *(offload(self.files.result, record.attempt, host) for host in others)
+            *(in_thread(self.files.result, record.attempt, host) for host in others)
         )
         for host, result in zip(others, results, strict=True):
             if result and result.value is not None:
-                say(f"Warning: host {host} returned a value, but the result is host 0's None.")
+                log(f"Warning: host {host} returned a value, but the result is host 0's None.")
                 return
 
     def _discard_copies(self, record: JobRecord) -> None:

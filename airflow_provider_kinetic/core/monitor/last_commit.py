@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from airflow_provider_kinetic.runtime.contract.protocol import Export, JobRecord
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
+from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
@@ -14,11 +14,11 @@ from airflow_provider_kinetic.runtime.stores import Meter, Store
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
-def exported(files: JobFiles, record: JobRecord) -> Export | None:
-    return files.read(Export, files.export_key(record.attempt))
+def exported(files: JobFiles, record: JobRecord) -> CommitExport | None:
+    return files.read(CommitExport, files.export_key(record.attempt))
 
 
-def export(files: JobFiles, record: JobRecord, outputs: Store | None, say: Say) -> None:
+def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn) -> None:
     """Copy it to the outputs or, if they have other files of its names, to the job's own folder.
 
     :param outputs: The output location, if it is known from a source that the job cannot rewrite.
@@ -30,24 +30,24 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, say: Say) 
     tree = manifests.without_links(manifests.merge(part.files for part in parts))
     if not files_of(tree):
         return
-    if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", say), tree):
+    if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", log), tree):
         uri = outputs.uri
     else:
-        uri = _copy_aside(files, record, tree, say)
-    done = Export(number=parts[0].number, uri=uri)
+        uri = _copy_aside(files, record, tree, log)
+    done = CommitExport(number=parts[0].number, uri=uri)
     files.store.write(files.export_key(record.attempt), done.to_json())
-    say(str(done))
+    log(str(done))
 
 
 def _publish(location: OutputLocation, tree: Tree) -> bool:
-    with suppress(Refused):  # The job may be allowed what Airflow is not.
+    with suppress(AccessDenied):  # The job may be allowed what Airflow is not.
         if location.claim("watcher"):
             return not location.publish_if_free(tree)
         return location.has(tree)
     return False
 
 
-def _copy_aside(files: JobFiles, record: JobRecord, tree: Tree, say: Say) -> str:
+def _copy_aside(files: JobFiles, record: JobRecord, tree: Tree, log: LogFn) -> str:
     # Among the commits, so that it is deleted with them if a later attempt succeeds.
     folder = f"{files.commits_prefix}/after-attempt-{record.attempt}"
 
@@ -55,5 +55,5 @@ def _copy_aside(files: JobFiles, record: JobRecord, tree: Tree, say: Say) -> str
         source_key = f"{files.prefix}/{tree[name].key}"
         files.store.copy(f"{folder}/{name}", files.store, source_key, replace=True, meter=meter)
 
-    transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, say)
+    transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, log)
     return f"{files.store.uri}/{folder}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_provider_kinetic.core.rate_limit import AT_ONCE, Pace
+from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
@@ -18,6 +18,6 @@ class Listener:
     note: Callable[[str], None] = ignore
     # Given a line of the job's, or those that ``pace`` put together, joined by newlines.
     line: Callable[[str], None] = ignore
-    pace: Pace = AT_ONCE
+    pacer: LogPacer = UNPACED
     # Told of each attempt as it is taken up. It may block.
     attempt: Callable[[JobRecord], None] = ignore

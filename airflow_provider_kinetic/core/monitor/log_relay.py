@@ -8,9 +8,9 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Backend
-from airflow_provider_kinetic.core.rate_limit import AT_ONCE, Pace
+from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor, JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_cursor
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 CURSOR_INTERVAL = 3.0
 # Long enough for the runner to save the lines that a stream dropped.
-GAP_PATIENCE = 3 * SAVE_INTERVAL
+GAP_TIMEOUT = 3 * SAVE_INTERVAL
 _GAP_RETRY = 1.0
 
 
@@ -32,13 +32,13 @@ class LogRelay:
         record: JobRecord,
         reader: str | None,
         emit: Callable[[str], None],
-        pace: Pace = AT_ONCE,
+        pacer: LogPacer = UNPACED,
     ) -> None:
         self._backend = backend
         self._files = files
         self._record = record
         self._emit = emit
-        self._pace = pace
+        self._pacer = pacer
         self._cursor_key = files.cursor_key(record.attempt, reader) if reader else None
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
@@ -49,7 +49,7 @@ class LogRelay:
     async def load_cursor(self) -> None:
         if self._cursor_key:
             store, hosts = self._files.store, self._record.hosts
-            self._shown = await offload(read_cursor, store, self._cursor_key, hosts, self._emit)
+            self._shown = await in_thread(read_cursor, store, self._cursor_key, hosts, self._emit)
             self._saved = list(self._shown)
 
     def follow(self) -> None:
@@ -98,7 +98,7 @@ class LogRelay:
                 await asyncio.sleep(0)
 
     async def _fill_gap(self, host: int, number: int) -> None:
-        for _ in range(round(GAP_PATIENCE / _GAP_RETRY)):
+        for _ in range(round(GAP_TIMEOUT / _GAP_RETRY)):
             with suppress(KineticError):
                 await self._catch_up(host)
             if number <= self._shown[host] + 1:
@@ -107,7 +107,7 @@ class LogRelay:
 
     async def _catch_up(self, host: int) -> None:
         runs = self._files.read_log(self._record.attempt, host, self._shown[host])
-        while run := await offload(next, runs, None):
+        while run := await in_thread(next, runs, None):
             await self._show(host, *run)
 
     async def _show(self, host: int, first: int, lines: list[str]) -> None:
@@ -121,7 +121,7 @@ class LogRelay:
             return
         self._being_shown += 1
         try:
-            async with aclosing(self._pace.entries(unseen)) as entries:
+            async with aclosing(self._pacer.entries(unseen)) as entries:
                 async for entry in entries:
                     self._emit("\n".join(entry))
                     self._shown[host] += len(entry)
@@ -136,9 +136,9 @@ class LogRelay:
     async def _save_cursor(self) -> None:
         if self._cursor_key and (shown := list(self._shown)) != self._saved:
             cursor = Cursor(lines=shown).to_json()
-            await self._pace.flush()  # Or the next reader could skip lines that nobody wrote.
+            await self._pacer.flush()  # Or the next reader could skip lines that nobody wrote.
             with suppress(KineticError):
-                await offload(self._files.store.write, self._cursor_key, cursor)
+                await in_thread(self._files.store.write, self._cursor_key, cursor)
                 self._saved = shown
 
 

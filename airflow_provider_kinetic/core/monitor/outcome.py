@@ -23,7 +23,7 @@ _PROVOKED = re.compile(
 )
 
 
-def verdict(record: JobRecord, results: Sequence[Result | None], status: Status) -> Result:
+def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: Status) -> Result:
     """Decide an attempt by its hosts' results and, only for lack of them, by what was seen."""
     written = [result for result in results if result is not None]
     if len(written) == len(results) and not any(result.failure for result in written):

@@ -11,20 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.monitor.outcome import state_of
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import curves
 from airflow_provider_kinetic.runtime.contract.curves import Point
 from airflow_provider_kinetic.runtime.contract.protocol import (
-    HEARTBEAT,
+    HEARTBEAT_INTERVAL,
     Activity,
-    Ending,
     Failure,
+    FinalSummary,
     JobRecord,
     Result,
-    Sighting,
+    SchedulingStatus,
     Stage,
 )
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
@@ -54,7 +54,7 @@ class Attempt:
     spans: list[Span]
     chip_hours: float
     activity: Activity
-    ending: Ending
+    final_summary: FinalSummary
 
 
 @dataclass(frozen=True)
@@ -83,39 +83,45 @@ def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
     return {stage: totals[stage] for stage in Stage if stage in totals}
 
 
-async def conclude(client: Client, record: JobRecord, failure: Failure | None) -> None:
+async def save_final_summary(client: Client, record: JobRecord, failure: Failure | None) -> None:
     """Leave an ended job's outputs, and its failure as users may see it, for its report."""
     listed = None
     # A pod can write its record, and must not have this machine's own folders listed.
     if is_bucket_uri(record.output_uri) or client.site.is_local:
         with suppress(KineticError):  # The job may be allowed what Airflow is not.
             outputs = open_store(record.output_uri, client.service)
-            listed = await offload(outputs.list, "", MAX_OUTPUTS + 1)
+            listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
     shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
-    ending = Ending(failure=failure, outputs=shown, has_more_outputs=shown != listed)
-    await offload(client.job(record.job_id).files.write_ending, record.attempt, ending)
+    final_summary = FinalSummary(failure=failure, outputs=shown, has_more_outputs=shown != listed)
+    await in_thread(
+        client.job(record.job_id).files.write_final_summary, record.attempt, final_summary
+    )
 
 
 async def report(files: JobFiles, latest: JobRecord) -> Report:
     numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
-    earlier = await asyncio.gather(*(offload(files.record, number) for number in numbers))
+    earlier = await asyncio.gather(*(in_thread(files.record, number) for number in numbers))
     attempts = await asyncio.gather(*(_read(files, each) for each in (*earlier, latest) if each))
-    return Report(attempts, await offload(_lines, attempts))
+    return Report(attempts, await in_thread(_lines, attempts))
 
 
 async def _read(files: JobFiles, record: JobRecord) -> Attempt:
-    outcome, sighting, activity, ending = await asyncio.gather(
-        offload(files.outcome, record.attempt),
-        offload(files.sighting, record.attempt),
-        offload(files.activity, record.attempt),
-        offload(files.ending, record.attempt),
+    outcome, scheduling_status, activity, final_summary = await asyncio.gather(
+        in_thread(files.outcome, record.attempt),
+        in_thread(files.scheduling_status, record.attempt),
+        in_thread(files.activity, record.attempt),
+        in_thread(files.final_summary, record.attempt),
     )
-    attempt = describe(record, outcome, sighting, activity, time.time())
-    return dataclasses.replace(attempt, ending=ending)
+    attempt = describe(record, outcome, scheduling_status, activity, time.time())
+    return dataclasses.replace(attempt, final_summary=final_summary)
 
 
 def describe(
-    record: JobRecord, outcome: Result | None, seen: Sighting, activity: Activity, now: float
+    record: JobRecord,
+    outcome: Result | None,
+    seen: SchedulingStatus,
+    activity: Activity,
+    now: float,
 ) -> Attempt:
     own = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
     # A runner can store nothing until it has installed, so at first only the watcher knows.
@@ -128,7 +134,7 @@ def describe(
     marks = [(stage, at) for stage, at in marks if at]
     end = ended_at or (outcome and outcome.ended_at) or now
     if activity.saved_at:  # It may have died long before anyone looked.
-        end = min(end, activity.saved_at + 2 * HEARTBEAT)
+        end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
     # They come from several clocks, and Kubernetes rounds its own down.
     times = list(itertools.accumulate([*(at for _, at in marks), end], max))
     spans = [
@@ -146,7 +152,7 @@ def describe(
         state = "waiting"
         reason = "Waiting for its image to be built" if is_building else seen.reason
     chip_hours = record.chips * (times[-1] - held_from) / 3600
-    return Attempt(record, state, reason, spans, chip_hours, activity, Ending())
+    return Attempt(record, state, reason, spans, chip_hours, activity, FinalSummary())
 
 
 def _lines(attempts: list[Attempt]) -> dict[str, Line]:

@@ -7,24 +7,24 @@ import dataclasses
 import time
 from contextlib import suppress
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Sighting
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, SchedulingStatus
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 _LAST_WRITE_SECONDS = 2.0
 
 
-class Sightings:
+class StatusRecorder:
     """It writes in the background and gives up easily: a slow store must not hold up the watch."""
 
     def __init__(self, files: JobFiles, record: JobRecord, waiting_since: float) -> None:
         self._files = files
         self._attempt = record.attempt
-        self._written = Sighting()
+        self._written = SchedulingStatus()
         self._first_running_at: float | None = None
-        self._latest = Sighting(built_at=waiting_since if record.build else 0.0)
+        self._latest = SchedulingStatus(built_at=waiting_since if record.build else 0.0)
         self._writer: asyncio.Task[None] | None = None
 
     def add(self, status: Status) -> None:
@@ -47,9 +47,9 @@ class Sightings:
         with suppress(KineticError):
             while (latest := self._latest) != self._written:
                 if self._first_running_at is None:  # Another watcher may have come before.
-                    earlier = await offload(self._files.sighting, self._attempt)
+                    earlier = await in_thread(self._files.scheduling_status, self._attempt)
                     self._first_running_at = earlier.running_at
                 running_at = self._first_running_at or latest.running_at
                 merged = dataclasses.replace(latest, running_at=running_at)
-                await offload(self._files.write_sighting, self._attempt, merged)
+                await in_thread(self._files.write_scheduling_status, self._attempt, merged)
                 self._written = latest

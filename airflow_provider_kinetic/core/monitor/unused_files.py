@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from airflow_provider_kinetic.core.monitor.outcome import restarts
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
 from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS
@@ -19,7 +19,9 @@ from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS
 _SHARED_KEY = re.compile(r"sources/[0-9a-f]{64}\.zip$|data/[0-9a-f]{64}(?=/)")
 
 
-def find(store: Store, *, older_than: float, ignoring: Set[str], say: Say) -> dict[str, list[str]]:
+def find(
+    store: Store, *, older_than: float, ignoring: Set[str], log: LogFn
+) -> dict[str, list[str]]:
     """Return the keys of each one that was written before a time.
 
     :param ignoring: Jobs that are about to be removed.
@@ -39,7 +41,7 @@ def find(store: Store, *, older_than: float, ignoring: Set[str], say: Say) -> di
     with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
         for files, used in zip(jobs, pool.map(JobFiles.used, jobs), strict=True):
             if not used and _may_run(files):
-                say(f"Leaving sources and inputs: {files.job_id} does not say which it needs.")
+                log(f"Leaving sources and inputs: {files.job_id} does not say which it needs.")
                 return {}
             for shared in used:
                 old.pop(shared, None)
@@ -47,7 +49,7 @@ def find(store: Store, *, older_than: float, ignoring: Set[str], say: Say) -> di
 
 
 def _may_run(files: JobFiles) -> bool:
-    with suppress(Unreadable):  # Nothing can restart such a job.
+    with suppress(UnreadableDocument):  # Nothing can restart such a job.
         if record := files.latest_record():
             outcome = files.outcome(record.attempt)
             return outcome is None or restarts(record, outcome)

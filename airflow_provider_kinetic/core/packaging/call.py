@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.packaging import pickle_errors
-from airflow_provider_kinetic.core.packaging.pickler import Findings, JobPickler
+from airflow_provider_kinetic.core.packaging.pickler import JobPickler, PickleFindings
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
 
@@ -52,9 +52,9 @@ class _LimitedBuffer(io.BytesIO):
 def pack(call: Call, sources: Sources, *, job_has_airflow: bool = False) -> PackedCall:
     names_in_code: set[str] = set()
 
-    def dump(value: object) -> tuple[bytes, Findings]:
+    def dump(value: object) -> tuple[bytes, PickleFindings]:
         while True:
-            buffer, findings = _LimitedBuffer(), Findings(names_in_code=names_in_code)
+            buffer, findings = _LimitedBuffer(), PickleFindings(names_in_code=names_in_code)
             JobPickler(buffer, sources, findings, job_has_airflow=job_has_airflow).dump(value)
             # Code met late may name an attribute of a module that was packed early.
             if not findings.names_left_behind & names_in_code:

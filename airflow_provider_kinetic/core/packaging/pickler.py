@@ -28,7 +28,7 @@ class NeedsAirflow(Exception):
 
 
 @dataclass
-class Findings:
+class PickleFindings:
     """What pickling learns of the call."""
 
     inputs: list[Data] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Findings:
 
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
-        self, file: IO[bytes], sources: Sources, findings: Findings, *, job_has_airflow: bool
+        self, file: IO[bytes], sources: Sources, findings: PickleFindings, *, job_has_airflow: bool
     ) -> None:
         super().__init__(file)
         self._sources = sources

@@ -8,7 +8,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.runtime.contract.documents import Unreadable
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Store
@@ -39,7 +39,7 @@ def forget(store: Store, record: JobRecord) -> None:
 
 
 def _has_succeeded(files: JobFiles) -> bool:
-    with suppress(Unreadable):
+    with suppress(UnreadableDocument):
         if record := files.latest_record():
             outcome = files.outcome(record.attempt)
             return outcome is not None and outcome.failure is None

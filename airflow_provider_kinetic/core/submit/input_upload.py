@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import data_prefix
 from airflow_provider_kinetic.runtime.stores import Meter, Store
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
-from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
+from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
 # Kinetic's buckets delete at 30 days, and a job may need its input again days after it starts.
 RENEW_AFTER_SECONDS = 20 * 24 * 3600
@@ -41,19 +41,19 @@ class _Entry(NamedTuple):
 
 def will_last(store: Store, key: str) -> bool:
     """Say whether an object is there, and too new for a lifecycle rule to take it soon."""
-    if not isinstance(store, BucketStore):
+    if not isinstance(store, GcsStore):
         return store.exists(key)
     found = store.describe(key)
     return found is not None and found.created_at > time.time() - RENEW_AFTER_SECONDS
 
 
 def upload(
-    path: Path, store: BucketStore, say: Say, mark_used: Callable[[str], None] = lambda _: None
+    path: Path, store: GcsStore, log: LogFn, mark_used: Callable[[str], None] = lambda _: None
 ) -> Input:
     """Send only what the bucket lacks. Neither the folder nor its copy is ever held in memory."""
     name = path.name or "data"
     try:
-        digest, stamps, size = _survey(path, name, say)
+        digest, stamps, size = _survey(path, name, log)
         prefix = data_prefix(digest)
         mark_used(prefix)
 
@@ -71,17 +71,17 @@ def upload(
                     raise _changed(entry.path)
 
         lacking = _lacking(_unchanged(_walk(str(path), name), stamps, path), store, prefix)
-        sent = transfers.transfer(send, lacking, say, total=size)
+        sent = transfers.transfer(send, lacking, log, total=size)
     except OSError as error:
         raise ConfigurationError(
             f"{error.filename} cannot be read ({error.strerror}); make it readable to the worker."
         ) from None
     did = f"{sent} uploaded or renewed" if sent else "all are in the store already"
-    say(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {did}")
+    log(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {did}")
     return Input(f"{store.uri}/{prefix}/{name}" + "/" * path.is_dir(), objects=len(stamps))
 
 
-def _survey(path: Path, name: str, say: Say) -> tuple[str, array[int], int]:
+def _survey(path: Path, name: str, log: LogFn) -> tuple[str, array[int], int]:
     """Return the digest of all names and contents, each entry's stamp, and the size."""
     whole, stamps, size = hashlib.sha256(), array("q"), 0
     report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
@@ -92,7 +92,7 @@ def _survey(path: Path, name: str, say: Say) -> tuple[str, array[int], int]:
             whole.update(block)
             size += len(block)
             if time.monotonic() > report_at:
-                say(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
+                log(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
                 report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
     return whole.hexdigest(), stamps, size
 
@@ -112,7 +112,7 @@ def _unchanged(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Ite
 
 
 def _lacking(
-    entries: Iterator[_Entry], store: BucketStore, prefix: str
+    entries: Iterator[_Entry], store: GcsStore, prefix: str
 ) -> Iterator[tuple[tuple[_Entry, bool], int]]:
     """Yield each entry that is missing or old, with whether it is stored. Both sides are sorted."""
     listing, oldest = store.scan(prefix), time.time() - RENEW_AFTER_SECONDS

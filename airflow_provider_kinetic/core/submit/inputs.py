@@ -16,9 +16,9 @@ from airflow_provider_kinetic.core.submit import input_upload
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
-from airflow_provider_kinetic.runtime.stores import CloudStorage, is_bucket_uri, open_bucket
-from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri, open_bucket
+from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
 _MOUNTS_DIR = "/run/kinetic/mounts"
 
@@ -35,9 +35,9 @@ def stage(
     arguments: Sequence[Data],
     volumes: Mapping[str, Data],
     base: Path,
-    service: CloudStorage,
-    cluster_store: BucketStore | None,
-    say: Say,
+    service: GcsClient,
+    cluster_store: GcsStore | None,
+    log: LogFn,
     mark_used: Callable[[str], None] = lambda _: None,
 ) -> Staged:
     """Check every input before any is uploaded. A job on this machine reads local ones in place."""
@@ -45,7 +45,7 @@ def stage(
     given += [(posixpath.normpath(path), data) for path, data in volumes.items()]
     places = [_locate(data, base, service) for _, data in given]
     sources = {
-        place: input_upload.upload(Path(place), cluster_store, say, mark_used)
+        place: input_upload.upload(Path(place), cluster_store, log, mark_used)
         if cluster_store and place.startswith("/")
         else Input(place)
         for place in dict.fromkeys(places)
@@ -76,19 +76,19 @@ def likely_mounts(
             else f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
         )
         if data.fuse:
-            _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, CloudStorage())
+            _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, GcsClient())
         elif volume:
             staged.mounts.append(Mount(volume))
     return staged.mounts
 
 
-def _mount(source: Input, staged: Staged, service: CloudStorage) -> None:
+def _mount(source: Input, staged: Staged, service: GcsClient) -> None:
     """Only a folder can be mounted, so an object comes with its neighbours."""
     bucket, name = open_bucket(source.uri, service)
     may_be_object = bool(name) and not source.uri.endswith("/")
     if may_be_object and source.volume:
         may_be_object = False
-        with suppress(Refused):
+        with suppress(AccessDenied):
             may_be_object = bucket.exists(name)
     folder, _, inside = name.rpartition("/") if may_be_object else (name, "", "")
     if "," in folder or ":" in folder or ".." in name.split("/"):
@@ -105,7 +105,7 @@ def _mount(source: Input, staged: Staged, service: CloudStorage) -> None:
         staged.mounts.append(mount)
 
 
-def _locate(data: Data, base: Path, service: CloudStorage) -> str:
+def _locate(data: Data, base: Path, service: GcsClient) -> str:
     """Return the URI or absolute path of an input that exists."""
     text = _source_text(data.source).removeprefix("file://")
     if hub.is_data_set(text):
@@ -115,7 +115,7 @@ def _locate(data: Data, base: Path, service: CloudStorage) -> str:
         return text
     if is_bucket_uri(text):
         bucket, name = open_bucket(text, service)
-        with suppress(Refused):  # The job may be allowed what Airflow is not.
+        with suppress(AccessDenied):  # The job may be allowed what Airflow is not.
             is_object = name and not text.endswith("/") and bucket.exists(name)
             if not is_object and not bucket.list(name, limit=1):
                 raise no_such_input(text)

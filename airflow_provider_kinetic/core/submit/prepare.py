@@ -13,7 +13,7 @@ from pathlib import Path
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.backends.local.emulation import uses_gpu
 from airflow_provider_kinetic.core.config import env_vars
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images.choice import (
@@ -30,10 +30,10 @@ from airflow_provider_kinetic.core.submit import earlier_jobs, input_upload, inp
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch, Packages
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.stores import CloudStorage, is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.gcs.store import BucketStore
+from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
 # As many as Airflow's lineage collector takes by default.
 _LINEAGE_INPUTS = 100
@@ -43,7 +43,7 @@ _LINEAGE_INPUTS = 100
 class Request:
     call: Call
     options: JobOptions
-    profile: Profile
+    profile: ConnectionConfig
     identity: Identity
     secrets: env_vars.SecretReaders
     deadline: float | None = None
@@ -66,8 +66,8 @@ def prepare(
     request: Request,
     files: JobFiles,
     attempt: int,
-    service: CloudStorage,
-    say: Say,
+    service: GcsClient,
+    log: LogFn,
 ) -> Submission:
     """Check all that can be checked here, then put the code and the inputs in the store."""
     call, options, profile = request.call, request.options, request.profile
@@ -86,10 +86,10 @@ def prepare(
     packed = pack(call, sources, job_has_airflow="apache-airflow" in needs.names)
     output_uri = _output_uri(request, files)
     source = zip_files(sources.files(packed.imports, needs.names))
-    bucket = files.store if isinstance(files.store, BucketStore) and not request.is_local else None
+    bucket = files.store if isinstance(files.store, GcsStore) and not request.is_local else None
     volumes = options.volumes or {}
     staged = inputs.stage(
-        packed.inputs, volumes, call.base_dir, service, bucket, say, files.mark_used
+        packed.inputs, volumes, call.base_dir, service, bucket, log, files.mark_used
     )
 
     source_digest, call_digest = (hashlib.sha256(b).hexdigest() for b in (source, packed.payload))
@@ -101,7 +101,7 @@ def prepare(
 
     keras_backend = (profile.env | env.values).get("KERAS_BACKEND", "jax")
     if os.environ.get("KERAS_BACKEND", keras_backend) != keras_backend:
-        say(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
+        log(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
     imports = sources.reachable(packed.imports)
     if any(hub.is_data_set(each.uri) for each in staged.inputs):
         imports.add(requirements.DATA_SETS)
@@ -191,7 +191,7 @@ def _with_device(launch: Launch, request: Request) -> Launch:
 
 
 def _to_install(
-    request: Request, needs: requirements.Needs, imports: Set[str], keras_backend: str
+    request: Request, needs: requirements.JobRequirements, imports: Set[str], keras_backend: str
 ) -> list[str]:
     lines, kind = needs.lines.requirements, request.options.hardware.kind
     if request.is_local and not uses_gpu(request.options.hardware):

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.backends.kubernetes import manifest
 from airflow_provider_kinetic.core.config import env_vars
-from airflow_provider_kinetic.core.config.connection import Profile
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
@@ -21,7 +21,7 @@ _UNREAD = env_vars.SecretReaders(lambda _: "", lambda *_: "")
 
 def manifests(
     options: JobOptions,
-    profile: Profile,
+    profile: ConnectionConfig,
     *,
     inputs: Sequence[Data],
     owner: dict[str, str],

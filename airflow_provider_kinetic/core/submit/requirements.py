@@ -23,7 +23,7 @@ _JAX_BUILDS = {"cpu": "jax", "tpu": "jax[tpu]"}
 
 
 @dataclass(frozen=True)
-class Needs:
+class JobRequirements:
     lines: RequirementLines
     origin: str
 
@@ -32,24 +32,26 @@ class Needs:
         return {project_name(line) for line in self.lines.requirements}
 
 
-def find(requirements: Requirements | None, base: Path, *, discover: bool = True) -> Needs:
+def find(
+    requirements: Requirements | None, base: Path, *, discover: bool = True
+) -> JobRequirements:
     if isinstance(requirements, str | os.PathLike):
         path = base / Path(requirements).expanduser()
-        return Needs(requirement_files.read_file(path), str(path))
+        return JobRequirements(requirement_files.read_file(path), str(path))
     if requirements is not None or not discover:
         lines = requirement_files.read_list(requirements or (), base)
-        return Needs(lines, "the task's requirements=")
+        return JobRequirements(lines, "the task's requirements=")
     for path in (base / name for name in _DISCOVERED_NAMES):
         if path.is_file():
             lines = requirement_files.read_file(path)
             # The file often serves Airflow too, which the job does not need.
             lines.requirements = [line for line in lines.requirements if not _is_airflow(line)]
             lines.options = [line for line in lines.options if "/apache/airflow/" not in line]
-            return Needs(lines, str(path))
-    return Needs(RequirementLines(), str(base / _DISCOVERED_NAMES[0]))
+            return JobRequirements(lines, str(path))
+    return JobRequirements(RequirementLines(), str(base / _DISCOVERED_NAMES[0]))
 
 
-def refuse_worker_paths(needs: Needs, under: str) -> None:
+def refuse_worker_paths(needs: JobRequirements, under: str) -> None:
     """Refuse a file:// URI that begins so, as only the worker has such a file."""
     for line in (*needs.lines.options, *needs.lines.requirements):
         if under in line:
@@ -60,7 +62,7 @@ def refuse_worker_paths(needs: Needs, under: str) -> None:
 
 
 def frameworks(
-    needs: Needs, imports: Set[str], kind: str, keras_backend: str, model: str = ""
+    needs: JobRequirements, imports: Set[str], kind: str, keras_backend: str, model: str = ""
 ) -> list[str]:
     """Return Keras, the accelerator's build of JAX and the inputs' clients, if the job uses them.
 

@@ -7,7 +7,7 @@ from airflow_provider_kinetic.core.backends.local.emulation import uses_gpu
 from airflow_provider_kinetic.core.config.env_vars import sensitive, short_secrets
 
 
-def announcements(submission: Submission) -> list[str]:
+def start_messages(submission: Submission) -> list[str]:
     record, hardware, site = submission.record, submission.options.hardware, submission.profile.site
     attempt = f", attempt {record.attempt}," if record.attempt > 1 else ""
     where = "this machine"

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Self
 from airflow_provider_kinetic import exceptions
 
 
-class Unreadable(exceptions.KineticError):
+class UnreadableDocument(exceptions.KineticError):
     """A stored document is damaged, or of a newer format."""
 
 
-class NewerFormat(Unreadable, exceptions.ConfigurationError):
+class NewerFormatVersion(UnreadableDocument, exceptions.ConfigurationError):
     """A stored document was written by a later release."""
 
 
@@ -33,7 +33,7 @@ class Document:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         if (version := fields.get("version")) != cls.VERSION:
-            raise NewerFormat(
+            raise NewerFormatVersion(
                 f"A stored {cls.__name__} has format version {version!r} and this installation "
                 f"reads version {cls.VERSION}; upgrade airflow-provider-kinetic on every "
                 "worker and triggerer."
@@ -46,11 +46,11 @@ class Document:
     def from_json(cls, data: bytes | str, uri: str = "") -> Self:
         try:
             return cls.from_dict(json.loads(data))
-        except NewerFormat as error:
-            raise NewerFormat(f"{uri}: {error}" if uri else str(error)) from None
+        except NewerFormatVersion as error:
+            raise NewerFormatVersion(f"{uri}: {error}" if uri else str(error)) from None
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError) as error:
             name = uri or f"A stored {cls.__name__}"
-            raise Unreadable(
+            raise UnreadableDocument(
                 f"{name} is damaged ({error}); clear the task to start a new job."
             ) from None
 

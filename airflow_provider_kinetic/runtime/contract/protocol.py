@@ -229,7 +229,7 @@ class Points(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting(Document):
+class SchedulingStatus(Document):
     """What a watcher last saw of an attempt before its runner could speak. 0 is not yet."""
 
     reason: str = ""
@@ -246,7 +246,7 @@ class Sighting(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ending(Document):
+class FinalSummary(Document):
     """What the worker leaves for the UI, as only it knows the task's secrets."""
 
     # As the task's log shows it.
@@ -268,7 +268,7 @@ def _moment(value: Any) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Document):
+class CommitExport(Document):
     """Where the last commit of an attempt that failed can be read under its own names."""
 
     number: int
@@ -347,7 +347,7 @@ class Cursor(Document):
 
 
 # It is saved this often even if nothing happens, which dates a runner's sudden death.
-HEARTBEAT = 60.0
+HEARTBEAT_INTERVAL = 60.0
 
 
 def no_such_input(uri: str) -> ConfigurationError:

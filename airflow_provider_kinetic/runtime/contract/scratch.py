@@ -128,12 +128,12 @@ class Scratch:
         return self.root / "preempted"
 
     @property
-    def listening(self) -> Path:
+    def polls_preemption(self) -> Path:
         """Exists once the function has called ``preempted()``."""
         return self.root / "listening"
 
     @property
-    def heeded(self) -> Path:
+    def preemption_seen(self) -> Path:
         """Exists once ``preempted()`` has been true, so that a return is no success."""
         return self.root / "heeded"
 

@@ -15,7 +15,7 @@ class Meter:
     moved: int = 0
 
 
-class Listed(NamedTuple):
+class ObjectInfo(NamedTuple):
     """An object's key and size, and when its present content was written."""
 
     key: str
@@ -34,7 +34,7 @@ class Store(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
-    def describe(self, key: str) -> Listed | None:
+    def describe(self, key: str) -> ObjectInfo | None:
         """Return the object's size and age, or None if there is none."""
 
     def write(self, key: str, data: bytes) -> None: ...

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.documents import Document, Unreadable
+from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,
     Cursor,
-    Ending,
+    FinalSummary,
     JobRecord,
     Result,
-    Sighting,
+    SchedulingStatus,
 )
 from airflow_provider_kinetic.runtime.contract.store import Store
 
@@ -161,29 +161,29 @@ class JobFiles:
     def points_key(self, attempt: int, chunk: int) -> str:
         return self._key(f"attempt-{attempt}/metrics/{chunk:09}.json")
 
-    def write_sighting(self, attempt: int, sighting: Sighting) -> None:
-        self.store.write(self._sighting_key(attempt), sighting.to_json())
+    def write_scheduling_status(self, attempt: int, scheduling_status: SchedulingStatus) -> None:
+        self.store.write(self._scheduling_status_key(attempt), scheduling_status.to_json())
 
-    def sighting(self, attempt: int) -> Sighting:
-        return self._read_or_blank(Sighting, self._sighting_key(attempt))
+    def scheduling_status(self, attempt: int) -> SchedulingStatus:
+        return self._read_or_blank(SchedulingStatus, self._scheduling_status_key(attempt))
 
-    def write_ending(self, attempt: int, ending: Ending) -> None:
-        self.store.write(self._ending_key(attempt), ending.to_json())
+    def write_final_summary(self, attempt: int, final_summary: FinalSummary) -> None:
+        self.store.write(self._final_summary_key(attempt), final_summary.to_json())
 
-    def ending(self, attempt: int) -> Ending:
-        return self._read_or_blank(Ending, self._ending_key(attempt))
+    def final_summary(self, attempt: int) -> FinalSummary:
+        return self._read_or_blank(FinalSummary, self._final_summary_key(attempt))
 
     def read(self, kind: type[DocumentT], key: str) -> DocumentT | None:
         data = self.store.read(key)
         return None if data is None else kind.from_json(data, f"{self.store.uri}/{key}")
 
-    def _ending_key(self, attempt: int) -> str:
+    def _final_summary_key(self, attempt: int) -> str:
         return self._key(f"attempt-{attempt}/ending.json")
 
     def _record_key(self, attempt: int) -> str:
         return self._key(f"attempts/{attempt:06}.json")
 
-    def _sighting_key(self, attempt: int) -> str:
+    def _scheduling_status_key(self, attempt: int) -> str:
         return self._key(f"attempt-{attempt}/sighting.json")
 
     def _result_key(self, attempt: int, host: int) -> str:
@@ -208,12 +208,12 @@ class JobFiles:
         return kind()
 
 
-def read_cursor(store: Store, key: str, hosts: int, say: Callable[[str], None]) -> list[int]:
+def read_cursor(store: Store, key: str, hosts: int, log: Callable[[str], None]) -> list[int]:
     """Return each host's last line. A cursor is only a bookmark, so a damaged one is ignored."""
     if (stored := store.read(key)) is None:
         return [0] * hosts
-    with suppress(Unreadable):
+    with suppress(UnreadableDocument):
         if len(lines := Cursor.from_json(stored).lines) == hosts:
             return lines
-    say(f"[{store.uri}/{key} is damaged, so the log is shown from its start]")
+    log(f"[{store.uri}/{key} is damaged, so the log is shown from its start]")
     return [0] * hosts

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.protocol import Launch, Packages
-from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
 
 _INDEX_SETTINGS = re.compile(r"UV_(\w*INDEX(_URL)?|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)")
@@ -38,54 +38,54 @@ def cache_root() -> Path:
     return Path(base, "airflow-provider-kinetic")
 
 
-def wanted_by(launch: Launch) -> Wanted:
-    return Wanted(launch.requirements, launch.constraints, launch.requirements_origin)
+def install_spec(launch: Launch) -> InstallSpec:
+    return InstallSpec(launch.requirements, launch.constraints, launch.requirements_origin)
 
 
 def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environment:
     if launch.packages is Packages.CACHED:
-        return Environment(_cached(wanted_by(launch), installer))
+        return Environment(_cached(install_spec(launch), installer))
     if launch.packages is Packages.INSTALLED:
-        return add_to_image(wanted_by(launch), installer, spare_folder)
+        return add_to_image(install_spec(launch), installer, spare_folder)
     if launch.packages is Packages.BUNDLED and BUNDLED_PACKAGES.is_dir():
         return Environment(extra_packages=BUNDLED_PACKAGES)
     return Environment()
 
 
-def add_to_image(wanted: Wanted, installer: Installer, spare_folder: Path) -> Environment:
+def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) -> Environment:
     began = time.monotonic()
-    if is_satisfied(wanted.requirements, wanted.constraints):
+    if is_satisfied(spec.requirements, spec.constraints):
         took = time.monotonic() - began
-        installer.supervisor.log.say(f"The image meets the requirements (checked in {took:.2f} s)")
+        installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
         return Environment()
     if os.access(sysconfig.get_path("purelib"), os.W_OK):
-        installer.install_here(wanted)
+        installer.install_here(spec)
         return Environment()
-    installer.install_here(wanted, "--target", spare_folder)
+    installer.install_here(spec, "--target", spare_folder)
     return Environment(extra_packages=spare_folder)
 
 
 def _has_storage_client() -> bool:
     importlib.invalidate_caches()
     try:
-        spec = importlib.util.find_spec("google.cloud")
+        module_spec = importlib.util.find_spec("google.cloud")
     except ImportError:
         return False
-    places = spec.submodule_search_locations if spec else None
+    places = module_spec.submodule_search_locations if module_spec else None
     # This module came with version 3.
     return any(Path(place, "storage", "exceptions.py").exists() for place in places or ())
 
 
-def provide_storage_client(wanted: Wanted, installer: Installer, folder: Path) -> None:
+def provide_storage_client(spec: InstallSpec, installer: Installer, folder: Path) -> None:
     """Install Google's client for the runner alone, unless the image has one that will do."""
     if _has_storage_client():
         return
     if BUNDLED_CLIENT.is_dir():
         folder = BUNDLED_CLIENT
     else:
-        installer.supervisor.log.say("Installing google-cloud-storage, which the image lacks")
+        installer.supervisor.log.info("Installing google-cloud-storage, which the image lacks")
         origin = "the image, which needs google-cloud-storage or an index"
-        client = wanted.from_same_index("google-cloud-storage>=3", origin)
+        client = spec.from_same_index("google-cloud-storage>=3", origin)
         installer.install_here(client, "--quiet", "--target", folder)
     sys.path.insert(1, str(folder))
     for name in [name for name in sys.modules if name.partition(".")[0] == "google"]:
@@ -93,24 +93,24 @@ def provide_storage_client(wanted: Wanted, installer: Installer, folder: Path) -
     importlib.invalidate_caches()
 
 
-def _cached(wanted: Wanted, installer: Installer) -> Path:
-    say = installer.supervisor.log.say
-    home = cache_root() / "environments" / _fingerprint(wanted, installer)
+def _cached(spec: InstallSpec, installer: Installer) -> Path:
+    log = installer.supervisor.log.info
+    home = cache_root() / "environments" / _fingerprint(spec, installer)
     python, complete = home / "bin" / "python", home / ".complete"
     home.parent.mkdir(parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:
         _acquire(lock.fileno(), installer)
         if complete.exists() and python.exists():
-            say(f"Using the cached environment {home}")
+            log(f"Using the cached environment {home}")
             return python
-        say(f"Installing requirements into {home}")
+        log(f"Installing requirements into {home}")
         shutil.rmtree(home, ignore_errors=True)
         try:
             create = ["venv", "--quiet", "--no-project", "--python", sys.executable, str(home)]
-            installer.run([installer.uv or "uv", *create], wanted)
+            installer.run([installer.uv or "uv", *create], spec)
             # uv shares the lock, so nobody builds over an installer that outlived its job.
             held = [lock.fileno()]
-            installer.install(wanted, "--python", python, pass_fds=held)
+            installer.install(spec, "--python", python, pass_fds=held)
         except EnvironmentSetupError:
             shutil.rmtree(home, ignore_errors=True)
             raise
@@ -118,10 +118,10 @@ def _cached(wanted: Wanted, installer: Installer) -> Path:
     return python
 
 
-def _fingerprint(wanted: Wanted, installer: Installer) -> str:
+def _fingerprint(spec: InstallSpec, installer: Installer) -> str:
     inputs = [
-        sorted(wanted.requirements),
-        sorted(wanted.constraints),
+        sorted(spec.requirements),
+        sorted(spec.constraints),
         installer.sources,
         [sys.version, sys.base_prefix, platform.machine()],
         sorted(item for item in installer.env.items() if _INDEX_SETTINGS.fullmatch(item[0])),
@@ -136,6 +136,6 @@ def _acquire(lock: int, installer: Installer) -> None:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if (tries := tries + 1) == 5:
-                supervisor.log.say("Waiting for another job that installs the same")
+                supervisor.log.info("Waiting for another job that installs the same")
             time.sleep(0.1)
     raise EnvironmentSetupError("The job was stopped while it waited for its environment.")

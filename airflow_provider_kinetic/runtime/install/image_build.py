@@ -13,7 +13,7 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.install import environments
-from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
@@ -23,7 +23,7 @@ SECRET_FILE = Path("/run/secrets", SECRET_ID)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents(Document):
+class ImageContents(Document):
     """What an image is to hold. Credentials are apart, in a secret that the build mounts."""
 
     python: str
@@ -39,18 +39,18 @@ class _BuildLog(JobLog):
         sys.stdout.buffer.flush()
 
 
-def install(contents: Contents) -> None:
+def install(contents: ImageContents) -> None:
     secrets: dict[str, str] = json.loads(SECRET_FILE.read_text()) if SECRET_FILE.exists() else {}
     mask = Masker([*secrets.values(), *url_credentials(secrets.values())])
-    wanted = Wanted(contents.requirements, contents.constraints, contents.requirements_origin)
+    spec = InstallSpec(contents.requirements, contents.constraints, contents.requirements_origin)
     spare_folder = environments.BUNDLED_PACKAGES
     with tempfile.TemporaryDirectory() as workspace:
         supervisor = Supervisor(_BuildLog(sys.stdout.buffer, mask, Path(workspace)), None)
         env = {"UV_COMPILE_BYTECODE": "1", **os.environ, **contents.env, **secrets}
         installer = Installer(supervisor, env, Path(workspace))
         try:
-            environments.add_to_image(wanted, installer, spare_folder)
-            environments.provide_storage_client(wanted, installer, environments.BUNDLED_CLIENT)
+            environments.add_to_image(spec, installer, spare_folder)
+            environments.provide_storage_client(spec, installer, environments.BUNDLED_CLIENT)
         except EnvironmentSetupError as error:
             error.args = (mask(str(error)),)
             raise

@@ -55,15 +55,15 @@ def find_uv() -> str | None:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class InstallSpec:
     requirements: Sequence[str]
     constraints: Sequence[str]
     # What the user should change if they cannot be installed.
     origin: str
 
-    def from_same_index(self, requirement: str, origin: str) -> Wanted:
+    def from_same_index(self, requirement: str, origin: str) -> InstallSpec:
         options = [line for line in self.requirements if line.startswith(_INDEX_OPTIONS)]
-        return Wanted([*options, requirement], [], origin)
+        return InstallSpec([*options, requirement], [], origin)
 
 
 class Installer:
@@ -91,33 +91,35 @@ class Installer:
         links = [link for link in given.split() if "://" in link or Path(link).exists()]
         return ["--no-index"] * no_index + [f"--find-links={link}" for link in links]
 
-    def install_here(self, wanted: Wanted, *options: str | Path) -> None:
+    def install_here(self, spec: InstallSpec, *options: str | Path) -> None:
         """Install for this Python, in a container whose system packages are ours to change."""
         self.env["PIP_BREAK_SYSTEM_PACKAGES"] = self.env["UV_BREAK_SYSTEM_PACKAGES"] = "1"
         if not self.uv and not self._has_tried_for_uv:
             self._has_tried_for_uv = True
-            self._fetch_uv(wanted)
+            self._fetch_uv(spec)
         own = ["--no-cache", "--python", sys.executable] if self.uv else ["--no-cache-dir"]
-        self.install(wanted, *options, *own)
+        self.install(spec, *options, *own)
 
-    def _fetch_uv(self, wanted: Wanted) -> None:
-        say, folder = self.supervisor.log.say, self._workspace / "uv"
+    def _fetch_uv(self, spec: InstallSpec) -> None:
+        log, folder = self.supervisor.log.info, self._workspace / "uv"
         settings = (*_PIP_FILES, f"{sys.prefix}/pip.conf", self.env.get("PIP_CONFIG_FILE", "/"))
         if any(Path(os.path.expanduser(name)).is_file() for name in settings):  # noqa: PTH111
-            say("Installing with pip, as uv would not read the image's pip.conf")
+            log("Installing with pip, as uv would not read the image's pip.conf")
             return
         try:
-            uv = wanted.from_same_index("uv", wanted.origin)
+            uv = spec.from_same_index("uv", spec.origin)
             self.install_here(uv, "--quiet", "--only-binary=uv", "--retries=1", "--target", folder)
         except EnvironmentSetupError:
-            say("Installing with pip, as uv cannot be had from the index")
+            log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")
 
-    def install(self, wanted: Wanted, *options: str | Path, pass_fds: Sequence[int] = ()) -> None:
+    def install(
+        self, spec: InstallSpec, *options: str | Path, pass_fds: Sequence[int] = ()
+    ) -> None:
         listed, limits = self._workspace / "requirements.txt", self._workspace / "constraints.txt"
         program = [self.uv, "pip"] if self.uv else [sys.executable, "-m", "pip"]
-        lines, arguments = _for_uv(wanted.requirements) if self.uv else (wanted.requirements, [])
-        if not self.uv and (steps := _apart_from_hashes(wanted)):
+        lines, arguments = _for_uv(spec.requirements) if self.uv else (spec.requirements, [])
+        if not self.uv and (steps := _apart_from_hashes(spec)):
             for step in steps:
                 self.install(step, *options, pass_fds=pass_fds)
             return
@@ -127,21 +129,21 @@ class Installer:
         options = (*arguments, *options)
         try:
             listed.write_text("\n".join(lines), encoding="utf-8")
-            limits.write_text("\n".join(wanted.constraints), encoding="utf-8")
-            constrained = ("-c", limits) if wanted.constraints else ()
+            limits.write_text("\n".join(spec.constraints), encoding="utf-8")
+            constrained = ("-c", limits) if spec.constraints else ()
             command = [*program, "install", *self.sources, *options, "-r", listed, *constrained]
-            self.run(command, wanted, pass_fds)
+            self.run(command, spec, pass_fds)
         finally:  # They may hold an index's password.
             listed.unlink(missing_ok=True)
             limits.unlink(missing_ok=True)
 
     def run(
-        self, command: Sequence[str | Path], wanted: Wanted, pass_fds: Sequence[int] = ()
+        self, command: Sequence[str | Path], spec: InstallSpec, pass_fds: Sequence[int] = ()
     ) -> None:
         # From the root directory, uv finds no project whose settings it would take on.
         ended = self.supervisor.run(command, self.env, cwd=Path("/"), pass_fds=pass_fds)
         if ended.code:
-            raise _error(ended, wanted.origin)
+            raise _error(ended, spec.origin)
 
 
 def _for_uv(requirements: Sequence[str]) -> tuple[Sequence[str], list[str]]:
@@ -156,14 +158,14 @@ def _for_uv(requirements: Sequence[str]) -> tuple[Sequence[str], list[str]]:
     return lines, list(dict.fromkeys(arguments))
 
 
-def _apart_from_hashes(wanted: Wanted) -> list[Wanted]:
+def _apart_from_hashes(spec: InstallSpec) -> list[InstallSpec]:
     """pip wants a hash on every line or on none, so it checks those with one first."""
-    listed = wanted.requirements
+    listed = spec.requirements
     hashed = [line for line in listed if line.startswith("-") or " --hash" in line]
     if len(hashed) == len(listed) or not any(" --hash" in line for line in listed):
         return []
     plain = [HASH.sub("", line) for line in listed if line != "--require-hashes"]
-    return [dataclasses.replace(wanted, requirements=lines) for lines in (hashed, plain)]
+    return [dataclasses.replace(spec, requirements=lines) for lines in (hashed, plain)]
 
 
 def _error(ended: Exit, origin: str) -> EnvironmentSetupError:

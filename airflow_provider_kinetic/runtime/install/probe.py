@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
-from airflow_provider_kinetic.runtime.install.installer import Installer, Wanted
+from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
@@ -24,9 +24,11 @@ def probe() -> str:
         installer = Installer(
             Supervisor(JobLog(io.BytesIO(), masker, folder), None), os.environ, folder
         )
-        wanted = Wanted(["six"], [], "the index in the connection's env, such as UV_DEFAULT_INDEX")
+        spec = InstallSpec(
+            ["six"], [], "the index in the connection's env, such as UV_DEFAULT_INDEX"
+        )
         try:
-            installer.install_here(wanted, "--target", folder / "packages")
+            installer.install_here(spec, "--target", folder / "packages")
         except EnvironmentSetupError as error:
             return str(error)
     return ""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index
 from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
@@ -31,16 +31,16 @@ class Commits:
         self,
         files: JobFiles,
         folder: OutputFolder,
-        say: Say,
+        log: LogFn,
         *,
         code: str = "",
-        check_wanted: Callable[[], None] = lambda: None,
+        check_not_given_up: Callable[[], None] = lambda: None,
     ) -> None:
         self._files = files
         self._folder = folder
-        self._say = say
+        self._log = log
         self._code = code
-        self._check_wanted = check_wanted
+        self._check_not_given_up = check_not_given_up
         self._own_files = f"commits/files/{folder.attempt}-{folder.host}"
         self._restored_keys: set[str] = set()
         # How often this host has called commit(), counting on from the one that it restored.
@@ -55,7 +55,7 @@ class Commits:
         if earlier and not earlier[-1].is_complete and folder.host == 0:
             last = earlier[-1]
             hint = "" if chosen else f" {_SOLO_HINT}"
-            self._say(
+            self._log(
                 f"Commit {commit_index.read_parts(files, last)[0].number} is incomplete and is not "
                 f"restored: only {len(last.parts)} of {last.hosts} hosts made it.{hint}"
             )
@@ -66,7 +66,7 @@ class Commits:
         def download(key: str, path: Path, meter: Meter) -> None:
             files.store.download(f"{files.prefix}/{key}", path, meter)
 
-        folder.restore([part.files for part in parts], download, self._say)
+        folder.restore([part.files for part in parts], download, self._log)
         self._restored_keys = {entry.key for part in parts for entry in part.files.values()}
         self.number = parts[0].number
         return parts[0]
@@ -80,10 +80,10 @@ class Commits:
     def commit(self, *, all_hosts: bool, metrics: dict[str, Point]) -> None:
         """Store this host's part of the commit that was begun. It is safe to repeat."""
         folder = self._folder
-        self._check_wanted()
+        self._check_not_given_up()
         snapshot = folder.scan(self.round if all_hosts else self.round + 1)
         if not all_hosts and folder.hosts > 1 and not files_of(snapshot.owned):
-            self._say(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
+            self._log(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
             return
         snapshot, sent = self._send(snapshot)
         manifest = Manifest(
@@ -97,13 +97,13 @@ class Commits:
         key = commit_index.manifest_key(self._files, commit_id, folder.host, folder.hosts)
         self._files.store.write(key, manifest.to_json())
         folder.last = snapshot
-        self._say(self._describe(commit_id, sent))
+        self._log(self._describe(commit_id, sent))
 
     def prune(self) -> None:
         """Delete what no restore can need. A host touches only what no other may be adding to."""
         files, folder = self._files, self._folder
         # Whoever gave the attempt up may be reading its last commit.
-        self._check_wanted()
+        self._check_not_given_up()
         commits = self._list()
         latest = last_complete(commits)
         if latest is None or latest.id.attempt != folder.attempt:
@@ -124,9 +124,9 @@ class Commits:
                     manifest = commit_index.read_manifest(files, own_key)
                     needed |= {entry.key for entry in manifest.files.values()}
         # Manifests go first, so that none is left that names a deleted file.
-        delete_all(files.store, old_manifests, self._say)
+        delete_all(files.store, old_manifests, self._log)
         stored = self._stored_keys(with_earlier_attempts=clears_earlier_attempts)
-        delete_all(files.store, (f"{files.prefix}/{key}" for key in stored - needed), self._say)
+        delete_all(files.store, (f"{files.prefix}/{key}" for key in stored - needed), self._log)
 
     def _list(self) -> list[Commit]:
         return commit_index.list_commits(self._files, self._folder.hosts)
@@ -158,7 +158,7 @@ class Commits:
             stored = {n: replace(e, key=e.key or keys[e.digest]) for n, e in files_of(tree).items()}
             return tree | stored
 
-        transfer(upload, unsent, self._say)
+        transfer(upload, unsent, self._log)
         if changed := folder.changed_since(snapshot):
             raise KineticError(
                 f"{changed} changed during commit(), so nothing was committed; finish writing "
@@ -173,7 +173,7 @@ class Commits:
         solos = [commit.id for commit in self._list() if commit.id.attempt == folder.attempt]
         solos = [each for each in solos if each.solo and each.round == self.round]
         if solos and solos[-1].solo_host != folder.host:
-            self._say(
+            self._log(
                 f"Host {solos[-1].solo_host} also calls commit(all_hosts=False). A restart gets "
                 "the files of only the last host that did."
             )

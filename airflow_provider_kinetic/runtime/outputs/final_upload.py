@@ -43,13 +43,13 @@ class FinalUpload:
         elif len(saved) == folder.hosts:
             self._publish(self._read([key for _, key in saved.values()]))
         elif count := len(files_of(owned)):
-            location.say(f"Kept {count} output file(s) in {self.kept_uri} until all hosts finish")
+            location.log(f"Kept {count} output file(s) in {self.kept_uri} until all hosts finish")
 
     def after_failure(self, owned: Tree, *, may_publish: bool) -> None:
         if not owned:
             return
         self._announce(self.keep(self._without_lost_copies(owned)), "failed")
-        self.location.say(f"Kept this attempt's {len(files_of(owned))} file(s) in {self.kept_uri}")
+        self.location.log(f"Kept this attempt's {len(files_of(owned))} file(s) in {self.kept_uri}")
         if may_publish:
             self._publish_failed(self._saved())
 
@@ -67,7 +67,7 @@ class FinalUpload:
                 source, key = local, name
             files.store.copy(f"{self._kept_prefix}/{name}", source, key, replace=True, meter=meter)
 
-        transfer(keep, {name: e.size for name, e in files_of(owned).items()}, self.location.say)
+        transfer(keep, {name: e.size for name, e in files_of(owned).items()}, self.location.log)
         folder = self._kept_prefix.removeprefix(f"{files.prefix}/")
         return owned | {n: replace(e, key=f"{folder}/{n}") for n, e in files_of(owned).items()}
 
@@ -107,22 +107,22 @@ class FinalUpload:
         tree = manifests.without_links(manifests.merge(parts))
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
-        location.check_wanted()
+        location.check_not_given_up()
         if not location.claim(location.writer):
-            location.check_wanted()
+            location.check_not_given_up()
             return
         if names := manifests.conflicts(parts):
-            location.say(
+            location.log(
                 f"Several hosts wrote different files named {some_of(names)}. The outputs have "
                 "the one committed last, or else the lowest host's; give each host its own names."
             )
         location.publish(tree)
         if count := len(files_of(tree)):
-            location.say(f"Saved {count} output file(s) to {location.store.uri}")
+            location.log(f"Saved {count} output file(s) to {location.store.uri}")
 
     def _publish_failed(self, saved: dict[int, tuple[str, str]]) -> None:
         location = self.location
-        location.check_wanted()
+        location.check_not_given_up()
         if not location.claim("hosts that failed"):
             return
         # A host that succeeded may be gone by now. Each other one publishes its own.
@@ -133,9 +133,9 @@ class FinalUpload:
         ]
         tree = manifests.without_links(manifests.merge(self._read(keys)))
         if taken := location.publish_if_free(tree):
-            location.say(
+            location.log(
                 f"{location.store.uri} already has {some_of(taken)}, which a failed attempt does "
                 "not replace"
             )
         elif count := len(files_of(tree)):
-            location.say(f"Saved {count} output file(s) to {location.store.uri}")
+            location.log(f"Saved {count} output file(s) to {location.store.uri}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Entry,
     Kind,
@@ -67,7 +67,7 @@ class OutputFolder:
         self._digests: dict[str, tuple[Stamp, str]] = {}
 
     def restore(
-        self, parts: Sequence[Tree], download: Callable[[str, Path, Meter], None], say: Say
+        self, parts: Sequence[Tree], download: Callable[[str, Path, Meter], None], log: LogFn
     ) -> None:
         """Fill the folder with every host's part of a commit."""
         # A retry may have fewer hosts, and the files of those that went still need an owner.
@@ -81,7 +81,7 @@ class OutputFolder:
                     f"{name} of the job's last commit is damaged; clear the task to start afresh."
                 )
 
-        transfer(fetch, {name: entry.size for name, entry in files_of(tree).items()}, say)
+        transfer(fetch, {name: entry.size for name, entry in files_of(tree).items()}, log)
         for name, entry in tree.items():
             path = place_in(self.path, name)
             if entry.kind is Kind.FOLDER:

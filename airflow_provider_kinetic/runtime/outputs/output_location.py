@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_kinetic.runtime.contract.documents import Document, Unreadable
-from airflow_provider_kinetic.runtime.contract.protocol import Export
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say
+from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Kind,
@@ -68,11 +68,11 @@ class OutputLocation:
     attempt: int
     # Such as "host-0".
     writer: str
-    say: Say
+    log: LogFn
     # The folder that has the entries which are not in the store.
     local: Store | None = None
     # Called before each file is written. It raises if the attempt was given up.
-    check_wanted: Callable[[], None] = lambda: None
+    check_not_given_up: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
     predecessors: Sequence[str] = ()
 
@@ -97,7 +97,7 @@ class OutputLocation:
         self._make_empty_folders(tree)
         self._copy(tree, taken, replace=True)
         if taken:
-            self.say(
+            self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
                 f"{some_of(taken)}. It may now mix two jobs' files; give each run and task its own "
                 "output_dir."
@@ -116,11 +116,11 @@ class OutputLocation:
 
         def describe(name: str, _: Meter) -> None:
             uploads[name] = publication.files[name]
-            with suppress(Refused):
+            with suppress(AccessDenied):
                 if found := self.store.describe(name):
                     uploads[name] = uploads[name]._replace(created_at=found.created_at)
 
-        transfer(describe, dict.fromkeys(publication.files.keys() - taken, 0), self.say)
+        transfer(describe, dict.fromkeys(publication.files.keys() - taken, 0), self.log)
         self.files.store.write(self._key, replace(publication, files=uploads).to_json())
         return taken
 
@@ -156,7 +156,7 @@ class OutputLocation:
         taken = set()
 
         def copy(name: str, meter: Meter) -> None:
-            self.check_wanted()
+            self.check_not_given_up()
             source, key = self.files.store, f"{self.files.prefix}/{tree[name].key}"
             if not tree[name].key:
                 assert self.local is not None
@@ -167,7 +167,7 @@ class OutputLocation:
             if not self._still_holds(name, Upload(tree[name].size, tree[name].digest, True)):
                 taken.add(name)
 
-        transfer(copy, {name: tree[name].size for name in names}, self.say)
+        transfer(copy, {name: tree[name].size for name in names}, self.log)
         return taken
 
     def _make_empty_folders(self, tree: Tree) -> None:
@@ -185,7 +185,7 @@ class OutputLocation:
             if len(listed) < _LISTING_LIMIT:
                 return names & listed.keys()
             return set(filter(self.store.exists, names))
-        except Refused:  # An account that may only add objects cannot replace any.
+        except AccessDenied:  # An account that may only add objects cannot replace any.
             return set()
 
     def _publications(self) -> dict[str, Publication]:
@@ -195,8 +195,8 @@ class OutputLocation:
                 continue
             try:
                 publication = self.files.read(Publication, key)
-            except Unreadable as error:
-                self.say(f"Files of an earlier attempt may be left in {self.store.uri}: {error}")
+            except UnreadableDocument as error:
+                self.log(f"Files of an earlier attempt may be left in {self.store.uri}: {error}")
                 continue
             if publication and publication.uri == self.store.uri:
                 found[key] = publication
@@ -213,7 +213,7 @@ class OutputLocation:
         for job_id in self.predecessors:
             earlier = replace(self, files=JobFiles(self.files.store, job_id))
             for key, publication in earlier._publications().items():
-                with suppress(Unreadable):
+                with suppress(UnreadableDocument):
                     outcome = earlier.files.outcome(publication.attempt)
                     if outcome and outcome.failure:
                         earlier._withdraw(key, publication)
@@ -223,8 +223,8 @@ class OutputLocation:
         files, attempt, removed = self.files, publication.attempt, []
         folder = files.attempt_key(attempt, "files/removed")
         export = None
-        with suppress(Unreadable):
-            export = files.read(Export, files.export_key(attempt))
+        with suppress(UnreadableDocument):
+            export = files.read(CommitExport, files.export_key(attempt))
         is_commit = export is not None and export.uri == self.store.uri
 
         def withdraw(name: str, _: Meter) -> None:
@@ -236,13 +236,13 @@ class OutputLocation:
                 removed.append(name)
 
         try:
-            transfer(withdraw, dict.fromkeys(publication.files, 0), self.say)
+            transfer(withdraw, dict.fromkeys(publication.files, 0), self.log)
             for name in publication.folders:
                 self.store.remove_empty_folders(name)
-        except Refused as error:
-            self.say(f"Files of attempt {attempt} of {files.job_id} may be left. {error}")
+        except AccessDenied as error:
+            self.log(f"Files of attempt {attempt} of {files.job_id} may be left. {error}")
         if removed:
-            self.say(
+            self.log(
                 f"Removed {len(removed)} file(s) that attempt {attempt} of {files.job_id} left in "
                 f"{self.store.uri}. They stay under "
                 f"{files.store.uri}/{files.attempt_key(attempt, 'files')}"

@@ -46,7 +46,7 @@ class JobLog:
         self._unconfirmed = b""
         self._save_chunk: Callable[[int, bytes], None] | None = None
 
-    def say(self, message: str) -> None:
+    def info(self, message: str) -> None:
         """Log the runner's own words."""
         self.write(Terminal(self.mask).feed(f"{message}\n".encode(errors="replace")))
 

@@ -8,24 +8,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say, Unavailable, keep_trying
+from airflow_provider_kinetic.runtime.contract.retry import (
+    AccessDenied,
+    LogFn,
+    Unavailable,
+    keep_trying,
+)
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
-from airflow_provider_kinetic.runtime.runner.metrics_uploader import Recorder
+from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 
 # After this long, training on is worth more than one restore point.
 OUTAGE_PATIENCE = 300.0
 _POLL_INTERVAL = 0.05
 
 
-class Committer:
+class CommitRequestHandler:
     """A thread of the runner that answers the requests which ``commit()`` leaves as files."""
 
-    def __init__(self, commits: Commits, scratch: Scratch, say: Say, recorder: Recorder) -> None:
+    def __init__(
+        self, commits: Commits, scratch: Scratch, log: LogFn, metrics_uploader: MetricsUploader
+    ) -> None:
         self._commits = commits
         self._scratch = scratch
-        self._say = say
-        self._recorder = recorder
+        self._log = log
+        self._metrics_uploader = metrics_uploader
         self._busy = threading.Lock()
 
     def start(self) -> None:
@@ -50,13 +57,15 @@ class Committer:
 
         def commit() -> None:
             # A restart logs nothing again from before this commit.
-            metrics = self._recorder.save() if all_hosts else self._recorder.last_points()
+            metrics = (
+                self._metrics_uploader.save() if all_hosts else self._metrics_uploader.last_points()
+            )
             commits.commit(all_hosts=all_hosts, metrics=metrics)
 
         try:
-            keep_trying(commit, self._say, OUTAGE_PATIENCE, OUTAGE_PATIENCE)
-        except (Unavailable, Refused) as error:
-            self._say(f"Commit {commits.number} was skipped, and the one before stands. {error}")
+            keep_trying(commit, self._log, OUTAGE_PATIENCE, OUTAGE_PATIENCE)
+        except (Unavailable, AccessDenied) as error:
+            self._log(f"Commit {commits.number} was skipped, and the one before stands. {error}")
             return ""
         except Exception as error:
             return str(error) or repr(error)

@@ -11,14 +11,14 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
-from airflow_provider_kinetic.runtime.contract.retry import Say
-from airflow_provider_kinetic.runtime.stores import CloudStorage, Meter, is_bucket_uri, open_bucket
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, is_bucket_uri, open_bucket
 from airflow_provider_kinetic.runtime.stores.local_files import place_in
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
 @dataclass
-class Placed:
+class LocalInputs:
     """Where the inputs are, and what the function's own process has yet to do about them."""
 
     paths: list[str] = field(default_factory=list)
@@ -28,17 +28,17 @@ class Placed:
     data_sets: dict[str, str] = field(default_factory=dict)
 
 
-class Fetcher:
+class InputDownloader:
     """Calling it again after an outage goes on from the first input that is not whole."""
 
-    def __init__(self, folder: Path, service: CloudStorage, say: Say) -> None:
+    def __init__(self, folder: Path, service: GcsClient, log: LogFn) -> None:
         self._folder = folder
         self._service = service
-        self._say = say
+        self._log = log
         self._fetched: dict[Input, Path] = {}
 
-    def place(self, inputs: list[Input]) -> Placed:
-        placed = Placed()
+    def place(self, inputs: list[Input]) -> LocalInputs:
+        placed = LocalInputs()
         for wanted in inputs:
             path = self._fetched[wanted] = self._fetched.get(wanted) or self._fetch(wanted)
             if hub.is_data_set(wanted.uri):
@@ -66,7 +66,7 @@ class Fetcher:
                 transfer(
                     lambda key, meter: bucket.download(key, target, meter),
                     {name: found.size},
-                    self._say,
+                    self._log,
                 )
             return target
         count = self._fetch_prefix(wanted.uri, volume or target)
@@ -82,7 +82,7 @@ class Fetcher:
     def _fetch_prefix(self, uri: str, target: Path) -> int:
         bucket, name = open_bucket(uri, self._service)
         prefix = f"{name}/" if name else ""
-        tidied: dict[str, str] = {}
+        seen_paths: dict[str, str] = {}
 
         def download(key: str, meter: Meter) -> None:
             inner = key.removeprefix(prefix)
@@ -92,14 +92,15 @@ class Fetcher:
                     path.mkdir(parents=True, exist_ok=True)
                     return
                 # "a//b" and "a/./b" are other objects than "a/b", and the same file.
-                tidy = "/".join(part for part in inner.split("/") if part not in ("", "."))
-                if tidy != inner and (
-                    tidied.setdefault(tidy, key) != key or bucket.exists(prefix + tidy)
+                normalized = "/".join(part for part in inner.split("/") if part not in ("", "."))
+                if normalized != inner and (
+                    seen_paths.setdefault(normalized, key) != key
+                    or bucket.exists(prefix + normalized)
                 ):
-                    raise FileExistsError(errno.EEXIST, f"another object is also {tidy!r}")
+                    raise FileExistsError(errno.EEXIST, f"another object is also {normalized!r}")
                 bucket.download(key, path, meter)
 
-        return transfer(download, ((o.key, o.size) for o in bucket.scan(name)), self._say)
+        return transfer(download, ((o.key, o.size) for o in bucket.scan(name)), self._log)
 
 
 @contextmanager

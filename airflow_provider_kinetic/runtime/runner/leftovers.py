@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.process import descendants
 
 # They are killed once output_dir() has not changed for this long, or at the latest after the other.
@@ -19,12 +19,12 @@ _ANNOUNCE_AFTER = 1.0
 _CHECK_INTERVAL = 0.5
 
 
-class Leftovers:
+class LeftoverProcesses:
     """Decides how long to wait for them, and names in the log those that are killed."""
 
-    def __init__(self, outputs: Path, say: Say) -> None:
+    def __init__(self, outputs: Path, log: LogFn) -> None:
         self._outputs = outputs
-        self._say = say
+        self._log = log
         self._began_at: float | None = None
         self._changed_at = self._checked_at = -math.inf
         self._state: object = None
@@ -42,14 +42,14 @@ class Leftovers:
                 self._state, self._changed_at = state, now
         is_quiet = now - self._changed_at > QUIET_TIMEOUT
         if is_quiet or now - self._began_at > WRITING_TIMEOUT:
-            self._say(
+            self._log(
                 f"Killing the process(es) that the function left running: {names}. A file that one "
                 "was writing may be incomplete; wait for it before the function returns."
             )
             return False
         if now - self._began_at > _ANNOUNCE_AFTER and not self._has_announced:
             self._has_announced = True
-            self._say(f"The function has returned. Waiting for the process(es) it started: {names}")
+            self._log(f"The function has returned. Waiting for the process(es) it started: {names}")
         return True
 
 

@@ -39,12 +39,12 @@ from airflow_provider_kinetic.runtime.process.log import SET_UP, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import devices
-from airflow_provider_kinetic.runtime.runner.commit_requests import Committer
-from airflow_provider_kinetic.runtime.runner.input_download import Fetcher
-from airflow_provider_kinetic.runtime.runner.metrics_uploader import Recorder
+from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
+from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
+from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import run_function
-from airflow_provider_kinetic.runtime.stores import CloudStorage, is_bucket_uri, open_store
+from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri, open_store
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
@@ -60,7 +60,7 @@ SAVE_OUTAGE_TIMEOUT = 6 * 3600.0
 # How long a runner goes on retrying once it is told to stop, or its time is up.
 STOP_RETRY_TIMEOUT = 10.0
 # How often a host that publishes many files checks that it was not given up meanwhile.
-_WANTED_CHECK_INTERVAL = 2.0
+_GIVEN_UP_CHECK_INTERVAL = 2.0
 _SIGTERM = Failure(Cause.PREEMPTED, "its process was told to stop")
 
 
@@ -91,23 +91,27 @@ class Runner:
         self.log = JobLog(sys.stdout.buffer, Masker(secrets), self.scratch.root)
         self.supervisor = Supervisor(self.log, launch.deadline)
         self.installer = Installer(self.supervisor, self.env, self.scratch.root)
-        self.service = CloudStorage()
+        self.service = GcsClient()
         self.files = JobFiles(open_store(launch.store, self.service), launch.job_id)
-        self.recorder = Recorder(self.files, self.attempt, self.host, self.scratch.metrics)
+        self.metrics_uploader = MetricsUploader(
+            self.files, self.attempt, self.host, self.scratch.metrics
+        )
         self.folder = OutputFolder(
             self.scratch.outputs, attempt=self.attempt, host=self.host, hosts=launch.hosts
         )
         self.commits = Commits(
             self.files,
             self.folder,
-            self.log.say,
+            self.log.info,
             code=_code_digest(launch),
-            check_wanted=self._check_wanted,
+            check_not_given_up=self._check_not_given_up,
         )
-        self.committer = Committer(self.commits, self.scratch, self.log.say, self.recorder)
+        self.commit_requests = CommitRequestHandler(
+            self.commits, self.scratch, self.log.info, self.metrics_uploader
+        )
         self._unreachable: KineticError | None = None
         self._has_called_function = False
-        self._was_wanted_at = 0.0
+        self._last_checked_at = 0.0
 
     def run(self) -> Result:
         """Return this host's result once it is in the store, or raise why it cannot be."""
@@ -133,11 +137,12 @@ class Runner:
         if result.failure and self.supervisor.timed_out:
             result = dataclasses.replace(result, failure=protocol.TIMED_OUT)
         elif (signalled_at := self.supervisor.terminated_at) and (
-            (result.failure and signalled_at <= result.ended_at) or self.scratch.heeded.exists()
+            (result.failure and signalled_at <= result.ended_at)
+            or self.scratch.preemption_seen.exists()
         ):
             # The time of the signal tells it from the errors that it provokes on other hosts.
             result = Result(failure=_SIGTERM, ended_at=signalled_at)
-            if self.scratch.heeded.exists() or not self.scratch.returned.exists():
+            if self.scratch.preemption_seen.exists() or not self.scratch.returned.exists():
                 return self._finish(result)
         if result.failure and self.group:  # It may be killed as it uploads, once others fail.
             self._record(result)
@@ -148,21 +153,21 @@ class Runner:
         with suppress(OSError):  # A full disk must not keep the job from stopping.
             self.scratch.preempted.touch()
         # A function that polls preempted() gets the grace period to commit.
-        self.supervisor.terminate(pass_on=not self.scratch.listening.exists())
+        self.supervisor.terminate(pass_on=not self.scratch.polls_preemption.exists())
 
     def _work(self) -> Result:
         launch, scratch = self.launch, self.scratch
         self.log.prefix = SET_UP
-        self.recorder.enter(Stage.INSTALL)
+        self.metrics_uploader.enter(Stage.INSTALL)
         if launch.device:
-            self.log.say(f"Found {devices.check(launch.device, launch.chips, self.env)}")
+            self.log.info(f"Found {devices.check(launch.device, launch.chips, self.env)}")
         environment = environments.prepare(launch, self.installer, scratch.packages)
         self._connect()
-        self.recorder.enter(Stage.DATA)
+        self.metrics_uploader.enter(Stage.DATA)
         # A refusal now is a grant that was never made, and waiting would hold the accelerator.
         self._set_up(self._check_output_uri)
         self._set_up(self._fetch_code)
-        fetcher = Fetcher(scratch.inputs, self.service, self.log.say)
+        fetcher = InputDownloader(scratch.inputs, self.service, self.log.info)
         inputs = self._set_up(lambda: fetcher.place(launch.inputs))
         self.log.prefix = ""
         if self.attempt > 1:
@@ -170,8 +175,8 @@ class Runner:
         self.log.prefix = SET_UP
         self._set_up(self._await_other_hosts, refusal=REFUSAL_PATIENCE)
         self.log.prefix = ""
-        self.recorder.enter(Stage.RUN)
-        self.committer.start()
+        self.metrics_uploader.enter(Stage.RUN)
+        self.commit_requests.start()
         self._has_called_function = True
         return run_function(
             launch,
@@ -183,19 +188,19 @@ class Runner:
         )
 
     def _restore(self) -> None:
-        say, restored = self.log.say, self.commits.restore()
+        log, restored = self.log.info, self.commits.restore()
         if restored:
-            self.recorder.resume(restored.steps, restored.values)
-            say(f"Restored output_dir() from commit {restored.number}")
+            self.metrics_uploader.resume(restored.steps, restored.values)
+            log(f"Restored output_dir() from commit {restored.number}")
         if self.host > 0:
             return
         if restored and restored.code not in ("", _code_digest(self.launch)):
-            say(
+            log(
                 f"Commit {restored.number} was made by other code: the DAG's files or requirements "
                 "have changed since. To start afresh, clear the task."
             )
         elif not restored and self.files.store.list(self.files.published_prefix, 1):
-            say(
+            log(
                 "An earlier attempt left files but no commit, so output_dir() starts empty. To "
                 "resume from them, call kinetic.commit() after each save."
             )
@@ -208,7 +213,7 @@ class Runner:
                 attempt=self.attempt,
                 host=self.host,
                 hosts=self.launch.hosts,
-                say=self.log.say,
+                log=self.log.info,
                 is_stopped=lambda: self.supervisor.is_stopped,
             )
 
@@ -221,16 +226,16 @@ class Runner:
         try:
             uris = self.launch.store, self.launch.output_uri, *(i.uri for i in self.launch.inputs)
             if any(map(is_bucket_uri, uris)):
-                wanted, folder = environments.wanted_by(self.launch), self.scratch.storage_client
+                wanted, folder = environments.install_spec(self.launch), self.scratch.storage_client
                 environments.provide_storage_client(wanted, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
-            if result := keep_trying(earlier, self.log.say, FIRST_CONTACT_PATIENCE):
+            if result := keep_trying(earlier, self.log.info, FIRST_CONTACT_PATIENCE):
                 sys.exit(1 if result.failure else 0)
         except KineticError as error:
             self._unreachable = error
             raise
         self.log.keep_with(functools.partial(self.files.write_log, self.attempt, self.host))
-        self.recorder.start()
+        self.metrics_uploader.start()
 
     def _check_output_uri(self) -> None:
         """Learn before the function runs, and not after, that its outputs cannot be saved."""
@@ -257,15 +262,15 @@ class Runner:
                 "delete it, and check who can write to the store."
             )
 
-    def _check_wanted(self) -> None:
+    def _check_not_given_up(self) -> None:
         """A host that was cut off and given up must not write over its successor's work."""
         if self.files.outcome(self.attempt) is not None:
             raise KineticError("This attempt was given up, so its files are no longer stored.")
 
-    def _check_wanted_lately(self) -> None:
-        if time.monotonic() - self._was_wanted_at > _WANTED_CHECK_INTERVAL:
-            self._check_wanted()
-            self._was_wanted_at = time.monotonic()
+    def _check_not_given_up_throttled(self) -> None:
+        if time.monotonic() - self._last_checked_at > _GIVEN_UP_CHECK_INTERVAL:
+            self._check_not_given_up()
+            self._last_checked_at = time.monotonic()
 
     def _with_outputs_saved(self, result: Result) -> Result:
         if not self._has_called_function:
@@ -275,16 +280,16 @@ class Runner:
             open_store(self.launch.output_uri, self.service),
             self.attempt,
             f"host-{self.host}",
-            self.log.say,
+            self.log.info,
             local=DirectoryStore(self.scratch.outputs),
-            check_wanted=self._check_wanted_lately,
+            check_not_given_up=self._check_not_given_up_throttled,
             predecessors=self.launch.predecessors,
         )
         upload = FinalUpload(self.folder, location)
         try:
-            self.committer.stop()
+            self.commit_requests.stop()
             if any(self.scratch.outputs.glob("*")):
-                self.recorder.enter(Stage.UPLOAD)
+                self.metrics_uploader.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
             if result.failure is None:
                 self._save(lambda: upload.after_success(owned))
@@ -293,7 +298,7 @@ class Runner:
         except (KineticError, OSError, UnicodeError) as error:
             if self.scratch.is_disk_full():
                 self.scratch.free_space()
-            self.log.say(message := f"The outputs could not be saved: {error}")
+            self.log.info(message := f"The outputs could not be saved: {error}")
             return dataclasses.replace(
                 result, failure=result.failure or Failure(Cause.LOST, message)
             )
@@ -308,16 +313,18 @@ class Runner:
         return commit_index.last_complete(commits) is None
 
     def _finish(self, result: Result) -> Result:
-        self.recorder.enter(Stage.OVER)
+        self.metrics_uploader.enter(Stage.OVER)
         return self._record(result)
 
     def _record(self, result: Result) -> Result:
         if result.failure:
-            result = dataclasses.replace(result, value=None, failure=self.tidy(result.failure))
+            result = dataclasses.replace(
+                result, value=None, failure=self.clean_failure(result.failure)
+            )
 
         def write_log() -> None:
             self.log.save()
-            self.recorder.save()
+            self.metrics_uploader.save()
 
         def write_result() -> None:
             if not result.failure and self.host == 0 and self.scratch.value.exists():
@@ -335,12 +342,12 @@ class Runner:
         return result
 
     def _set_up(self, action: Callable[[], T], refusal: float = 0) -> T:
-        return keep_trying(action, self.log.say, SET_UP_OUTAGE_TIMEOUT, refusal)
+        return keep_trying(action, self.log.info, SET_UP_OUTAGE_TIMEOUT, refusal)
 
     def _save(self, action: Callable[[], T]) -> T:
-        return keep_trying(action, self.log.say, SAVE_OUTAGE_TIMEOUT, REFUSAL_PATIENCE)
+        return keep_trying(action, self.log.info, SAVE_OUTAGE_TIMEOUT, REFUSAL_PATIENCE)
 
-    def tidy(self, failure: Failure) -> Failure:
+    def clean_failure(self, failure: Failure) -> Failure:
         def clean(text: str, limit: int) -> str:
             text = self.log.mask(text).replace(f"{self.scratch.source}/", "")
             text = text.encode(errors="replace").decode()

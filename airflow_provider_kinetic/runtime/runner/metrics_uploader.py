@@ -12,7 +12,12 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import Curve, Point, to_json_number
-from airflow_provider_kinetic.runtime.contract.protocol import HEARTBEAT, Activity, Points, Stage
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    HEARTBEAT_INTERVAL,
+    Activity,
+    Points,
+    Stage,
+)
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 SAVE_INTERVAL = 2.0
@@ -23,7 +28,7 @@ CHUNK_POINTS = 50_000
 _BYTES_A_SECOND = 100_000
 
 
-class Recorder:
+class MetricsUploader:
     """Host 0 speaks for the attempt. On any other, this stores nothing."""
 
     def __init__(self, files: JobFiles, attempt: int, host: int, spool: Path) -> None:
@@ -70,7 +75,7 @@ class Recorder:
             if with_points and self._unsaved:
                 self._save_points()
             stages, now = self._stages, time.time()
-            if (state := (len(stages), self._read_bytes, now // HEARTBEAT)) != self._saved:
+            if (state := (len(stages), self._read_bytes, now // HEARTBEAT_INTERVAL)) != self._saved:
                 curves = {name: curve.points() for name, curve in self._curves.items()}
                 data = Activity(
                     stages=stages, curves=curves, restored=self._restored, saved_at=now

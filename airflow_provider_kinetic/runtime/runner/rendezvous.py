@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.group import Group
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 # A new pod's name takes a moment to reach the cluster's DNS.
-DNS_PATIENCE = 120.0
+DNS_TIMEOUT = 120.0
 _LONGEST_PAUSE = 2.0
 
 
@@ -23,7 +23,7 @@ def wait_for_other_hosts(
     attempt: int,
     host: int,
     hosts: int,
-    say: Say,
+    log: LogFn,
     is_stopped: Callable[[], bool],
 ) -> None:
     """Wait until every host has its node, packages and inputs; a framework would time out."""
@@ -33,10 +33,10 @@ def wait_for_other_hosts(
         if is_stopped():
             raise KineticError("The job was stopped while it waited for its other hosts.")
         if (waited := time.monotonic() - began) > 10 and not has_said:
-            say(f"Waiting for the other hosts; {ready} of {hosts} are ready")
+            log(f"Waiting for the other hosts; {ready} of {hosts} are ready")
             has_said = True
         time.sleep(min(0.1 + waited / 10, _LONGEST_PAUSE))
-    give_up_at = time.monotonic() + DNS_PATIENCE
+    give_up_at = time.monotonic() + DNS_TIMEOUT
     while not _resolves(group.name(0)) and not is_stopped():
         if time.monotonic() > give_up_at:
             raise KineticError(

@@ -13,8 +13,8 @@ from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scra
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import memory
-from airflow_provider_kinetic.runtime.runner.input_download import Placed
-from airflow_provider_kinetic.runtime.runner.leftovers import Leftovers
+from airflow_provider_kinetic.runtime.runner.input_download import LocalInputs
+from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
 # How long the threads of a function that raised may hold its process. After a return there is no
 # limit, as in Python.
@@ -30,7 +30,7 @@ def run_function(
     *,
     environment: Environment,
     env: Mapping[str, str],
-    inputs: Placed,
+    inputs: LocalInputs,
 ) -> Result:
     lifeline, _held_until_the_runner_ends = os.pipe()
     instructions = Instructions(
@@ -66,7 +66,7 @@ def run_function(
         grace = GROUP_FAILURE_GRACE if launch.hosts > 1 else FAILURE_GRACE
         return time.time() - report().ended_at > grace
 
-    leftovers, was_cut_short = Leftovers(scratch.outputs, supervisor.log.say), False
+    leftovers, was_cut_short = LeftoverProcesses(scratch.outputs, supervisor.log.info), False
 
     def wait_for_leftovers() -> bool:
         nonlocal was_cut_short

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.store import Listed, Meter, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 
 _DRAFT_PREFIX = ".kinetic-draft-"
 
@@ -33,12 +33,12 @@ class DirectoryStore:
     def exists(self, key: str) -> bool:
         return (self.root / key).is_file()
 
-    def describe(self, key: str) -> Listed | None:
+    def describe(self, key: str) -> ObjectInfo | None:
         if not self.exists(key):
             return None
         with suppress(FileNotFoundError):
             status = (self.root / key).stat()
-            return Listed(key, status.st_size, status.st_mtime)
+            return ObjectInfo(key, status.st_size, status.st_mtime)
         return None
 
     def write(self, key: str, data: bytes) -> None:

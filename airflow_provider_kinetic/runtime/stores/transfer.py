@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from airflow_provider_kinetic.runtime.contract.retry import Say, keep_trying
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, keep_trying
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ FILE_PATIENCE = 300.0
 def transfer(
     move: Callable[[T, Meter], object],
     sizes: Mapping[T, int] | Iterable[tuple[T, int]],
-    say: Say,
+    log: LogFn,
     *,
     total: int | None = None,
 ) -> int:
@@ -37,7 +37,7 @@ def transfer(
     # One of each for a thread, so that none needs a lock.
     counts, done = [0] * PARALLEL_TRANSFERS, [0] * PARALLEL_TRANSFERS
     meters = [Meter()] * PARALLEL_TRANSFERS
-    say_once = functools.lru_cache(1)(say)
+    log_once = functools.lru_cache(1)(log)
 
     def work(slot: int) -> None:
         try:
@@ -46,7 +46,7 @@ def transfer(
                     if (item := next(items, None)) is None:
                         return
                 meters[slot] = meter = Meter(item[1])
-                keep_trying(functools.partial(move, item[0], meter), say_once, FILE_PATIENCE)
+                keep_trying(functools.partial(move, item[0], meter), log_once, FILE_PATIENCE)
                 meters[slot] = Meter()
                 counts[slot], done[slot] = counts[slot] + 1, done[slot] + meter.size
         except BaseException:
@@ -59,7 +59,7 @@ def transfer(
             while wait(workers, PROGRESS_INTERVAL).not_done:
                 moved = sum(done) + sum(min(meter.moved, meter.size) for meter in meters)
                 of_all = "" if total is None else f" of {total >> 20}"
-                say(f"Moved {moved >> 20}{of_all} MiB so far; {sum(counts)} file(s) are done")
+                log(f"Moved {moved >> 20}{of_all} MiB so far; {sum(counts)} file(s) are done")
         finally:
             stopped.set()
     for worker in workers:
@@ -67,6 +67,6 @@ def transfer(
     return sum(counts)
 
 
-def delete_all(store: Store, keys: Iterable[str], say: Say) -> None:
+def delete_all(store: Store, keys: Iterable[str], log: LogFn) -> None:
     """Delete many objects, several at once."""
-    transfer(lambda key, _: store.delete(key), dict.fromkeys(keys, 0), say)
+    transfer(lambda key, _: store.delete(key), dict.fromkeys(keys, 0), log)

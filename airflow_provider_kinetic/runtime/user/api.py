@@ -68,10 +68,10 @@ def preempted() -> bool:
     if (scratch := Scratch.current()) is None or host_count() > 1:
         return False
     if scratch.preempted.exists():
-        scratch.heeded.touch()
+        scratch.preemption_seen.touch()
         return True
-    if not scratch.listening.exists():
-        scratch.listening.touch()
+    if not scratch.polls_preemption.exists():
+        scratch.polls_preemption.touch()
     return False
 
 

@@ -52,7 +52,7 @@ class _AfterImport:
         return spec
 
 
-class Wiring:
+class FrameworkHooks:
     def __init__(self) -> None:
         self._process_id = os.getpid()
         self._leave_jax: Callable[[], None] | None = None

@@ -24,7 +24,7 @@ from airflow_provider_kinetic.runtime.user import hub_download, pickled_results
 from airflow_provider_kinetic.runtime.user.errors import (
     failure_from,
 )
-from airflow_provider_kinetic.runtime.user.framework_hooks import Wiring
+from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
 from airflow_provider_kinetic.runtime.user.results import to_json_value
 from airflow_provider_kinetic.runtime.user.unpickling import (
     input_paths,
@@ -46,7 +46,7 @@ def main() -> None:
     logging.root.setLevel(logging.INFO)
     if logging.lastResort:
         logging.lastResort.setLevel(logging.INFO)
-    process_id, wiring = os.getpid(), Wiring()
+    process_id, framework_hooks = os.getpid(), FrameworkHooks()
     # The first to be registered runs last, once Python has waited for threads and processes.
     atexit.register(_mark_threads_joined, scratch, process_id)
     result = _result(scratch, instructions)
@@ -55,7 +55,7 @@ def main() -> None:
     scratch.reserve.unlink(missing_ok=True)
     if result.failure is None:
         scratch.returned.touch()
-        wiring.leave()
+        framework_hooks.leave()
     # Now, and not when the process ends: the time tells a cause from the errors that it provokes.
     draft = scratch.report.with_suffix(".draft")
     draft.write_bytes(dataclasses.replace(result, ended_at=time.time()).to_json())

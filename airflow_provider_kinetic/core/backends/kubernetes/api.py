@@ -17,7 +17,7 @@ from typing import Any
 
 import aiohttp
 
-from airflow_provider_kinetic.core.aio import PerLoop, offload_apart
+from airflow_provider_kinetic.core.aio import PerLoop, in_reserved_thread
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import WARM_UP_SECONDS, Unavailable
@@ -74,7 +74,7 @@ class Api:
         )
 
     async def endpoint(self) -> Endpoint:
-        endpoint, _ = await offload_apart(self._credentials, None)
+        endpoint, _ = await in_reserved_thread(self._credentials, None)
         return endpoint
 
     async def fingerprint(self) -> str:
@@ -135,7 +135,7 @@ class Api:
         refused: Endpoint | None = None
         async with self.session.use() as session:
             while True:
-                endpoint, headers = await offload_apart(self._credentials, refused)
+                endpoint, headers = await in_reserved_thread(self._credentials, refused)
                 try:
                     async with session.request(
                         method,

@@ -11,7 +11,7 @@ from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
 
-from airflow_provider_kinetic.core.aio import PerLoop, offload
+from airflow_provider_kinetic.core.aio import PerLoop, in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, QuotaInUse, Status, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Endpoint, Rejected
@@ -22,9 +22,9 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import (
     REFUSAL_PATIENCE,
-    Refused,
+    AccessDenied,
     Unavailable,
-    pauses,
+    backoff_delays,
 )
 
 # What deploy/rbac.yaml grants.
@@ -52,7 +52,7 @@ class KubernetesBackend:
         self._watch = PerLoop(lambda: NamespaceWatch.running(self._api))
 
     async def submit(self, submission: Submission) -> None:
-        secret = manifest.secret(submission, await offload(bootstrap_zip))
+        secret = manifest.secret(submission, await in_thread(bootstrap_zip))
         service = manifest.service(submission)
         async with self._api.session.use():
             with _explained():
@@ -107,7 +107,7 @@ class KubernetesBackend:
 
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         query = {"container": names.CONTAINER, "follow": "true", "timestamps": "true"}
-        waits = pauses()
+        waits = backoff_delays()
         async with self._watch.use() as watch:
             with watch.subscribe(names.job(record)) as (view, changed):
                 while True:
@@ -127,7 +127,7 @@ class KubernetesBackend:
                                 # By whole seconds only, so the relay drops what comes twice.
                                 since = _whole_second(lines[-1])
                                 if since != query.get("sinceTime"):
-                                    query["sinceTime"], waits = since, pauses()
+                                    query["sinceTime"], waits = since, backoff_delays()
                     if pod.is_over(time.time()):
                         return
                     await _wait(changed, next(waits))
@@ -312,5 +312,5 @@ def _explained() -> Iterator[None]:
         yield
     except Rejected as error:
         remedy = _REMEDIES.get(error.status, "correct the task's options or pod_override")
-        kind = Refused if error.status in (401, 403) else ConfigurationError
+        kind = AccessDenied if error.status in (401, 403) else ConfigurationError
         raise kind(f"The cluster refused a request ({error}); {remedy}.") from None

@@ -19,9 +19,9 @@ from airflow_provider_kinetic.core.backends.kubernetes.pods import (
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord
 
 # A pull that fails for no lasting reason is tried this long.
-PULL_PATIENCE = 600
+IMAGE_PULL_TIMEOUT = 600
 # On a new node, the FUSE driver may start after the pod.
-MOUNT_PATIENCE = 300
+MOUNT_TIMEOUT = 300
 # A sidecar among the init containers is started again when it fails, and the job waits for it.
 MAX_INIT_RESTARTS = 3
 
@@ -93,7 +93,7 @@ def _waiting(what: str) -> Status:
     return Status(Phase.WAITING, f"Waiting {what}")
 
 
-def _hopeless(cause: Cause, message: str, retryable: bool = False) -> Status:
+def _failed_to_start(cause: Cause, message: str, retryable: bool = False) -> Status:
     return Status(Phase.ENDED, failure=Failure(cause, message, retryable=retryable))
 
 
@@ -109,7 +109,9 @@ def _not_created(message: str) -> Status:
         remedy = "change the task's options, or its pod_override, to comply"
     else:
         return _waiting("for the cluster, which cannot create pods at the moment")
-    return _hopeless(Cause.CONFIGURATION, f"The cluster refuses the job's pod ({why}); {remedy}.")
+    return _failed_to_start(
+        Cause.CONFIGURATION, f"The cluster refuses the job's pod ({why}); {remedy}."
+    )
 
 
 def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) -> Status:
@@ -126,26 +128,26 @@ def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) 
     reason, message = waiting.get("reason"), waiting.get("message", "")[-400:]
     lasting = bool(_LASTING.search(message))
     if reason in _PULL_ERRORS:
-        if lasting or now > timestamp(pod.status["startTime"]) + PULL_PATIENCE:
+        if lasting or now > timestamp(pod.status["startTime"]) + IMAGE_PULL_TIMEOUT:
             remedy = "check its name, and that the cluster's nodes may read it"
             whose = f" of the {subject}" if init else ""
             text = f"The image {image}{whose} cannot be pulled ({message}); {remedy}."
-            return _hopeless(Cause.ENVIRONMENT, text, retryable=not lasting)
+            return _failed_to_start(Cause.ENVIRONMENT, text, retryable=not lasting)
         return _waiting(f"for the image {image}: the pull failed and will be tried again")
     if reason == "CreateContainerConfigError" and lasting:
         text = f"The {subject} cannot be created ({message}); correct env_vars or pod_override."
-        return _hopeless(Cause.CONFIGURATION, text)
+        return _failed_to_start(Cause.CONFIGURATION, text)
     event = latest_event(events, pod.name, "Pulling", "Pulled", "FailedMount")
     if event.get("reason") == "Pulling":
         return _waiting(f"for the image {image}, which the node is pulling")
     if event.get("reason") == "FailedMount":
         is_ours = f'"{names.DATA_VOLUME}' in event["message"]
-        if is_ours and now > timestamp(pod.status["startTime"]) + MOUNT_PATIENCE:
+        if is_ours and now > timestamp(pod.status["startTime"]) + MOUNT_TIMEOUT:
             text = (
                 f"An input cannot be mounted ({event['message'][-400:]}); enable the cluster's "
                 "FUSE driver and let the pods' account read the bucket, or leave out fuse=True."
             )
-            return _hopeless(Cause.CONFIGURATION, text)
+            return _failed_to_start(Cause.CONFIGURATION, text)
         return _waiting(f"for a volume: {event['message']}")
     if init and waiting.get("reason") != "PodInitializing":
         return _waiting(f"for the {subject}")

@@ -16,7 +16,7 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.kubernetes import names
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Unavailable, pauses
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable, backoff_delays
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class NamespaceWatch:
             self._forget_if_empty(job_name)
 
     async def _follow(self, resource: str) -> None:
-        version, waits = "", pauses()
+        version, waits = "", backoff_delays()
         while True:
             began = time.monotonic()
             try:
@@ -100,7 +100,7 @@ class NamespaceWatch:
                     self._trouble[resource] = error
                     self._notify_all()
             if time.monotonic() - began > SILENCE_SECONDS / 2:
-                waits = pauses()
+                waits = backoff_delays()
             await asyncio.sleep(next(waits))
 
     async def _list(self, resource: str) -> str:

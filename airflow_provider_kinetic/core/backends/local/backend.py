@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_provider_kinetic.core.aio import offload
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, Status, Submission
 from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation
 from airflow_provider_kinetic.core.config.env_vars import matches_any
@@ -105,7 +105,7 @@ class LocalBackend:
 
     async def submit(self, submission: Submission) -> None:
         try:
-            await offload(self._start, submission)
+            await in_thread(self._start, submission)
         except OSError as error:
             raise KineticError(
                 f"The job cannot be started in {self.home} ({error.strerror}); check that the "
@@ -128,7 +128,7 @@ class LocalBackend:
         if failed.scratch.is_disk_full():
             failure = Failure.disk_full(self.home)
             for host in hosts:  # The store may be on the same disk, and needs room for the outcome.
-                await offload(host.scratch.free_space)
+                await in_thread(host.scratch.free_space)
         yield Status(Phase.ENDED, failure=failure, has_log=True)
 
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
@@ -217,20 +217,20 @@ class LocalBackend:
 
 
 async def _remove(folder: Path) -> None:
-    paths = await offload(lambda: list(folder.glob("host-*")))
+    paths = await in_thread(lambda: list(folder.glob("host-*")))
     await _stop(list(map(_Host, paths)), STOP_GRACE)
-    await offload(shutil.rmtree, folder, ignore_errors=True)
+    await in_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 async def _stop(hosts: list[_Host], grace: float) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         for host in hosts:
-            await offload(host.send, number)
+            await in_thread(host.send, number)
         give_up_at = time.monotonic() + grace
         while any(h.is_alive() for h in hosts) and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL / 5)
     for host in hosts:
-        await offload(host.kill_orphans)
+        await in_thread(host.kill_orphans)
 
 
 def _spawn(host: _Host, bootstrap: Path, env: dict[str, str], launch: bytes) -> None:

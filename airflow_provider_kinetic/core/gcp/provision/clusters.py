@@ -17,7 +17,7 @@ from airflow_provider_kinetic.core.gcp.provision import zones
 from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy, Step, wait_until
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Say, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
 
 _OTHER_OPERATION = re.compile(r"(?i)operation (operation-[\w-]+)")
 
@@ -96,7 +96,7 @@ class Gke:
             raise KineticError(f"Google could not {action} ({said.rstrip('.')}); run this again.")
         return True
 
-    def begin_when_free(self, begin: Callable[[], str], say: Say) -> str:
+    def begin_when_free(self, begin: Callable[[], str], log: LogFn) -> str:
         """Start an operation, after each other one that is in its way has ended."""
         waited_for = set()
         while True:
@@ -106,8 +106,8 @@ class Gke:
                 if busy.operation in waited_for:  # The cluster has yet to notice that it ended.
                     raise
                 waited_for.add(busy.operation)
-                say(f"{busy} Waiting for it to end.")
-                wait_until(functools.partial(self._has_ended, busy.operation), say, BUSY_TIMEOUT)
+                log(f"{busy} Waiting for it to end.")
+                wait_until(functools.partial(self._has_ended, busy.operation), log, BUSY_TIMEOUT)
 
     def _has_ended(self, operation: str) -> bool:
         return bool(
@@ -122,9 +122,9 @@ class Gke:
     def step(self, description: str, begin: Callable[[str], str]) -> Step:
         action = description[0].lower() + description[1:].partition(":")[0]
 
-        def apply(say: Say) -> None:
-            operation = self.begin_when_free(functools.partial(begin, action), say)
-            wait_until(functools.partial(self.is_done, operation, action), say)
+        def apply(log: LogFn) -> None:
+            operation = self.begin_when_free(functools.partial(begin, action), log)
+            wait_until(functools.partial(self.is_done, operation, action), log)
 
         return Step(description, apply)
 

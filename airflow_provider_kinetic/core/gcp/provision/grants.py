@@ -43,7 +43,7 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class IamResource:
     """Something with a policy. A policy is written with its etag, so no other change is lost."""
 
     title: str

@@ -9,7 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Say, Unavailable, keep_trying
+from airflow_provider_kinetic.runtime.contract.retry import (
+    AccessDenied,
+    LogFn,
+    Unavailable,
+    keep_trying,
+)
 
 # What init makes carries this, and down removes nothing without it.
 MADE_BY_INIT = {"made-by": "airflow-kinetic-init"}
@@ -21,7 +26,7 @@ _PROGRESS_SECONDS = 30.0
 _OUTAGE_PATIENCE = 600.0
 
 
-class ApiDisabled(Refused):
+class ApiDisabled(AccessDenied):
     """An API is not enabled in the project, or was enabled only minutes ago."""
 
 
@@ -38,7 +43,7 @@ class Step:
     """A plan holds only what is still to do, so one made after a failure goes on from there."""
 
     description: str
-    apply: Callable[[Say], object]
+    apply: Callable[[LogFn], object]
     enables_apis: bool = False
 
 
@@ -46,30 +51,30 @@ def is_made_by_init(labels: Mapping[str, str]) -> bool:
     return MADE_BY_INIT.items() <= dict(labels).items()
 
 
-def carry_out(steps: Iterable[Step], say: Say) -> None:
+def carry_out(steps: Iterable[Step], log: LogFn) -> None:
     steps, apis_ready_at = list(steps), 0.0
 
     def apply(step: Step) -> None:
         try:
-            step.apply(say)
+            step.apply(log)
         except ApiDisabled:
             if time.monotonic() > apis_ready_at:
                 raise
             raise Unavailable("An API that was just enabled does not answer yet.") from None
 
     for number, step in enumerate(steps, 1):
-        say(f"[{number}/{len(steps)}] {step.description}")
-        keep_trying(functools.partial(apply, step), say, _OUTAGE_PATIENCE)
+        log(f"[{number}/{len(steps)}] {step.description}")
+        keep_trying(functools.partial(apply, step), log, _OUTAGE_PATIENCE)
         if step.enables_apis:
             apis_ready_at = time.monotonic() + _OUTAGE_PATIENCE
 
 
-def wait_until(is_done: Callable[[], object], say: Say, timeout: float = math.inf) -> None:
+def wait_until(is_done: Callable[[], object], log: LogFn, timeout: float = math.inf) -> None:
     began = reported = time.monotonic()
-    while not keep_trying(is_done, say, _OUTAGE_PATIENCE):
+    while not keep_trying(is_done, log, _OUTAGE_PATIENCE):
         if time.monotonic() - began > timeout:
             raise KineticError(f"It has not ended within {timeout:g} s; run this again later.")
         time.sleep(POLL_SECONDS)
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            say(f"      Still at it after {reported - began:.0f} s")
+            log(f"      Still at it after {reported - began:.0f} s")

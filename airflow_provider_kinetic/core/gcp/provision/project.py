@@ -12,7 +12,7 @@ from google.api_core.exceptions import Conflict, NotFound
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute, explained
-from airflow_provider_kinetic.core.gcp.provision.grants import Guarded
+from airflow_provider_kinetic.core.gcp.provision.grants import IamResource
 from airflow_provider_kinetic.core.gcp.provision.plan import (
     MADE_BY_INIT,
     MADE_BY_INIT_TEXT,
@@ -20,8 +20,8 @@ from airflow_provider_kinetic.core.gcp.provision.plan import (
     wait_until,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Say
-from airflow_provider_kinetic.runtime.stores import CloudStorage, open_bucket
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.stores import GcsClient, open_bucket
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 APIS = (
@@ -66,7 +66,7 @@ class Project:
             n.rpartition("/")[2].split(".")[0] for n in disabled
         ]
 
-    def enable(self, apis: list[str], say: Say) -> None:
+    def enable(self, apis: list[str], log: LogFn) -> None:
         body = {"serviceIds": [f"{api}.googleapis.com" for api in apis]}
         started = self._call(
             "enable APIs", self._usage.services().batchEnable(parent=self.name, body=body)
@@ -82,7 +82,7 @@ class Project:
                 )
             return bool(found.get("done"))
 
-        wait_until(is_done, say)
+        wait_until(is_done, log)
 
     def email(self, purpose: str) -> str:
         return gcp_names.account(self.site.project, self.site.cluster, purpose)
@@ -92,14 +92,14 @@ class Project:
         found = self._call("look for a service account", request, NotFound)
         return None if found is None else bool(found.get("description") == MADE_BY_INIT_TEXT)
 
-    def create_account(self, purpose: str, _: Say) -> None:
+    def create_account(self, purpose: str, _: LogFn) -> None:
         account_id = self.email(purpose).partition("@")[0]
         body = {"accountId": account_id, "serviceAccount": {"description": MADE_BY_INIT_TEXT}}
         self._call(
             f"create {account_id}", self._accounts.create(name=self.name, body=body), Conflict
         )
 
-    def delete_account(self, purpose: str, _: Say) -> None:
+    def delete_account(self, purpose: str, _: LogFn) -> None:
         request = self._accounts.delete(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
         self._call("delete a service account", request, NotFound)
 
@@ -111,7 +111,7 @@ class Project:
         found = self.describe_bucket()
         return None if found is None else is_made_by_init(found.get("labels", {}))
 
-    def create_bucket(self, _: Say) -> None:
+    def create_bucket(self, _: LogFn) -> None:
         body = {
             "name": self.bucket,
             "location": self.region,
@@ -138,10 +138,10 @@ class Project:
                 f"The name gs://{self.bucket} is taken; choose another --cluster."
             )
 
-    def delete_bucket(self, say: Say) -> None:
-        service = CloudStorage(lambda: self._credentials, self.site.storage_emulator)
+    def delete_bucket(self, log: LogFn) -> None:
+        service = GcsClient(lambda: self._credentials, self.site.storage_emulator)
         store, _ = open_bucket(f"gs://{self.bucket}", service)
-        transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), say)
+        transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), log)
         self._call(f"delete gs://{self.bucket}", self._buckets.delete(bucket=self.bucket), NotFound)
 
     @functools.cached_property
@@ -156,7 +156,7 @@ class Project:
             return is_made_by_init(labels)
         return None
 
-    def create_repository(self, say: Say) -> None:
+    def create_repository(self, log: LogFn) -> None:
         old = {"tag_state": "ANY", "older_than": timedelta(days=IMAGE_DAYS)}
         policies = [
             {"id": "delete-old", "action": "DELETE", "condition": old},
@@ -179,17 +179,17 @@ class Project:
                 **ONE_TRY,
             ).result(timeout=600)
 
-    def delete_repository(self, _: Say) -> None:
+    def delete_repository(self, _: LogFn) -> None:
         with explained("delete the image repository", "roles/owner"), suppress(NotFound):
             self._registry.delete_repository(name=self.repository, **ONE_TRY).result(timeout=600)
 
     @property
-    def own_policy(self) -> Guarded:
+    def own_policy(self) -> IamResource:
         project, newest = (
             self.site.project,
             {"options": {"requestedPolicyVersion": _POLICY_VERSION}},
         )
-        return Guarded(
+        return IamResource(
             "the project",
             lambda: execute(self._projects.getIamPolicy(resource=project, body=newest)),
             lambda policy: execute(
@@ -198,16 +198,16 @@ class Project:
         )
 
     @property
-    def bucket_policy(self) -> Guarded:
+    def bucket_policy(self) -> IamResource:
         newest = {"optionsRequestedPolicyVersion": _POLICY_VERSION}
-        return Guarded(
+        return IamResource(
             "the bucket",
             lambda: execute(self._buckets.getIamPolicy(bucket=self.bucket, **newest)),
             lambda policy: execute(self._buckets.setIamPolicy(bucket=self.bucket, body=policy)),
         )
 
     @property
-    def repository_policy(self) -> Guarded:
+    def repository_policy(self) -> IamResource:
         from google.iam.v1.policy_pb2 import Policy
         from google.protobuf.json_format import MessageToDict, ParseDict
 
@@ -222,4 +222,4 @@ class Project:
             request = {"resource": self.repository, "policy": ParseDict(policy, Policy())}
             self._registry.set_iam_policy(request, **ONE_TRY)
 
-        return Guarded("the image repository", read, write)
+        return IamResource("the image repository", read, write)

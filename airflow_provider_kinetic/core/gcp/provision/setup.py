@@ -29,7 +29,7 @@ from airflow_provider_kinetic.core.gcp.provision.project import (
     Project,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Say
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 
 # A service account's id has 30 characters, and holds the cluster's name.
 MAX_CLUSTER_NAME = 20
@@ -166,7 +166,7 @@ class Setup:
         steps = []
         if cluster.status == Cluster.Status.PROVISIONING:
             steps.append(
-                Step("Wait for the cluster", lambda say: wait_until(self._is_provisioned, say))
+                Step("Wait for the cluster", lambda log: wait_until(self._is_provisioned, log))
             )
         changes: dict[str, dict[str, Any]] = {}
         if not cluster.workload_identity_config.workload_pool:
@@ -217,7 +217,7 @@ class Setup:
         account = self._in_cluster("GET", self._account_path)
         return bool(account) and is_made_by_init(account["metadata"].get("labels", {}))
 
-    def _create_pods_account(self, _: Say) -> None:
+    def _create_pods_account(self, _: LogFn) -> None:
         for path, name in (
             ("/api/v1/namespaces", self._site.namespace),
             (self._kubernetes.path("serviceaccounts"), self._pods_account),

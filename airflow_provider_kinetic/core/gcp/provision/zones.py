@@ -11,7 +11,7 @@ from airflow_provider_kinetic.core.gcp.clients import discover, execute, explain
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import Refused
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 
 
 def choose(
@@ -28,7 +28,7 @@ def choose(
         return request.node_zone
     try:
         offering = _zones_with(request.hardware, project, credentials)
-    except Refused:  # Making a pool needs no such right, and GKE says so if the zone is wrong.
+    except AccessDenied:  # Making a pool needs no such right, and GKE says so if the zone is wrong.
         return cluster_zones[0]
     if not offering:  # A project may be allowed a machine type that is not listed.
         return cluster_zones[0]

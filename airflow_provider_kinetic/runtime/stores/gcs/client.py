@@ -13,7 +13,7 @@ from airflow_provider_kinetic.runtime.stores.gcs.small import ShortCut
 _CONNECTIONS = 32
 
 
-class CloudStorage:
+class GcsClient:
     """One client for every bucket. Without credentials it uses the environment's."""
 
     def __init__(

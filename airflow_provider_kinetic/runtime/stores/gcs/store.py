@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.retry import Refused, Unavailable, may_retry
-from airflow_provider_kinetic.runtime.contract.store import Listed, Meter, Store
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable, may_retry
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
-from airflow_provider_kinetic.runtime.stores.gcs.client import CloudStorage
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.gcs.small import SMALL_BYTES
 
 # The client retries a call this long. Longer outages are the caller's to ride out.
@@ -34,8 +34,8 @@ class _Missing(ConfigurationError):
 
 
 @dataclass(frozen=True)
-class BucketStore:
-    service: CloudStorage
+class GcsStore:
+    service: GcsClient
     bucket: str
     prefix: str
 
@@ -65,16 +65,16 @@ class BucketStore:
             return True
         return False
 
-    def describe(self, key: str) -> Listed | None:
+    def describe(self, key: str) -> ObjectInfo | None:
         with suppress(_Missing), self._calling("read") as options:
             (blob := self._blob(key)).reload(**options)
-            return Listed(key, int(blob.size), blob.time_created.timestamp())
+            return ObjectInfo(key, int(blob.size), blob.time_created.timestamp())
         return None
 
     def list(self, folder: str, limit: int | None = None) -> dict[str, int]:
         return {found.key: found.size for found in self._listing(folder, limit, patient=False)}
 
-    def scan(self, folder: str) -> Iterator[Listed]:
+    def scan(self, folder: str) -> Iterator[ObjectInfo]:
         """Yield the objects in a folder in the order of their keys, holding one page at a time."""
         return self._listing(folder, None, patient=True)
 
@@ -93,7 +93,7 @@ class BucketStore:
     def copy(
         self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
     ) -> bool:
-        if isinstance(source, BucketStore):
+        if isinstance(source, GcsStore):
             return self._rewrite(key, source, source_key, replace)
         assert isinstance(source, DirectoryStore)
         if replace:
@@ -151,7 +151,7 @@ class BucketStore:
         with suppress(_Missing), self._calling("delete from") as options:
             self._blob(key).delete(**options)
 
-    def _rewrite(self, key: str, source: BucketStore, source_key: str, replace: bool) -> bool:
+    def _rewrite(self, key: str, source: GcsStore, source_key: str, replace: bool) -> bool:
         """Copy inside the service, which takes several calls for a large object."""
         blob, original, token = self._blob(key), source._blob(source_key), None
         blob.content_type = _content_type(key)
@@ -181,7 +181,7 @@ class BucketStore:
     def _read_small(self, key: str) -> bytes | None:
         return self.service.short_cut.download(self.bucket, self._name(key))
 
-    def _listing(self, folder: str, limit: int | None, *, patient: bool) -> Iterator[Listed]:
+    def _listing(self, folder: str, limit: int | None, *, patient: bool) -> Iterator[ObjectInfo]:
         with self._calling("list", patient=patient) as options:
             blobs = self.service.client.list_blobs(
                 self.bucket,
@@ -193,7 +193,7 @@ class BucketStore:
             blobs.item_to_value = lambda _, item: item  # A Blob takes long to make.
             for item in blobs:
                 created_at = datetime.fromisoformat(item["timeCreated"]).timestamp()
-                yield Listed(
+                yield ObjectInfo(
                     item["name"].removeprefix(self._name("")), int(item["size"]), created_at
                 )
 
@@ -220,7 +220,7 @@ class BucketStore:
             ) from None
         except (api.Forbidden, api.Unauthorized) as error:
             self.service.forget()
-            raise Refused(
+            raise AccessDenied(
                 f"Cloud Storage refused to {verb} {self.uri} ({_brief(error)}); grant "
                 "roles/storage.objectUser on the bucket to Airflow and the job's service account."
             ) from None
@@ -237,7 +237,7 @@ class BucketStore:
             passing = getattr(error, "retryable", False) or isinstance(
                 error.__cause__, auth.TransportError
             )
-            raise (Unavailable if passing else Refused)(
+            raise (Unavailable if passing else AccessDenied)(
                 f"There are no working Google credentials for {self.uri} ({_brief(error)}); set "
                 "gcp_conn_id for Airflow, and Workload Identity for the job's service account."
             ) from None
