@@ -27,9 +27,12 @@ class OutputsLink(_JobLink):
     name = "Outputs"
 
     def url(self, site: Site, record: JobRecord) -> str:
-        if not record.output_uri.startswith("gs://"):
+        from airflow_provider_kinetic.runtime.stores import STORE_KINDS, parse_bucket_uri
+
+        if (outputs := parse_bucket_uri(record.output_uri)) is None:
             return ""
-        return f"{_CONSOLE}/storage/browser/{quote(record.output_uri.removeprefix('gs://'))}"
+        path = quote(f"{outputs.bucket}/{outputs.name}".rstrip("/"))
+        return STORE_KINDS[outputs.scheme].console_url.format(path=path)
 
 
 class WorkloadLink(_JobLink):

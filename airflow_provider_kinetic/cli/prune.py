@@ -23,8 +23,8 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.task_identity import slot_of
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
-from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
 # A deferred task is scheduled and queued again before it collects its job.

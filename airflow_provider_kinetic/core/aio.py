@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
@@ -19,8 +20,9 @@ from asgiref.sync import sync_to_async
 from airflow_provider_kinetic.runtime.contract.retry import (
     AccessDenied,
     LogFn,
-    Patience,
+    RetryPolicy,
     Unavailable,
+    retrying,
 )
 
 P = ParamSpec("P")
@@ -53,18 +55,14 @@ async def _run_in_pool(pool: str, call: Callable[[], T]) -> T:
     return await asyncio.shield(run())
 
 
-async def ride_out(
-    action: Callable[[], Awaitable[T]],
-    log: LogFn,
-    outage: float = math.inf,
-    refusal: float = 0,
-) -> T:
-    patience = Patience(log, outage, refusal)
-    while True:
-        try:
-            return await action()
-        except (Unavailable, AccessDenied) as error:
-            await asyncio.sleep(patience.pause_after(error))
+async def retry_async(action: Callable[[], Awaitable[T]], log: LogFn, policy: RetryPolicy) -> T:
+    """Await ``action`` until it succeeds or the policy's timeout runs out."""
+    with retrying(policy, log) as backoff:
+        while True:
+            try:
+                return await action()
+            except (Unavailable, AccessDenied) as error:
+                await asyncio.sleep(backoff.delay_after(error))
 
 
 @dataclass
@@ -136,3 +134,10 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         done.wait(_CANCEL_TIMEOUT)
         raise
     return task.result()
+
+
+def set_deadline(timeout: asyncio.Timeout, deadline: float) -> None:
+    """Make a timeout expire at a wall-clock time, or never for infinity."""
+    if not timeout.expired():
+        loop_time = asyncio.get_running_loop().time() + deadline - time.time()
+        timeout.reschedule(None if deadline == math.inf else loop_time)

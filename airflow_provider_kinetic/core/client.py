@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from airflow_provider_kinetic.core.aio import in_thread, ride_out
+from airflow_provider_kinetic.core.aio import in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
     Phase,
@@ -29,7 +29,7 @@ from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
-from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job, quota_timeout
+from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.submit.prepare import Request, prepare
 from airflow_provider_kinetic.core.submit.start_messages import start_messages
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
@@ -39,10 +39,20 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     JobRecord,
     SchedulingStatus,
 )
-from airflow_provider_kinetic.runtime.contract.retry import MAX_BACKOFF, LogFn, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import (
+    MAX_BACKOFF,
+    REQUEST_POLICY,
+    LogFn,
+    Unavailable,
+)
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.install.environments import cache_root
-from airflow_provider_kinetic.runtime.stores import GcsClient, Store, is_bucket_uri, open_store
+from airflow_provider_kinetic.runtime.stores import (
+    Stores,
+    is_bucket_uri,
+)
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
@@ -60,7 +70,7 @@ class Credentials(Protocol):
 @dataclass(frozen=True)
 class Client:
     site: Site
-    service: GcsClient
+    stores: Stores
     store: Store
     backend: Backend
     builder: Callable[[], Builder]
@@ -68,7 +78,8 @@ class Client:
 
     @classmethod
     def connect(cls, site: Site, credentials: Credentials) -> Client:
-        service = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
+        gcs = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
+        stores = Stores(gs=gcs)
         backend: Backend
         if site.is_local:
             home = cache_root() if is_bucket_uri(site.store) else Path(site.store)
@@ -79,12 +90,12 @@ class Client:
             backend = KubernetesBackend(
                 site.namespace, functools.partial(credentials.cluster, site)
             )
-        store = open_store(site.store, service)
+        store = stores.open(site.store)
         builder = functools.cache(lambda: _builder(site, credentials, store))
-        return cls(site, service, store, backend, builder, credentials)
+        return cls(site, stores, store, backend, builder, credentials)
 
     def job(self, job_id: str) -> Job:
-        return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.service)
+        return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.stores)
 
     async def at(self, record: JobRecord) -> Client:
         """Return the client for where an attempt runs, as the connection may have changed since.
@@ -125,7 +136,7 @@ class Client:
                 await self.job(other).stop(log=log)
             return job
 
-        return await ride_out(claim, log, OUTAGE_PATIENCE)
+        return await retry_async(claim, log, REQUEST_POLICY)
 
     def last_job(self, identity: Identity) -> Job:
         """Return the job that an identity last submitted. It blocks."""
@@ -145,12 +156,12 @@ class Client:
             if earlier and await self._goes_on(earlier, log):
                 return earlier
             attempt = earlier.attempt + 1 if earlier else 1
-            submission = await in_thread(prepare, request, job.files, attempt, self.service, log)
+            submission = await in_thread(prepare, request, job.files, attempt, self.stores, log)
             location = self.site.location(await self.backend.fingerprint())
             record = dataclasses.replace(submission.record, location=location)
             return await self._with_image(dataclasses.replace(submission, record=record), log)
 
-        planned = await ride_out(plan, log, OUTAGE_PATIENCE)
+        planned = await retry_async(plan, log, REQUEST_POLICY)
         if isinstance(planned, JobRecord):
             where = "" if planned.place in (None, self.site.place) else f" to {planned.place}"
             log(f"Attaching to {planned.job_id}, which an earlier try submitted{where}")
@@ -174,7 +185,7 @@ class Client:
             job = (await self.at(record)).job(record.job_id)
         except ConfigurationError as error:
             return await self._give_up(record, error, log)
-        if await job.failure_so_far(record) is None:
+        if not await job.has_failed(record):
             return True
         await job.backend.cancel(record)
         return False
@@ -197,7 +208,7 @@ class Client:
             try:
                 await self.backend.submit(submission)
             except QuotaInUse as error:
-                if timeout := quota_timeout(record, error):
+                if timeout := error.timeout_error(record):
                     raise timeout from None
                 has_waited = True
                 seen = SchedulingStatus(
@@ -208,7 +219,7 @@ class Client:
             if has_waited:
                 await in_thread(files.write_scheduling_status, record.attempt, SchedulingStatus())
 
-        await ride_out(submit, log, OUTAGE_PATIENCE)
+        await retry_async(submit, log, REQUEST_POLICY)
 
     async def _with_image(self, submission: Submission, log: LogFn) -> Submission:
         if submission.recipe is None:

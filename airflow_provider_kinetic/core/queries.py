@@ -50,14 +50,14 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
 
 
 async def summarise(job: Job, record: JobRecord) -> Summary:
-    if (outcome := await in_thread(job.files.outcome, record.attempt)) is None:
-        if (status := await job.status(record)).phase is not Phase.ENDED:
+    if (outcome := await job.observer.outcome(record)) is None:
+        if (status := await job.observer.status(record)).phase is not Phase.ENDED:
             return Summary(record, status.phase.name.lower(), status.reason)
-        if reason := await job.why_not_submitted(record):
+        if reason := await job.observer.why_not_submitted(record):
             return Summary(record, "waiting", reason)
-        likely = await job.judge(record, status)
+        likely = await job.observer.expected_outcome(record, status)
         # A watcher may have settled and removed it meanwhile.
-        outcome = await in_thread(job.files.outcome, record.attempt) or likely
+        outcome = await job.observer.outcome(record) or likely
     return Summary(
         record, state_of(record, outcome), outcome.failure.message if outcome.failure else ""
     )
@@ -87,7 +87,7 @@ async def _is_out_of_sight(client: Client, job: Job, record: JobRecord) -> bool:
     """From elsewhere a live job looks like a lost one, and following it would settle it as that."""
     if record.location and record.location.fingerprint == await client.backend.fingerprint():
         return False
-    outcome = await in_thread(job.files.outcome, record.attempt)
+    outcome = await job.observer.outcome(record)
     if outcome is not None and not restarts(record, outcome):
         return False
     # A record with no location has only its words, which can be trusted for a store on this disk.
@@ -96,7 +96,7 @@ async def _is_out_of_sight(client: Client, job: Job, record: JobRecord) -> bool:
         return False
     if await client.backend.holds(record):
         return False
-    return (await job.judge(record, Status(Phase.ENDED))).failure is not None
+    return (await job.observer.expected_outcome(record, Status(Phase.ENDED))).failure is not None
 
 
 def _describe_location(record: JobRecord) -> str:

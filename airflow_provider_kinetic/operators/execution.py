@@ -15,12 +15,12 @@ from airflow_provider_kinetic.airflow_support import connections, task_log, task
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
-from airflow_provider_kinetic.core.aio import in_thread, ride_out, run_blocking
+from airflow_provider_kinetic.core.aio import in_thread, retry_async, run_blocking
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.monitor.job import OUTAGE_PATIENCE, Job
+from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
@@ -38,7 +38,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     JobRecord,
     Result,
 )
-from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUEST_POLICY, LogFn
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Execution:
             await in_thread(self._point_to_job, request.identity)
             record = await client.start(self.job, request, log)
             if self.ti.try_number > 1:
-                await ride_out(self._go_to_job, log, OUTAGE_PATIENCE)
+                await retry_async(self._go_to_job, log, REQUEST_POLICY)
             return record
 
         with self._listening() as listener:
@@ -114,7 +114,7 @@ class Execution:
             self.job = await in_thread(client.last_job, identity)
             await self._go_to_job()
 
-        self._within_timeout(ride_out(find, self._operator.log.info))
+        self._within_timeout(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
 
     def wait_for_quick_finish(self) -> bool:
         """Say whether the job has succeeded so soon that it is not worth deferring for."""

@@ -43,7 +43,7 @@ class _NodePoolOperator(BaseOperator):
     def execute(self, context: Context) -> str | None:
         from airflow_provider_kinetic.airflow_support import connections
         from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy
-        from airflow_provider_kinetic.runtime.contract.retry import keep_trying
+        from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, retry
         from airflow_provider_kinetic.triggers import node_pool
 
         with airflow_errors():
@@ -64,8 +64,8 @@ class _NodePoolOperator(BaseOperator):
                     timeout = timedelta(seconds=BUSY_TIMEOUT)
                     self._wait_for(busy.operation, gke, context, "_execute_again", timeout)
 
-            operation = keep_trying(
-                lambda: gke.begin_when_free(begin, self.log.info), self.log.info, 600
+            operation = retry(
+                lambda: gke.begin_when_free(begin, self.log.info), self.log.info, REQUEST_POLICY
             )
             if self.deferrable and operation:
                 self._wait_for(operation, gke, context, "execute_complete")

@@ -146,7 +146,7 @@ class RemoteFunction(Generic[P]):
 
         async def start() -> None:
             record = await client.start(job, request, _note)
-            if failure := (await job.await_image(record, _PRINTING, None, None)).failure:
+            if failure := (await job.wait_for_image(record, _PRINTING, None)).failure:
                 await job.stop(failure)
                 raise failure.to_error()
 

@@ -16,7 +16,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_kinetic.airflow_support import task_log, task_state
 from airflow_provider_kinetic.core.aio import in_reserved_thread
 from airflow_provider_kinetic.core.rate_limit import RateLimiter
-from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE
+from airflow_provider_kinetic.runtime.contract.retry import ABANDONED_POLICY
 from airflow_provider_kinetic.triggers.log_writer import TriggerLog
 
 if TYPE_CHECKING:
@@ -130,6 +130,4 @@ class KineticJobTrigger(BaseTrigger):
         if await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT):
             self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
             client = await in_reserved_thread(self._connect)
-            await client.job(self.job_id).stop(
-                patience_with_refusal=REFUSAL_PATIENCE, log=self.log.info
-            )
+            await client.job(self.job_id).stop(policy=ABANDONED_POLICY, log=self.log.info)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_kinetic.core.aio import in_thread, ride_out
+from airflow_provider_kinetic.core.aio import in_thread, retry_async
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY
 from airflow_provider_kinetic.triggers.job import worker_exit_time
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class KineticNodePoolTrigger(BaseTrigger):
         gke = await in_thread(self._connect)
         look = functools.partial(in_thread, gke.is_done, self.operation, "follow an operation")
         with suppress(KineticError):
-            while not await ride_out(look, self.log.info):  # noqa: ASYNC110
+            while not await retry_async(look, self.log.info, LOOKUP_POLICY):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
         await asyncio.sleep(fire_after - time.monotonic())
         yield TriggerEvent(self.serialize()[1])

@@ -21,7 +21,8 @@ from google.cloud.storage import Client, transfer_manager
 from airflow_provider_kinetic.core.submit import input_upload
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 ROUNDS = 3

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.stack import Stack, free_port, wait_for
 from tests.cluster import cluster, images
 from tests.cluster.google import PLACE, Google

@@ -11,7 +11,8 @@ from contextlib import suppress
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster import cluster

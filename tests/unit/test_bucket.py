@@ -15,9 +15,11 @@ from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
-from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, open_store
+from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.stores import open_store
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs import store as gcs
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.stack import wait_for
 from tests.contracts.stores import StoreContract
 

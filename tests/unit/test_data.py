@@ -16,9 +16,11 @@ from airflow_provider_kinetic.core.submit import input_upload, inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
+from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
-from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, open_store, transfer
+from airflow_provider_kinetic.runtime.stores import open_store, transfer
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.testbed.bucket import Bucket
 
 

@@ -16,7 +16,8 @@ from airflow_provider_kinetic.core.gcp import cloud_build
 from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
 from airflow_provider_kinetic.core.images import build_lease, build_log
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 
 PRIVATE = "--extra-index-url https://user:line-s3cr3t@index.example/simple"

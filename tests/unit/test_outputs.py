@@ -9,7 +9,8 @@ import pytest
 
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_store
+from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.contracts.backends import COMMITS_AND_HANGS, await_commit
 from tests.hosts import Host, Killed, MortalStore, contents
 from tests.jobs import new_identity, new_record

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,12 +12,13 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images.recipe import Recipe
+from airflow_provider_kinetic.exceptions import CapacityTimeout
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Failure,
     JobRecord,
     Launch,
 )
-from airflow_provider_kinetic.runtime.contract.retry import Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, Unavailable
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class Submission:
 
 class QuotaInUse(Unavailable):
     """Other jobs have used up a quota on the objects that an attempt needs."""
+
+    def timeout_error(self, record: JobRecord) -> CapacityTimeout | None:
+        """Return the error to raise if the attempt has waited long enough for the quota."""
+        limit = min(record.capacity_timeout, REQUEST_POLICY.outage_timeout)
+        if time.time() < record.submitted_at + limit:
+            return None
+        return CapacityTimeout(f"The job did not start within {limit:g} s. {self} Raise the quota.")
 
 
 class Phase(Enum):

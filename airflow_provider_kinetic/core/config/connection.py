@@ -16,7 +16,10 @@ from airflow_provider_kinetic.core.config.env_vars import NAME
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Location
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores import (
+    BUCKET_PREFIXES,
+    is_bucket_uri,
+)
 
 TARGETS = ("local", "kubernetes", "gke")
 # What a task, a script or a command may override.
@@ -179,11 +182,13 @@ def _store(given: Mapping[str, str], home: Path) -> str:
     if is_bucket_uri(store):
         return store.rstrip("/")
     if given["target"] != "local":
-        raise ValueError(f"has the store {store!r}; a cluster needs gs://bucket[/prefix]")
+        raise ValueError(
+            f"has the store {store!r}; a cluster needs {BUCKET_PREFIXES}bucket[/prefix]"
+        )
     store = os.path.expanduser(store or home.absolute())  # noqa: PTH111
     if not store.startswith("/"):
         raise ValueError(
-            f"has the store {store!r}; give a directory's absolute path or a gs:// URI"
+            f"has the store {store!r}; give a directory's absolute path or a {BUCKET_PREFIXES} URI"
         )
     return os.path.normpath(store)
 

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import requests
 from google.api_core import exceptions as api
-from google.auth import exceptions as auth
 
 from airflow_provider_kinetic.core.gcp.provision.plan import ApiDisabled
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
+from airflow_provider_kinetic.runtime.stores.gcs.errors import google_errors
 
 T = TypeVar("T")
 # Outages are the caller's to ride out.
@@ -60,28 +58,17 @@ def out_of_quota(action: str, said: str) -> ConfigurationError:
 
 @contextmanager
 def explained(action: str, role: str) -> Iterator[None]:
-    try:
-        yield
-    except (api.Forbidden, api.Unauthorized) as error:
-        if "quota" in error.message.lower() and "quota project" not in error.message.lower():
-            raise out_of_quota(action, error.message) from None
-        if "has not been used in project" in error.message:
-            raise ApiDisabled(
-                f"Google refused to {action} ({error.message}); enable the API or, if you just "
-                "have, run this again in a few minutes."
-            ) from None
-        raise AccessDenied(
-            f"Google refused to {action} ({error.message}); grant Airflow's service account {role}."
-        ) from None
-    except (api.NotFound, api.BadRequest) as error:
-        raise ConfigurationError(
-            f"Google could not {action} ({error.message}); correct the connection."
-        ) from None
-    except auth.RefreshError as error:
-        if error.retryable or isinstance(error.__cause__, auth.TransportError):
-            raise Unavailable(f"Google's token service is unavailable ({error}).") from None
-        raise AccessDenied(
-            f"Google refused the credentials ({error}); correct those of gcp_conn_id."
-        ) from None
-    except (api.GoogleAPIError, auth.TransportError, requests.RequestException) as error:
-        raise Unavailable(f"Google's API is unavailable ({str(error)[:200]}).") from None
+    """Translate the exceptions of a call that does ``action`` and needs ``role``."""
+    if_denied = f"grant Airflow's service account {role}"
+    with google_errors(action, if_denied=if_denied, if_invalid="correct the connection"):
+        try:
+            yield
+        except api.Forbidden as error:
+            if "quota" in error.message.lower() and "quota project" not in error.message.lower():
+                raise out_of_quota(action, error.message) from None
+            if "has not been used in project" in error.message:
+                raise ApiDisabled(
+                    f"Google refused to {action} ({error.message}); enable the API or, if you just "
+                    "have, run this again in a few minutes."
+                ) from None
+            raise

@@ -32,10 +32,13 @@ from airflow_provider_kinetic.core.packaging.archive import zip_contents
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
-from airflow_provider_kinetic.runtime.stores import Store
+from airflow_provider_kinetic.runtime.stores import (
+    parse_bucket_uri,
+)
 
 # For the queue, and again for the build.
 TIME_LIMIT = timedelta(hours=1)
@@ -98,11 +101,12 @@ class CloudBuilder:
     def _start(self, recipe: Recipe, log: LogFn) -> str:
         site, folder = self._site, image_prefix(recipe.tag)
         self._store.write(f"{folder}/context.zip", zip_contents(recipe.context()))
-        bucket, _, name = f"{self._store.uri}/{folder}/context.zip"[len("gs://") :].partition("/")
+        source = parse_bucket_uri(f"{self._store.uri}/{folder}/context.zip")
+        assert source is not None
         step = {"name": "gcr.io/cloud-builders/docker", "env": ["DOCKER_BUILDKIT=1"]}
         arguments = ["build", "--progress=plain", "--tag", recipe.image, "."]
         build = Build(
-            source={"storage_source": {"bucket": bucket, "object_": name}},
+            source={"storage_source": {"bucket": source.bucket, "object_": source.name}},
             steps=[{**step, "args": arguments}],
             images=[recipe.image],
             timeout=TIME_LIMIT,
@@ -128,7 +132,7 @@ class CloudBuilder:
             except BadRequest as error:
                 raise ConfigurationError(
                     f"Cloud Build refused the build ({error.message}); check that its account "
-                    f"exists and has roles/storage.admin on gs://{bucket}."
+                    f"exists and has roles/storage.admin on the bucket {source.bucket}."
                 ) from None
         log(f"Cloud Build has taken it up: {started.metadata.build.log_url}")
         return f"{recipe.tag}/{started.metadata.build.id}"

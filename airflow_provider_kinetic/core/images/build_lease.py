@@ -15,8 +15,8 @@ from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticEr
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, Result
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
-from airflow_provider_kinetic.runtime.stores import Store
 
 HEARTBEAT_SECONDS = 10.0
 # A task that has been silent for this long is taken to be dead.

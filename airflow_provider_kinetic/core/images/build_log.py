@@ -9,9 +9,9 @@ from airflow_provider_kinetic.core.images.base import Builder, BuildProgress
 from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import read_cursor
 from airflow_provider_kinetic.runtime.process.log import SET_UP
-from airflow_provider_kinetic.runtime.stores import Store
 
 POLL_SECONDS = 1.0
 

@@ -1,223 +1,205 @@
-"""The one state machine that blocking and deferred runs share.
+"""A job's life cycle: waiting for it, settling each attempt, and stopping it.
 
-Its state is in the store and the backend and each step can be repeated, so any number of watchers
-may come and go at any point.
+Blocking and deferred runs share this code. Its state is in the store and the backend, and each
+step is safe to repeat, so any number of watchers may come and go at any point.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from airflow_provider_kinetic.core.aio import in_thread, ride_out
-from airflow_provider_kinetic.core.backends.base import Backend, Phase, QuotaInUse, Status
+from airflow_provider_kinetic.core.aio import in_thread, retry_async, set_deadline
+from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
+from airflow_provider_kinetic.core.images import build_log
 from airflow_provider_kinetic.core.images.base import Builder
-from airflow_provider_kinetic.core.images.build_log import follow
-from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.monitor import last_commit, restart
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import (
-    STOPPED,
-    decide_outcome,
-    no_capacity,
-    restarts,
-)
-from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
-from airflow_provider_kinetic.exceptions import CapacityTimeout, KineticError
+from airflow_provider_kinetic.core.monitor.observer import Observer
+from airflow_provider_kinetic.core.monitor.outcome import STOPPED, restarts
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, Failure, JobRecord, Result
-from airflow_provider_kinetic.runtime.contract.retry import REFUSAL_PATIENCE, LogFn, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, RetryPolicy
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import GcsClient, Store, open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
 T = TypeVar("T")
 
-# After a crash, the last lines are in the stream alone.
+# After a crash, the last lines are in the log stream and not in the store.
 LOG_DRAIN_TIMEOUT = 3.0
-# How long an outage may delay starting or stopping a job. Waiting for one never gives up.
-OUTAGE_PATIENCE = 600.0
-TIDYING_PATIENCE = 30.0
 # A worker that is told to stop has five seconds left.
-_STOP_RECORD_SECONDS = 2.0
-_SUBMISSION_POLL_SECONDS = 2.0
+_STOP_RECORD_TIMEOUT = 2.0
 
 
 @dataclass(frozen=True)
 class Job:
+    """One job, and the actions that change it. ``observer`` is for looking without acting."""
+
     files: JobFiles
     backend: Backend
     # Called only for a job whose image is being built. It may block.
     builder: Callable[[], Builder] | None = None
-    # Opens an output location outside the store.
-    service: GcsClient | None = None
+    # Opens an output location outside the job's own store.
+    stores: Stores = field(default_factory=Stores)
+
+    @property
+    def observer(self) -> Observer:
+        return Observer(self.files, self.backend)
 
     async def wait(
         self, listener: Listener, reader: str | None, deadline: float | None = None
     ) -> Result:
-        """Pass on the log until the job ends, free what it held, and return how it ended.
+        """Stream the log until the job ends, restarting it if it is preempted. Return its outcome.
 
-        A ``reader`` that waits again gets the log from where it left off. None gets it all.
+        :param reader: Names a cursor, so that a later wait resumes the log. None shows all of it.
+        :param deadline: When to stop the job, in seconds since the epoch.
         """
-
-        def surely(action: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
-            return ride_out(lambda: action(*args), listener.note, refusal=REFUSAL_PATIENCE)
-
-        async def tidy_up(action: Callable[..., Awaitable[T]], *args: object) -> T | None:
-            try:
-                return await ride_out(
-                    lambda: action(*args), listener.note, refusal=TIDYING_PATIENCE
-                )
-            except KineticError as error:  # No reason to lose an outcome.
-                listener.note(f"The job has ended, and tidying up after it failed: {error}")
-                return None
-
-        record = await surely(self._latest)
-        # To an onlooker, a job that its worker is still submitting looks like one that was lost.
+        log = listener.note
+        record = await _retried(log, self.observer.latest_record)
+        # To anyone but its own task, a job that is still being submitted looks lost.
         if reader is None:
-            await surely(self._await_submission, record)
-        outcome: Result | None
+            await _retried(log, self.observer.wait_until_submitted, record)
         while True:
             await in_thread(listener.attempt, record)
-            relay = LogRelay(
-                self.backend, self.files, record, reader, listener.line, listener.pacer
-            )
-            await surely(relay.load_cursor)
-            try:
-                if (outcome := await surely(in_thread, self.files.outcome, record.attempt)) is None:
-                    await surely(self._revive, record)
-                    # Whoever stops the job may have done so just before it was revived.
-                    outcome = await surely(in_thread, self.files.outcome, record.attempt)
-                if outcome is None:
-                    status = await surely(self.await_image, record, listener, reader, deadline)
-                    if status.phase is not Phase.ENDED:
-                        status = await self._watch(record, status, relay, listener, deadline)
-                    outcome = await surely(self.settle, record, status)
-                    if outcome.failure and outcome.failure == status.failure and status.has_log:
-                        await relay.drain(LOG_DRAIN_TIMEOUT)
-                outputs = None
-                if not restarts(record, outcome):
-                    outputs = await tidy_up(self._release, record, outcome)
-                await tidy_up(relay.finish)
-            finally:
-                await relay.close()
-            if outcome.failure is None:
-                await in_thread(self._discard_copies, record)
-                if outcome.value is None and record.hosts > 1:
-                    await tidy_up(self._note_other_values, record, listener.note)
+            outcome = await self._finish_attempt(record, listener, reader, deadline or math.inf)
+            if outcome.failure is None or not restarts(record, outcome):
                 return outcome
-            if not restarts(record, outcome):
-                await tidy_up(
-                    in_thread, last_commit.export, self.files, record, outputs, listener.note
-                )
-                return outcome
-            record = await surely(self._advance, record)
-            listener.note(
+            record = await _retried(log, restart.record_next_attempt, self.files, record)
+            log(
                 f"Restart {record.preemptions} of {record.max_preemptions}: {record.job_id} was "
                 f"preempted ({outcome.failure.message})"
             )
 
-    async def status(self, record: JobRecord) -> Status:
-        async with aclosing(self.backend.watch(record)) as statuses:
-            status = await anext(statuses)
-        if status.phase is Phase.UNKNOWN:
-            raise Unavailable(status.reason)
-        return status
-
-    async def why_not_submitted(self, record: JobRecord) -> str:
-        """Return why a worker is still trying to submit the attempt, or '' if none is."""
-        seen = await in_thread(self.files.scheduling_status, record.attempt)
-        return seen.reason if seen.submitting_until > time.time() else ""
-
-    async def failure_so_far(self, record: JobRecord) -> Failure | None:
-        """Return why an attempt failed for good, or None if the job goes on or has succeeded."""
-        if (outcome := await in_thread(self.files.outcome, record.attempt)) is None:
-            await self._revive(record)
-            if (status := await self.status(record)).phase is not Phase.ENDED:
-                return None
-            outcome = await self.settle(record, status)
-        return None if restarts(record, outcome) else outcome.failure
-
-    async def stop(
-        self, why: Failure = STOPPED, patience_with_refusal: float = 0, log: LogFn = ignore
-    ) -> None:
-        """End the job, unless it has ended. Once a user has stopped it, its id is not reused."""
-
-        async def record_the_stop() -> tuple[JobRecord, Result] | None:
-            record = await in_thread(self.files.latest_record)
-            while record:
-                outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
-                if not restarts(record, outcome):
-                    return record, outcome
-                record = await self._advance(record)
-            return None
-
-        async def stop() -> None:
-            # Recorded first, so that other watchers learn why the job went; but not at any price.
-            recording = asyncio.ensure_future(record_the_stop())
-            try:
-                await asyncio.wait([recording], timeout=_STOP_RECORD_SECONDS)
-                if not recording.done() or recording.exception():
-                    await self.backend.cancel_all(self.files.job_id)
-                ended = await recording
-            except UnreadableDocument as error:
-                log(str(error))
-                ended = None
-            finally:
-                recording.cancel()
-            outputs = await self._release(*ended) if ended else None
-            # An attempt that was given up may still be there too.
-            await self.backend.cancel_all(self.files.job_id)
-            if ended and ended[1].failure:
-                try:
-                    await in_thread(last_commit.export, self.files, ended[0], outputs, log)
-                except KineticError as error:
-                    log(f"The job has stopped, and its last commit could not be copied: {error}")
-
-        await ride_out(stop, ignore, OUTAGE_PATIENCE, patience_with_refusal)
+    async def wait_for_image(
+        self, record: JobRecord, listener: Listener, reader: str | None, deadline: float = math.inf
+    ) -> Status:
+        """Follow the build that an attempt is held for, if any, and then let the attempt start."""
+        if record.build is None or self.builder is None:
+            return Status(Phase.WAITING, since=record.submitted_at)
+        builder = await in_thread(self.builder)
+        cursor = self.files.cursor_key(record.attempt, f"{reader or 'script'}-build")
+        try:
+            async with asyncio.timeout(None) as timeout:
+                set_deadline(timeout, deadline)
+                build = await build_log.follow(
+                    builder, record.build, self.files.store, cursor, listener.note, listener.pacer
+                )
+        except TimeoutError:
+            return Status(Phase.ENDED, failure=TIMED_OUT)
+        if build.failure:
+            return Status(Phase.ENDED, failure=build.failure)
+        await self.backend.release(record)
+        return Status(Phase.WAITING, since=max(record.submitted_at, build.ended_at))
 
     async def settle(self, record: JobRecord, status: Status) -> Result:
-        return await in_thread(self.files.settle, record.attempt, await self.judge(record, status))
+        """Record an ended attempt's outcome and return it. The first watcher to do so decides."""
+        outcome = await self.observer.expected_outcome(record, status)
+        return await in_thread(self.files.settle, record.attempt, outcome)
 
-    async def judge(self, record: JobRecord, status: Status) -> Result:
-        """Return how an attempt that has ended would be settled now."""
-        results = await asyncio.gather(
-            *(in_thread(self.files.result, record.attempt, host) for host in range(record.hosts))
-        )
-        return decide_outcome(record, results, status)
+    async def has_failed(self, record: JobRecord) -> bool:
+        """Return whether the job has failed and will not restart. It settles an ended attempt."""
+        if (outcome := await self._resume(record)) is None:
+            status = await self.observer.status(record)
+            if status.phase is not Phase.ENDED:
+                return False
+            outcome = await self.settle(record, status)
+        return outcome.failure is not None and not restarts(record, outcome)
 
-    async def _await_submission(self, record: JobRecord) -> None:
-        while await self.why_not_submitted(record):  # noqa: ASYNC110 - a store sends no events
-            await asyncio.sleep(_SUBMISSION_POLL_SECONDS)
+    async def stop(
+        self,
+        why: Failure = STOPPED,
+        log: LogFn = ignore,
+        policy: RetryPolicy = retry.REQUEST_POLICY,
+    ) -> None:
+        """End the job, unless it has ended. Ids of stopped jobs are never reused."""
+        await retry_async(lambda: self._stop(why, log), ignore, policy)
 
-    async def _latest(self) -> JobRecord:
-        if (record := await in_thread(self.files.latest_record)) is None:
-            raise KineticError(
-                f"The store {self.files.store.uri} has no job {self.files.job_id}; a local job can "
-                "be watched only from its own machine, so set deferrable=False if this is another."
-            )
-        return record
-
-    async def _advance(self, record: JobRecord) -> JobRecord:
-        """Record the next attempt. Whoever takes it up makes it real, with ``_revive``."""
-        following = record.restarted(time.time())
-        await in_thread(self.files.write_record, following)
-        return following
-
-    async def _revive(self, record: JobRecord) -> None:
-        if not record.preemptions:
-            return
+    async def _finish_attempt(
+        self, record: JobRecord, listener: Listener, reader: str | None, deadline: float
+    ) -> Result:
+        """Watch one attempt to its end and settle it. Clean up, unless the job is to restart."""
+        log = listener.note
+        relay = LogRelay(self.backend, self.files, record, reader, listener.line, listener.pacer)
+        await _retried(log, relay.load_cursor)
+        outputs = None
         try:
-            await self.backend.restart(record)
-        except QuotaInUse as error:
-            if not (timeout := quota_timeout(record, error)):
-                raise
-            await self.settle(record, Status(Phase.ENDED, failure=Failure.of(timeout)))
+            if (outcome := await _retried(log, self._resume, record)) is None:
+                status = await _retried(
+                    log, self.wait_for_image, record, listener, reader, deadline
+                )
+                if status.phase is not Phase.ENDED:
+                    status = await self.observer.wait_until_ended(
+                        record, status.since, relay, log, deadline
+                    )
+                outcome = await _retried(log, self.settle, record, status)
+                if outcome.failure and outcome.failure == status.failure and status.has_log:
+                    await relay.drain(LOG_DRAIN_TIMEOUT)
+            if not restarts(record, outcome):
+                outputs = await _clean_up(log, lambda: self._release(record, outcome))
+            await _clean_up(log, relay.finish)
+        finally:
+            await relay.close()
+        if outcome.failure is None:
+            await in_thread(self._delete_commits, record)
+            if outcome.value is None and record.hosts > 1:
+                await _clean_up(log, lambda: self._warn_of_lost_value(record, log))
+        elif not restarts(record, outcome):
+            export = functools.partial(last_commit.export, self.files, record, outputs, log)
+            await _clean_up(log, lambda: in_thread(export), retry.EXPORT_POLICY)
+        return outcome
+
+    async def _resume(self, record: JobRecord) -> Result | None:
+        """Return a settled attempt's outcome. Otherwise make sure that a restart has started."""
+        outcome = await self.observer.outcome(record)
+        if outcome is not None or not record.preemptions:
+            return outcome
+        if failure := await restart.start_next_attempt(self.backend, record):
+            await self.settle(record, Status(Phase.ENDED, failure=failure))
+        # Read again, as the job may have been stopped just before it restarted.
+        return await self.observer.outcome(record)
+
+    async def _stop(self, why: Failure, log: LogFn) -> None:
+        # The stop is recorded first, so that other watchers learn why the job went. A slow store
+        # must not keep the job running, though.
+        recording = asyncio.ensure_future(self._record_stop(why))
+        try:
+            await asyncio.wait([recording], timeout=_STOP_RECORD_TIMEOUT)
+            if not recording.done() or recording.exception():
+                await self.backend.cancel_all(self.files.job_id)
+            record, outcome = await recording
+        except UnreadableDocument as error:
+            log(str(error))
+            record = outcome = None
+        finally:
+            recording.cancel()
+        outputs = await self._release(record, outcome) if record and outcome else None
+        # An earlier attempt that was given up may still be there too.
+        await self.backend.cancel_all(self.files.job_id)
+        if record and outcome and outcome.failure:
+            try:
+                await in_thread(last_commit.export, self.files, record, outputs, log)
+            except KineticError as error:
+                log(f"The job has stopped, and its last commit could not be copied: {error}")
+
+    async def _record_stop(self, why: Failure) -> tuple[JobRecord | None, Result | None]:
+        """Settle the job's last attempt as stopped, and return its record and outcome."""
+        record = await in_thread(self.files.latest_record)
+        while record:
+            outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
+            if not restarts(record, outcome):
+                return record, outcome
+            record = await restart.record_next_attempt(self.files, record)
+        return None, None
 
     async def _release(self, record: JobRecord, outcome: Result) -> Store | None:
         """Free what an ended job holds. Return its output location, if Airflow may write there."""
@@ -225,95 +207,35 @@ class Job:
         if outcome.failure and record.output_uri != uri:
             uri = await self.backend.output_uri(record.job_id)
         await self.backend.cancel(record)
-        return open_store(uri, self.service) if uri else None
+        return self.stores.open(uri) if uri else None
 
-    async def await_image(
-        self, record: JobRecord, listener: Listener, reader: str | None, deadline: float | None
-    ) -> Status:
-        if record.build is None or self.builder is None:
-            return Status(Phase.WAITING, since=record.submitted_at)
-        builder = await in_thread(self.builder)
-        cursor = self.files.cursor_key(record.attempt, f"{reader or 'script'}-build")
-        try:
-            async with asyncio.timeout(None) as alarm:
-                _set(alarm, deadline or math.inf)
-                ended = await follow(
-                    builder, record.build, self.files.store, cursor, listener.note, listener.pacer
-                )
-        except TimeoutError:
-            return Status(Phase.ENDED, failure=TIMED_OUT)
-        if ended.failure:
-            return Status(Phase.ENDED, failure=ended.failure)
-        await self.backend.release(record)
-        return Status(Phase.WAITING, since=max(record.submitted_at, ended.ended_at))
-
-    async def _watch(
-        self,
-        record: JobRecord,
-        first: Status,
-        relay: LogRelay,
-        listener: Listener,
-        deadline: float | None,
-    ) -> Status:
-        reason, overdue = "", TIMED_OUT
-        status_recorder = StatusRecorder(self.files, record, first.since)
-        try:
-            async with asyncio.timeout(None) as alarm, aclosing(self.backend.watch(record)) as seen:
-                _set(alarm, deadline or math.inf)
-                async for status in seen:
-                    status_recorder.add(status)
-                    if status.phase is Phase.ENDED:
-                        _set(alarm, math.inf)
-                        await status_recorder.finish()
-                        return status
-                    if status.phase is Phase.UNKNOWN:
-                        listener.note(status.reason)
-                    elif status.reason and status.reason != reason:
-                        listener.note(reason := status.reason)
-                    if status.phase is Phase.RUNNING:
-                        relay.follow()
-                    limits = {deadline or math.inf: TIMED_OUT}
-                    if status.phase is Phase.WAITING:
-                        since = max(first.since, status.since)
-                        limits[since + record.capacity_timeout] = no_capacity(record, reason)
-                    overdue = limits[min(limits)]
-                    _set(alarm, min(limits))
-        except TimeoutError:
-            return Status(Phase.ENDED, failure=overdue)
-        return Status(Phase.ENDED)
-
-    async def _note_other_values(self, record: JobRecord, log: LogFn) -> None:
-        others = range(1, record.hosts)
-        results = await asyncio.gather(
-            *(in_thread(self.files.result, record.attempt, host) for host in others)
-        )
-        for host, result in zip(others, results, strict=True):
+    async def _warn_of_lost_value(self, record: JobRecord, log: LogFn) -> None:
+        for host, result in enumerate(await self.observer.results(record)):
             if result and result.value is not None:
                 log(f"Warning: host {host} returned a value, but the result is host 0's None.")
                 return
 
-    def _discard_copies(self, record: JobRecord) -> None:
-        """Delete a successful job's commits, and the copies of what it has published."""
-        store = self.files.store
+    def _delete_commits(self, record: JobRecord) -> None:
+        """Delete a successful job's commits, and its spare copies of the outputs."""
+        files = self.files
         with suppress(KineticError):  # They only cost storage.
-            for folder in (
-                self.files.commits_prefix,
-                self.files.attempt_key(record.attempt, "files"),
-            ):
-                if keys := store.list(folder):
-                    delete_all(store, keys, ignore)
-                    store.remove_empty_folders(folder)
+            for folder in (files.commits_prefix, files.attempt_key(record.attempt, "files")):
+                if keys := files.store.list(folder):
+                    delete_all(files.store, keys, ignore)
+                    files.store.remove_empty_folders(folder)
 
 
-def quota_timeout(record: JobRecord, error: QuotaInUse) -> CapacityTimeout | None:
-    """Return the error for an attempt that has waited long enough for a quota."""
-    limit = min(record.capacity_timeout, OUTAGE_PATIENCE)
-    if time.time() < record.submitted_at + limit:
+async def _retried(log: LogFn, step: Callable[..., Awaitable[T]], *args: object) -> T:
+    """Run one step of waiting for a job, through any outage."""
+    return await retry_async(lambda: step(*args), log, retry.WATCH_POLICY)
+
+
+async def _clean_up(
+    log: LogFn, step: Callable[[], Awaitable[T]], policy: RetryPolicy | None = None
+) -> T | None:
+    """Run a step that follows an attempt's end. If it fails, the outcome still stands."""
+    try:
+        return await retry_async(step, log, policy or retry.CLEANUP_POLICY)
+    except KineticError as error:
+        log(f"The job has ended, and tidying up after it failed: {error}")
         return None
-    return CapacityTimeout(f"The job did not start within {limit:g} s. {error} Raise the quota.")
-
-
-def _set(alarm: asyncio.Timeout, moment: float) -> None:
-    if not alarm.expired():
-        delay = moment - time.time()
-        alarm.reschedule(None if delay == math.inf else asyncio.get_running_loop().time() + delay)

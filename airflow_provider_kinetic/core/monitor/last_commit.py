@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
-from airflow_provider_kinetic.runtime.stores import Meter, Store
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 

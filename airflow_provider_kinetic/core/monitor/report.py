@@ -28,7 +28,9 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Stage,
 )
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri, open_store
+from airflow_provider_kinetic.runtime.stores import (
+    is_bucket_uri,
+)
 
 MAX_OUTPUTS = 1000
 MAX_ATTEMPTS = 100
@@ -89,7 +91,7 @@ async def save_final_summary(client: Client, record: JobRecord, failure: Failure
     # A pod can write its record, and must not have this machine's own folders listed.
     if is_bucket_uri(record.output_uri) or client.site.is_local:
         with suppress(KineticError):  # The job may be allowed what Airflow is not.
-            outputs = open_store(record.output_uri, client.service)
+            outputs = client.stores.open(record.output_uri)
             listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
     shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
     final_summary = FinalSummary(failure=failure, outputs=shown, has_more_outputs=shown != listed)

@@ -11,8 +11,8 @@ from contextlib import suppress
 from airflow_provider_kinetic.core.monitor.outcome import restarts
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
-from airflow_provider_kinetic.runtime.stores import Store
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS
 
 # Only names that are digests, as people keep folders such as data/corpus in the same bucket.

@@ -10,8 +10,8 @@ from contextlib import suppress
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import Store
 
 _SAME_TASK = ("dag_id", "task_id", "map_index", "script", "function")
 

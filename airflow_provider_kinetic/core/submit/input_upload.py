@@ -18,10 +18,9 @@ from typing import NamedTuple
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import data_prefix
-from airflow_provider_kinetic.runtime.stores import Meter, Store
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
-from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
 # Kinetic's buckets delete at 30 days, and a job may need its input again days after it starts.
 RENEW_AFTER_SECONDS = 20 * 24 * 3600
@@ -41,14 +40,12 @@ class _Entry(NamedTuple):
 
 def will_last(store: Store, key: str) -> bool:
     """Say whether an object is there, and too new for a lifecycle rule to take it soon."""
-    if not isinstance(store, GcsStore):
-        return store.exists(key)
     found = store.describe(key)
     return found is not None and found.created_at > time.time() - RENEW_AFTER_SECONDS
 
 
 def upload(
-    path: Path, store: GcsStore, log: LogFn, mark_used: Callable[[str], None] = lambda _: None
+    path: Path, store: Store, log: LogFn, mark_used: Callable[[str], None] = lambda _: None
 ) -> Input:
     """Send only what the bucket lacks. Neither the folder nor its copy is ever held in memory."""
     name = path.name or "data"
@@ -61,7 +58,7 @@ def upload(
             entry, is_stored = work
             key = f"{prefix}/{entry.name}"
             if is_stored:
-                store.renew(key)
+                store.copy(key, store, key, replace=True)  # A lifecycle rule then sees it as new.
             elif key.endswith("/"):
                 store.make_folder(key[:-1])
             else:
@@ -112,7 +109,7 @@ def _unchanged(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Ite
 
 
 def _lacking(
-    entries: Iterator[_Entry], store: GcsStore, prefix: str
+    entries: Iterator[_Entry], store: Store, prefix: str
 ) -> Iterator[tuple[tuple[_Entry, bool], int]]:
     """Yield each entry that is missing or old, with whether it is stored. Both sides are sorted."""
     listing, oldest = store.scan(prefix), time.time() - RENEW_AFTER_SECONDS

@@ -17,8 +17,12 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
-from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri, open_bucket
-from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
+from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.stores import (
+    BUCKET_PREFIXES,
+    Stores,
+    is_bucket_uri,
+)
 
 _MOUNTS_DIR = "/run/kinetic/mounts"
 
@@ -35,15 +39,15 @@ def stage(
     arguments: Sequence[Data],
     volumes: Mapping[str, Data],
     base: Path,
-    service: GcsClient,
-    cluster_store: GcsStore | None,
+    stores: Stores,
+    cluster_store: Store | None,
     log: LogFn,
     mark_used: Callable[[str], None] = lambda _: None,
 ) -> Staged:
     """Check every input before any is uploaded. A job on this machine reads local ones in place."""
     given: list[tuple[str | None, Data]] = [(None, data) for data in arguments]
     given += [(posixpath.normpath(path), data) for path, data in volumes.items()]
-    places = [_locate(data, base, service) for _, data in given]
+    places = [_locate(data, base, stores) for _, data in given]
     sources = {
         place: input_upload.upload(Path(place), cluster_store, log, mark_used)
         if cluster_store and place.startswith("/")
@@ -54,7 +58,7 @@ def stage(
     for (volume, data), place in zip(given, places, strict=True):
         source = dataclasses.replace(sources[place], volume=volume)
         if cluster_store and data.fuse:
-            _mount(source, staged, service)
+            _mount(source, staged, stores)
         elif cluster_store and volume:
             staged.mounts.append(Mount(volume))
             staged.inputs.append(dataclasses.replace(source, is_volume_ready=True))
@@ -76,15 +80,16 @@ def likely_mounts(
             else f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
         )
         if data.fuse:
-            _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, GcsClient())
+            _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, Stores())
         elif volume:
             staged.mounts.append(Mount(volume))
     return staged.mounts
 
 
-def _mount(source: Input, staged: Staged, service: GcsClient) -> None:
+def _mount(source: Input, staged: Staged, stores: Stores) -> None:
     """Only a folder can be mounted, so an object comes with its neighbours."""
-    bucket, name = open_bucket(source.uri, service)
+    bucket, name = stores.open_bucket(source.uri)
+    bucket_name = bucket.uri.partition("://")[2]
     may_be_object = bool(name) and not source.uri.endswith("/")
     if may_be_object and source.volume:
         may_be_object = False
@@ -96,7 +101,7 @@ def _mount(source: Input, staged: Staged, service: GcsClient) -> None:
             f"{source.uri!r} cannot be mounted, as the driver would misread ',', ':' or '..' in "
             "its name; rename it, or leave out fuse=True to copy it."
         )
-    mount = Mount(source.volume or f"{_MOUNTS_DIR}/{len(staged.mounts)}", bucket.bucket, folder)
+    mount = Mount(source.volume or f"{_MOUNTS_DIR}/{len(staged.mounts)}", bucket_name, folder)
     if source.volume is None:
         twins = (m for m in staged.mounts if (m.bucket, m.folder) == (mount.bucket, folder))
         mount = next(twins, mount)
@@ -105,7 +110,7 @@ def _mount(source: Input, staged: Staged, service: GcsClient) -> None:
         staged.mounts.append(mount)
 
 
-def _locate(data: Data, base: Path, service: GcsClient) -> str:
+def _locate(data: Data, base: Path, stores: Stores) -> str:
     """Return the URI or absolute path of an input that exists."""
     text = _source_text(data.source).removeprefix("file://")
     if hub.is_data_set(text):
@@ -114,7 +119,7 @@ def _locate(data: Data, base: Path, service: GcsClient) -> str:
             raise ConfigurationError(f"{text} is no bucket and cannot be mounted; leave out fuse.")
         return text
     if is_bucket_uri(text):
-        bucket, name = open_bucket(text, service)
+        bucket, name = stores.open_bucket(text)
         with suppress(AccessDenied):  # The job may be allowed what Airflow is not.
             is_object = name and not text.endswith("/") and bucket.exists(name)
             if not is_object and not bucket.list(name, limit=1):
@@ -122,7 +127,7 @@ def _locate(data: Data, base: Path, service: GcsClient) -> str:
         return text
     if "://" in text:
         raise ConfigurationError(
-            f"Data cannot read {text[:200]!r}; give it a local path, or a gs:// or hf:// URI."
+            f"Data cannot read {text[:200]!r}; give it a local path, or a {BUCKET_PREFIXES} or hf:// URI."
         )
     path = os.path.normpath(base.absolute() / os.path.expanduser(text))  # noqa: PTH111
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, it never raises

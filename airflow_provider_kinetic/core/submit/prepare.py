@@ -32,7 +32,10 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch, Packages
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores import (
+    Stores,
+    is_bucket_uri,
+)
 from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
 # As many as Airflow's lineage collector takes by default.
@@ -66,7 +69,7 @@ def prepare(
     request: Request,
     files: JobFiles,
     attempt: int,
-    service: GcsClient,
+    stores: Stores,
     log: LogFn,
 ) -> Submission:
     """Check all that can be checked here, then put the code and the inputs in the store."""
@@ -89,7 +92,7 @@ def prepare(
     bucket = files.store if isinstance(files.store, GcsStore) and not request.is_local else None
     volumes = options.volumes or {}
     staged = inputs.stage(
-        packed.inputs, volumes, call.base_dir, service, bucket, log, files.mark_used
+        packed.inputs, volumes, call.base_dir, stores, bucket, log, files.mark_used
     )
 
     source_digest, call_digest = (hashlib.sha256(b).hexdigest() for b in (source, packed.payload))

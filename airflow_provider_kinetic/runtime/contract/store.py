@@ -1,7 +1,8 @@
-"""What every store can do."""
+"""The interface that every store implements."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -9,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 @dataclass
 class Meter:
-    """How large a file is, and how much of it a store has moved, if it counts."""
+    """The progress of one file's transfer, in bytes. A store need not update ``moved``."""
 
     size: int = 0
     moved: int = 0
@@ -24,7 +25,10 @@ class ObjectInfo(NamedTuple):
 
 
 class Store(Protocol):
-    """Objects under keys such as ``a/b/c``. A reader sees an object whole or not at all."""
+    """A directory or a bucket's prefix, with objects under keys such as ``a/b/c``.
+
+    A reader sees an object whole or not at all.
+    """
 
     @property
     def uri(self) -> str: ...
@@ -40,10 +44,13 @@ class Store(Protocol):
     def write(self, key: str, data: bytes) -> None: ...
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write the object unless it exists, and say whether this call wrote it."""
+        """Write the object unless it exists, and return whether this call wrote it."""
 
     def list(self, folder: str, limit: int | None = None) -> dict[str, int]:
         """Return the key and size of every object, up to a limit, at any depth of ``folder``."""
+
+    def scan(self, folder: str) -> Iterator[ObjectInfo]:
+        """Yield every object in ``folder`` in the order of their keys. It suits a huge folder."""
 
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
         """Return the names of the folders directly in ``folder``."""

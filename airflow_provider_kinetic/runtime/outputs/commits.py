@@ -13,12 +13,12 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index
 from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder, Snapshot
-from airflow_provider_kinetic.runtime.stores import Meter
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
 
 _SOLO_HINT = "If one host holds the whole checkpoint, call commit(all_hosts=False) on that host."

@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of, some_of
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
-from airflow_provider_kinetic.runtime.stores import Meter, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Entry,
     Kind,
@@ -23,7 +24,6 @@ from airflow_provider_kinetic.runtime.outputs.manifests import (
     parents,
 )
 from airflow_provider_kinetic.runtime.process.descendants import may_write_through_memory
-from airflow_provider_kinetic.runtime.stores import Meter
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of, place_in
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS, transfer
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Kind,
@@ -24,7 +25,6 @@ from airflow_provider_kinetic.runtime.outputs.manifests import (
     parents,
     some_of,
 )
-from airflow_provider_kinetic.runtime.stores import Meter, Store
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 

@@ -9,17 +9,16 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import (
+    COMMIT_POLICY,
     AccessDenied,
     LogFn,
     Unavailable,
-    keep_trying,
+    retry,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 
-# After this long, training on is worth more than one restore point.
-OUTAGE_PATIENCE = 300.0
 _POLL_INTERVAL = 0.05
 
 
@@ -63,7 +62,7 @@ class CommitRequestHandler:
             commits.commit(all_hosts=all_hosts, metrics=metrics)
 
         try:
-            keep_trying(commit, self._log, OUTAGE_PATIENCE, OUTAGE_PATIENCE)
+            retry(commit, self._log, COMMIT_POLICY)
         except (Unavailable, AccessDenied) as error:
             self._log(f"Commit {commits.number} was skipped, and the one before stands. {error}")
             return ""

@@ -12,7 +12,11 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.stores import GcsClient, Meter, is_bucket_uri, open_bucket
+from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.stores import (
+    Stores,
+    is_bucket_uri,
+)
 from airflow_provider_kinetic.runtime.stores.local_files import place_in
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
@@ -31,9 +35,9 @@ class LocalInputs:
 class InputDownloader:
     """Calling it again after an outage goes on from the first input that is not whole."""
 
-    def __init__(self, folder: Path, service: GcsClient, log: LogFn) -> None:
+    def __init__(self, folder: Path, stores: Stores, log: LogFn) -> None:
         self._folder = folder
-        self._service = service
+        self._service = stores
         self._log = log
         self._fetched: dict[Input, Path] = {}
 
@@ -59,7 +63,7 @@ class InputDownloader:
         if is_data_set:
             folder.mkdir(parents=True, exist_ok=True)
             return folder
-        bucket, name = open_bucket(wanted.uri, self._service)
+        bucket, name = self._service.open_bucket(wanted.uri)
         target = place_in(folder, name.rpartition("/")[2] or "data")
         if name and not wanted.uri.endswith("/") and (found := bucket.describe(name)):
             with _writing(wanted.uri):
@@ -80,7 +84,7 @@ class InputDownloader:
         return volume or target
 
     def _fetch_prefix(self, uri: str, target: Path) -> int:
-        bucket, name = open_bucket(uri, self._service)
+        bucket, name = self._service.open_bucket(uri)
         prefix = f"{name}/" if name else ""
         seen_paths: dict[str, str] = {}
 

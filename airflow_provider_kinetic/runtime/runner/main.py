@@ -22,8 +22,12 @@ from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result, Stage
 from airflow_provider_kinetic.runtime.contract.retry import (
-    REFUSAL_PATIENCE,
-    keep_trying,
+    FIRST_CONTACT_POLICY,
+    RESTORE_POLICY,
+    SAVE_POLICY,
+    SET_UP_POLICY,
+    RetryPolicy,
+    retry,
     stop_retrying_at,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
@@ -44,7 +48,10 @@ from airflow_provider_kinetic.runtime.runner.input_download import InputDownload
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import run_function
-from airflow_provider_kinetic.runtime.stores import GcsClient, is_bucket_uri, open_store
+from airflow_provider_kinetic.runtime.stores import (
+    Stores,
+    is_bucket_uri,
+)
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
@@ -52,11 +59,6 @@ T = TypeVar("T")
 
 MAX_MESSAGE_LENGTH = 4_000
 MAX_TRACEBACK_LENGTH = 32_000
-# A store that a job has never reached is more likely misconfigured than down.
-FIRST_CONTACT_PATIENCE = 300.0
-# How long an outage of the store may hold the accelerator, before the function and after it.
-SET_UP_OUTAGE_TIMEOUT = 1800.0
-SAVE_OUTAGE_TIMEOUT = 6 * 3600.0
 # How long a runner goes on retrying once it is told to stop, or its time is up.
 STOP_RETRY_TIMEOUT = 10.0
 # How often a host that publishes many files checks that it was not given up meanwhile.
@@ -91,8 +93,8 @@ class Runner:
         self.log = JobLog(sys.stdout.buffer, Masker(secrets), self.scratch.root)
         self.supervisor = Supervisor(self.log, launch.deadline)
         self.installer = Installer(self.supervisor, self.env, self.scratch.root)
-        self.service = GcsClient()
-        self.files = JobFiles(open_store(launch.store, self.service), launch.job_id)
+        self.stores = Stores()
+        self.files = JobFiles(self.stores.open(launch.store), launch.job_id)
         self.metrics_uploader = MetricsUploader(
             self.files, self.attempt, self.host, self.scratch.metrics
         )
@@ -164,16 +166,15 @@ class Runner:
         environment = environments.prepare(launch, self.installer, scratch.packages)
         self._connect()
         self.metrics_uploader.enter(Stage.DATA)
-        # A refusal now is a grant that was never made, and waiting would hold the accelerator.
-        self._set_up(self._check_output_uri)
-        self._set_up(self._fetch_code)
-        fetcher = InputDownloader(scratch.inputs, self.service, self.log.info)
-        inputs = self._set_up(lambda: fetcher.place(launch.inputs))
+        self._retry(self._check_output_uri, SET_UP_POLICY)
+        self._retry(self._fetch_code, SET_UP_POLICY)
+        fetcher = InputDownloader(scratch.inputs, self.stores, self.log.info)
+        inputs = self._retry(lambda: fetcher.place(launch.inputs), SET_UP_POLICY)
         self.log.prefix = ""
         if self.attempt > 1:
-            self._set_up(self._restore, refusal=REFUSAL_PATIENCE)
+            self._retry(self._restore, RESTORE_POLICY)
         self.log.prefix = SET_UP
-        self._set_up(self._await_other_hosts, refusal=REFUSAL_PATIENCE)
+        self._retry(self._await_other_hosts, RESTORE_POLICY)
         self.log.prefix = ""
         self.metrics_uploader.enter(Stage.RUN)
         self.commit_requests.start()
@@ -229,7 +230,7 @@ class Runner:
                 wanted, folder = environments.install_spec(self.launch), self.scratch.storage_client
                 environments.provide_storage_client(wanted, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
-            if result := keep_trying(earlier, self.log.info, FIRST_CONTACT_PATIENCE):
+            if result := self._retry(earlier, FIRST_CONTACT_POLICY):
                 sys.exit(1 if result.failure else 0)
         except KineticError as error:
             self._unreachable = error
@@ -241,7 +242,7 @@ class Runner:
         """Learn before the function runs, and not after, that its outputs cannot be saved."""
         uri = self.launch.output_uri
         if is_bucket_uri(uri) and uri != self.files.default_output_uri:
-            store, probe = open_store(uri, self.service), f".{self.launch.job_id}-{self.host}"
+            store, probe = self.stores.open(uri), f".{self.launch.job_id}-{self.host}"
             store.write(probe, b"")
             with suppress(KineticError):
                 store.delete(probe)
@@ -277,7 +278,7 @@ class Runner:
             return result
         location = OutputLocation(
             self.files,
-            open_store(self.launch.output_uri, self.service),
+            self.stores.open(self.launch.output_uri),
             self.attempt,
             f"host-{self.host}",
             self.log.info,
@@ -292,9 +293,12 @@ class Runner:
                 self.metrics_uploader.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
             if result.failure is None:
-                self._save(lambda: upload.after_success(owned))
+                self._retry(lambda: upload.after_success(owned), SAVE_POLICY)
             else:
-                self._save(lambda: upload.after_failure(owned, may_publish=self._may_publish()))
+                self._retry(
+                    lambda: upload.after_failure(owned, may_publish=self._may_publish()),
+                    SAVE_POLICY,
+                )
         except (KineticError, OSError, UnicodeError) as error:
             if self.scratch.is_disk_full():
                 self.scratch.free_space()
@@ -332,20 +336,19 @@ class Runner:
             self.files.write_result(self.attempt, self.host, result)
 
         try:
-            self._save(write_log)  # First, so that whoever sees the result finds the whole log.
+            self._retry(
+                write_log, SAVE_POLICY
+            )  # First, so that whoever sees the result finds the whole log.
         except (KineticError, OSError):
             if not result.failure:  # The failure may be a full disk, and must still be told.
                 raise
-        self._save(write_result)
+        self._retry(write_result, SAVE_POLICY)
         if not result.failure:
             self.scratch.success_marker.touch()
         return result
 
-    def _set_up(self, action: Callable[[], T], refusal: float = 0) -> T:
-        return keep_trying(action, self.log.info, SET_UP_OUTAGE_TIMEOUT, refusal)
-
-    def _save(self, action: Callable[[], T]) -> T:
-        return keep_trying(action, self.log.info, SAVE_OUTAGE_TIMEOUT, REFUSAL_PATIENCE)
+    def _retry(self, action: Callable[[], T], policy: RetryPolicy) -> T:
+        return retry(action, self.log.info, policy)
 
     def clean_failure(self, failure: Failure) -> Failure:
         def clean(text: str, limit: int) -> str:

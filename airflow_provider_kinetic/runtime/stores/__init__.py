@@ -1,31 +1,87 @@
-"""Durable storage for a job's files."""
+"""The stores that hold jobs' files, and the registry that chooses one by a URI's scheme."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from airflow_provider_kinetic.runtime.contract.store import Meter, Store
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 
-__all__ = ["GcsClient", "Meter", "Store", "is_bucket_uri", "open_bucket", "open_store"]
 
-_BUCKET_URI = re.compile(r"gs://([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/([^\r\n]*))?")
+@dataclass(frozen=True)
+class StoreKind:
+    """One kind of object storage, as the registry lists it."""
+
+    # Makes a client that uses the environment's credentials.
+    new_client: Callable[[], Any]
+    # Takes a client, a bucket and a prefix.
+    new_store: Callable[[Any, str, str], Store]
+    # The client's library, which a runner installs if its image lacks it.
+    requirement: str
+    is_installed: Callable[[], bool]
+    # The web page of a folder, with {path} for its bucket and name.
+    console_url: str
+
+
+STORE_KINDS = {
+    "gs": StoreKind(
+        new_client=GcsClient,
+        new_store=GcsStore,
+        requirement="google-cloud-storage>=3",
+        is_installed=GcsClient.is_installed,
+        console_url="https://console.cloud.google.com/storage/browser/{path}",
+    ),
+}
+# For error messages.
+BUCKET_PREFIXES = " or ".join(f"{scheme}://" for scheme in STORE_KINDS)
+_BUCKET_URI = re.compile(r"(\w+)://([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/([^\r\n]*))?")
+
+
+class BucketUri(NamedTuple):
+    """The parts of ``scheme://bucket/name``. The name has no final slash."""
+
+    scheme: str
+    bucket: str
+    name: str
+
+
+def parse_bucket_uri(uri: str) -> BucketUri | None:
+    """Return the parts of a URI, or None if it is not in a bucket of a registered kind."""
+    match = _BUCKET_URI.fullmatch(uri)
+    if match is None or match[1] not in STORE_KINDS:
+        return None
+    return BucketUri(match[1], match[2], (match[3] or "").rstrip("/"))
 
 
 def is_bucket_uri(uri: str) -> bool:
-    return _BUCKET_URI.fullmatch(uri) is not None
+    return parse_bucket_uri(uri) is not None
 
 
-def open_bucket(uri: str, service: GcsClient) -> tuple[GcsStore, str]:
-    """Return the bucket of a ``gs://`` URI, and the name in it without a final slash."""
-    bucket, _, name = uri.removeprefix("gs://").partition("/")
-    return GcsStore(service, bucket, ""), name.rstrip("/")
+class Stores:
+    """Opens stores by URI. All stores of one kind share a client.
 
+    :param clients: Clients with credentials of their own, by scheme.
+    """
 
-def open_store(uri: str, service: GcsClient | None = None) -> Store:
-    if match := _BUCKET_URI.fullmatch(uri):
-        return GcsStore(service or GcsClient(), match[1], (match[2] or "").rstrip("/"))
-    return DirectoryStore(Path(uri))
+    def __init__(self, **clients: Any) -> None:
+        self._clients = {scheme: kind.new_client() for scheme, kind in STORE_KINDS.items()}
+        self._clients.update(clients)
+
+    def open(self, uri: str) -> Store:
+        """Return the store at a bucket's URI or a directory's path."""
+        if (parts := parse_bucket_uri(uri)) is None:
+            return DirectoryStore(Path(uri))
+        client = self._clients[parts.scheme]
+        return STORE_KINDS[parts.scheme].new_store(client, parts.bucket, parts.name)
+
+    def open_bucket(self, uri: str) -> tuple[Store, str]:
+        """Return the whole bucket that a URI is in, and the URI's name in that bucket."""
+        parts = parse_bucket_uri(uri)
+        assert parts is not None
+        return self.open(f"{parts.scheme}://{parts.bucket}"), parts.name

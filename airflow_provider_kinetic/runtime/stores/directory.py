@@ -18,6 +18,8 @@ _DRAFT_PREFIX = ".kinetic-draft-"
 
 @dataclass(frozen=True)
 class DirectoryStore:
+    """A store whose objects are files. Each is written to a temporary name and then renamed."""
+
     root: Path
 
     @property
@@ -67,6 +69,9 @@ class DirectoryStore:
                 break
         return dict(list(sizes.items())[:limit])
 
+    def scan(self, folder: str) -> Iterator[ObjectInfo]:
+        return filter(None, map(self.describe, sorted(self.list(folder))))
+
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
         inside = (self.root / folder).glob("*")
         if with_empty:
@@ -115,7 +120,7 @@ class DirectoryStore:
 
     @contextmanager
     def _draft(self, key: str) -> Iterator[Path]:
-        """Yield a hidden neighbour of the object, so that nobody reads a half-written one."""
+        """Yield a temporary path beside the object, so that nobody reads a half-written one."""
         draft = (self.root / key).with_name(f"{_DRAFT_PREFIX}{uuid.uuid4().hex}")
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)

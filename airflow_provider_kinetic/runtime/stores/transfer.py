@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from airflow_provider_kinetic.runtime.contract.retry import LogFn, keep_trying
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, inherited_policy, retry
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 
 T = TypeVar("T")
 
 PARALLEL_TRANSFERS = 8
 PROGRESS_INTERVAL = 15.0
-# Each file is tried again by itself, so that a blip does not send the others again.
-FILE_PATIENCE = 300.0
 
 
 def transfer(
@@ -37,6 +35,8 @@ def transfer(
     # One of each for a thread, so that none needs a lock.
     counts, done = [0] * PARALLEL_TRANSFERS, [0] * PARALLEL_TRANSFERS
     meters = [Meter()] * PARALLEL_TRANSFERS
+    # Each file is retried by itself, so that a short outage does not send the others again.
+    policy = inherited_policy()
     log_once = functools.lru_cache(1)(log)
 
     def work(slot: int) -> None:
@@ -46,7 +46,7 @@ def transfer(
                     if (item := next(items, None)) is None:
                         return
                 meters[slot] = meter = Meter(item[1])
-                keep_trying(functools.partial(move, item[0], meter), log_once, FILE_PATIENCE)
+                retry(functools.partial(move, item[0], meter), log_once, policy)
                 meters[slot] = Meter()
                 counts[slot], done[slot] = counts[slot] + 1, done[slot] + meter.size
         except BaseException:

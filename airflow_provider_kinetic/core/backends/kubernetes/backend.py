@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import (
-    REFUSAL_PATIENCE,
+    KEY_ROTATION_TIMEOUT,
     AccessDenied,
     Unavailable,
     backoff_delays,
@@ -97,7 +97,7 @@ class KubernetesBackend:
                     except KineticError as error:
                         if not isinstance(error, Unavailable):
                             refused_at = refused_at or time.monotonic()
-                            if time.monotonic() > refused_at + REFUSAL_PATIENCE:
+                            if time.monotonic() > refused_at + KEY_ROTATION_TIMEOUT:
                                 raise
                         status = last if last and last.phase is Phase.UNKNOWN else _unknown(error)
                     if status is not None and status != last:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import (
+    REQUEST_POLICY,
     AccessDenied,
     LogFn,
     Unavailable,
-    keep_trying,
+    retry,
 )
 
 # What init makes carries this, and down removes nothing without it.
@@ -23,7 +24,6 @@ POLL_SECONDS = 2.0
 # An upgrade of a large cluster takes hours, and a stuck operation much longer.
 BUSY_TIMEOUT = 6 * 3600.0
 _PROGRESS_SECONDS = 30.0
-_OUTAGE_PATIENCE = 600.0
 
 
 class ApiDisabled(AccessDenied):
@@ -64,14 +64,14 @@ def carry_out(steps: Iterable[Step], log: LogFn) -> None:
 
     for number, step in enumerate(steps, 1):
         log(f"[{number}/{len(steps)}] {step.description}")
-        keep_trying(functools.partial(apply, step), log, _OUTAGE_PATIENCE)
+        retry(functools.partial(apply, step), log, REQUEST_POLICY)
         if step.enables_apis:
-            apis_ready_at = time.monotonic() + _OUTAGE_PATIENCE
+            apis_ready_at = time.monotonic() + REQUEST_POLICY.outage_timeout
 
 
 def wait_until(is_done: Callable[[], object], log: LogFn, timeout: float = math.inf) -> None:
     began = reported = time.monotonic()
-    while not keep_trying(is_done, log, _OUTAGE_PATIENCE):
+    while not retry(is_done, log, REQUEST_POLICY):
         if time.monotonic() - began > timeout:
             raise KineticError(f"It has not ended within {timeout:g} s; run this again later.")
         time.sleep(POLL_SECONDS)

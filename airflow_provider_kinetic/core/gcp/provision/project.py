@@ -21,7 +21,9 @@ from airflow_provider_kinetic.core.gcp.provision.plan import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.stores import GcsClient, open_bucket
+from airflow_provider_kinetic.runtime.stores import parse_bucket_uri
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
+from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 APIS = (
@@ -38,11 +40,13 @@ class Project:
     """A look-up returns None for what is not there, and else whether init made it."""
 
     def __init__(self, site: Site, credentials: Any) -> None:
+        store = parse_bucket_uri(site.store)
         assert site.zone
+        assert store
         self.site = site
         self.name = f"projects/{site.project}"
         self.region = gcp_names.region(site.zone)
-        self.bucket = site.store.removeprefix("gs://").partition("/")[0]
+        self.bucket = store.bucket
         self._repositories = f"{self.name}/locations/{gcp_names.registry_location(site.zone)}"
         self.repository = f"{self._repositories}/repositories/{gcp_names.repository(site.cluster)}"
         self._credentials = credentials
@@ -139,8 +143,8 @@ class Project:
             )
 
     def delete_bucket(self, log: LogFn) -> None:
-        service = GcsClient(lambda: self._credentials, self.site.storage_emulator)
-        store, _ = open_bucket(f"gs://{self.bucket}", service)
+        client = GcsClient(lambda: self._credentials, self.site.storage_emulator)
+        store = GcsStore(client, self.bucket, "")
         transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), log)
         self._call(f"delete gs://{self.bucket}", self._buckets.delete(bucket=self.bucket), NotFound)
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
+import importlib.util
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
-
-from airflow_provider_kinetic.runtime.stores.gcs.small import ShortCut
 
 _CONNECTIONS = 32
 
 
 class GcsClient:
-    """One client for every bucket. Without credentials it uses the environment's."""
+    """A connection to Cloud Storage for any bucket. It defaults to the environment's login."""
 
     def __init__(
         self, credentials: Callable[[], Any] = lambda: None, emulator: str | None = None
@@ -24,21 +23,28 @@ class GcsClient:
         self._lock = threading.Lock()
         self._client: Any = None
 
-    @property
-    def client(self) -> Any:
+    @staticmethod
+    def is_installed() -> bool:
+        """Return whether version 3 or later of Google's library is there, without importing it."""
+        importlib.invalidate_caches()
+        try:
+            spec = importlib.util.find_spec("google.cloud")
+        except ImportError:
+            return False
+        folders = spec.submodule_search_locations if spec else None
+        # This module came with version 3.
+        return any(Path(folder, "storage", "exceptions.py").exists() for folder in folders or ())
+
+    def get(self) -> Any:
+        """Return Google's ``Client``, which is made on first use."""
         with self._lock:
             self._client = self._client or self._connect()
             return self._client
 
-    def forget(self) -> None:
-        """Read the credentials again for the next call, as a refused key may have been replaced."""
+    def reset(self) -> None:
+        """Read the credentials again for the next call, as a denied key may have been replaced."""
         with self._lock:
             self._client = None
-            vars(self).pop("short_cut", None)
-
-    @functools.cached_property
-    def short_cut(self) -> ShortCut:
-        return ShortCut(self.client)
 
     def _connect(self) -> Any:
         from google.cloud.storage import Client

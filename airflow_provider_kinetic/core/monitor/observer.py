@@ -1,0 +1,108 @@
+"""Observing a job. Nothing here settles, restarts, stops or deletes one."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from airflow_provider_kinetic.core.aio import in_thread, set_deadline
+from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.core.monitor.outcome import decide_outcome, no_capacity
+from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, JobRecord, Result
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+
+_SUBMISSION_POLL_INTERVAL = 2.0
+
+
+@dataclass(frozen=True)
+class Observer:
+    """Reads a job's state from the store and the backend."""
+
+    files: JobFiles
+    backend: Backend
+
+    async def latest_record(self) -> JobRecord:
+        """Return the record of the job's latest attempt, or raise if the store has none."""
+        if (record := await in_thread(self.files.latest_record)) is None:
+            raise KineticError(
+                f"The store {self.files.store.uri} has no job {self.files.job_id}; a local job can "
+                "be watched only from its own machine, so set deferrable=False if this is another."
+            )
+        return record
+
+    async def outcome(self, record: JobRecord) -> Result | None:
+        """Return how an attempt ended, or None if no watcher has settled it."""
+        return await in_thread(self.files.outcome, record.attempt)
+
+    async def expected_outcome(self, record: JobRecord, status: Status) -> Result:
+        """Return the outcome that an ended attempt would get if it were settled now."""
+        return decide_outcome(record, await self.results(record), status)
+
+    async def results(self, record: JobRecord) -> list[Result | None]:
+        """Return each host's result, or None for a host that has written none."""
+        reads = (in_thread(self.files.result, record.attempt, host) for host in range(record.hosts))
+        return await asyncio.gather(*reads)
+
+    async def status(self, record: JobRecord) -> Status:
+        """Return the attempt's status on the backend now."""
+        async with aclosing(self.backend.watch(record)) as statuses:
+            status = await anext(statuses)
+        if status.phase is Phase.UNKNOWN:
+            raise Unavailable(status.reason)
+        return status
+
+    async def why_not_submitted(self, record: JobRecord) -> str:
+        """Return why a worker is still trying to submit the attempt, or '' if none is."""
+        scheduling = await in_thread(self.files.scheduling_status, record.attempt)
+        return scheduling.reason if scheduling.submitting_until > time.time() else ""
+
+    async def wait_until_submitted(self, record: JobRecord) -> None:
+        while await self.why_not_submitted(record):  # noqa: ASYNC110 - a store sends no events
+            await asyncio.sleep(_SUBMISSION_POLL_INTERVAL)
+
+    async def wait_until_ended(
+        self, record: JobRecord, since: float, relay: LogRelay, log: LogFn, deadline: float
+    ) -> Status:
+        """Stream an attempt's log and its reasons for waiting, and return its final status.
+
+        An attempt that passes ``deadline`` or its capacity timeout is reported as ended.
+
+        :param since: When the attempt began to wait for a node.
+        """
+        reason = ""
+        timeout_failure = TIMED_OUT
+        recorder = StatusRecorder(self.files, record, since)
+        statuses = self.backend.watch(record)
+        try:
+            async with asyncio.timeout(None) as timeout, aclosing(statuses):
+                set_deadline(timeout, deadline)
+                async for status in statuses:
+                    recorder.add(status)
+                    if status.phase is Phase.ENDED:
+                        set_deadline(timeout, math.inf)
+                        await recorder.finish()
+                        return status
+                    if status.phase is Phase.UNKNOWN:
+                        log(status.reason)
+                    elif status.reason and status.reason != reason:
+                        reason = status.reason
+                        log(reason)
+                    if status.phase is Phase.RUNNING:
+                        relay.follow()
+                    capacity_deadline = max(since, status.since) + record.capacity_timeout
+                    if status.phase is Phase.WAITING and capacity_deadline <= deadline:
+                        timeout_failure = no_capacity(record, reason)
+                        set_deadline(timeout, capacity_deadline)
+                    else:
+                        timeout_failure = TIMED_OUT
+                        set_deadline(timeout, deadline)
+        except TimeoutError:
+            return Status(Phase.ENDED, failure=timeout_failure)
+        return Status(Phase.ENDED)
