@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import os
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from airflow.sdk import BaseOperator
 from airflow.sdk.bases.decorator import DecoratedOperator, Task, _TaskDecorator
 
 from airflow_provider_kinetic.operators import KineticOperator, validation
 
-if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.config.data import Data
-    from airflow_provider_kinetic.core.config.env_vars import SecretRef
-    from airflow_provider_kinetic.core.config.options import Quantity, Requirements
-
 __all__ = ["kinetic_task"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Options = ParamSpec("Options")
 
 _ACCEPTED_NAMES = {
     *inspect.signature(BaseOperator.__init__).parameters,
@@ -31,6 +25,8 @@ _ACCEPTED_NAMES = {
 
 
 class _KineticDecoratedOperator(DecoratedOperator, KineticOperator):
+    """The operator behind ``@task.kinetic``. Serialized DAGs store its name."""
+
     custom_operator_name = "@task.kinetic"
     # DecoratedOperator's would hide these.
     template_fields = KineticOperator.template_fields
@@ -51,43 +47,26 @@ class _KineticTaskDecorator(_TaskDecorator[P, R, _KineticDecoratedOperator]):
         validation.check_options(self.kwargs)
 
 
-@overload
-def kinetic_task(python_callable: Callable[P, R]) -> Task[P, R]: ...
+class _TypedDecorator(Protocol[Options]):
+    """The two ways to call ``kinetic_task``, for type checkers and editors."""
+
+    @overload
+    def __call__(self, python_callable: Callable[P, R]) -> Task[P, R]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(
+        self, *args: Options.args, **kwargs: Options.kwargs
+    ) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 
 
-@overload
-def kinetic_task(
-    *,
-    accelerator: str = ...,
-    hosts: int | None = ...,
-    backend: str | None = ...,
-    spot: bool = ...,
-    reservation: str | None = ...,
-    flex_start: bool = ...,
-    kueue_queue: str | None = ...,
-    cpu: Quantity | None = ...,
-    memory: Quantity | None = ...,
-    disk: Quantity | None = ...,
-    requirements: Requirements | None = ...,
-    container_image: str | None = ...,
-    capture_env_vars: Sequence[str] | None = ...,
-    env_vars: Mapping[str, str | SecretRef] | None = ...,
-    volumes: Mapping[str, Data] | None = ...,
-    output_dir: str | os.PathLike[str] | None = ...,
-    capacity_timeout: float | timedelta = ...,
-    max_preemptions: int = ...,
-    project: str | None = ...,
-    zone: str | None = ...,
-    cluster: str | None = ...,
-    namespace: str | None = ...,
-    pod_override: Any = ...,
-    kinetic_conn_id: str = ...,
-    deferrable: bool | None = ...,
-    multiple_outputs: bool | None = ...,
-    **kwargs: Any,
-) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+def _takes_options_of(
+    operator: Callable[Options, Any],
+) -> Callable[[Any], _TypedDecorator[Options]]:
+    """Give a decorator the types of an operator's arguments. It changes nothing at run time."""
+    return lambda decorator: decorator
 
 
+@_takes_options_of(KineticOperator)
 def kinetic_task(
     python_callable: Callable[..., Any] | None = None,
     *,
@@ -96,14 +75,25 @@ def kinetic_task(
 ) -> Any:
     """Turn a function into a task that runs as a job. This is ``task.kinetic``, with types.
 
-    It takes the options of ``KineticOperator`` and of any Airflow task.
+    .. code-block:: python
+
+        @kinetic.kinetic_task(accelerator="tpu-v6e-8", requirements=["keras"])
+        def train(corpus: str) -> Path:
+            ...
+            return kinetic.output_dir() / "model.keras"
+
+        model = train(kinetic.Data("./corpus"))
+
+    :param python_callable: The function, when the decorator is used without parentheses.
+    :param multiple_outputs: Whether each key of a returned dict becomes an XCom. By default, this
+        follows the function's return annotation.
+    :param kwargs: The options of ``KineticOperator``, and those of any Airflow task.
     """
     if python_callable is not None and not callable(python_callable):
         raise TypeError(f"Options go by name: @task.kinetic(accelerator={python_callable!r}).")
-    # Left out, it is inferred from the return annotation.
-    outputs: dict[str, Any] = (
-        {} if multiple_outputs is None else {"multiple_outputs": multiple_outputs}
-    )
+    outputs: dict[str, Any] = {}
+    if multiple_outputs is not None:
+        outputs["multiple_outputs"] = multiple_outputs
 
     def decorate(function: Callable[..., Any]) -> Any:
         return _KineticTaskDecorator(

@@ -40,8 +40,9 @@ class WorkloadLink(_JobLink):
 
     def url(self, site: Site, record: JobRecord) -> str:
         from airflow_provider_kinetic.core.backends.kubernetes import names
+        from airflow_provider_kinetic.core.backends.registry import capabilities
 
-        if site.is_local or not (site.project and site.zone and site.cluster):
+        if not (capabilities(site).has_nodes and site.project and site.zone and site.cluster):
             return ""
         place = quote(f"{site.zone}/{site.cluster}/{site.namespace}/{names.job(record)}")
         return f"{_CONSOLE}/kubernetes/job/{place}/details?{urlencode({'project': site.project})}"

@@ -8,7 +8,7 @@ from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 
 
 class Killed(BaseException):
@@ -35,9 +35,9 @@ class Host:
         files = JobFiles(store, job_id)
         self.folder = OutputFolder(path, attempt=attempt, host=host, hosts=hosts)
         self.commits = Commits(files, self.folder, self.said.append)
-        outputs = outputs or open_store(files.default_output_uri)
+        outputs = outputs or Stores().open(files.default_output_uri)
         location = OutputLocation(
-            files, outputs, attempt, f"host-{host}", self.said.append, open_store(str(path))
+            files, outputs, attempt, f"host-{host}", self.said.append, Stores().open(str(path))
         )
         self.upload = FinalUpload(self.folder, location)
 

@@ -103,7 +103,7 @@ class Jobs:
     def prepare(self, function, *args, **options):
         request, client = self.request(function, *args, **options), self.client
         files = client.job(request.identity.job_id()).files
-        return prepare(request, files, 1, client.service, self._note)
+        return prepare(request, files, 1, client.stores, self._note)
 
     def start(self, function, *args, **options):
         request = self.request(function, *args, **options)
@@ -134,7 +134,7 @@ class Jobs:
 
     def report(self, job):
         record = job.files.latest_record()
-        asyncio.run(save_final_summary(self.client, record, None))
+        asyncio.run(save_final_summary(job, record, None))
         return asyncio.run(report(job.files, record))
 
     def run(self, function, *args, **options):

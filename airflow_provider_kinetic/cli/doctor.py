@@ -12,6 +12,7 @@ from airflow_provider_kinetic.cli.console import confirm, echo, settings, show
 from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Finding
 from airflow_provider_kinetic.cli.inspection import Capacity, capacity
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
@@ -25,11 +26,12 @@ from airflow_provider_kinetic.standalone.settings import Settings, TerminalCrede
 def doctor(args: Namespace) -> None:
     found = settings(args)
     site, wanted = found.profile.site, args.accelerator and accelerators.parse(args.accelerator)
-    findings = {} if site.is_local else {"credentials": _attempt(lambda: _credentials(site))}
+    has_nodes = capabilities(site).has_nodes
+    findings = {"credentials": _attempt(lambda: _credentials(site))} if has_nodes else {}
     if findings.get("credentials", ("ok",))[0] == "ok":
         for name, problem in run_blocking(found.connect().check()).items():
             findings[name] = ("failed", problem) if problem else ("ok", "")
-    if not site.is_local:
+    if has_nodes:
         if findings.get("cluster", ("failed",))[0] == "ok":
             findings["pools"] = _attempt(lambda: _pools(site, wanted))
         for name in ("cluster", "permissions", "store", "pools"):
@@ -56,7 +58,7 @@ def _trial(
     if any(result == "failed" for result, _ in findings.values()):
         return {"job": NOT_CHECKED}
     options = {"accelerator": args.accelerator or "cpu"}
-    if wanted and not found.profile.site.is_local:
+    if wanted and capabilities(found.profile.site).has_nodes:
         with suppress(AccessDenied):
             if fitting := _fitting(found.profile.site, wanted):
                 options |= fitting[0].options

@@ -12,6 +12,7 @@ from typing import Any
 
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -52,7 +53,9 @@ class DoctorJob:
         sources = {"spot": options.hardware.spot, "flex-start": options.flex_start}
         sources["reserved"] = bool(options.reservation)
         hardware = " ".join([*(name for name in sources if sources[name]), str(options.hardware)])
-        cost = "" if site.is_local else ": its nodes cost money until they have scaled down"
+        cost = ""
+        if capabilities(site).has_nodes:
+            cost = ": its nodes cost money until they have scaled down"
         return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
 
     def run(self, log: LogFn) -> None:

@@ -10,6 +10,7 @@ from airflow_provider_kinetic.cli.console import settings, show
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import placement
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
+from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import FIELDS, Site
@@ -30,7 +31,7 @@ class Capacity(NamedTuple):
 
 def capacity(site: Site) -> list[Capacity]:
     credentials = TerminalCredentials()
-    if site.is_local:
+    if not capabilities(site).has_nodes:
         raise ConfigurationError("A local connection has no nodes; it rehearses any accelerator.")
     if site.target == "gke":
         from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
@@ -100,7 +101,9 @@ def config(args: Namespace) -> None:
     found = settings(args)
     profile = found.profile
     values = {**vars(profile.site), **vars(profile), "env": " ".join(profile.env) or None}
-    values["base_image"] = None if profile.site.is_local else default_image(profile)
+    values["base_image"] = (
+        default_image(profile) if capabilities(profile.site).runs_images else None
+    )
     rows = [
         {"setting": name, "value": values[name], "source": found.sources.get(name, "default")}
         for name in FIELDS

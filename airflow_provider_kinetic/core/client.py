@@ -11,18 +11,17 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
 
 from airflow_provider_kinetic.core.aio import in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
+    Credentials,
     Phase,
     QuotaInUse,
     Status,
     Submission,
 )
-from airflow_provider_kinetic.core.backends.local.backend import LocalBackend
+from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import needs_gke
@@ -47,24 +46,8 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.install.environments import cache_root
-from airflow_provider_kinetic.runtime.stores import (
-    Stores,
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
-
-if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
-
-
-class Credentials(Protocol):
-    """Both may block. They are called when first needed, and again after a refusal."""
-
-    def google(self, site: Site) -> Any:
-        """Return Google credentials, or None for the environment's."""
-
-    def cluster(self, site: Site) -> Endpoint: ...
 
 
 @dataclass(frozen=True)
@@ -80,16 +63,7 @@ class Client:
     def connect(cls, site: Site, credentials: Credentials) -> Client:
         gcs = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
         stores = Stores(gs=gcs)
-        backend: Backend
-        if site.is_local:
-            home = cache_root() if is_bucket_uri(site.store) else Path(site.store)
-            backend = LocalBackend(home / "processes")
-        else:
-            from airflow_provider_kinetic.core.backends.kubernetes.backend import KubernetesBackend
-
-            backend = KubernetesBackend(
-                site.namespace, functools.partial(credentials.cluster, site)
-            )
+        backend = backend_class(site).connect(site, credentials)
         store = stores.open(site.store)
         builder = functools.cache(lambda: _builder(site, credentials, store))
         return cls(site, stores, store, backend, builder, credentials)
@@ -166,7 +140,7 @@ class Client:
             where = "" if planned.place in (None, self.site.place) else f" to {planned.place}"
             log(f"Attaching to {planned.job_id}, which an earlier try submitted{where}")
             return planned
-        for message in start_messages(planned):
+        for message in start_messages(planned, self.backend):
             log(message)
         try:
             await self._submit(job.files, planned, log)

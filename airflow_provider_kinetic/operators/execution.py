@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,8 +29,7 @@ from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.hooks import KineticHook
-from airflow_provider_kinetic.operators import reporting, upstream_paths
-from airflow_provider_kinetic.operators import task_identity as airflow
+from airflow_provider_kinetic.operators import reporting, task_identity
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TIMED_OUT,
     Cause,
@@ -42,24 +41,25 @@ from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUE
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context
-
-    from airflow_provider_kinetic.operators.job import KineticOperator
+    from airflow.sdk import BaseOperator, Context
 
 T = TypeVar("T")
 
 
 class Execution:
+    """One try of a task, on the worker: it starts or finds the job, waits, and reports."""
+
     client: Client
     job: Job
 
-    def __init__(self, operator: KineticOperator, context: Context) -> None:
+    def __init__(self, operator: BaseOperator, conn_id: str, context: Context) -> None:
         self.ti = context["ti"]
         self.record: JobRecord | None = None
         limit = operator.execution_timeout
         self.deadline = (self.ti.start_date + limit).timestamp() if limit else None
         self._quick_finish_seconds = 0.0
         self._operator = operator
+        self._conn_id = conn_id
         self._context = context
         # Each try has a log of its own, and gets the job's from its first line.
         self._reader = f"try-{self.ti.try_number}"
@@ -68,32 +68,39 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(self, options: JobOptions) -> None:
-        operator = self._operator
-        bundle_root, base_dir = airflow.folders(self._context)
+    def start(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: JobOptions,
+    ) -> None:
+        """Submit the call as a job, or attach to the live job of an earlier try."""
+        bundle_root, base_dir = task_identity.folders(self._context)
         call = Call(
-            function=operator.python_callable,
-            args=tuple(operator.op_args),
-            kwargs=operator.op_kwargs,
+            function=function,
+            args=args,
+            kwargs=kwargs,
             bundle_root=bundle_root,
             base_dir=base_dir,
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
-            keep_value=operator.do_xcom_push,
+            keep_value=self._operator.do_xcom_push,
         )
         request = Request(
             call=call,
             options=options,
             profile=self._profile(),
-            identity=airflow.with_former_slot(airflow.identity(self._context), self._context),
+            identity=task_identity.with_former_slot(
+                task_identity.identity(self._context), self._context
+            ),
             secrets=SECRET_READERS,
             deadline=self.deadline,
         )
-        upstream_paths.check(operator, self._context)
         client = self._connect(request.profile.site)
 
         async def start(log: LogFn) -> JobRecord:
             self.job = await client.claim(request.identity, log)
-            await in_thread(airflow.remember_slot, request.identity, self._context)
+            await in_thread(task_identity.remember_slot, request.identity, self._context)
             await in_thread(self._point_to_job, request.identity)
             record = await client.start(self.job, request, log)
             if self.ti.try_number > 1:
@@ -108,7 +115,10 @@ class Execution:
 
     def recover(self) -> None:
         """Find the job when the trigger failed, and so did not say which it was."""
-        client, identity = self._connect(self._profile().site), airflow.identity(self._context)
+        client, identity = (
+            self._connect(self._profile().site),
+            task_identity.identity(self._context),
+        )
 
         async def find() -> None:
             self.job = await in_thread(client.last_job, identity)
@@ -116,8 +126,10 @@ class Execution:
 
         self._within_timeout(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
 
-    def wait_for_quick_finish(self) -> bool:
-        """Say whether the job has succeeded so soon that it is not worth deferring for."""
+    def is_worth_deferring(self) -> bool:
+        """Return whether a triggerer can watch the job, and it does not succeed within seconds."""
+        if not self.job.backend.capabilities.visible_to_triggerer:
+            return False
         assert self.record is not None
         began = time.monotonic()
         with self._listening() as listener:
@@ -126,7 +138,7 @@ class Execution:
                 succeeds_soon(self.job, self.record, listener, self._reader)
             )
         self._quick_finish_seconds = time.monotonic() - began
-        return done
+        return not done
 
     def trigger(self) -> KineticJobTrigger:
         return KineticJobTrigger(
@@ -168,12 +180,12 @@ class Execution:
         assert record is not None
         with self._best_effort("summary"):
             failure = outcome.failure and reporting.masked(outcome.failure)
-            run_blocking(save_final_summary(self.client, record, failure))
+            run_blocking(save_final_summary(self.job, record, failure))
             story = run_blocking(report(self.job.files, record))
             reporting.log_summary(log, story)
             reporting.emit_stats(self.ti, story)
         with self._best_effort("lineage"):
-            reporting.collect_lineage(KineticHook(self._operator.kinetic_conn_id), record)
+            reporting.collect_lineage(KineticHook(self._conn_id), record)
         if outcome.failure is None:
             reporting.describe_outlets(self._context, record, outcome.value, story)
 
@@ -186,7 +198,7 @@ class Execution:
     def _point_to_job(self, identity: Identity) -> None:
         pointer = JobPointer(
             job_id=self.job.files.job_id,
-            conn_id=self._operator.kinetic_conn_id,
+            conn_id=self._conn_id,
             overrides=self._overrides(),
             generation=identity.generation,
             region=identity.owner.get("region"),
@@ -205,7 +217,7 @@ class Execution:
         return {name: getattr(self._operator, name) for name in PLACE}
 
     def _profile(self) -> ConnectionConfig:
-        return connections.read(self._operator.kinetic_conn_id, self._overrides())
+        return connections.read(self._conn_id, self._overrides())
 
     def _connect(self, site: Site) -> Client:
         self.client = Client.connect(site, ConnectionCredentials())

@@ -12,9 +12,8 @@ from airflow.sdk import BaseOperator
 
 from airflow_provider_kinetic import links
 from airflow_provider_kinetic.core.config.options import (
-    DEFAULT_CAPACITY_TIMEOUT,
-    DEFAULT_MAX_PREEMPTIONS,
     OPTION_NAMES,
+    TEMPLATED_OPTIONS,
     JobOptions,
     Quantity,
     Requirements,
@@ -39,23 +38,54 @@ _TRIGGER_TIMEOUT_MARGIN = 15
 class KineticOperator(BaseOperator):
     """Runs a Python function on an accelerator or this machine, and returns its result as JSON.
 
-    The job options are described in ``docs/options.md``.
+    .. code-block:: python
+
+        KineticOperator(
+            task_id="train",
+            python_callable=train,
+            op_kwargs={"corpus": kinetic.Data("./corpus")},
+            accelerator="gpu-l4",
+        )
+
+    Options for a cluster are checked everywhere, and have no effect on the local machine.
 
     :param python_callable: The function. It gets no Airflow context.
     :param op_args: Its positional arguments. Templated.
     :param op_kwargs: Its keyword arguments. Templated.
-    :param kinetic_conn_id: The connection that says where it runs. Templated.
+    :param accelerator: The hardware, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
+    :param hosts: How many hosts run a CPU or GPU job. For a TPU that is sold as one host or as
+        two, which of them to use.
+    :param backend: ``"pathways"`` gives even one host the Service of a multi-host job.
+    :param spot: Whether to run on spot nodes.
+    :param reservation: A Compute Engine reservation to run in, by its name or its path.
+    :param flex_start: Whether to run on flex-start nodes.
+    :param kueue_queue: The Kueue local queue that admits the job.
+    :param cpu: The cores to request for each host, such as ``4`` or ``"500m"``.
+    :param memory: Each host's memory request and limit, such as ``"16Gi"``.
+    :param disk: The disk space to request for each host, such as ``"100Gi"``.
+    :param requirements: The packages to install, as a list or a file's path. By default, those of
+        the ``requirements.txt`` or ``pyproject.toml`` beside the DAG file.
+    :param container_image: ``"prebuilt"`` installs the requirements when a pod starts, and
+        ``"bundled"`` builds them into an image once. It may also be an image's URI. Templated.
+    :param capture_env_vars: Variables to copy from the worker, as names or ``"PREFIX*"``.
+    :param env_vars: Variables to set, each a string or a ``SecretRef``. Templated.
+    :param volumes: Inputs that appear at fixed paths, as ``{"/data": Data(...)}``. Templated.
+    :param output_dir: Where ``kinetic.output_dir()`` is saved. By default, a folder of the job's
+        own in the connection's store. Templated.
+    :param capacity_timeout: The longest wait for a node, in seconds or as a ``timedelta``.
+    :param max_preemptions: How often the job may restart after a preemption before the try fails.
+    :param project: Overrides the connection's Google Cloud project. Templated.
+    :param zone: Overrides the connection's zone. Templated.
+    :param cluster: Overrides the connection's cluster. Templated.
+    :param namespace: Overrides the connection's namespace. Templated.
+    :param pod_override: A dict or a ``V1Pod`` to merge over the generated pod.
+    :param kinetic_conn_id: The connection that says where the job runs. Templated.
     :param deferrable: Whether to wait in the triggerer. By default it does so on a cluster, unless
         the job succeeds within seconds, and never on the local machine, where a triggerer elsewhere
         could not see the job.
     """
 
-    template_fields: Sequence[str] = (
-        "op_args",
-        "op_kwargs",
-        "kinetic_conn_id",
-        *validation.TEMPLATED_OPTIONS,
-    )
+    template_fields: Sequence[str] = ("op_args", "op_kwargs", "kinetic_conn_id", *TEMPLATED_OPTIONS)
     template_fields_renderers: ClassVar[dict[str, str]] = {"op_args": "py", "op_kwargs": "py"}
     shallow_copy_attrs: Sequence[str] = ("python_callable", "op_kwargs")
     operator_extra_links = links.LINKS
@@ -64,7 +94,7 @@ class KineticOperator(BaseOperator):
     def __init__(
         self,
         *,
-        python_callable: Callable[..., Any],
+        python_callable: Callable[..., Any] | None = None,
         op_args: Collection[Any] | None = None,
         op_kwargs: Mapping[str, Any] | None = None,
         accelerator: str = "cpu",
@@ -83,8 +113,8 @@ class KineticOperator(BaseOperator):
         env_vars: Mapping[str, str | SecretRef] | None = None,
         volumes: Mapping[str, Data] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
-        capacity_timeout: float | timedelta = DEFAULT_CAPACITY_TIMEOUT,
-        max_preemptions: int = DEFAULT_MAX_PREEMPTIONS,
+        capacity_timeout: float | timedelta = JobOptions.capacity_timeout,
+        max_preemptions: int = JobOptions.max_preemptions,
         project: str | None = None,
         zone: str | None = None,
         cluster: str | None = None,
@@ -94,39 +124,23 @@ class KineticOperator(BaseOperator):
         deferrable: bool | None = None,
         **kwargs: Any,
     ) -> None:
+        arguments = dict(locals())
         super().__init__(**kwargs)
-        self.python_callable = python_callable
-        self.op_args = op_args or ()
-        self.op_kwargs = op_kwargs or {}
-        self.accelerator = accelerator
-        self.hosts = hosts
-        self.backend = backend
-        self.spot = spot
-        self.reservation = reservation
-        self.flex_start = flex_start
-        self.kueue_queue = kueue_queue
-        self.cpu = cpu
-        self.memory = memory
-        self.disk = disk
-        self.requirements = requirements
-        self.container_image = container_image
-        self.capture_env_vars = capture_env_vars
-        self.env_vars = env_vars
-        self.volumes = volumes
-        self.output_dir = output_dir
-        self.capacity_timeout = capacity_timeout
-        self.max_preemptions = max_preemptions
-        self.project = project
-        self.zone = zone
-        self.cluster = cluster
-        self.namespace = namespace
-        self.pod_override = pod_override
+        self.op_args = op_args = op_args or ()
+        self.op_kwargs = op_kwargs = op_kwargs or {}
+        for name in OPTION_NAMES:
+            setattr(self, name, arguments[name])
         self.kinetic_conn_id = kinetic_conn_id
         self.deferrable = deferrable
         self._execution: Execution | None = None
         # A mapped task is built when it runs, where a wrong option must not be retried.
         with airflow_errors():
-            self._check()
+            if not callable(python_callable):
+                raise ConfigurationError("python_callable is not callable; give it a function.")
+            self.python_callable = python_callable
+            validation.check_options(arguments)
+            if isinstance(op_args, Collection) and isinstance(op_kwargs, Mapping):
+                validation.check_needs_no_context(python_callable, len(op_args), op_kwargs)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
@@ -137,51 +151,53 @@ class KineticOperator(BaseOperator):
         return operator.partial(cls, **kwargs)
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider_kinetic.operators.execution import Execution
+        from airflow_provider_kinetic.operators import upstream_paths
 
         with airflow_errors():
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
-            self._execution = Execution(self, context)
-            self._execution.start(options)
+            upstream_paths.check(self, context, KineticOperator)
+            execution = self._begin(context)
+            execution.start(self.python_callable, tuple(self.op_args), self.op_kwargs, options)
             defers = self.deferrable
             if defers is None:
-                defers = (
-                    not self._execution.site.is_local
-                    and not self._execution.wait_for_quick_finish()
-                )
+                defers = execution.is_worth_deferring()
             # A task that was marked during its start may defer before Airflow gets to kill it.
-            self._execution.stop_if_abandoned()
+            execution.stop_if_abandoned()
             if defers:
-                self._defer(self._execution)
-            return self._execution.wait()
+                self._defer(execution)
+            return execution.wait()
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        from airflow_provider_kinetic.operators.execution import Execution
-
+        """Collect the job's result, once the trigger has seen it end."""
         with airflow_errors():
-            self._execution = Execution(self, context)
-            self._execution.attach(event["job_id"], event["site"])
-            return self._execution.wait()
+            execution = self._begin(context)
+            execution.attach(event["job_id"], event["site"])
+            return execution.wait()
 
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
     ) -> Any:
         """Take the job over from a trigger that failed or timed out; Airflow would orphan it."""
-        from airflow_provider_kinetic.operators.execution import Execution
-
         if next_method != _TRIGGER_FAILED:
             return super().resume_execution(next_method, next_kwargs, context)
         problem = next_kwargs or {}
         details = "".join(problem.get("traceback") or ())
         self.log.warning("%s; waiting in this worker instead\n%s", problem.get("error"), details)
         with airflow_errors():
-            self._execution = Execution(self, context)
-            self._execution.recover()
-            return self._execution.wait()
+            execution = self._begin(context)
+            execution.recover()
+            return execution.wait()
 
     def on_kill(self) -> None:
         if self._execution is not None:
             self._execution.stop_if_abandoned()
+
+    def _begin(self, context: Context) -> Execution:
+        # Imported here, so that parsing a DAG file stays quick.
+        from airflow_provider_kinetic.operators.execution import Execution
+
+        self._execution = Execution(self, self.kinetic_conn_id, context)
+        return self._execution
 
     def _defer(self, execution: Execution) -> None:
         timeout = None
@@ -189,12 +205,3 @@ class KineticOperator(BaseOperator):
             remaining = max(0, execution.deadline - time.time())
             timeout = timedelta(seconds=remaining + _TRIGGER_TIMEOUT_MARGIN)
         self.defer(trigger=execution.trigger(), method_name="execute_complete", timeout=timeout)
-
-    def _check(self) -> None:
-        if not callable(self.python_callable):
-            raise ConfigurationError("python_callable is not callable; give it a function.")
-        validation.check_options(vars(self))
-        if isinstance(self.op_args, Collection) and isinstance(self.op_kwargs, Mapping):
-            validation.check_needs_no_context(
-                self.python_callable, len(self.op_args), self.op_kwargs
-            )

@@ -42,13 +42,14 @@ class _NodePoolOperator(BaseOperator):
 
     def execute(self, context: Context) -> str | None:
         from airflow_provider_kinetic.airflow_support import connections
+        from airflow_provider_kinetic.core.backends.registry import capabilities
         from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy
         from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, retry
         from airflow_provider_kinetic.triggers import node_pool
 
         with airflow_errors():
             site, name = connections.read(self.kinetic_conn_id).site, self._name(context)
-            if site.is_local:
+            if not capabilities(site).has_nodes:
                 self.log.info("On the local machine there is no pool to %s", self._verb)
                 return None
             gke, action = node_pool.gke_of(site), f"{self._verb} the pool {name}"

@@ -6,30 +6,32 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from airflow.sdk import Context
+from airflow.sdk import BaseOperator, Context
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
+from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators.job import KineticOperator
 
 _ARGUMENTS = ("op_args", "op_kwargs", "volumes")
 
 
-def check(operator: KineticOperator, context: Context) -> None:
+def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
     """Refuse a ``Data`` whose local path an upstream job returned from a cluster.
 
     It goes by the value, as a result can arrive through a template, a mapping or another task.
+
+    :param job_operator: The class of the tasks that run jobs.
     """
     declared = context["dag"].get_task(operator.task_id)
     authors_own = {*_sources(_as_declared(declared)), *_texts(dict(context["params"]))}
     given = _sources([getattr(operator, name) for name in _ARGUMENTS])
-    paths = {source for source in given if _is_local(source)} - authors_own
+    paths = {source for source in given if _is_worker_path(source)} - authors_own
     if not paths:
         return
     for task in declared.get_flat_relatives(upstream=True):
-        if not issubclass(getattr(task, "operator_class", type(task)), KineticOperator):
+        if not issubclass(getattr(task, "operator_class", type(task)), job_operator):
             continue
         returned = set(_texts(context["ti"].xcom_pull(task_ids=task.task_id)))
         for path in paths:
@@ -48,7 +50,7 @@ def _as_declared(task: Any) -> list[Any]:
     return [*map(given.get, _ARGUMENTS), *(each.value for each in mapped if each is not None)]
 
 
-def _is_local(source: str) -> bool:
+def _is_worker_path(source: str) -> bool:
     return "://" not in source.removeprefix("file://")
 
 
@@ -64,7 +66,8 @@ def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
         return True
     pointers = map(JobPointer.from_xcom, [saved] if isinstance(saved, dict | str) else saved)
     places = {(each.conn_id, tuple(each.overrides.items())) for each in pointers}
-    return not all(connections.read(name, dict(place)).site.is_local for name, place in places)
+    sites = (connections.read(conn_id, dict(overrides)).site for conn_id, overrides in places)
+    return not all(capabilities(site).shares_worker_files for site in sites)
 
 
 def _sources(value: object) -> Iterator[str]:

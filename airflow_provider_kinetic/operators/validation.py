@@ -14,17 +14,14 @@ from airflow.sdk import Context
 from airflow_provider_kinetic.core.config import options
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-TEMPLATED_OPTIONS = (
-    *("accelerator", "container_image", "env_vars", "volumes", "output_dir"),
-    *("project", "zone", "cluster", "namespace"),
-)
+TEMPLATED_OPTIONS = options.TEMPLATED_OPTIONS
 _TEMPLATE_EXAMPLES = {"ti": "ti.try_number", "params": "params.name", "dag_run": "dag_run.conf"}
 
 
 def check_options(arguments: Mapping[str, Any]) -> None:
     """Check the job options among a task's arguments, but for those that are rendered later."""
     known = {name: value for name, value in arguments.items() if name in options.OPTION_NAMES}
-    for name in TEMPLATED_OPTIONS:
+    for name in options.TEMPLATED_OPTIONS:
         if _is_rendered_later(known.get(name)):
             del known[name]
     if isinstance(variables := known.get("env_vars"), Mapping):

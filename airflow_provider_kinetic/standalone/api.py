@@ -9,15 +9,16 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, Unpack
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.config.identity import Identity
-from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions, OptionArguments
+from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
@@ -30,6 +31,8 @@ from airflow_provider_kinetic.runtime.user import pickled_results
 from airflow_provider_kinetic.standalone.settings import load_settings
 
 P = ParamSpec("P")
+Options = ParamSpec("Options")
+T = TypeVar("T")
 
 
 def _note(text: str) -> None:
@@ -158,10 +161,38 @@ class RemoteFunction(Generic[P]):
         return JobHandle(job)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RunArguments(JobOptions):
+    """The arguments of ``run``, for type checkers and editors."""
+
+    kinetic_conn_id: str = DEFAULT_ID
+
+
+def _takes_arguments_of(
+    kind: Callable[Options, Any],
+) -> Callable[[Callable[..., T]], Callable[Options, T]]:
+    """Give ``run`` the types of a class's arguments. It changes nothing at run time."""
+    return lambda function: function
+
+
+@_takes_arguments_of(_RunArguments)
 def run(
-    *, kinetic_conn_id: str = DEFAULT_ID, **options: Unpack[OptionArguments]
+    *, kinetic_conn_id: str = DEFAULT_ID, **options: Any
 ) -> Callable[[Callable[P, Any]], RemoteFunction[P]]:
-    """Turn a function into one that runs as a job. It takes the options of ``@task.kinetic``."""
+    """Turn a function into one that runs as a job, from a script or a notebook.
+
+    .. code-block:: python
+
+        @kinetic.run(accelerator="gpu-l4")
+        def train(epochs):
+            ...
+
+        loss = train(3)  # Waits for the job.
+        job = train.run_async(30)  # Returns a handle.
+
+    :param kinetic_conn_id: The connection that says where the job runs.
+    :param options: The job options of ``KineticOperator``, such as ``accelerator``.
+    """
     validation.check_names(options, OPTION_NAMES)
     checked = JobOptions(**options)
     return lambda function: RemoteFunction(function, checked, kinetic_conn_id)

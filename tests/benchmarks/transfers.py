@@ -21,7 +21,7 @@ from google.cloud.storage import Client, transfer_manager
 from airflow_provider_kinetic.core.submit import input_upload
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
@@ -29,9 +29,13 @@ ROUNDS = 3
 
 
 def ours(direction, path, uri):
-    store = open_store("gs://jobs", GcsClient())
+    store = Stores(gs=GcsClient()).open("gs://jobs")
     if direction == "down":
-        return InputDownloader(path, store.service, lambda _: None).place([Input(uri)]).paths[0]
+        return (
+            InputDownloader(path, Stores(gs=store.client), lambda _: None)
+            .place([Input(uri)])
+            .paths[0]
+        )
     return input_upload.upload(path, store, lambda _: None).uri
 
 

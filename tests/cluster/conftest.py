@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.stack import Stack, free_port, wait_for
 from tests.cluster import cluster, images
@@ -75,7 +75,7 @@ def storage(tmp_path_factory):
     outage = tmp_path_factory.mktemp("storage") / "outage"
     script = cluster.ROOT / "tests" / "testbed" / "storage.py"
     with serving("storage", [script, "{host}", "{port}", outage]) as url:
-        bucket = open_store("gs://jobs", GcsClient(emulator=url))
+        bucket = Stores(gs=GcsClient(emulator=url)).open("gs://jobs")
         yield SimpleNamespace(url=url, outage=outage, bucket=bucket)
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.runs import Run
 from dev.stack import wait_for
@@ -108,7 +108,9 @@ def test_soak(airflow, namespace, storage):
         list(range(n, n + 5)) for n in range(40)
     ]
     for number in range(20):
-        outputs = open_store(run.xcom("group", map_index=number), GcsClient(emulator=storage.url))
+        outputs = Stores(gs=GcsClient(emulator=storage.url)).open(
+            run.xcom("group", map_index=number)
+        )
         assert {key: outputs.read(key) for key in outputs.list("")} == expected_files(number)
     assert len(spans) == 40 + 10 * 2 + 10 * 3
     for number, runs in spans.items():

@@ -11,7 +11,6 @@ import pytest
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.backends.base import Phase
 from airflow_provider_kinetic.exceptions import KineticError, RemoteError
-from airflow_provider_kinetic.runtime.stores import open_store
 from dev.stack import wait_for
 from tests.jobs import new_identity
 
@@ -40,7 +39,7 @@ COMMITS_AND_HANGS = """
 
 
 def outputs_of(jobs, job):
-    store = open_store(job.files.latest_record().output_uri, jobs.client.service)
+    store = jobs.client.stores.open(job.files.latest_record().output_uri)
     return {key: store.read(key).decode() for key in store.list("")}
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 
 
 class StoreContract:
@@ -42,7 +42,7 @@ class StoreContract:
         assert (tmp_path / "new" / "down").read_bytes() == content
 
     def test_copy_replaces_only_if_it_may(self, store, tmp_path):
-        local = open_store(str(tmp_path / "local"))
+        local = Stores().open(str(tmp_path / "local"))
         local.write("file", b"from the disk")
         store.write("a b/é", b"from the store")
         for source, key, content in (
@@ -62,3 +62,9 @@ class StoreContract:
     def test_download_of_a_missing_object_names_it(self, store, tmp_path):
         with pytest.raises(KineticError, match="absent is gone"):
             store.download("absent", tmp_path / "down")
+
+    def test_scan_gives_a_folder_in_the_order_of_its_keys(self, store):
+        for key in ("a/b/c", "a/b.txt", "a/A", "ab"):
+            store.write(key, key.encode())
+        found = [(each.key, each.size) for each in store.scan("a")]
+        assert found == [("a/A", 3), ("a/b.txt", 7), ("a/b/c", 5)]

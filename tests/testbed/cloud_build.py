@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from google.cloud import artifactregistry_v1, secretmanager_v1
 from google.cloud.devtools.cloudbuild_v1 import Build
 
-from airflow_provider_kinetic.runtime.stores import open_bucket
+from airflow_provider_kinetic.runtime.stores import Stores
 from tests.testbed.routes import Routed, as_json
 
 REPOSITORY = "us-docker.testbed.local/my-project/kn-my-cluster"
@@ -75,8 +75,10 @@ class CloudBuild(Routed):
 
     def work(self, build):
         source = build.source.storage_source
-        bucket, _ = open_bucket(f"gs://{source.bucket}", self.storage)
-        logs, log_name = open_bucket(f"{build.logs_bucket}/log-{build.id}.txt", self.storage)
+        bucket, _ = Stores(gs=self.storage).Stores().open_bucket(f"gs://{source.bucket}")
+        logs, log_name = (
+            Stores(gs=self.storage).Stores().open_bucket(f"{build.logs_bucket}/log-{build.id}.txt")
+        )
         held = build.available_secrets.secret_manager
         known = {secret.env: self.secrets[secret.version_name] for secret in held}
         env, log = {name: known[name] for name in build.steps[0].secret_env}, ""

@@ -15,8 +15,7 @@ from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
-from airflow_provider_kinetic.runtime.contract.store import Meter
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs import store as gcs
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -31,13 +30,13 @@ def service(server):
 
 @pytest.fixture
 def store(service):
-    return open_store("gs://jobs/a prefix/", service)
+    return Stores(gs=service).open("gs://jobs/a prefix/")
 
 
 class TestBucketStore(StoreContract):
     @pytest.mark.parametrize("bucket", ["jobs", "my-project-kn-my-cluster-jobs"])
     def test_one_of_many_simultaneous_creates_wins(self, service, bucket, monkeypatch):
-        store = open_store(f"gs://{bucket}", service)
+        store = Stores(gs=service).open(f"gs://{bucket}")
         monkeypatch.setattr(gcs.GcsStore, "exists", lambda *_: False)  # All look too early.
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(lambda n: store.create("key", b"%d" % n), range(8)))
@@ -46,7 +45,7 @@ class TestBucketStore(StoreContract):
 
     def test_missing_bucket_is_named(self, service):
         with pytest.raises(ConfigurationError, match="gs://absent does not exist"):
-            open_store("gs://absent", service).list("")
+            Stores(gs=service).open("gs://absent").list("")
 
     def test_blip_is_retried_and_an_outage_is_told_apart(self, store, server, monkeypatch):
         server.outage_file.touch()
@@ -61,7 +60,8 @@ class TestBucketStore(StoreContract):
         ("status", "error", "expected"),
         [
             (412, ConfigurationError, "--uniform-bucket-level-access"),
-            (409, ConfigurationError, "409.*check the bucket's settings"),
+            (405, ConfigurationError, "405.*check the bucket's settings"),
+            (409, Unavailable, "unavailable"),
             (408, Unavailable, "unavailable"),
             (429, Unavailable, "unavailable"),
             (503, Unavailable, "unavailable"),
@@ -88,14 +88,6 @@ class TestBucketStore(StoreContract):
         (tmp_path / "up").write_text("content")
         store.upload("key", tmp_path / "up")
         assert store.read("key") == b"content"
-
-    def test_small_file_takes_the_short_cut_and_is_checked(self, store, service, server, tmp_path):
-        short_cut, name = service.short_cut, "a prefix/模型 #1?"
-        assert short_cut.upload("jobs", name, b"value", "text/plain")
-        assert store.read("模型 #1?") == short_cut.download("jobs", name) == b"value"
-        server.RequestHandlerClass.args[0].get_file_obj("jobs", name)["crc32c"] = "AAAAAA=="
-        with pytest.raises(Unavailable, match="[Cc]hecksum"):  # noqa: RUF043
-            store.download("模型 #1?", tmp_path / "down", Meter(5))
 
     def test_damaged_download_is_noticed(self, store, server, tmp_path):
         store.write("key", b"value")
@@ -192,7 +184,7 @@ def test_source_is_sent_once_and_again_for_a_retry(bucket_jobs, monkeypatch):
     request, client = bucket_jobs.request("def main(): pass"), bucket_jobs.client
     counts = []
     for job_id, attempt in (("job-1", 1), ("job-2", 1), ("job-2", 2)):
-        prepare(request, client.job(job_id).files, attempt, client.service, print)
+        prepare(request, client.job(job_id).files, attempt, client.stores, print)
         counts.append(sum(key.startswith("sources/") for key in written))
     assert counts == [1, 1, 2]
 
@@ -203,7 +195,7 @@ def test_credentials_are_read_again_after_a_refusal(server):
             raise RefreshError("The key was revoked.")
 
     keys = iter([Revoked(), AnonymousCredentials()])
-    store = open_store("gs://jobs", GcsClient(lambda: next(keys), server.url))
+    store = Stores(gs=GcsClient(lambda: next(keys), server.url)).open("gs://jobs")
     with pytest.raises(AccessDenied, match="revoked"):
         store.exists("key")
     assert not store.exists("key")

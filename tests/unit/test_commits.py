@@ -8,7 +8,7 @@ import pytest
 
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.exceptions import KineticError, RemoteError
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from tests.contracts.backends import next_try
 from tests.hosts import Host, contents
 from tests.jobs import new_identity
@@ -16,7 +16,7 @@ from tests.jobs import new_identity
 
 @pytest.fixture
 def store(tmp_path):
-    return open_store(str(tmp_path / "store"))
+    return Stores().open(str(tmp_path / "store"))
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
-from airflow_provider_kinetic.runtime.stores import open_store, transfer
+from airflow_provider_kinetic.runtime.stores import Stores, transfer
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.testbed.bucket import Bucket
@@ -34,7 +34,7 @@ def bucket(tmp_path):
 
 @pytest.fixture
 def store(bucket):
-    return open_store("gs://jobs/a prefix", GcsClient(emulator=bucket.url))
+    return Stores(gs=GcsClient(emulator=bucket.url)).open("gs://jobs/a prefix")
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def folder(tmp_path):
 def fetch(store, tmp_path_factory):
     def fetch(wanted):
         wanted = Input(f"{store.uri}/{wanted}") if isinstance(wanted, str) else wanted
-        fetcher = InputDownloader(tmp_path_factory.mktemp("job"), store.service, print)
+        fetcher = InputDownloader(tmp_path_factory.mktemp("job"), Stores(gs=store.client), print)
         return Path(fetcher.place([wanted]).paths[0])
 
     return fetch
@@ -209,7 +209,7 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
     store.write("set/a.txt", b"")
     arguments = [Data(f"{store.uri}/{name}", fuse=True) for name in ("set/", "set/a.txt")]
     volumes = {"/data": Data(folder, fuse=True), "/set": Data(f"{store.uri}/set", fuse=True)}
-    staged = inputs.stage(arguments, volumes, folder, store.service, store, print)
+    staged = inputs.stage(arguments, volumes, folder, Stores(gs=store.client), store, print)
     shared, uploaded, prefix = staged.mounts
     assert [each.uri for each in staged.inputs] == [shared.path, f"{shared.path}/a.txt"]
     assert (shared.folder, prefix) == ("a prefix/set", Mount("/set", "jobs", "a prefix/set"))
@@ -219,7 +219,9 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
 def test_name_cannot_add_a_mount_option(store, folder):
     store.write("a,uid=0/file", b"")
     with pytest.raises(ConfigurationError, match="cannot be mounted"):
-        inputs.stage([Data(f"{store.uri}/a,uid=0/", True)], {}, folder, store.service, store, print)
+        inputs.stage(
+            [Data(f"{store.uri}/a,uid=0/", True)], {}, folder, Stores(gs=store.client), store, print
+        )
 
 
 @pytest.mark.parametrize(

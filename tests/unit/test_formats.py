@@ -102,7 +102,7 @@ def test_metrics_and_timeline_are_read(old):
         {"model.keras": 2000},
     )
     points = Points.from_json(files.store.read(files.points_key(1, 0)))
-    assert [row[:2] for row in points.metrics["loss"]] == [[1, 0.5], [2, "NaN"], [3, 0.25]]
+    assert [row[:2] for row in points.metrics["loss"]] == [(1, 0.5), (2, "NaN"), (3, 0.25)]
 
 
 def test_unknown_field_is_passed_over_and_another_version_is_refused():

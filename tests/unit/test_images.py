@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.gcp import cloud_build
 from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
 from airflow_provider_kinetic.core.images import build_lease, build_log
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 
@@ -49,7 +49,7 @@ def google(server, monkeypatch):
         for name, value in running.environment().items():
             monkeypatch.setenv(name, value)
         site = Site(target="gke", store="gs://jobs", project="my-project", cluster="my-cluster")
-        running.store = open_store(site.store, storage)
+        running.store = Stores(gs=storage).open(site.store)
         running.builder = lambda: CloudBuilder(site, AnonymousCredentials, running.store)
         running.may_end, running.problem = threading.Event(), None
         yield running

@@ -2,23 +2,27 @@
 
 import asyncio
 import itertools
+import math
 import random
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.monitor import job as job_module
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
+from airflow_provider_kinetic.runtime.stores.transfer import transfer
 from tests.contracts.backends import FOREVER, remains
 from tests.jobs import new_record
 
@@ -119,7 +123,7 @@ def test_watchers_that_come_and_go_agree_and_leave_nothing(
     tmp_path_factory, fates, last, max_preemptions, watchers, stopped, seed
 ):
     chance = random.Random(seed)
-    files = JobFiles(open_store(str(tmp_path_factory.mktemp("store"))), "job-1")
+    files = JobFiles(Stores().open(str(tmp_path_factory.mktemp("store"))), "job-1")
     files.write_record(new_record(max_preemptions=max_preemptions))
     cluster = SimulatedCluster(files, fates + last, chance)
     job = Job(files, cluster)
@@ -194,7 +198,7 @@ def test_result_survives_a_passing_refusal_of_the_store(jobs):
 
 
 def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
-    monkeypatch.setattr(job_module, "TIDYING_PATIENCE", 0)
+    monkeypatch.setattr(retry, "CLEANUP_POLICY", retry.RetryPolicy(0))
     job = jobs.start("def main(): return 7")
     assert jobs.result(Job(job.files, Refusing(job.backend, "cancel", 99))) == 7
     assert "tidying up after it failed: No." in jobs.notes[-1]
@@ -209,8 +213,44 @@ def test_job_is_stopped_though_the_store_refuses_to_record_it(jobs):
 
 
 def test_refusal_is_final_unless_it_follows_an_outage():
-    patience = retry.Patience(print, outage=600, refusal=0)
+    backoff = retry.Backoff(retry.RetryPolicy(600), print)
     with pytest.raises(AccessDenied):
-        patience.pause_after(AccessDenied("No."))
-    patience.pause_after(Unavailable("Down."))
-    assert patience.pause_after(AccessDenied("Not yet.")) >= 0
+        backoff.delay_after(AccessDenied("No."))
+    backoff.delay_after(Unavailable("Down."))
+    assert backoff.delay_after(AccessDenied("Not yet.")) >= 0
+
+
+def test_transfer_takes_the_timeout_of_the_retry_around_it_and_ends_both(monkeypatch):
+    clock = itertools.count(1000, 100)
+    monkeypatch.setattr(
+        retry, "time", SimpleNamespace(**vars(time) | {"monotonic": clock.__next__})
+    )
+    passes, calls = [], []
+
+    def move(name, _):
+        calls.append(name)
+        if name == "late":
+            raise Unavailable("Down.")
+
+    def save():
+        passes.append(1)
+        transfer(move, {"early": 0, "late": 0}, print)
+
+    with pytest.raises(Unavailable):
+        retry.retry(save, print, retry.RetryPolicy(outage_timeout=1000))
+    # One call at the start, and one every 100 s for 1,000 s.
+    assert (len(passes), calls.count("early"), calls.count("late")) == (1, 1, 11)
+
+
+def test_observing_an_ended_job_changes_nothing(jobs):
+    job = jobs.start("def main(): return 7")
+    record, observer = job.files.latest_record(), job.observer
+    relay = LogRelay(job.backend, job.files, record, None, jobs.lines.append)
+
+    async def observe():
+        status = await observer.wait_until_ended(record, time.time(), relay, print, math.inf)
+        await relay.close()
+        return await observer.expected_outcome(record, status)
+
+    assert asyncio.run(observe()).value == 7
+    assert (job.files.outcome(1), remains(job)) == (None, {record.job_id})

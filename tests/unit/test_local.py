@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from tests.contracts.backends import BackendContract
 from tests.contracts.stores import StoreContract
 
@@ -31,12 +31,12 @@ class TestLocalBackend(BackendContract):
 class TestDirectoryStore(StoreContract):
     @pytest.fixture
     def store(self, tmp_path):
-        return open_store(str(tmp_path / "store"))
+        return Stores().open(str(tmp_path / "store"))
 
     def test_unwritable_directory_is_named(self, tmp_path):
         (tmp_path / "file").touch()
         with pytest.raises(KineticError, match="check that the directory is writable"):
-            open_store(str(tmp_path / "file")).write("a/key", b"")
+            Stores().open(str(tmp_path / "file")).write("a/key", b"")
 
 
 def test_jax_keeps_its_compilations_but_in_a_group_or_where_the_task_says(jobs, index, tmp_path):

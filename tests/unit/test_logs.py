@@ -15,7 +15,7 @@ from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH, Terminal
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from tests.jobs import new_record
 
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
@@ -200,7 +200,7 @@ class FaultyStream:
 
 @given(streamed=st.lists(st.integers(1, 30)), starts=st.sets(st.integers(2, 30)))
 def test_relay_mends_a_stream_that_repeats_drops_and_reorders(tmp_path_factory, streamed, starts):
-    files = JobFiles(open_store(str(tmp_path_factory.mktemp("store"))), "job-1")
+    files = JobFiles(Stores().open(str(tmp_path_factory.mktemp("store"))), "job-1")
     bounds = [1, *sorted(starts), 31]
     for first, end in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
         files.write_log(1, 0, first, b"".join(b"line %d\n" % n for n in range(first, end)))

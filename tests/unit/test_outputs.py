@@ -9,7 +9,7 @@ import pytest
 
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.contracts.backends import COMMITS_AND_HANGS, await_commit
 from tests.hosts import Host, Killed, MortalStore, contents
@@ -41,7 +41,7 @@ def place(request, tmp_path, server):
     service = GcsClient(emulator=server.url)
     kinds = zip(request.param, ("gs://jobs", OTHER_BUCKET), ("store", "models"), strict=True)
     uris = [uri if kind == "bucket" else str(tmp_path / name) for kind, uri, name in kinds]
-    return Place(*(open_store(uri, service) for uri in uris), tmp_path / "hosts")
+    return Place(*(Stores(gs=service).open(uri) for uri in uris), tmp_path / "hosts")
 
 
 def test_files_of_a_failed_attempt_give_way_and_stay_reachable(place):

@@ -15,7 +15,7 @@ import pytest
 
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from tests.hosts import Host, Killed, MortalStore
 from tests.jobs import new_record
 
@@ -144,9 +144,9 @@ def test_restores_and_outputs_are_those_of_an_uninterrupted_run(tmp_path, seed):
     program = new_program(chance, length, commit_steps, count, writers)
     states, expected = run_uninterrupted(program, tmp_path / "oracle")
 
-    store = open_store(str(tmp_path / "store"))
+    store = Stores().open(str(tmp_path / "store"))
     files = JobFiles(store, "job-1")
-    outputs = open_store(chance.choice([files.default_output_uri, str(tmp_path / "shared")]))
+    outputs = Stores().open(chance.choice([files.default_output_uri, str(tmp_path / "shared")]))
     outputs.write("by hand", b"not the provider's")
     attempts, safe_step = chance.randint(1, 5), 0
     for attempt in range(1, attempts + 1):

@@ -1,18 +1,19 @@
 """What happens while a DAG file is parsed, and what Airflow learns of the provider."""
 
+import dataclasses
 import inspect
 import json
 import statistics
 import subprocess
 import sys
-import typing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG, task
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions, OptionArguments
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.operators import KineticOperator
@@ -95,11 +96,36 @@ def test_upstream_results_set_dependencies_wherever_they_are_used():
     assert dag.get_task("train").upstream_task_ids == {"a", "b", "c"}
 
 
-def test_every_option_is_typed_on_the_operator_the_decorator_and_run():
-    assert typing.get_type_hints(OptionArguments) == typing.get_type_hints(JobOptions)
-    expected = {*OPTION_NAMES, "kinetic_conn_id", "deferrable"}
-    for function in (KineticOperator.__init__, typing.get_overloads(kinetic.kinetic_task)[1]):
-        assert expected <= set(inspect.signature(function).parameters)
+def test_operator_takes_and_documents_every_option_as_it_is_defined():
+    parameters = inspect.signature(KineticOperator.__init__).parameters
+    for option in dataclasses.fields(JobOptions):
+        parameter = parameters[option.name]
+        assert (parameter.annotation, parameter.default) == (option.type, option.default)
+        assert f":param {option.name}:" in KineticOperator.__doc__
+
+
+TYPED_PROGRAM = """
+from typing import assert_type
+from airflow.sdk.bases.decorator import Task
+import airflow_provider_kinetic as kinetic
+
+def train(epochs: int, /) -> str: return ""
+
+assert_type(kinetic.kinetic_task(train), Task[[int], str])
+assert_type(kinetic.kinetic_task(accelerator="gpu-l4", retries=3)(train), Task[[int], str])
+kinetic.run(accelerator="gpu-l4", kinetic_conn_id="mine")(train).run_async(3)
+kinetic.kinetic_task(hosts="two")  # type: ignore[call-overload]
+kinetic.run(hosts="two")  # type: ignore[arg-type]
+kinetic.run(host=2)  # type: ignore[call-arg]
+kinetic.run()(train)("three")  # type: ignore[arg-type]
+"""
+
+
+def test_type_checker_knows_the_options_of_the_decorator_and_of_run():
+    # Under the project's strict settings, an ignored error that does not occur is an error.
+    command = [sys.executable, "-m", "mypy", "-c", TYPED_PROGRAM]
+    checked = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
-from airflow_provider_kinetic.runtime.stores import open_store
+from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.triggers import log_writer
 from tests.jobs import new_record
 
@@ -26,7 +26,7 @@ class Stream:
 @pytest.fixture
 def files(tmp_path):
     time.sleep(0.6)  # Until the last test's share of the socket is free again.
-    return JobFiles(open_store(str(tmp_path)), "job-1")
+    return JobFiles(Stores().open(str(tmp_path)), "job-1")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What the life cycle asks of a place that runs jobs."""
+"""The interface that every backend implements, and the values that it takes and returns."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from airflow_provider_kinetic.core.config.connection import ConnectionConfig
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import CapacityTimeout
-from airflow_provider_kinetic.runtime.contract.protocol import (
-    Failure,
-    JobRecord,
-    Launch,
-)
+from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Launch
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, Unavailable
+
+if TYPE_CHECKING:
+    from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Mount:
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
+    """Everything that a backend needs to start one attempt."""
+
     record: JobRecord
     launch: Launch
     image: str
@@ -44,6 +46,7 @@ class Submission:
 
     @property
     def is_group(self) -> bool:
+        """Return whether the hosts need addresses by which to find each other."""
         return self.record.hosts > 1 or self.options.backend == "pathways"
 
 
@@ -59,6 +62,8 @@ class QuotaInUse(Unavailable):
 
 
 class Phase(Enum):
+    """How far an attempt has come, as its backend sees it."""
+
     WAITING = auto()
     RUNNING = auto()
     ENDED = auto()
@@ -68,25 +73,64 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Status:
-    """An attempt has ended once it has succeeded, can no longer do so, or is gone."""
+    """An attempt's state on its backend. It has ended once it has succeeded, failed or gone."""
 
     phase: Phase
     reason: str = ""
     # What the backend saw go wrong. It counts only where the store holds no result.
     failure: Failure | None = None
-    # Whether a host's own error is a better explanation.
+    # Whether the failure is only a guess, which a host's own error overrides.
     is_guess: bool = False
     # Whether enough of the attempt is left for ``restart``.
     can_restart: bool = False
     # Whether a runner's output can still be read to its end.
     has_log: bool = False
-    # When a wait began afresh, as a queue may make a job wait that has already run.
+    # When the wait for a node began again, as after a queue suspends a running job.
     since: float = 0.0
     # When its last host got a node.
     placed_at: float = 0.0
 
 
+class Credentials(Protocol):
+    """Supplies credentials for a site. It may block, and is asked again after they are denied."""
+
+    def google(self, site: Site) -> Any:
+        """Return Google credentials, or None for the environment's."""
+
+    def cluster(self, site: Site) -> Endpoint:
+        """Return the address and credentials of the site's Kubernetes API server."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend can do. Other code asks these, and never which backend it has."""
+
+    # Jobs can read and write the worker's paths, so local inputs need no upload.
+    shares_worker_files: bool
+    # Jobs run in a container image. Otherwise they have the worker's Python and packages.
+    runs_images: bool
+    # Jobs hold a cluster's nodes, which cost money and come from node pools.
+    has_nodes: bool
+    # A triggerer on another machine can watch a job, so tasks defer by default.
+    visible_to_triggerer: bool
+
+
 class Backend(Protocol):
+    """A place that runs jobs: this machine, or a Kubernetes namespace."""
+
+    capabilities: ClassVar[Capabilities]
+
+    @classmethod
+    def connect(cls, site: Site, credentials: Credentials) -> Backend:
+        """Return the backend for a site. It makes no request."""
+
+    @staticmethod
+    def hardware_for(requested: Accelerator) -> Accelerator:
+        """Return the hardware that a job really gets when it asks for ``requested``."""
+
+    def describe(self, submission: Submission) -> tuple[str, list[str]]:
+        """Return where a job will run and any notes about that, in words for the task's log."""
+
     async def submit(self, submission: Submission) -> None:
         """Start an attempt. Doing so for one that exists changes nothing."""
 
@@ -112,10 +156,10 @@ class Backend(Protocol):
         """Return the ids of the jobs, in one slot or in all, of which anything is left."""
 
     async def holds(self, record: JobRecord) -> bool:
-        """Say whether the attempt is here, or the one from which it is to be restarted."""
+        """Return whether the attempt exists here, or the one that it is to restart from."""
 
     async def fingerprint(self) -> str:
-        """Return what tells this place from any other that is described in the same words."""
+        """Return a hash that tells apart two clusters or machines with the same settings."""
 
     async def output_uri(self, job_id: str) -> str | None:
         """Return a job's output location as it was submitted, which no job can rewrite."""

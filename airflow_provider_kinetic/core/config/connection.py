@@ -16,10 +16,7 @@ from airflow_provider_kinetic.core.config.env_vars import NAME
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Location
-from airflow_provider_kinetic.runtime.stores import (
-    BUCKET_PREFIXES,
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_uri
 
 TARGETS = ("local", "kubernetes", "gke")
 # What a task, a script or a command may override.

@@ -36,9 +36,7 @@ from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
-from airflow_provider_kinetic.runtime.stores import (
-    parse_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import parse_bucket_uri
 
 # For the queue, and again for the build.
 TIME_LIMIT = timedelta(hours=1)

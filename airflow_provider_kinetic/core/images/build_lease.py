@@ -6,14 +6,13 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import Failure, Result
+from airflow_provider_kinetic.runtime.contract.protocol import Failure
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
@@ -30,10 +29,6 @@ class BuildLease(Document):
     held_until: float = 0.0
     build: str | None = None
     failure: Failure | None = None
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return Result._nested(fields)
 
 
 async def provide(recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:

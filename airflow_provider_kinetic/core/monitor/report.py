@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.client import Client
+from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.outcome import state_of
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import curves
@@ -28,9 +28,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Stage,
 )
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import (
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 MAX_OUTPUTS = 1000
 MAX_ATTEMPTS = 100
@@ -85,19 +83,17 @@ def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
     return {stage: totals[stage] for stage in Stage if stage in totals}
 
 
-async def save_final_summary(client: Client, record: JobRecord, failure: Failure | None) -> None:
+async def save_final_summary(job: Job, record: JobRecord, failure: Failure | None) -> None:
     """Leave an ended job's outputs, and its failure as users may see it, for its report."""
     listed = None
     # A pod can write its record, and must not have this machine's own folders listed.
-    if is_bucket_uri(record.output_uri) or client.site.is_local:
+    if is_bucket_uri(record.output_uri) or job.backend.capabilities.shares_worker_files:
         with suppress(KineticError):  # The job may be allowed what Airflow is not.
-            outputs = client.stores.open(record.output_uri)
+            outputs = job.stores.open(record.output_uri)
             listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
     shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
     final_summary = FinalSummary(failure=failure, outputs=shown, has_more_outputs=shown != listed)
-    await in_thread(
-        client.job(record.job_id).files.write_final_summary, record.attempt, final_summary
-    )
+    await in_thread(job.files.write_final_summary, record.attempt, final_summary)
 
 
 async def report(files: JobFiles, latest: JobRecord) -> Report:

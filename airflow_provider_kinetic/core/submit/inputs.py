@@ -18,11 +18,7 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.stores import (
-    BUCKET_PREFIXES,
-    Stores,
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_bucket_uri
 
 _MOUNTS_DIR = "/run/kinetic/mounts"
 
@@ -127,7 +123,8 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
         return text
     if "://" in text:
         raise ConfigurationError(
-            f"Data cannot read {text[:200]!r}; give it a local path, or a {BUCKET_PREFIXES} or hf:// URI."
+            f"Data cannot read {text[:200]!r}; give it a local path, or a {BUCKET_PREFIXES} or "
+            "hf:// URI."
         )
     path = os.path.normpath(base.absolute() / os.path.expanduser(text))  # noqa: PTH111
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, it never raises

@@ -1,27 +1,22 @@
-"""From a call and its options to files in the store and what a backend starts."""
+"""Preparing a submission: packing the call, storing its code and inputs, and choosing an image."""
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import os
 import time
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from airflow_provider_kinetic.core.backends.base import Submission
-from airflow_provider_kinetic.core.backends.local.emulation import uses_gpu
+from airflow_provider_kinetic.core.backends.base import Capabilities, Submission
+from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config import env_vars
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.images.choice import (
-    PYTHON,
-    base_image,
-    image_mode,
-    image_repository,
-)
+from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import Call, pack
@@ -32,18 +27,18 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch, Packages
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.stores import (
-    Stores,
-    is_bucket_uri,
-)
-from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
+from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_bucket_uri
 
 # As many as Airflow's lineage collector takes by default.
 _LINEAGE_INPUTS = 100
+# The CPU stays listed, as JAX programs also put arrays there.
+_JAX_PLATFORMS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A call to run as a job, with its options, its connection and the task that owns it."""
+
     call: Call
     options: JobOptions
     profile: ConnectionConfig
@@ -52,12 +47,19 @@ class Request:
     deadline: float | None = None
 
     @property
-    def is_local(self) -> bool:
-        return self.profile.site.is_local
+    def capabilities(self) -> Capabilities:
+        return backend_class(self.profile.site).capabilities
+
+    @property
+    def actual_hardware(self) -> Accelerator:
+        """Return what the job gets, which is not what it asked for if the backend emulates that."""
+        return backend_class(self.profile.site).hardware_for(self.options.hardware)
 
     @property
     def image_mode(self) -> str:
-        return "prebuilt" if self.is_local else image_mode(self.options, self.profile)
+        if not self.capabilities.runs_images:
+            return "prebuilt"
+        return choice.image_mode(self.options, self.profile)
 
     @property
     def own_image(self) -> str | None:
@@ -66,41 +68,25 @@ class Request:
 
 
 def prepare(
-    request: Request,
-    files: JobFiles,
-    attempt: int,
-    stores: Stores,
-    log: LogFn,
+    request: Request, files: JobFiles, attempt: int, stores: Stores, log: LogFn
 ) -> Submission:
-    """Check all that can be checked here, then put the code and the inputs in the store."""
+    """Check all that can be checked on the worker, then put the code and inputs in the store."""
     call, options, profile = request.call, request.options, request.profile
-    _refuse_unavailable(request)
-    repository = image_repository(profile) if request.image_mode == "bundled" else None
+    _check_has_connection(request)
+    repository = choice.image_repository(profile) if request.image_mode == "bundled" else None
     env = env_vars.gather(
         options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
     )
-    home = call.script_dir if call.script_dir and options.requirements is None else call.base_dir
-    needs = requirements.find(options.requirements, home, discover=not request.own_image)
-    if not request.is_local:  # An image of the user's own may hold wheels.
-        is_plain = not (request.own_image or profile.base_image)
-        worker_only = "file://" if is_plain else call.bundle_root.absolute().as_uri()
-        requirements.refuse_worker_paths(needs, worker_only)
+    listed = _find_requirements(request)
     sources = Sources(call.bundle_root, call.airflowignore_syntax)
-    packed = pack(call, sources, job_has_airflow="apache-airflow" in needs.names)
+    packed = pack(call, sources, job_has_airflow="apache-airflow" in listed.names)
     output_uri = _output_uri(request, files)
-    source = zip_files(sources.files(packed.imports, needs.names))
-    bucket = files.store if isinstance(files.store, GcsStore) and not request.is_local else None
-    volumes = options.volumes or {}
+    source = zip_files(sources.files(packed.imports, listed.names))
+    upload_to = None if request.capabilities.shares_worker_files else files.store
     staged = inputs.stage(
-        packed.inputs, volumes, call.base_dir, stores, bucket, log, files.mark_used
+        packed.inputs, options.volumes or {}, call.base_dir, stores, upload_to, log, files.mark_used
     )
-
-    source_digest, call_digest = (hashlib.sha256(b).hexdigest() for b in (source, packed.payload))
-    files.mark_used(source_key(source_digest))  # First, so that it is not pruned from now on.
-    # A retry writes it anyway, which mends a damaged copy.
-    if attempt > 1 or not input_upload.will_last(files.store, source_key(source_digest)):
-        files.store.write(source_key(source_digest), source)
-    files.store.write(files.call_key(call_digest), packed.payload)
+    source_digest, call_digest = _store_code(files, attempt, source, packed.payload)
 
     keras_backend = (profile.env | env.values).get("KERAS_BACKEND", "jax")
     if os.environ.get("KERAS_BACKEND", keras_backend) != keras_backend:
@@ -108,8 +94,9 @@ def prepare(
     imports = sources.reachable(packed.imports)
     if any(hub.is_data_set(each.uri) for each in staged.inputs):
         imports.add(requirements.DATA_SETS)
-    lines = _to_install(request, needs, imports, keras_backend)
-    hardware = options.hardware
+    lines = _lines_to_install(request, listed, imports, keras_backend)
+
+    hardware, actual = options.hardware, request.actual_hardware
     record = JobRecord(
         job_id=files.job_id,
         attempt=attempt,
@@ -123,15 +110,17 @@ def prepare(
         try_number=request.identity.try_number,
         owner=request.identity.owner,
         place=profile.site.place,
-        chips=0 if request.is_local else hardware.hosts * hardware.chips_per_host,
+        chips=hardware.hosts * hardware.chips_per_host if request.capabilities.has_nodes else 0,
         inputs=staged.origins[:_LINEAGE_INPUTS],
     )
-    installing = Packages.CACHED if request.is_local else Packages.INSTALLED
+    installing = Packages.INSTALLED if request.capabilities.runs_images else Packages.CACHED
+    # The worker's own JAX may have no build for the accelerator.
+    has_own_jax = bool(lines) or request.capabilities.runs_images
     launch = Launch(
         job_id=files.job_id,
         store=files.store.uri,
         hosts=hardware.hosts,
-        python=PYTHON,
+        python=choice.PYTHON,
         output_uri=output_uri,
         call_digest=call_digest,
         source_digest=source_digest,
@@ -139,24 +128,25 @@ def prepare(
         inputs=staged.inputs,
         packages=installing if lines else Packages.PRESENT,
         requirements=lines,
-        constraints=needs.lines.constraints,
-        requirements_origin=needs.origin,
+        constraints=listed.lines.constraints,
+        requirements_origin=listed.origin,
         runner_env=profile.env,
         function_env=env.values,
         masked_names=sorted({*env.masked, *env_vars.sensitive(profile.env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
+        device=None if actual.kind == "cpu" else actual.kind,
+        chips=actual.chips_per_host,
+        jax_platforms=_JAX_PLATFORMS.get(actual.kind) if has_own_jax else None,
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
     )
-    launch = _with_device(launch, request)
-    image, recipe = request.own_image or base_image(options, profile, lines), None
+    image = request.own_image or choice.base_image(options, profile, lines)
+    recipe = None
     if repository:
         recipe = Recipe.of(repository, image, launch, env)
         image = recipe.image
-        launch = dataclasses.replace(
-            launch, packages=Packages.BUNDLED, requirements=[], constraints=[]
-        )
+        launch = replace(launch, packages=Packages.BUNDLED, requirements=[], constraints=[])
     return Submission(
         record=record,
         launch=launch,
@@ -169,52 +159,63 @@ def prepare(
     )
 
 
-def _refuse_unavailable(request: Request) -> None:
-    options = request.options
-    if request.profile.is_embedded and options.hardware.kind != "cpu":
+def _check_has_connection(request: Request) -> None:
+    hardware = request.options.hardware
+    if request.profile.is_embedded and hardware.kind != "cpu":
         raise ConfigurationError(
-            f"{options.hardware.name} needs a connection and there is no 'kinetic_default'; create "
+            f"{hardware.name} needs a connection and there is no 'kinetic_default'; create "
             "one for your cluster or, to rehearse on this machine, run: airflow connections add "
             """kinetic_default --conn-type kinetic --conn-extra '{"target": "local"}'"""
         )
 
 
-def _with_device(launch: Launch, request: Request) -> Launch:
-    hardware = request.options.hardware
-    if hardware.kind == "cpu" or (request.is_local and not uses_gpu(hardware)):
-        return launch
-    # A rehearsal takes the GPUs that the machine has, and the worker's own JAX as it is.
-    has_workers_packages = request.is_local and launch.packages is Packages.PRESENT
-    return dataclasses.replace(
-        launch,
-        device=hardware.kind,
-        chips=1 if request.is_local else hardware.chips_per_host,
-        jax_platforms=None if has_workers_packages else JAX_PLATFORMS[hardware.kind],
-    )
+def _find_requirements(request: Request) -> requirements.JobRequirements:
+    call, given = request.call, request.options.requirements
+    folder = call.script_dir if call.script_dir and given is None else call.base_dir
+    listed = requirements.find(given, folder, discover=not request.own_image)
+    if not request.capabilities.shares_worker_files:
+        may_hold_wheels = request.own_image or request.profile.base_image
+        worker_only = call.bundle_root.absolute().as_uri() if may_hold_wheels else "file://"
+        requirements.refuse_worker_paths(listed, worker_only)
+    return listed
 
 
-def _to_install(
-    request: Request, needs: requirements.JobRequirements, imports: Set[str], keras_backend: str
+def _store_code(files: JobFiles, attempt: int, source: bytes, call: bytes) -> tuple[str, str]:
+    """Write the source zip and the pickled call, and return the digest of each."""
+    source_digest = hashlib.sha256(source).hexdigest()
+    call_digest = hashlib.sha256(call).hexdigest()
+    files.mark_used(source_key(source_digest))  # First, so that it is not pruned from now on.
+    # A retry always writes it, which repairs a damaged copy.
+    if attempt > 1 or not input_upload.will_last(files.store, source_key(source_digest)):
+        files.store.write(source_key(source_digest), source)
+    files.store.write(files.call_key(call_digest), call)
+    return source_digest, call_digest
+
+
+def _lines_to_install(
+    request: Request, listed: requirements.JobRequirements, imports: Set[str], keras_backend: str
 ) -> list[str]:
-    lines, kind = needs.lines.requirements, request.options.hardware.kind
-    if request.is_local and not uses_gpu(request.options.hardware):
-        kind = "cpu"
-    # With nothing listed, a local job has the worker's packages, and [] asks for none at all.
-    uses_defaults = lines or not (request.is_local or request.options.requirements is not None)
-    if uses_defaults and not request.own_image:
-        model = request.options.hardware.label
-        lines = [*lines, *requirements.frameworks(needs, imports, kind, keras_backend, model)]
-    return [*needs.lines.options, *lines] if lines else []
+    lines, hardware = listed.lines.requirements, request.actual_hardware
+    # With nothing listed, a job outside an image has the worker's packages. [] asks for none.
+    starts_bare = request.capabilities.runs_images and request.options.requirements is None
+    if (lines or starts_bare) and not request.own_image:
+        extra = requirements.frameworks(
+            listed, imports, hardware.kind, keras_backend, hardware.label
+        )
+        lines = [*lines, *extra]
+    return [*listed.lines.options, *lines] if lines else []
 
 
 def _output_uri(request: Request, files: JobFiles) -> str:
+    """Return the job's output location, having created it if it is a directory."""
     uri = str(request.options.output_dir or files.default_output_uri).removeprefix("file://")
     if is_bucket_uri(uri):
         return uri.rstrip("/")
-    if "://" in uri or not request.is_local:
-        either = " or a directory" if request.is_local else ""
+    may_be_directory = request.capabilities.shares_worker_files
+    if "://" in uri or not may_be_directory:
+        either = " or a directory" if may_be_directory else ""
         raise ConfigurationError(
-            f"The job cannot write to {uri!r}; give output_dir a gs:// URI{either}."
+            f"The job cannot write to {uri!r}; give output_dir a {BUCKET_PREFIXES} URI{either}."
         )
     directory = Path(os.path.normpath(request.call.base_dir / Path(uri).expanduser()))
     try:
@@ -225,7 +226,3 @@ def _output_uri(request: Request, files: JobFiles) -> str:
             "output_dir, or another store in the connection."
         ) from None
     return str(directory)
-
-
-# The CPU stays listed, as JAX programs also put arrays there.
-JAX_PLATFORMS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}

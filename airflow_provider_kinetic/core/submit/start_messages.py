@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from airflow_provider_kinetic.core.backends.base import Submission
-from airflow_provider_kinetic.core.backends.local.emulation import uses_gpu
+from airflow_provider_kinetic.core.backends.base import Backend, Submission
 from airflow_provider_kinetic.core.config.env_vars import sensitive, short_secrets
 
 
-def start_messages(submission: Submission) -> list[str]:
-    record, hardware, site = submission.record, submission.options.hardware, submission.profile.site
+def start_messages(submission: Submission, backend: Backend) -> list[str]:
+    """Return the lines that say where the job starts, and any warnings about its variables."""
+    record = submission.record
     attempt = f", attempt {record.attempt}," if record.attempt > 1 else ""
-    where = "this machine"
-    if not site.is_local:
-        where = f"{hardware} in the namespace {site.namespace}, from the image {submission.image}"
+    where, notes = backend.describe(submission)
     messages = [f"Starting {record.job_id}{attempt} on {where}; outputs: {record.output_uri}"]
-    if site.is_local and hardware.kind != "cpu":
-        real = uses_gpu(hardware)
-        devices = "its GPU" if real else f"{hardware.chips_per_host} virtual CPU device(s) each"
-        messages.append(
-            f"Rehearsing {hardware} on this machine: {hardware.hosts} process(es) with {devices}"
-        )
+    messages += notes
     messages += [
         f"capture_env_vars: nothing on this worker matches {pattern}"
         for pattern in submission.variables.unmatched

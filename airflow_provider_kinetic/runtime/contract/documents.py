@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import typing
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from types import UnionType
+from typing import Annotated, Any, ClassVar, Self
 
 from airflow_provider_kinetic import exceptions
 
@@ -20,7 +24,10 @@ class NewerFormatVersion(UnreadableDocument, exceptions.ConfigurationError):
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """A dataclass that is kept as JSON beside its format version."""
+    """A dataclass that is stored as JSON with a format version.
+
+    Its fields are read by their type hints. ``Annotated[T, function]`` reads one with a function.
+    """
 
     VERSION: ClassVar[int] = 1
 
@@ -38,9 +45,8 @@ class Document:
                 f"reads version {cls.VERSION}; upgrade airflow-provider-kinetic on every "
                 "worker and triggerer."
             )
-        # Unknown fields are passed over, so adding an optional one needs no new version.
-        names = {known.name for known in dataclasses.fields(cls)}
-        return cls(**cls._nested({name: fields[name] for name in names & fields.keys()}))
+        document: Self = _reader(cls)(fields)
+        return document
 
     @classmethod
     def from_json(cls, data: bytes | str, uri: str = "") -> Self:
@@ -54,6 +60,38 @@ class Document:
                 f"{name} is damaged ({error}); clear the task to start a new job."
             ) from None
 
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields
+
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Return the function that converts a JSON value to a type, and raises if it does not fit."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:  # Its metadata is the function.
+        return typing.cast(Callable[[Any], Any], arguments[1])
+    if dataclasses.is_dataclass(kind):
+        return _dataclass_reader(typing.cast(Any, kind))
+    if origin is dict:
+        read_key, read_value = map(_reader, arguments)
+        return lambda value: {read_key(key): read_value(item) for key, item in value.items()}
+    if origin is list or Ellipsis in arguments:
+        read_item = _reader(arguments[0])
+        return lambda value: origin(map(read_item, value))
+    if origin is tuple:
+        readers = [_reader(argument) for argument in arguments]
+        return lambda value: tuple(read(item) for read, item in zip(readers, value, strict=True))
+    if type(None) in arguments:
+        read = _reader(arguments[0])
+        return lambda value: None if value is None else read(value)
+    if kind is Any or origin is UnionType:
+        return lambda value: value
+    return typing.cast(Callable[[Any], Any], kind)  # int, float, str, bool or an enum
+
+
+@functools.cache
+def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
+
+    def read(value: dict[str, Any]) -> Any:
+        # Unknown fields are ignored, so adding an optional one needs no new version.
+        return kind(**{name: readers[name](value[name]) for name in readers.keys() & value.keys()})
+
+    return read

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.documents import Document
@@ -24,10 +23,6 @@ class Group(Document):
     def of(cls, env: Mapping[str, str]) -> Group | None:
         described = env.get(protocol.GROUP_VARIABLE)
         return cls.from_json(described) if described else None
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {**fields, "tensorflow_ports": tuple(fields["tensorflow_ports"])}
 
     def name(self, host: int) -> str:
         return self.names.format(host=host)

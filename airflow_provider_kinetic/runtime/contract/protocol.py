@@ -7,7 +7,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any, Self
 
 from airflow_provider_kinetic import exceptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -23,7 +23,30 @@ SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
 OUTPUT_URI_VARIABLE = "KINETIC_OUTPUT_DIR"
 
 
+def _read_timestamp(value: Any) -> float:
+    if not math.isfinite(value):
+        raise ValueError(f"{value} is no time")
+    return float(value)
+
+
+def _read_slot(value: str) -> str:
+    if not re.fullmatch(r"[\w-]+", value):  # It becomes a part of paths and selectors.
+        raise ValueError("its slot is no name")
+    return value
+
+
+def _read_stages(times: dict[str, Any]) -> dict[Stage, float]:
+    # A later release may add stages.
+    return {stage: _read_timestamp(times[stage]) for stage in Stage if stage in times}
+
+
+# Seconds since the epoch.
+Timestamp = Annotated[float, _read_timestamp]
+
+
 class Cause(StrEnum):
+    """Why an attempt failed. The values are stored."""
+
     REMOTE = "remote"
     MEMORY = "memory"
     PREEMPTED = "preempted"
@@ -95,13 +118,11 @@ class Result(Document):
     ended_at: float = 0.0
 
     @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if (failure := fields["failure"]) is None:
-            return fields
-        cause = Cause(failure["cause"])
-        said = failure["message"], failure["traceback"], failure["retryable"]
-        parsed = Failure(cause, *said, tuple(failure.get("types", ())))
-        return {**fields, "failure": parsed}
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        result = super().from_dict(fields)
+        if "failure" not in fields:  # Or any other document would read as a success.
+            raise KeyError("failure")
+        return result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,11 +145,11 @@ class JobRecord(Document):
 
     job_id: str
     attempt: int
-    slot: str
+    slot: Annotated[str, _read_slot]
     accelerator: str
     hosts: int
     output_uri: str
-    submitted_at: float
+    submitted_at: Timestamp
     capacity_timeout: float
     max_preemptions: int
     preemptions: int = 0
@@ -146,21 +167,6 @@ class JobRecord(Document):
     chips: int = 0
     # Where its inputs came from, for lineage.
     inputs: list[str] = field(default_factory=list)
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if not re.fullmatch(r"[\w-]+", fields["slot"]):  # It becomes a part of paths and selectors.
-            raise ValueError("its slot is no name")
-        typed = {
-            "attempt": int(fields["attempt"]),
-            "hosts": int(fields["hosts"]),
-            "submitted_at": _moment(fields["submitted_at"]),
-            "owner": {name: str(value) for name, value in fields.get("owner", {}).items()},
-        }
-        if location := fields.get("location"):
-            names = {known.name for known in dataclasses.fields(Location)} & location.keys()
-            typed["location"] = Location(**{name: location[name] for name in names})
-        return fields | typed
 
     @property
     def first_submitted_at(self) -> float:
@@ -191,11 +197,11 @@ class Stage(StrEnum):
 class Activity(Document):
     """When host 0 entered each stage, and its metrics thinned for display."""
 
-    stages: dict[Stage, float] = field(default_factory=dict)
+    stages: Annotated[dict[Stage, float], _read_stages] = field(default_factory=dict)
     curves: dict[str, list[Point]] = field(default_factory=dict)
     # The step that each metric had reached in the commit from which it began.
     restored: dict[str, int] = field(default_factory=dict)
-    saved_at: float = 0.0
+    saved_at: Timestamp = 0.0
 
     def to_dict(self) -> dict[str, Any]:
         curves = {
@@ -203,19 +209,6 @@ class Activity(Document):
             for name, points in self.curves.items()
         }
         return {"version": self.VERSION, **vars(self), "curves": curves}
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        stages = fields["stages"]
-        return {
-            "stages": {stage: _moment(stages[stage]) for stage in Stage if stage in stages},
-            "curves": {
-                name: [(int(step), float(value)) for step, value in points]
-                for name, points in fields["curves"].items()
-            },
-            "restored": {name: int(step) for name, step in fields["restored"].items()},
-            "saved_at": _moment(fields["saved_at"]),
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,15 +227,11 @@ class SchedulingStatus(Document):
 
     reason: str = ""
     # When the build of its image ended, if it waited for one.
-    built_at: float = 0.0
-    placed_at: float = 0.0
-    running_at: float = 0.0
+    built_at: Timestamp = 0.0
+    placed_at: Timestamp = 0.0
+    running_at: Timestamp = 0.0
     # Until when the worker tries to submit it, if the cluster did not take it at once.
-    submitting_until: float = 0.0
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: (str if name == "reason" else _moment)(fields[name]) for name in fields}
+    submitting_until: Timestamp = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,17 +243,6 @@ class FinalSummary(Document):
     # Each file's size, or None if they cannot be listed.
     outputs: dict[str, int] | None = None
     has_more_outputs: bool = False
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        sizes = fields["outputs"] and {name: int(n) for name, n in fields["outputs"].items()}
-        return Result._nested(fields) | {"outputs": sizes}
-
-
-def _moment(value: Any) -> float:
-    if not math.isfinite(value):
-        raise ValueError(f"{value} is no time")
-    return float(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,21 +307,12 @@ class Launch(Document):
     predecessors: list[str] = field(default_factory=list)
     deadline: float | None
 
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        inputs = [Input(**each) for each in fields["inputs"]]
-        return {**fields, "packages": Packages(fields["packages"]), "inputs": inputs}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Cursor(Document):
     """The last line of each host that a reader has passed on."""
 
     lines: list[int]
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return {"lines": [int(line) for line in fields["lines"]]}
 
 
 # It is saved this often even if nothing happens, which dates a runner's sudden death.

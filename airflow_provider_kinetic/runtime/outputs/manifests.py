@@ -6,18 +6,33 @@ only what it made or changed, and never the copies that it was given.
 
 from __future__ import annotations
 
-import dataclasses
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
 
 
+def _read_path(name: str) -> str:
+    if {"", ".", ".."} & set(name.split("/")):
+        raise ValueError(f"{name!r} leads out of its folder")
+    return name
+
+
+def _read_key(key: str) -> str:
+    return _read_path(key) if key else ""
+
+
+# A path that cannot lead out of its folder. Jobs write manifests, so each one is checked.
+RelativePath = Annotated[str, _read_path]
+
+
 class Kind(StrEnum):
+    """What an entry of ``output_dir()`` is."""
+
     FILE = "file"
     FOLDER = "folder"
     LINK = "link"
@@ -39,7 +54,7 @@ class Entry:
     size: int = 0
     digest: str = ""
     # Where the content is, under the job's folder in the store. It is empty until that is sent.
-    key: str = ""
+    key: Annotated[str, _read_key] = ""
     # What a link says, and the name in ``output_dir()`` that it leads to, if there is one.
     link: str = ""
     target: str | None = None
@@ -54,7 +69,7 @@ class Entry:
 
 
 # Entries by their path in ``output_dir()``.
-Tree = dict[str, Entry]
+Tree = dict[RelativePath, Entry]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,18 +93,6 @@ class Manifest(Document):
             files = {name: _from_version_1(*entry) for name, entry in fields["files"].items()}
             fields = fields | {"version": 2, "files": files}
         return super().from_dict(fields)
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        known = {each.name for each in dataclasses.fields(Entry)}
-        files = {}
-        for name, given in fields["files"].items():
-            if {"", ".", ".."} & set(name.split("/")) or ".." in given["key"].split("/"):
-                raise ValueError(f"{name!r} leads out of its folder")
-            values = {part: given[part] for part in known & given.keys()}
-            values["kind"] = Kind(given["kind"])
-            files[name] = Entry(**values)
-        return fields | {"files": files}
 
 
 def _from_version_1(key: str, size: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
@@ -20,6 +20,7 @@ from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Kind,
+    RelativePath,
     Tree,
     files_of,
     parents,
@@ -43,20 +44,18 @@ class Upload(NamedTuple):
     created_at: float | None = None
 
 
+def _read_upload(values: list[Any]) -> Upload:
+    return Upload(*values)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Publication(Document):
     """What one host or watcher of one attempt put in the output location."""
 
     attempt: int
     uri: str
-    files: dict[str, Upload]
-    folders: list[str]
-
-    @classmethod
-    def _nested(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if any(".." in name.split("/") for name in (*fields["files"], *fields["folders"])):
-            raise ValueError("a name leads out of its folder")
-        return fields | {"files": {name: Upload(*each) for name, each in fields["files"].items()}}
+    files: dict[RelativePath, Annotated[Upload, _read_upload]]
+    folders: list[RelativePath]
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,7 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter
-from airflow_provider_kinetic.runtime.stores import (
-    Stores,
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.local_files import place_in
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 

@@ -48,10 +48,7 @@ from airflow_provider_kinetic.runtime.runner.input_download import InputDownload
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import run_function
-from airflow_provider_kinetic.runtime.stores import (
-    Stores,
-    is_bucket_uri,
-)
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 

@@ -21,15 +21,10 @@ from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.user import hub_download, pickled_results
-from airflow_provider_kinetic.runtime.user.errors import (
-    failure_from,
-)
+from airflow_provider_kinetic.runtime.user.errors import failure_from
 from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
 from airflow_provider_kinetic.runtime.user.results import to_json_value
-from airflow_provider_kinetic.runtime.user.unpickling import (
-    input_paths,
-    new_module,
-)
+from airflow_provider_kinetic.runtime.user.unpickling import input_paths, new_module
 
 _ANNOUNCE_WAIT_AFTER = 2.0
 

@@ -9,14 +9,23 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ClassVar
 
 from airflow_provider_kinetic.core.aio import PerLoop, in_thread
-from airflow_provider_kinetic.core.backends.base import Phase, QuotaInUse, Status, Submission
+from airflow_provider_kinetic.core.backends.base import (
+    Capabilities,
+    Credentials,
+    Phase,
+    QuotaInUse,
+    Status,
+    Submission,
+)
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Endpoint, Rejected
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
 from airflow_provider_kinetic.core.backends.kubernetes.watch import NamespaceWatch, View
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -47,9 +56,27 @@ _REMEDIES: dict[int, str] = {
 
 
 class KubernetesBackend:
+    """Runs each attempt as an indexed Job with one pod per host, in one namespace."""
+
+    capabilities: ClassVar = Capabilities(
+        shares_worker_files=False, runs_images=True, has_nodes=True, visible_to_triggerer=True
+    )
+
     def __init__(self, namespace: str, find_endpoint: Callable[[], Endpoint]) -> None:
         self._api = Api(namespace, find_endpoint)
         self._watch = PerLoop(lambda: NamespaceWatch.running(self._api))
+
+    @classmethod
+    def connect(cls, site: Site, credentials: Credentials) -> KubernetesBackend:
+        return cls(site.namespace, lambda: credentials.cluster(site))
+
+    @staticmethod
+    def hardware_for(requested: Accelerator) -> Accelerator:
+        return requested
+
+    def describe(self, submission: Submission) -> tuple[str, list[str]]:
+        hardware, image = submission.options.hardware, submission.image
+        return f"{hardware} in the namespace {self._api.namespace}, from the image {image}", []
 
     async def submit(self, submission: Submission) -> None:
         secret = manifest.secret(submission, await in_thread(bootstrap_zip))

@@ -17,10 +17,19 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.backends.base import Phase, Status, Submission
+from airflow_provider_kinetic.core.backends.base import (
+    Capabilities,
+    Credentials,
+    Phase,
+    Status,
+    Submission,
+)
 from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
@@ -28,7 +37,9 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Packages
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.install.environments import cache_root
 from airflow_provider_kinetic.runtime.process import descendants
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 POLL_INTERVAL = 0.1
 STOP_GRACE = 3.0
@@ -101,7 +112,28 @@ class _Host:
 
 @dataclass(frozen=True)
 class LocalBackend:
+    """Runs each host of a job as a detached process, with virtual devices for an accelerator."""
+
+    capabilities: ClassVar = Capabilities(
+        shares_worker_files=True, runs_images=False, has_nodes=False, visible_to_triggerer=False
+    )
+
+    # The folder that has one subfolder for each running attempt.
     home: Path
+
+    @classmethod
+    def connect(cls, site: Site, credentials: Credentials) -> LocalBackend:
+        root = cache_root() if is_bucket_uri(site.store) else Path(site.store)
+        return cls(root / "processes")
+
+    @staticmethod
+    def hardware_for(requested: Accelerator) -> Accelerator:
+        if emulation.uses_gpu(requested):  # It needs one GPU, and takes all that there are.
+            return dataclasses.replace(requested, chips_per_host=1)
+        return Accelerator("cpu", "cpu", requested.hosts)
+
+    def describe(self, submission: Submission) -> tuple[str, list[str]]:
+        return "this machine", emulation.describe(submission.options.hardware)
 
     async def submit(self, submission: Submission) -> None:
         try:

@@ -28,6 +28,15 @@ def uses_gpu(hardware: Accelerator) -> bool:
     return hardware.kind == "gpu" and hardware.hosts == 1 and has_gpu()
 
 
+def describe(hardware: Accelerator) -> list[str]:
+    """Return the log line that says how an accelerator is emulated. A CPU job has none."""
+    if hardware.kind == "cpu":
+        return []
+    virtual = f"{hardware.chips_per_host} virtual CPU device(s) each"
+    devices = "its GPU" if uses_gpu(hardware) else virtual
+    return [f"Rehearsing {hardware} on this machine: {hardware.hosts} process(es) with {devices}"]
+
+
 def refuse_too_large(hardware: Accelerator) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if hardware.hosts > (most := min(MAX_HOSTS, max(1, memory // BYTES_A_HOST))):

@@ -1,0 +1,104 @@
+"""The rules that an option's value must meet, each with the words for its error message."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from airflow_provider_kinetic.core.config import reservations
+from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.env_vars import NAME
+
+MAX_HOSTS = 4096
+
+_QUANTITY = re.compile(r"(\d+(\.\d*)?|\.\d+)(m|k|[KMGTPE]i|[MGTPE])?", re.ASCII)
+_LABEL_VALUE = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
+_DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+
+class Rule(NamedTuple):
+    """A test of an option's value, and what the error message asks for if it fails."""
+
+    is_valid: Callable[[Any], bool]
+    expected: str
+    # The error message then gives only the value's type.
+    may_hold_secrets: bool = False
+
+
+def to_seconds(duration: float | timedelta) -> float:
+    return duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+
+
+def _is_duration(value: Any) -> bool:
+    is_time = isinstance(value, int | float | timedelta) and not isinstance(value, bool)
+    return is_time and 0 < to_seconds(value) < math.inf
+
+
+def _is_quantity(value: object) -> bool:
+    match = _QUANTITY.fullmatch(str(value)) if isinstance(value, str | int | float) else None
+    return match is not None and float(match[1]) > 0
+
+
+def _is_size(value: object) -> bool:
+    # "512m" is half a byte and 16 is sixteen bytes: valid to Kubernetes, and never meant.
+    text = str(value)
+    return _is_quantity(value) and (text[-1] in "ikMGTPE" or (text.isdigit() and len(text) > 6))
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(str(value).strip())
+
+
+def _matching(pattern: re.Pattern[str] | str) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, str) and bool(re.fullmatch(pattern, value))
+
+
+def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list | tuple) and all(map(is_valid, value))
+
+
+def _is_volumes(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(path, str) and path.startswith("/") and isinstance(data, Data)
+        for path, data in value.items()
+    )
+
+
+def _is_requirements(value: object) -> bool:
+    return _is_path(value) or _list_of(lambda line: isinstance(line, str))(value)
+
+
+def _is_pod(value: object) -> bool:
+    return isinstance(value, Mapping) or type(value).__name__ == "V1Pod"
+
+
+ACCELERATOR = Rule(lambda value: isinstance(value, str), "a name such as 'gpu-l4'")
+BACKEND = Rule(_matching("gke|pathways"), "'gke' or 'pathways'")
+CORES = Rule(_is_quantity, "a number of cores such as 4 or '500m'")
+COUNT = Rule(lambda value: type(value) is int and value >= 0, "a whole number from 0 up")
+DNS_NAME = Rule(_matching(_DNS_LABEL), "a name of up to 63 lower-case letters, digits and '-'")
+DURATION = Rule(_is_duration, "a positive number of seconds or a timedelta")
+ENV_VARS = Rule(lambda value: isinstance(value, Mapping), "a dict of names to values", True)
+FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
+HOSTS = Rule(
+    lambda n: type(n) is int and 0 < n <= MAX_HOSTS, f"a whole number from 1 to {MAX_HOSTS}"
+)
+IMAGE = Rule(_matching(r"\w[\w.:/@-]*"), "'prebuilt', 'bundled' or an image's URI")
+LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', '_' and '.'")
+OUTPUT_DIR = Rule(_is_path, "a bucket's URI or a directory")
+POD = Rule(_is_pod, "a dict or a V1Pod", may_hold_secrets=True)
+PROJECT = Rule(_matching(r"[a-z0-9][a-z0-9.:-]*"), "a Google Cloud project's id")
+REQUIREMENTS = Rule(_is_requirements, "a list of requirements or the path of a file")
+RESERVATION = Rule(
+    _matching(reservations.PATTERN),
+    "a reservation's name or, for a shared one, 'projects/PROJECT/reservations/NAME'",
+)
+SIZE = Rule(_is_size, "a size such as '512Mi' or '16Gi'")
+VARIABLE_NAMES = Rule(
+    _list_of(_matching(rf"{NAME.pattern}\*?|\*")),
+    "a list of names or prefixes, such as ['HF_TOKEN', 'KAGGLE_*']",
+)
+VOLUMES = Rule(_is_volumes, "a dict such as {'/data': Data('./data/')}")
+ZONE = Rule(_matching(_DNS_LABEL), "a zone or region such as 'us-central1-a'")
