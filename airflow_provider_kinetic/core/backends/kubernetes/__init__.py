@@ -1,1 +1,1 @@
-"""Jobs as Kubernetes Jobs."""
+"""The backend that runs each attempt of a job as a Kubernetes Job."""

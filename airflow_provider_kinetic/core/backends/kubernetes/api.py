@@ -1,6 +1,7 @@
-"""The API server of one namespace, over plain JSON.
+"""A small async client for the Kubernetes API that works with plain JSON.
 
-The official clients build a model object for every event, which would stall a triggerer's loop.
+The official clients build a model object for every event, which would stall a triggerer's event
+loop.
 """
 
 from __future__ import annotations
@@ -28,9 +29,11 @@ _PAGE_SIZE = 200
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The address, TLS settings and credentials of a cluster's API server."""
+
     url: str
     tls: ssl.SSLContext
-    # Called before each request, so that it can refresh a token. It may block.
+    # Returns the Authorization header. Called before each request to refresh a token; may block.
     authorization: Callable[[], str | None]
     server_name: str | None = None
     proxy: str | None = None
@@ -38,7 +41,7 @@ class Endpoint:
 
 
 class Rejected(KineticError):
-    """The API server understood a request and said no."""
+    """An HTTP error from the API server that does not indicate an outage."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -46,14 +49,14 @@ class Rejected(KineticError):
 
 
 def endpoint_from(configuration: Any) -> Endpoint:
-    """Borrow the address and credentials of the official client's ``Configuration``."""
+    """Build an ``Endpoint`` from the official client's ``Configuration``."""
     tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' certificates would fail it.
     if not configuration.verify_ssl:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
 
     def authorization() -> str | None:
-        return next((way["value"] for way in configuration.auth_settings().values()), None)
+        return next((setting["value"] for setting in configuration.auth_settings().values()), None)
 
     if configuration.cert_file:
         tls.load_cert_chain(configuration.cert_file, configuration.key_file)
@@ -62,13 +65,19 @@ def endpoint_from(configuration: Any) -> Endpoint:
 
 
 class Api:
+    """Sends requests to the Kubernetes API for one namespace.
+
+    Requests raise ``Unavailable`` for an outage and ``Rejected`` for any other HTTP error.
+    """
+
     def __init__(self, namespace: str, find_endpoint: Callable[[], Endpoint]) -> None:
         self.namespace = namespace
         self._find_endpoint = find_endpoint
         self._endpoint: Endpoint | None = None
         self._lock = threading.Lock()
+        # Monotonic time of the last connection failure.
         self._down_at: float | None = None
-        # Each running pod holds a connection for its log, so there is no limit.
+        # Connections are unlimited, because each running pod needs one for its log.
         self.session = PerLoop(
             lambda: aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         )
@@ -78,9 +87,12 @@ class Api:
         return endpoint
 
     async def fingerprint(self) -> str:
-        """Many clusters have the same address from inside, but not the same authority too."""
+        """Return a hash of the cluster's URL, its CA certificates and the namespace.
+
+        The URL is not enough: many clusters have the same in-cluster address.
+        """
         endpoint = await self.endpoint()
-        authorities = sorted(each.hex() for each in endpoint.tls.get_ca_certs(binary_form=True))
+        authorities = sorted(cert.hex() for cert in endpoint.tls.get_ca_certs(binary_form=True))
         return digest(endpoint.url, authorities, self.namespace)[:16]
 
     def path(self, resource: str, name: str = "") -> str:
@@ -90,10 +102,10 @@ class Api:
     async def call(
         self, method: str, path: str, body: object = None, *, tolerate: int = 0, **query: str
     ) -> Any:
-        """Return the answer, or None if its status is the one to tolerate."""
-        limits = aiohttp.ClientTimeout(total=REQUEST_SECONDS)
+        """Send a request and return the parsed response, or None for the status ``tolerate``."""
+        timeouts = aiohttp.ClientTimeout(total=REQUEST_SECONDS)
         try:
-            async with self._open(method, path, body, query, limits) as response:
+            async with self._open(method, path, body, query, timeouts) as response:
                 return await response.json()
         except Rejected as error:
             if error.status == tolerate:
@@ -101,24 +113,24 @@ class Api:
             raise
 
     async def list_all(self, resource: str, **query: str) -> tuple[list[Any], str]:
-        """Return every item, and the version from which to watch."""
+        """Return the items of all pages, and the resource version to start a watch from."""
         items: list[Any] = []
-        more = {"limit": str(_PAGE_SIZE)}
+        paging = {"limit": str(_PAGE_SIZE)}
         while True:
-            page = await self.call("GET", self.path(resource), None, tolerate=0, **query, **more)
+            page = await self.call("GET", self.path(resource), None, tolerate=0, **query, **paging)
             items += page["items"]
             if not page["metadata"].get("continue"):
                 return items, page["metadata"]["resourceVersion"]
-            more["continue"] = page["metadata"]["continue"]
+            paging["continue"] = page["metadata"]["continue"]
 
     async def stream(self, path: str, silence: float, **query: str) -> AsyncGenerator[list[bytes]]:
-        """Yield whole lines as they come. A stream that is silent for too long is ended."""
-        limits = aiohttp.ClientTimeout(sock_connect=REQUEST_SECONDS, sock_read=silence)
-        async with self._open("GET", path, None, query, limits) as response:
-            torn = b""
+        """Yield the response in batches of whole lines, until ``silence`` seconds bring no data."""
+        timeouts = aiohttp.ClientTimeout(sock_connect=REQUEST_SECONDS, sock_read=silence)
+        async with self._open("GET", path, None, query, timeouts) as response:
+            partial_line = b""
             with suppress(aiohttp.SocketTimeoutError):
                 async for data in response.content.iter_chunked(1 << 16):
-                    *lines, torn = (torn + data).split(b"\n")
+                    *lines, partial_line = (partial_line + data).split(b"\n")
                     if lines:
                         yield lines
 
@@ -129,13 +141,14 @@ class Api:
         path: str,
         body: object,
         query: Mapping[str, str],
-        limits: aiohttp.ClientTimeout,
+        timeouts: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send a request and yield its response. After a 401, retry once with new credentials."""
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
-        refused: Endpoint | None = None
+        stale: Endpoint | None = None
         async with self.session.use() as session:
             while True:
-                endpoint, headers = await in_reserved_thread(self._credentials, refused)
+                endpoint, headers = await in_reserved_thread(self._credentials, stale)
                 try:
                     async with session.request(
                         method,
@@ -146,15 +159,14 @@ class Api:
                         ssl=endpoint.tls,
                         server_hostname=endpoint.server_name,
                         proxy=endpoint.proxy,
-                        timeout=limits,
+                        timeout=timeouts,
                     ) as response:
-                        if response.status == HTTPStatus.UNAUTHORIZED and refused is None:
-                            refused = endpoint
+                        if response.status == HTTPStatus.UNAUTHORIZED and stale is None:
+                            stale = endpoint
                             continue
                         if not response.ok:
-                            raise self._refusal(
-                                response.status, await response.text(errors="replace")
-                            )
+                            text = await response.text(errors="replace")
+                            raise self._error_for(response.status, text)
                         yield response
                         return
                 except aiohttp.ClientConnectorCertificateError as error:
@@ -169,17 +181,19 @@ class Api:
                         f"The cluster at {endpoint.url} is unavailable ({reason})."
                     ) from None
 
-    def _credentials(self, refused: Endpoint | None) -> tuple[Endpoint, dict[str, str]]:
+    def _credentials(self, stale: Endpoint | None) -> tuple[Endpoint, dict[str, str]]:
+        """Return the endpoint and auth headers, reloading the endpoint if it is ``stale``."""
         with self._lock:
-            if self._endpoint is None or self._endpoint is refused:
+            if self._endpoint is None or self._endpoint is stale:
                 self._endpoint = self._find_endpoint()
             value = self._endpoint.authorization()
             return self._endpoint, {"Authorization": value} if value else {}
 
-    def _refusal(self, status: int, text: str) -> KineticError:
+    def _error_for(self, status: int, text: str) -> KineticError:
         with suppress(ValueError, KeyError, TypeError):
             text = json.loads(text)["message"]
         text = " ".join(text.split())[:600].rstrip(".")
+        # An API server that has just restarted may briefly answer 401 or 403 to valid requests.
         warming_up = self._down_at and time.monotonic() - self._down_at < WARM_UP_SECONDS
         if status in (408, 429) or status >= 500 or (status in (401, 403) and warming_up):
             return Unavailable(f"The cluster is unavailable ({status}: {text}).")

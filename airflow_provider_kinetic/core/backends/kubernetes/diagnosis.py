@@ -1,4 +1,4 @@
-"""From a Job, its pods and their events to a status in plain words. All of it is pure."""
+"""Pure functions that derive an attempt's status from its Job, pods and events."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ DELETED = Status(
 _HALF_SUBMITTED = Status(
     Phase.ENDED, failure=Failure(Cause.LOST, "The worker died while it submitted the job.")
 )
+# Explanations of the reasons in a pod's DisruptionTarget condition.
 _DISRUPTIONS = {
     "EvictionByEvictionAPI": "its pod was evicted",
     "PreemptionByScheduler": "a pod of higher priority took its place",
@@ -40,6 +41,7 @@ _DISRUPTIONS = {
     "DeletionByPodGC": "its node was removed",
     "TerminationByKubelet": "its node shut down or ran short of resources",
 }
+# Values of a pod's status.reason which mean that the kubelet rejected or stopped the pod.
 _REFUSED_BY_NODE = re.compile(
     r"OutOf.*|UnexpectedAdmissionError|NodeAffinity|Evicted|Terminated|.*Shutdown"
 )
@@ -48,14 +50,18 @@ _REFUSED_BY_NODE = re.compile(
 def diagnose(
     record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
 ) -> Status:
-    placings = [condition(pod.raw, "PodScheduled").get("lastTransitionTime") for pod in pods]
-    is_placed = len(pods) >= record.hosts and all(placings)
-    placed_at = max(timestamp(str(at)) for at in placings) if is_placed else 0.0
+    """Return the attempt's status. ``job`` is None if its Kubernetes Job does not exist."""
+    scheduled_times = [condition(pod.raw, "PodScheduled").get("lastTransitionTime") for pod in pods]
+    is_placed = len(pods) >= record.hosts and all(scheduled_times)
+    placed_at = max(timestamp(str(at)) for at in scheduled_times) if is_placed else 0.0
     return dataclasses.replace(_status(record, job, pods, events, now), placed_at=placed_at)
 
 
 def can_change_with_time(pods: Sequence[Pod]) -> bool:
-    """Only a pod that is on its way in or out can run out of time."""
+    """Return whether a timeout could change the status without any new event.
+
+    Only pods that are starting or terminating have timeouts.
+    """
     return any(p.was_deleted or ("startTime" in p.status and not p.has_started) for p in pods)
 
 
@@ -77,15 +83,16 @@ def _status(
         queued = condition(job, "Suspended") or condition(job, "Suspended", "False")
         since = timestamp(queued["lastTransitionTime"]) if queued else 0.0
         return dataclasses.replace(pending.diagnose(record, job, pods, events, now), since=since)
-    # The Job's controller stops the other hosts. Until it has, a restart would run beside them.
+    # Wait until the Job controller has stopped the other hosts, or a restart would overlap them.
     if not all(pod.is_over(now) for pod in pods):
         return Status(Phase.RUNNING if any(pod.has_started for pod in pods) else Phase.WAITING)
     if job_failure.get("reason") == "DeadlineExceeded":
         return Status(Phase.ENDED, failure=TIMED_OUT)
-    if failure := next(filter(None, map(_used_too_much, broken)), None):
-        return Status(Phase.ENDED, failure=failure)
+    for pod in broken:
+        if failure := _eviction_failure(pod):
+            return Status(Phase.ENDED, failure=failure)
     failure = _first_cause(broken)
-    # Other hosts may fail for want of a lost node before Kubernetes has noticed that it is.
+    # When a node is lost, the other hosts may fail before Kubernetes notices the loss.
     is_guess = failure.cause is Cause.LOST and any(
         pod.was_deleted and pod.state("running") for pod in broken
     )
@@ -98,8 +105,11 @@ def _status(
     )
 
 
-def _used_too_much(pod: Pod) -> Failure | None:
-    """The kubelet marks these evictions as disruptions, but a restart would end the same way."""
+def _eviction_failure(pod: Pod) -> Failure | None:
+    """Return the failure of a pod that was evicted for its own memory or disk use, if it was.
+
+    The kubelet marks these evictions as disruptions, but a restart would end the same way.
+    """
     message = pod.status.get("message", "") if pod.status.get("reason") == "Evicted" else ""
     if "low on resource: memory" in message:
         return Failure.out_of_memory(None)
@@ -110,16 +120,20 @@ def _used_too_much(pod: Pod) -> Failure | None:
 
 
 def _first_cause(broken: Sequence[Pod]) -> Failure:
+    """Return the root cause among failed pods: a disruption, else the earliest crash."""
     for pod in broken:
-        if reason := _disruption(pod):
+        if reason := _disruption_reason(pod):
             return Failure(Cause.PREEMPTED, reason)
     crashed = [pod for pod in broken if not pod.was_deleted]
     if not crashed:
         return Failure(Cause.PREEMPTED, "its pod was deleted")
-    return _crash(min(crashed, key=lambda pod: pod.state("terminated").get("finishedAt") or "~"))
+    # "~" sorts after every timestamp, so pods without a finish time come last.
+    earliest = min(crashed, key=lambda pod: pod.state("terminated").get("finishedAt") or "~")
+    return _crash_failure(earliest)
 
 
-def _disruption(pod: Pod) -> str:
+def _disruption_reason(pod: Pod) -> str:
+    """Return why the cluster stopped the pod, or '' if it did not."""
     if reason := condition(pod.raw, "DisruptionTarget").get("reason"):
         return _DISRUPTIONS.get(reason, f"the cluster took its pod: {reason}")
     if _REFUSED_BY_NODE.fullmatch(reason := pod.status.get("reason", "")):
@@ -127,22 +141,23 @@ def _disruption(pod: Pod) -> str:
     return ""
 
 
-def _crash(pod: Pod) -> Failure:
+def _crash_failure(pod: Pod) -> Failure:
     if failure := pending.init_failure(pod):
         return failure
-    ended = pod.state("terminated")
-    said = ended.get("message") or pod.status.get("message", "")
-    if ended.get("reason") == "OOMKilled":
+    state = pod.state("terminated")
+    detail = state.get("message") or pod.status.get("message", "")
+    if state.get("reason") == "OOMKilled":
         limit = pod.container.get("resources", {}).get("limits", {}).get("memory")
         return Failure.out_of_memory(f"its memory limit of {limit}" if limit else None)
-    if ended.get("reason") in ("StartError", "ContainerCannotRun"):
+    if state.get("reason") in ("StartError", "ContainerCannotRun"):
         message = (
-            f"The image {pod.container['image']} cannot start ({said[-300:]}); choose one with "
+            f"The image {pod.container['image']} cannot start ({detail[-300:]}); choose one with "
             "python3 on its PATH."
         )
         return Failure(Cause.ENVIRONMENT, message, retryable=False)
-    with suppress(KineticError):  # A runner that cannot reach the store reports this way.
-        if failure := Result.from_json(said).failure:
+    # A runner that cannot reach the store leaves its result in the pod's termination message.
+    with suppress(KineticError):
+        if failure := Result.from_json(detail).failure:
             return failure
-    how = f"with exit code {ended['exitCode']}" if ended else "before its container started"
-    return Failure(Cause.LOST, f"The job ended without a result: its pod failed {how}.", said)
+    how = f"with exit code {state['exitCode']}" if state else "before its container started"
+    return Failure(Cause.LOST, f"The job ended without a result: its pod failed {how}.", detail)

@@ -1,4 +1,4 @@
-"""The objects that run a job, as pure functions of what was submitted."""
+"""Pure functions that build a job's Kubernetes manifests (Job, Secret, Service) and patches."""
 
 from __future__ import annotations
 
@@ -20,22 +20,26 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 Manifest = dict[str, Any]
 
 MAX_SECRET_BYTES = 2**20
-# A finished Job that nobody collects is removed after this, and its Secret with it.
+# Seconds until Kubernetes deletes a finished Job that no watcher removed, along with its Secret.
 UNCOLLECTED_SECONDS = 24 * 3600
-# The runner keeps the deadline; the Job's own is for a pod that never started or hangs.
+# Seconds added to the Job's deadline. The runner enforces the timeout itself, so the Job's deadline
+# only catches a pod that hangs or never starts.
 DEADLINE_MARGIN = 10
 
 _LAUNCH_DIR = "/etc/kinetic"
 _SCRATCH_DIR = "/var/lib/kinetic"
-_REPORT_LOG = {"terminationMessagePolicy": "FallbackToLogsOnError"}
+# Makes the end of a failed container's log its termination message.
+_LOG_ON_ERROR = {"terminationMessagePolicy": "FallbackToLogsOnError"}
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-# No queue has this name. Without the label, Kueue would put a held Job in its default queue.
+# A queue name that does not exist. Without the label, Kueue would put a held Job in its default
+# queue.
 _NO_QUEUE = "kinetic-held"
-# GKE reads a TPU's metrics there, if the container declares it.
+# GKE scrapes TPU metrics from this port, if the container declares it.
 _TPU_METRICS_PORT = 8431
 
 
 def secret(submission: Submission, bootstrap: bytes) -> Manifest:
+    """Return the Secret that holds the bootstrap zip and the launch document."""
     files = {"bootstrap.zip": bootstrap, "launch.json": submission.launch.to_json()}
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
@@ -52,7 +56,7 @@ def secret(submission: Submission, bootstrap: bytes) -> Manifest:
 
 
 def service(submission: Submission) -> Manifest | None:
-    """Give each host of a group a DNS name."""
+    """Return the headless Service that gives each host a DNS name, or None if none is needed."""
     if not submission.is_group:
         return None
     return {
@@ -68,13 +72,14 @@ def service(submission: Submission) -> Manifest | None:
 
 
 def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
+    """Return the attempt's Job, suspended until the patch from ``release`` is applied."""
     record, queue = submission.record, submission.options.kueue_queue
     spec: Manifest = {
         "suspend": True,
         "completionMode": "Indexed",
         "completions": record.hosts,
         "parallelism": record.hosts,
-        # Kubernetes would replace one pod; a restart must take in all of them.
+        # Kubernetes would replace only the failed pod, but all hosts must restart together.
         "backoffLimit": 0,
         "ttlSecondsAfterFinished": UNCOLLECTED_SECONDS,
         "template": override.apply(_pod(submission, is_autopilot), submission.options.pod_override),
@@ -83,10 +88,10 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
         spec["template"]["spec"], submission, is_autopilot=is_autopilot
     )
     spec["template"]["spec"] = pod
-    if isinstance(pod.get("initContainers"), list):  # So that one that fails can say why.
+    if isinstance(pod.get("initContainers"), list):  # Lets a failed one report its log.
         pod["initContainers"] = [
-            {**_REPORT_LOG, **each} if isinstance(each, dict) else each
-            for each in pod["initContainers"]
+            {**_LOG_ON_ERROR, **container} if isinstance(container, dict) else container
+            for container in pod["initContainers"]
         ]
     if (deadline := submission.launch.deadline) is not None:
         remaining = max(0, math.ceil(deadline - record.submitted_at))
@@ -102,40 +107,42 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {
-            "name": names.job(record),
-            "labels": labels,
-            "annotations": annotations,
-        },
+        "metadata": {"name": names.job(record), "labels": labels, "annotations": annotations},
         "spec": spec,
     }
 
 
 def queue_of(job: Manifest) -> str | None:
+    """Return the Kueue queue in the Job's label, if it has one."""
     queue: str | None = job["metadata"]["labels"].get(_QUEUE_LABEL)
     return queue
 
 
 def held_for(job: Manifest) -> str | None:
+    """Return what a held Job is waiting for ('secret' or 'image'), or None if it is not held."""
     reason: str | None = job["metadata"].get("annotations", {}).get(names.HOLD_ANNOTATION)
     return reason
 
 
 def hold(reason: str) -> Manifest:
+    """Return the patch that records what a held Job is waiting for."""
     return {"metadata": {"annotations": {names.HOLD_ANNOTATION: reason}}}
 
 
 def release(held: Manifest) -> Manifest:
-    """Return the patch that lets a Job start, or hands it to its queue."""
+    """Return the patch that unsuspends a held Job or, with Kueue, puts it in its queue."""
     metadata = held["metadata"]
-    freed = {"annotations": {names.HOLD_ANNOTATION: None}}
+    clear_hold = {"annotations": {names.HOLD_ANNOTATION: None}}
     if queue := metadata["annotations"].get(names.QUEUE_ANNOTATION, queue_of(held)):
-        return {"metadata": {**freed, "labels": {_QUEUE_LABEL: queue}}}
-    return {"metadata": freed, "spec": {"suspend": False}}
+        return {"metadata": {**clear_hold, "labels": {_QUEUE_LABEL: queue}}}
+    return {"metadata": clear_hold, "spec": {"suspend": False}}
 
 
 def next_job(previous: Manifest, record: JobRecord, seconds_used: float) -> Manifest:
-    """Return a restart's Job from the last one as the API server holds it, beyond a pod's reach."""
+    """Return the Job for a restart, as a copy of the previous attempt's Job.
+
+    ``previous`` must come from the API server, where no pod can tamper with it.
+    """
     spec = copy.deepcopy(previous["spec"])
     metadata = previous["metadata"]
     del spec["selector"]
@@ -162,7 +169,10 @@ def next_job(previous: Manifest, record: JobRecord, seconds_used: float) -> Mani
 
 
 def owned(item: Manifest, owner: Manifest) -> Manifest:
-    """Tie an object's life to a Job's. For an empty object, this is the patch that does so."""
+    """Return ``item`` with the Job ``owner`` as its owner, so that both are deleted together.
+
+    For an empty ``item``, the result is a patch that sets the owner.
+    """
     identity = {name: owner["metadata"][name] for name in ("name", "uid")}
     owners = [{"apiVersion": "batch/v1", "kind": "Job", **identity}]
     return {**item, "metadata": {**item.get("metadata", {}), "ownerReferences": owners}}
@@ -178,7 +188,7 @@ def _labels(record: JobRecord) -> dict[str, str]:
 
 
 def _annotations(record: JobRecord) -> dict[str, str]:
-    # Not labels, which could not hold every task's id.
+    # Annotations, because not every task id is a valid label value.
     return {f"kinetic/{name}": value for name, value in record.owner.items()}
 
 
@@ -199,7 +209,7 @@ def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
         "volumes": [
             {"name": "kinetic-launch", "secret": {"secretName": names.shared(record)}},
             {"name": "kinetic-scratch", "emptyDir": {}},
-            # The runtime's 64 MiB is too small for data loaders and NCCL.
+            # The container runtime's default of 64 MiB is too small for data loaders and NCCL.
             {"name": "kinetic-shm", "emptyDir": {"medium": "Memory"}},
             *(_volume(index, mount) for index, mount in enumerate(submission.mounts)),
         ],
@@ -210,20 +220,22 @@ def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
         spec["subdomain"] = names.shared(record)
     if hardware.kind == "tpu" and hardware.hosts > 1:
         spec["affinity"] = placement.slice_affinity(record.job_id)
-    kept = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-    if is_autopilot and hardware.spot:  # It would add no spot node for such a pod.
-        kept = {}
-    fuse = {"gke-gcsfuse/volumes": "true"} if any(m.bucket for m in submission.mounts) else {}
-    metadata = {"labels": _labels(record), "annotations": _annotations(record) | kept | fuse}
-    return {"metadata": metadata, "spec": spec}
+    annotations = _annotations(record)
+    # Autopilot does not add a spot node for a pod that is marked unsafe to evict.
+    if not (is_autopilot and hardware.spot):
+        annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
+    if any(mount.bucket for mount in submission.mounts):
+        annotations["gke-gcsfuse/volumes"] = "true"
+    return {"metadata": {"labels": _labels(record), "annotations": annotations}, "spec": spec}
 
 
 def _volume(index: int, mount: Mount) -> Manifest:
     if mount.bucket is None:
         return {"name": f"{names.DATA_VOLUME}{index}", "emptyDir": {}}
-    # Folders that only prefix other objects' names are hidden unless asked for.
+    # Without implicit-dirs, gcsfuse hides folders that exist only as prefixes of object names.
     options = ["implicit-dirs", "file-mode=644", "dir-mode=755"]
-    options += [f"only-dir={mount.folder}"] * bool(mount.folder)
+    if mount.folder:
+        options.append(f"only-dir={mount.folder}")
     attributes = {"bucketName": mount.bucket, "mountOptions": ",".join(options)}
     csi = {"driver": names.FUSE_DRIVER, "readOnly": True, "volumeAttributes": attributes}
     return {"name": f"{names.DATA_VOLUME}{index}", "csi": csi}
@@ -238,14 +250,23 @@ def _container(submission: Submission) -> Manifest:
         from_pod(protocol.HOST_INDEX_VARIABLE, f"annotations['{names.HOST_ANNOTATION}']"),
         {"name": protocol.SCRATCH_VARIABLE, "value": _SCRATCH_DIR},
     ]
-    if submission.is_group:  # Each attempt's Job has its own name, and its pods are named for it.
+    # Host names start with the Job's name, which changes with each attempt.
+    if submission.is_group:
         group = Group(names=f"$(KINETIC_JOB_NAME)-{{host}}.{names.shared(submission.record)}")
         env.append(from_pod("KINETIC_JOB_NAME", f"labels['{names.JOB_NAME_LABEL}']"))
         env.append({"name": protocol.GROUP_VARIABLE, "value": group.to_json().decode()})
     env += [
-        {"name": name, "valueFrom": {"secretKeyRef": {"name": holder, "key": key}}}
-        for name, (holder, key) in submission.variables.from_cluster.items()
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret_name, "key": key}}}
+        for name, (secret_name, key) in submission.variables.from_cluster.items()
     ]
+    mounts: list[Manifest] = [
+        {"name": "kinetic-launch", "mountPath": _LAUNCH_DIR, "readOnly": True},
+        {"name": "kinetic-scratch", "mountPath": _SCRATCH_DIR},
+        {"name": "kinetic-shm", "mountPath": "/dev/shm"},
+    ]
+    for index, mount in enumerate(submission.mounts):
+        volume = f"{names.DATA_VOLUME}{index}"
+        mounts.append({"name": volume, "mountPath": mount.path, "readOnly": bool(mount.bucket)})
     is_tpu = submission.options.hardware.kind == "tpu"
     return {
         "name": names.CONTAINER,
@@ -254,31 +275,19 @@ def _container(submission: Submission) -> Manifest:
         "env": env,
         "resources": _resources(submission.options),
         **({"ports": [{"containerPort": _TPU_METRICS_PORT}]} if is_tpu else {}),
-        **_REPORT_LOG,
-        "volumeMounts": [
-            {"name": "kinetic-launch", "mountPath": _LAUNCH_DIR, "readOnly": True},
-            {"name": "kinetic-scratch", "mountPath": _SCRATCH_DIR},
-            {"name": "kinetic-shm", "mountPath": "/dev/shm"},
-            *(
-                {
-                    "name": f"{names.DATA_VOLUME}{index}",
-                    "mountPath": m.path,
-                    "readOnly": bool(m.bucket),
-                }
-                for index, m in enumerate(submission.mounts)
-            ),
-        ],
+        **_LOG_ON_ERROR,
+        "volumeMounts": mounts,
     }
 
 
 def _resources(options: JobOptions) -> Manifest:
     hardware = options.hardware
-    limited = {"memory": options.memory}
+    limits = {"memory": options.memory}
     if hardware.kind != "cpu":
-        limited[RESOURCES[hardware.kind]] = hardware.chips_per_host
-    # Spare cores and disk are free to use.
-    requested = {"cpu": options.cpu, "ephemeral-storage": options.disk, **limited}
+        limits[RESOURCES[hardware.kind]] = hardware.chips_per_host
+    # CPU and disk get no limit, so the job can use whatever the node has spare.
+    requests = {"cpu": options.cpu, "ephemeral-storage": options.disk, **limits}
     return {
         kind: {name: str(amount) for name, amount in amounts.items() if amount}
-        for kind, amounts in (("requests", requested), ("limits", limited))
+        for kind, amounts in (("requests", requests), ("limits", limits))
     }

@@ -1,4 +1,7 @@
-"""What a job's objects are called. No name is ever used for two different objects."""
+"""Names, labels and annotations of a job's Kubernetes objects.
+
+A name is never reused for a different object, so a late delete cannot hit a newer job.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,10 @@ import re
 
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
-# As in KubernetesPodOperator, so that a pod_override written for it fits.
+# The main container's name. It matches KubernetesPodOperator's, so the same pod_override works.
 CONTAINER = "base"
 FUSE_DRIVER = "gcsfuse.csi.storage.gke.io"
+# Prefix of the input volumes' names.
 DATA_VOLUME = "kinetic-data-"
 
 JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
@@ -17,34 +21,39 @@ SLOT_LABEL = "kinetic/slot"
 ATTEMPT_LABEL = "kinetic/attempt"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "airflow-provider-kinetic"}
 HOST_ANNOTATION = "batch.kubernetes.io/job-completion-index"
-# A Job is made suspended, and held so until its Secret and then its image exist.
+# What a suspended Job is waiting for: first "secret", then "image" if one is being built.
 HOLD_ANNOTATION = "kinetic/held-for"
-# Airflow writes only where this says: a pod can rewrite its record, but not its Job.
+# The output location. Airflow trusts only this: a pod can rewrite its record, but not its Job.
 OUTPUTS_ANNOTATION = "kinetic/outputs"
-# Kueue would admit a held Job, so it is told of the queue only at the release.
+# The Kueue queue. It becomes a label only on release, or Kueue would admit the Job while held.
 QUEUE_ANNOTATION = "kinetic/queue"
-# Kueue writes its choices into the template, and a restart must be free of them.
+# The original pod template. Kueue edits the Job's template, and a restart must not inherit that.
 TEMPLATE_ANNOTATION = "kinetic/template"
 
-# A pod's random suffix has no vowels, so it cannot pass for an attempt's.
+# A pod's random suffix has no vowels, so it is never mistaken for the attempt suffix "-a2".
 _JOB_NAME = re.compile(r"kinetic-job-[0-9a-f]+(-a\d+)?")
 
 
 def job(record: JobRecord, attempts_back: int = 0) -> str:
+    """Return the Job's name for this attempt, or for the one ``attempts_back`` before it."""
     attempt = record.attempt - attempts_back
     return f"kinetic-{record.job_id}" + (f"-a{attempt}" if attempt > 1 else "")
 
 
 def shared(record: JobRecord) -> str:
-    """Name the Secret and the Service, which restarts take over from the attempt that made them."""
+    """Return the name of the job's Secret and Service.
+
+    Restarts after preemption reuse both, so they are named after the attempt that created them.
+    """
     return job(record, record.preemptions)
 
 
 def job_of(object_name: str) -> str | None:
-    """Return the Job to which a Job or a pod belongs, if it is one of ours."""
+    """Return the Job's name given its own or a pod's name, or None for an unrelated object."""
     match = _JOB_NAME.match(object_name)
     return match.group() if match else None
 
 
 def selector(labels: dict[str, str]) -> str:
+    """Format labels as a ``labelSelector`` query value."""
     return ",".join(f"{name}={value}" for name, value in labels.items())

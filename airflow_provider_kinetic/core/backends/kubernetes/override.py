@@ -1,4 +1,4 @@
-"""Merging ``pod_override`` over the generated pod."""
+"""Merges the user's ``pod_override`` into the generated pod template."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.kubernetes.names import CONTAINER
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
+# Lists that are merged item by item, and the field that identifies an item. Others are replaced.
 _MERGE_KEYS = {
     "containers": "name",
     "env": "name",
@@ -18,21 +19,27 @@ _MERGE_KEYS = {
 
 
 def apply(pod: dict[str, Any], override: Any) -> dict[str, Any]:
+    """Return ``pod`` merged with ``override``, which is a dict, a ``V1Pod`` or None.
+
+    Raises ``ConfigurationError`` if the override is malformed or changes a part that the job needs.
+    """
     if override is None:
         return pod
     changes = dict(override) if isinstance(override, Mapping) else _from_model(override)
-    for name in changes.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+    if unknown := changes.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+        name = next(iter(unknown))
         raise ConfigurationError(
             f"pod_override has {name!r} at its top; give a pod, like {{'spec': {{{name!r}: ...}}}}."
         )
     try:
         merged = {part: _merge(pod[part], changes.get(part), part) for part in pod}
-        fixed, found = _fixed_parts(pod, pod), _fixed_parts(merged, pod)
+        before, after = _fixed_parts(pod, pod), _fixed_parts(merged, pod)
     except (AttributeError, KeyError, TypeError):
         raise ConfigurationError(
             "pod_override does not have the shape of a pod; compare it with a pod's manifest."
         ) from None
-    for name in (name for name in fixed if fixed[name] != found[name]):
+    if changed := [name for name in before if before[name] != after[name]]:
+        name = changed[0]
         raise ConfigurationError(f"pod_override changes {name}, which the job needs; leave it out.")
     return merged
 
@@ -45,6 +52,7 @@ def _from_model(pod: object) -> dict[str, Any]:
 
 
 def _merge(base: Any, change: Any, field: str) -> Any:
+    """Merge ``change`` into ``base`` recursively. ``field`` is the key that holds both."""
     if change is None:
         return base
     if isinstance(base, dict):
@@ -53,16 +61,17 @@ def _merge(base: Any, change: Any, field: str) -> Any:
         return change
     key = _MERGE_KEYS[field]
     items = {item[key]: item for item in base}
-    for place, item in enumerate(change):
+    for index, item in enumerate(change):
         if field == "containers":
             name = item.get(key) or CONTAINER
             items[name] = _merge(items.get(name), {**item, key: name}, "container")
         else:
-            items[item.get(key, place)] = item
+            items[item.get(key, index)] = item
     return list(items.values())
 
 
 def _fixed_parts(pod: dict[str, Any], generated: dict[str, Any]) -> dict[str, object]:
+    """Return the parts of ``pod`` that an override must not change, by their name in errors."""
     container, labels = pod["spec"]["containers"][0], pod["metadata"]["labels"]
     return {
         "restartPolicy": pod["spec"]["restartPolicy"],

@@ -1,4 +1,4 @@
-"""Why a job has not started, and whether it ever can."""
+"""Explains why a job's pods have not started, and detects when they never will."""
 
 from __future__ import annotations
 
@@ -18,24 +18,26 @@ from airflow_provider_kinetic.core.backends.kubernetes.pods import (
 )
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord
 
-# A pull that fails for no lasting reason is tried this long.
+# Seconds to wait for an image pull that keeps failing with a transient error.
 IMAGE_PULL_TIMEOUT = 600
-# On a new node, the FUSE driver may start after the pod.
+# Seconds to wait for an input to mount. On a new node, the FUSE driver may start after the pod.
 MOUNT_TIMEOUT = 300
-# A sidecar among the init containers is started again when it fails, and the job waits for it.
+# Restarts after which a sidecar init container counts as failed. Kubernetes restarts it forever,
+# and the job would keep waiting.
 MAX_INIT_RESTARTS = 3
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_LASTING = re.compile(
+_PERMANENT_ERROR = re.compile(
     r"not found|not present|manifest unknown|denied|unauthorized|forbidden|invalid|couldn't"
     r"|no match for platform|runAsNonRoot",
     re.IGNORECASE,
 )
 _QUOTA = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: \S+, limited: (\S+)")
+_QUOTA_AMOUNT = re.compile(r"([^,=]+)=([^,]+)")
 
 
 class Quota(NamedTuple):
-    """A ResourceQuota that refused an object."""
+    """A ResourceQuota that prevented an object from being created."""
 
     name: str
     resources: str
@@ -44,11 +46,11 @@ class Quota(NamedTuple):
 
 
 def exceeded_quota(message: str) -> Quota | None:
+    """Parse an "exceeded quota" error message. Return None for any other message."""
     if not (match := _QUOTA.search(message)):
         return None
-    requested, limited = (
-        dict(re.findall(r"([^,=]+)=([^,]+)", part)) for part in match.groups()[1:]
-    )
+    requested = dict(_QUOTA_AMOUNT.findall(match[2]))
+    limited = dict(_QUOTA_AMOUNT.findall(match[3]))
     can_fit = all(
         parse_quantity(requested[name]) <= parse_quantity(limited[name]) for name in limited
     )
@@ -56,11 +58,12 @@ def exceeded_quota(message: str) -> Quota | None:
 
 
 def init_failure(pod: Pod) -> Failure | None:
-    """Return why an init container keeps the job's own from ever starting, if one does."""
-    sidecars = {
-        c["name"] for c in pod.raw["spec"].get("initContainers", ()) if c.get("restartPolicy")
-    }
-    for status in () if pod.has_started else pod.init_statuses:
+    """Return the failure of an init container that blocks the main container, if there is one."""
+    if pod.has_started:
+        return None
+    containers = pod.raw["spec"].get("initContainers", ())
+    sidecars = {container["name"] for container in containers if container.get("restartPolicy")}
+    for status in pod.init_statuses:
         ended = status.get("state", {}).get("terminated")
         if status["name"] in sidecars:
             keeps_failing = status.get("restartCount", 0) >= MAX_INIT_RESTARTS
@@ -77,16 +80,19 @@ def init_failure(pod: Pod) -> Failure | None:
 def diagnose(
     record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
 ) -> Status:
+    """Return the status of a Job whose pods have not all started: waiting, or failed to start."""
     if manifest.held_for(job):
         return Status(Phase.WAITING)
     if job["spec"].get("suspend"):
         return _waiting("to be admitted: the Job is queued or suspended")
-    refusal = latest_event(events, job["metadata"]["name"], "FailedCreate", "SuccessfulCreate")
-    if len(pods) < record.hosts and refusal.get("reason") == "FailedCreate":
-        return _not_created(refusal["message"].removeprefix("Error creating: "))
+    creation = latest_event(events, job["metadata"]["name"], "FailedCreate", "SuccessfulCreate")
+    if len(pods) < record.hosts and creation.get("reason") == "FailedCreate":
+        return _not_created(creation["message"].removeprefix("Error creating: "))
     statuses = [_pod_status(record, pod, events, now) for pod in pods if not pod.has_started]
-    told = (status for status in statuses if status.reason)
-    return next((s for s in statuses if s.failure), None) or next(told, Status(Phase.WAITING))
+    for status in statuses:
+        if status.failure:
+            return status
+    return next((status for status in statuses if status.reason), Status(Phase.WAITING))
 
 
 def _waiting(what: str) -> Status:
@@ -98,6 +104,7 @@ def _failed_to_start(cause: Cause, message: str, retryable: bool = False) -> Sta
 
 
 def _not_created(message: str) -> Status:
+    """Return the status for a Job's FailedCreate event with this message."""
     why = message.partition("is forbidden: ")[2] or message
     if quota := exceeded_quota(message):
         if quota.can_fit:
@@ -109,9 +116,8 @@ def _not_created(message: str) -> Status:
         remedy = "change the task's options, or its pod_override, to comply"
     else:
         return _waiting("for the cluster, which cannot create pods at the moment")
-    return _failed_to_start(
-        Cause.CONFIGURATION, f"The cluster refuses the job's pod ({why}); {remedy}."
-    )
+    text = f"The cluster refuses the job's pod ({why}); {remedy}."
+    return _failed_to_start(Cause.CONFIGURATION, text)
 
 
 def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) -> Status:
@@ -119,30 +125,31 @@ def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) 
         return _waiting(f"for a node: {capacity.why_unplaced(record.accelerator, pod, events)}")
     if failure := init_failure(pod):
         return Status(Phase.ENDED, failure=failure)
-    waiting, image, subject = pod.state("waiting"), pod.container["image"], "job's container"
-    # They start one after another, so the first that is not done is the one in the way.
+    waiting, image = pod.state("waiting"), pod.container["image"]
+    subject = "job's container"
+    # Init containers start in order, so the first one that is not ready blocks the pod.
     init = next((status for status in pod.init_statuses if not status.get("ready")), None)
     if init:
         waiting, image = init.get("state", {}).get("waiting", {}), init["image"]
         subject = f"init container {init['name']}"
     reason, message = waiting.get("reason"), waiting.get("message", "")[-400:]
-    lasting = bool(_LASTING.search(message))
+    is_permanent = bool(_PERMANENT_ERROR.search(message))
     if reason in _PULL_ERRORS:
-        if lasting or now > timestamp(pod.status["startTime"]) + IMAGE_PULL_TIMEOUT:
+        if is_permanent or now > timestamp(pod.status["startTime"]) + IMAGE_PULL_TIMEOUT:
             remedy = "check its name, and that the cluster's nodes may read it"
             whose = f" of the {subject}" if init else ""
             text = f"The image {image}{whose} cannot be pulled ({message}); {remedy}."
-            return _failed_to_start(Cause.ENVIRONMENT, text, retryable=not lasting)
+            return _failed_to_start(Cause.ENVIRONMENT, text, retryable=not is_permanent)
         return _waiting(f"for the image {image}: the pull failed and will be tried again")
-    if reason == "CreateContainerConfigError" and lasting:
+    if reason == "CreateContainerConfigError" and is_permanent:
         text = f"The {subject} cannot be created ({message}); correct env_vars or pod_override."
         return _failed_to_start(Cause.CONFIGURATION, text)
     event = latest_event(events, pod.name, "Pulling", "Pulled", "FailedMount")
     if event.get("reason") == "Pulling":
         return _waiting(f"for the image {image}, which the node is pulling")
     if event.get("reason") == "FailedMount":
-        is_ours = f'"{names.DATA_VOLUME}' in event["message"]
-        if is_ours and now > timestamp(pod.status["startTime"]) + MOUNT_TIMEOUT:
+        is_input_volume = f'"{names.DATA_VOLUME}' in event["message"]
+        if is_input_volume and now > timestamp(pod.status["startTime"]) + MOUNT_TIMEOUT:
             text = (
                 f"An input cannot be mounted ({event['message'][-400:]}); enable the cluster's "
                 "FUSE driver and let the pods' account read the bucket, or leave out fuse=True."

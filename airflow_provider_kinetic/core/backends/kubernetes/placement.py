@@ -1,4 +1,4 @@
-"""Which nodes a job's pods may run on."""
+"""Node selectors, tolerations and affinities that decide where a job's pods may run."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
+# Seconds that a pod may stay on a not-ready or unreachable node before it is evicted.
 NODE_LOSS_SECONDS = 60
 SPOT_LABEL = "cloud.google.com/gke-spot"
 FLEX_START_LABEL = "cloud.google.com/gke-flex-start"
 RESERVATION_LABEL = "cloud.google.com/reservation-name"
 _POOL_LABEL = "cloud.google.com/gke-nodepool"
-# A pod that selects by one of these has made its own choice of capacity.
+# Labels that choose a source of capacity. A pod that selects by one gets no default exclusion of
+# spot, flex-start and reserved nodes.
 _CAPACITY_LABELS = {
     *(SPOT_LABEL, FLEX_START_LABEL, RESERVATION_LABEL, _POOL_LABEL),
     *("cloud.google.com/gke-provisioning", "cloud.google.com/compute-class"),
@@ -25,12 +27,14 @@ _CAPACITY_LABELS = {
 }
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
-# One of the alternatives in a node affinity: expressions that must all hold.
+# One node selector term: expressions that must all match. A node must match any one term.
 Term = list[dict[str, Any]]
 
 
 def node_selector(options: JobOptions, *, is_autopilot: bool) -> dict[str, str]:
-    hardware, labels = options.hardware, {}
+    """Return the node labels for the job's accelerator and source of capacity."""
+    hardware = options.hardware
+    labels = {}
     if hardware.kind != "cpu" and hardware.label not in accelerators.OTHER_LABELS:
         labels[accelerators.MODEL_LABELS[hardware.kind]] = hardware.label
     if hardware.kind == "tpu":
@@ -47,25 +51,30 @@ def node_selector(options: JobOptions, *, is_autopilot: bool) -> dict[str, str]:
 
 
 def tolerations(options: JobOptions) -> list[dict[str, Any]]:
-    # Only those that apply: Autopilot rejects a GPU toleration on a pod with no GPU.
-    hardware, taints = options.hardware, []
+    """Return only the tolerations that the job needs.
+
+    Autopilot rejects a GPU toleration on a pod with no GPU.
+    """
+    hardware = options.hardware
+    taints = []
     if hardware.kind != "cpu":
         taints.append(accelerators.RESOURCES[hardware.kind])
     if hardware.spot:
         taints.append(SPOT_LABEL)
     if options.flex_start:
         taints.append("cloud.google.com/gke-queued")
-    lost = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": NODE_LOSS_SECONDS}
+    on_loss = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": NODE_LOSS_SECONDS}
+    node_loss_taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     return [
         *({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints),
-        *({"key": f"node.kubernetes.io/{state}", **lost} for state in ("not-ready", "unreachable")),
+        *({"key": key, **on_loss} for key in node_loss_taints),
     ]
 
 
 def slice_affinity(job_id: str) -> dict[str, Any]:
-    """Keep a job's pods in one node pool, which is one slice, and other jobs' pods out of it.
+    """Return the affinity that gives a job one whole TPU slice (one node pool) to itself.
 
-    Two jobs that each held a part of a slice would wait for each other for ever.
+    Two jobs that each held part of a slice would deadlock.
     """
     together = {
         "labelSelector": {"matchLabels": {names.JOB_ID_LABEL: job_id}},
@@ -87,19 +96,24 @@ def slice_affinity(job_id: str) -> dict[str, Any]:
 def with_node_affinity(
     spec: dict[str, Any], submission: Submission, *, is_autopilot: bool
 ) -> dict[str, Any]:
-    """Add what a selector cannot say to a pod's spec, keeping what ``pod_override`` requires."""
+    """Return the pod spec with the node constraints that a ``nodeSelector`` cannot express.
+
+    They are combined with any node affinity that ``pod_override`` requires.
+    """
     try:
-        given = _terms_of(spec)
-        choices = (each for each in _expressions(given) if each["operator"] in ("In", "Exists"))
-        selected = {*spec["nodeSelector"], *(each["key"] for each in choices)}
-        ours = _terms(submission, selected, is_autopilot)
-        if not any(ours):
+        user_terms = _terms_of(spec)
+        selected = set(spec["nodeSelector"])
+        for expr in _expressions(user_terms):
+            if expr["operator"] in ("In", "Exists"):
+                selected.add(expr["key"])
+        our_terms = _required_terms(submission, selected, is_autopilot)
+        if not any(our_terms):
             return spec
         spec = copy.deepcopy(spec)
         combined = [
-            {**term, "matchExpressions": [*term.get("matchExpressions", ()), *own]}
-            for term in given or [{}]
-            for own in ours
+            {**term, "matchExpressions": [*term.get("matchExpressions", ()), *our_term]}
+            for term in user_terms or [{}]
+            for our_term in our_terms
         ]
         node_affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     except (AttributeError, KeyError, TypeError):
@@ -111,30 +125,33 @@ def with_node_affinity(
 
 
 def other_selectors(spec: dict[str, Any]) -> list[str]:
-    """Return what a pod selects beside its accelerator, such as a reservation."""
-    usual = {*accelerators.MODEL_LABELS.values(), accelerators.TOPOLOGY_LABEL}
+    """Return the pod's node selectors other than its accelerator's, each as ``key=value``."""
+    accelerator_labels = {*accelerators.MODEL_LABELS.values(), accelerators.TOPOLOGY_LABEL}
     selectors = sorted(spec.get("nodeSelector", {}).items())
-    return [f"{key}={value}" for key, value in selectors if key not in usual]
+    return [f"{key}={value}" for key, value in selectors if key not in accelerator_labels]
 
 
 def avoids_spot(spec: dict[str, Any]) -> bool:
+    """Return whether the pod's node affinity excludes spot nodes."""
     return _absent(SPOT_LABEL) in _expressions(_terms_of(spec))
 
 
-def _terms(submission: Submission, selected: set[str], is_autopilot: bool) -> list[Term]:
+def _required_terms(submission: Submission, selected: set[str], is_autopilot: bool) -> list[Term]:
+    """Return the job's own affinity terms. ``selected`` has the labels that the pod selects by."""
     options, owner = submission.options, submission.record.owner
     hardware = options.hardware
     common: Term = []
     if others := accelerators.OTHER_LABELS.get(hardware.label):
         key = accelerators.MODEL_LABELS[hardware.kind]
         common.append({"key": key, "operator": "In", "values": [*others, hardware.label]})
-    # A queue chooses the capacity itself, and Autopilot makes each pod a node of its own.
+    # Kueue chooses the capacity itself, and Autopilot creates a node for each pod.
     if hardware.kind == "cpu" or options.kueue_queue or is_autopilot:
         return [common]
     if not selected & _CAPACITY_LABELS:
         common += map(_absent, (SPOT_LABEL, FLEX_START_LABEL, RESERVATION_LABEL))
     if submission.profile.site.target != "gke" or selected & {_POOL_LABEL, RUN_LABEL}:
         return [common]
+    # Stay off node pools that were created for another DAG run.
     terms = [[*common, _absent(RUN_LABEL)]]
     if "run_id" in owner:
         own_run = run_digest(owner["dag_id"], owner["run_id"])
@@ -152,4 +169,4 @@ def _terms_of(spec: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _expressions(terms: list[dict[str, Any]]) -> Term:
-    return [each for term in terms for each in term.get("matchExpressions", ())]
+    return [expr for term in terms for expr in term.get("matchExpressions", ())]

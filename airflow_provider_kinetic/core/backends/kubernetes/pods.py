@@ -1,4 +1,4 @@
-"""Reading a pod's status."""
+"""Helpers that read the status of pods, Jobs and events from the API's JSON."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 from airflow_provider_kinetic.core.backends.kubernetes import names
 
-# A node that answers reports its pod's end within this time of the grace period's.
-_REPORT_SECONDS = 5
+# A healthy node reports a deleted pod's end within this many seconds after the grace period.
+_TERMINATION_REPORT_SECONDS = 5
 
 
 def timestamp(text: str) -> float:
@@ -18,20 +18,22 @@ def timestamp(text: str) -> float:
 
 
 def condition(item: Any, kind: str, status: str = "True") -> dict[str, Any]:
+    """Return a pod's or Job's condition with this type and status, or ``{}``."""
     conditions = item.get("status", {}).get("conditions", ())
     return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), {})
 
 
 def latest_event(events: Sequence[Any], subject: str, *reasons: str) -> dict[str, Any]:
-    found = [
+    """Return the newest event about the object named ``subject`` with a given reason, or ``{}``."""
+    matching = [
         e for e in events if e["involvedObject"]["name"] == subject and e.get("reason") in reasons
     ]
-    # Reversed, so that of two in one second the later to arrive wins.
-    return max(reversed(found), key=lambda e: e.get("lastTimestamp") or "", default={})
+    # Timestamps are whole seconds. Reversing makes the later arrival win a tie.
+    return max(reversed(matching), key=lambda e: e.get("lastTimestamp") or "", default={})
 
 
 def finished_hosts(job: Any) -> set[int]:
-    """Return the hosts that have succeeded. The Job remembers them when their pods are gone."""
+    """Return the hosts that have succeeded. The Job lists them even after their pods are gone."""
     hosts: set[int] = set()
     for part in filter(None, job.get("status", {}).get("completedIndexes", "").split(",")):
         first, _, last = part.partition("-")
@@ -41,7 +43,10 @@ def finished_hosts(job: Any) -> set[int]:
 
 @dataclass(frozen=True)
 class Pod:
+    """A read-only view of a pod's JSON."""
+
     raw: Any
+    # Whether the pod has been removed from the API server, so that ``raw`` is its last known state.
     is_gone: bool = False
 
     @property
@@ -58,12 +63,16 @@ class Pod:
 
     @property
     def container(self) -> dict[str, Any]:
-        # By name, as GKE and pod_override may add sidecars.
+        """The spec of the job's main container."""
+        # Found by name, because GKE and pod_override may add sidecars.
         containers: list[dict[str, Any]] = self.raw["spec"]["containers"]
         return next(container for container in containers if container["name"] == names.CONTAINER)
 
     def state(self, kind: str) -> dict[str, Any]:
-        """Return our container's ``waiting``, ``running`` or ``terminated`` state, if it has it."""
+        """Return the main container's state of a kind, or ``{}`` if it is in another state.
+
+        The kinds are ``waiting``, ``running`` and ``terminated``.
+        """
         for container in self.status.get("containerStatuses", ()):
             if container["name"] == names.CONTAINER:
                 return dict(container.get("state", {}).get(kind, {}))
@@ -86,11 +95,14 @@ class Pod:
         return self.is_gone or "deletionTimestamp" in self.raw["metadata"]
 
     def is_over(self, now: float) -> bool:
-        """Say whether it runs no more. On a lost node, that is once its grace period has passed."""
-        deleted_by = self.raw["metadata"].get("deletionTimestamp")
+        """Return whether the pod has stopped running.
+
+        A lost node reports nothing, so a deleted pod counts as stopped after its grace period.
+        """
+        grace_ends_at = self.raw["metadata"].get("deletionTimestamp")
         return bool(
             self.is_gone
             or self.state("terminated")
             or self.status.get("phase") in ("Succeeded", "Failed")
-            or (deleted_by and now > timestamp(deleted_by) + _REPORT_SECONDS)
+            or (grace_ends_at and now > timestamp(grace_ends_at) + _TERMINATION_REPORT_SECONDS)
         )

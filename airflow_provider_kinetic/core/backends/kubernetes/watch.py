@@ -1,4 +1,4 @@
-"""One watch of a namespace, shared by every job that waits in it."""
+"""A cache of a namespace's Jobs, pods and events, kept current by Kubernetes watches."""
 
 from __future__ import annotations
 
@@ -20,24 +20,26 @@ from airflow_provider_kinetic.runtime.contract.retry import Unavailable, backoff
 
 log = logging.getLogger(__name__)
 
-# The server ends each watch after about this long, and the next one brings a fresh token.
+# Minimum seconds until the server ends a watch. The next one is opened with a fresh token.
 WATCH_SECONDS = 300
-# The server sends a bookmark every minute, so a longer silence is a dead connection.
+# Seconds without data after which a connection counts as dead. Bookmarks arrive every minute.
 SILENCE_SECONDS = 90.0
-_ITEMS_A_TURN = 100
-_OURS = {"labelSelector": names.selector(names.MANAGED_BY)}
-# Events carry no labels, and only they tell of quotas, autoscaling and image pulls.
-_RESOURCES = {"jobs": _OURS, "pods": _OURS, "events": {}}
+# How many listed items to process before yielding to the event loop.
+_ITEMS_PER_YIELD = 100
+_MANAGED_ONLY = {"labelSelector": names.selector(names.MANAGED_BY)}
+# The query for each watched resource. Events have no labels to filter by, but are the only source
+# of news on quotas, autoscaling and image pulls.
+_RESOURCES = {"jobs": _MANAGED_ONLY, "pods": _MANAGED_ONLY, "events": {}}
 
 
 @dataclass
 class View:
-    """What the cluster holds of one Job, each kind by UID."""
+    """The cached objects of one Job. Each dict is keyed by UID."""
 
     jobs: dict[str, Any] = field(default_factory=dict)
     pods: dict[str, Any] = field(default_factory=dict)
     events: dict[str, Any] = field(default_factory=dict)
-    # A deleted pod's last state may be all that says why it went.
+    # Deleted pods. A pod's last state may be the only record of why it was deleted.
     departed: dict[str, Any] = field(default_factory=dict)
     waiters: set[asyncio.Event] = field(default_factory=set)
 
@@ -47,18 +49,24 @@ class View:
 
 
 class NamespaceWatch:
+    """Watches a namespace's Jobs, pods and events, and keeps a ``View`` of each Job.
+
+    All jobs that a process waits for in the namespace share one instance.
+    """
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._views: dict[str, View] = {}
         self._listed: set[str] = set()
-        self._trouble: dict[str, KineticError] = {}
+        self._errors: dict[str, KineticError] = {}
 
     @classmethod
     @asynccontextmanager
     async def running(cls, api: Api) -> AsyncIterator[NamespaceWatch]:
+        """Yield an instance whose watches run in the background until the context exits."""
         watch = cls(api)
         async with api.session.use():
-            tasks = [asyncio.create_task(watch._follow(resource)) for resource in _RESOURCES]
+            tasks = [asyncio.create_task(watch._keep_synced(resource)) for resource in _RESOURCES]
             try:
                 yield watch
             finally:
@@ -68,15 +76,17 @@ class NamespaceWatch:
 
     @property
     def is_current(self) -> bool:
+        """Whether the initial lists of both Jobs and pods have been loaded."""
         return {"jobs", "pods"} <= self._listed
 
     @property
     def trouble(self) -> KineticError | None:
-        """Return why Jobs or pods cannot be seen now. Events are only nice to have."""
-        return self._trouble.get("jobs") or self._trouble.get("pods")
+        """The current error in watching Jobs or pods, if any. Errors for events are ignored."""
+        return self._errors.get("jobs") or self._errors.get("pods")
 
     @contextmanager
     def subscribe(self, job_name: str) -> Iterator[tuple[View, asyncio.Event]]:
+        """Yield the Job's view, and an event that is set whenever the view may have changed."""
         view, changed = self._views.setdefault(job_name, View()), asyncio.Event()
         view.waiters.add(changed)
         try:
@@ -85,10 +95,11 @@ class NamespaceWatch:
             view.waiters.remove(changed)
             self._forget_if_empty(job_name)
 
-    async def _follow(self, resource: str) -> None:
-        version, waits = "", backoff_delays()
+    async def _keep_synced(self, resource: str) -> None:
+        """Keep one resource's cache current forever, listing again with backoff after errors."""
+        version, delays = "", backoff_delays()
         while True:
-            began = time.monotonic()
+            started_at = time.monotonic()
             try:
                 version = await self._watch(resource, version or await self._list(resource))
             except Exception as error:
@@ -97,13 +108,14 @@ class NamespaceWatch:
                     log.exception("Watching %s failed", resource)
                     error = Unavailable(f"The cluster's {resource} cannot be read ({error!r}).")
                 if not (isinstance(error, Rejected) and error.status == HTTPStatus.GONE):
-                    self._trouble[resource] = error
+                    self._errors[resource] = error
                     self._notify_all()
-            if time.monotonic() - began > SILENCE_SECONDS / 2:
-                waits = backoff_delays()
-            await asyncio.sleep(next(waits))
+            if time.monotonic() - started_at > SILENCE_SECONDS / 2:
+                delays = backoff_delays()
+            await asyncio.sleep(next(delays))
 
     async def _list(self, resource: str) -> str:
+        """Replace the cached objects with a fresh list, and return its resource version."""
         items, version = await self._api.list_all(resource, **_RESOURCES[resource])
         present = {item["metadata"]["uid"] for item in items}
         for view in list(self._views.values()):
@@ -112,15 +124,18 @@ class NamespaceWatch:
                     self._apply(resource, item, deleted=True)
         for count, item in enumerate(items, 1):
             self._apply(resource, item, deleted=False)
-            if count % _ITEMS_A_TURN == 0:
+            if count % _ITEMS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         self._listed.add(resource)
-        self._trouble.pop(resource, None)
+        self._errors.pop(resource, None)
         self._notify_all()
         return version
 
     async def _watch(self, resource: str, version: str) -> str:
-        """Follow changes until the server ends the watch; return where to go on, or '' to list."""
+        """Apply changes until the server ends the watch.
+
+        Return the resource version to resume from, or '' if a fresh list is needed.
+        """
         seconds = round(WATCH_SECONDS * random.uniform(1, 1.5))
         stream = self._api.stream(
             self._api.path(resource),
@@ -143,6 +158,7 @@ class NamespaceWatch:
         return version
 
     def _apply(self, resource: str, item: Any, deleted: bool) -> None:
+        """Add, update or remove one object in its Job's view, and wake the subscribers."""
         subject = item["involvedObject"] if resource == "events" else item["metadata"]
         if (job_name := names.job_of(subject.get("name", ""))) is None:
             return
