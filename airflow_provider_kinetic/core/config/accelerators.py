@@ -1,4 +1,4 @@
-"""The accelerators that a job may ask for, and their names."""
+"""The supported GPUs and TPUs, and the parser for their names."""
 
 from __future__ import annotations
 
@@ -10,42 +10,45 @@ from typing import Literal
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-# How a GKE node shows its accelerator.
+# The resource names and labels by which a GKE node advertises its accelerator.
 RESOURCES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}
 MODEL_LABELS = {
     "gpu": "cloud.google.com/gke-accelerator",
     "tpu": "cloud.google.com/gke-tpu-accelerator",
 }
 TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
-# Kinetic's name for the model of v3 nodes, and those that GKE gives them.
+# Label aliases: Kinetic's label for TPU v3 nodes, and the labels that GKE gives them.
 OTHER_LABELS = {"tpu-v3-podslice": ("tpu-v3-device", "tpu-v3-slice")}
 
-_FLAT = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
-_CUBIC = (
+_TOPOLOGIES_2D = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
+_TOPOLOGIES_3D = (
     *("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8"),
     *("4x8x8", "8x8x8", "8x8x16", "8x16x16", "16x16x16"),
 )
-_CHIPS_A_HOST = 4
-_MOST_CHIPS = 9216
+_CHIPS_PER_HOST = 4
+_MAX_CHIPS = 9216
 
 
 @dataclass(frozen=True)
 class _Tpu:
+    """One TPU generation: its node label and its standard topologies."""
+
     label: str
     topologies: tuple[str, ...]
-    # The host counts with which 2x4 exists, the default first.
+    # The host counts in which the 8-chip slice is available, the default first.
     hosts_of_eight: tuple[int, ...] = (2,)
 
 
 _TPUS = {
-    "v3": _Tpu("tpu-v3-podslice", _FLAT[1:]),
-    "v4": _Tpu("tpu-v4-podslice", _CUBIC),
-    "v5litepod": _Tpu("tpu-v5-lite-podslice", _FLAT, hosts_of_eight=(1, 2)),
-    "v5p": _Tpu("tpu-v5p-slice", _CUBIC),
-    "v6e": _Tpu("tpu-v6e-slice", _FLAT, hosts_of_eight=(2, 1)),
-    "tpu7x": _Tpu("tpu7x", _CUBIC),
+    "v3": _Tpu("tpu-v3-podslice", _TOPOLOGIES_2D[1:]),
+    "v4": _Tpu("tpu-v4-podslice", _TOPOLOGIES_3D),
+    "v5litepod": _Tpu("tpu-v5-lite-podslice", _TOPOLOGIES_2D, hosts_of_eight=(1, 2)),
+    "v5p": _Tpu("tpu-v5p-slice", _TOPOLOGIES_3D),
+    "v6e": _Tpu("tpu-v6e-slice", _TOPOLOGIES_2D, hosts_of_eight=(2, 1)),
+    "tpu7x": _Tpu("tpu7x", _TOPOLOGIES_3D),
 }
 _ALIASES = {"v5e": "v5litepod", "7x": "tpu7x"}
+# Each GPU model's node label, and the possible numbers of GPUs per node.
 _GPUS = {
     "t4": ("nvidia-tesla-t4", (1, 2, 4)),
     "v100": ("nvidia-tesla-v100", (1, 2, 4, 8)),
@@ -66,47 +69,54 @@ _NAME = re.compile(
 
 @dataclass(frozen=True)
 class Accelerator:
+    """The hardware that a job runs on, as parsed from a name such as ``gpu-l4``."""
+
     name: str
     kind: Literal["cpu", "gpu", "tpu"]
     hosts: int = 1
     chips_per_host: int = 0
+    # The value of GKE's accelerator label on matching nodes.
     label: str = ""
     topology: str = ""
     spot: bool = False
 
     def __str__(self) -> str:
-        hosts = f"{self.hosts} host" + "s" * (self.hosts > 1)
+        hosts = f"{self.hosts} {'hosts' if self.hosts > 1 else 'host'}"
         if self.kind == "cpu":
             return "cpu" if self.hosts == 1 else f"cpu ({hosts})"
         shape = f"{self.topology}: " if self.topology else ""
-        chips = f"{self.chips_per_host} chip" + "s" * (self.chips_per_host > 1)
+        chips = f"{self.chips_per_host} {'chips' if self.chips_per_host > 1 else 'chip'}"
         return f"{self.name} ({shape}{hosts} with {chips})"
 
 
 def names() -> list[str]:
-    """Return the usual name of every accelerator."""
+    """Return the canonical name of every accelerator, with 'cpu' first."""
     gpus = [_gpu_name(model, count) for model, (_, counts) in _GPUS.items() for count in counts]
     tpus = [f"tpu-{model}-{_chips(t)}" for model, tpu in _TPUS.items() for t in tpu.topologies]
     return ["cpu", *gpus, *tpus]
 
 
 def parse(name: str, hosts: int | None = None) -> Accelerator:
+    """Parse a name such as ``gpu-a100x4``, ``v5e-2x4`` or ``l4:spot``.
+
+    Raises ``ConfigurationError`` for an unknown name, or a TPU that cannot have ``hosts`` hosts.
+    """
     text = name.strip().lower()
-    bare = text.removesuffix(":spot")
-    found = None
-    if bare == "cpu":
-        found = Accelerator("cpu", "cpu", hosts or 1)
-    elif len(bare) < 40 and (match := _NAME.fullmatch(bare)):
+    base = text.removesuffix(":spot")
+    accelerator = None
+    if base == "cpu":
+        accelerator = Accelerator("cpu", "cpu", hosts or 1)
+    elif len(base) < 40 and (match := _NAME.fullmatch(base)):
         kind, model = match["kind"], _ALIASES.get(match["model"], match["model"])
         if model in _GPUS and kind != "tpu" and not match["size"]:
-            found = _gpu(model, int(match["count"] or 1), hosts)
+            accelerator = _gpu(model, int(match["count"] or 1), hosts)
         elif model in _TPUS and kind != "gpu" and match["size"]:
-            found = _tpu(model, match["size"], hosts)
-    if found is None:
+            accelerator = _tpu(model, match["size"], hosts)
+    if accelerator is None:
         raise ConfigurationError(
-            f"accelerator={name[:60]!r} is not known; did you mean {_nearest(bare[:60])!r}?"
+            f"accelerator={name[:60]!r} is not known; did you mean {_closest_name(base[:60])!r}?"
         )
-    return replace(found, spot=bare != text)
+    return replace(accelerator, spot=base != text)
 
 
 def _gpu(model: str, count: int, hosts: int | None) -> Accelerator | None:
@@ -123,39 +133,41 @@ def _gpu_name(model: str, count: int) -> str:
 def _tpu(model: str, size: str, hosts: int | None) -> Accelerator | None:
     tpu = _TPUS[model]
     topology = next((t for t in tpu.topologies if size in (t, str(_chips(t)))), None)
-    if topology is None and not (tpu.topologies is _CUBIC and _is_built_of_cubes(size)):
+    if topology is None and not (tpu.topologies is _TOPOLOGIES_3D and _is_custom_topology(size)):
         return None
     chips = _chips(topology or size)
     name = f"tpu-{model}-{chips if topology else size}"
-    possible = tpu.hosts_of_eight if chips == 8 else (max(1, chips // _CHIPS_A_HOST),)
-    if hosts is not None and hosts not in possible:
+    host_counts = tpu.hosts_of_eight if chips == 8 else (max(1, chips // _CHIPS_PER_HOST),)
+    if hosts is not None and hosts not in host_counts:
         raise ConfigurationError(
-            f"{name} has {' or '.join(map(str, sorted(possible)))} host(s), not hosts={hosts}; "
+            f"{name} has {' or '.join(map(str, sorted(host_counts)))} host(s), not hosts={hosts}; "
             "leave hosts out or choose another slice."
         )
-    hosts = hosts or possible[0]
+    hosts = hosts or host_counts[0]
     return Accelerator(name, "tpu", hosts, chips // hosts, tpu.label, topology or size)
 
 
-def _is_built_of_cubes(size: str) -> bool:
+def _is_custom_topology(size: str) -> bool:
+    """Return whether ``size`` is a 3D topology of whole 4x4x4 cubes, within the chip limit."""
     sides = size.split("x")
     regular = all(not side.startswith("0") and int(side) % 4 == 0 for side in sides)
-    return len(sides) == 3 and regular and _chips(size) <= _MOST_CHIPS
+    return len(sides) == 3 and regular and _chips(size) <= _MAX_CHIPS
 
 
 def _chips(topology: str) -> int:
     return math.prod(map(int, topology.split("x")))
 
 
-def _nearest(text: str) -> str:
+def _closest_name(text: str) -> str:
+    """Return the valid name to suggest for an unknown one."""
     match = _NAME.fullmatch(text)
     if match and (model := _ALIASES.get(match["model"], match["model"])) in _GPUS | _TPUS:
-        wanted = max(1, _chips(match["size"] or match["count"] or "1"))
+        requested = max(1, _chips(match["size"] or match["count"] or "1"))
         if model in _GPUS:
             sizes = {count: _gpu_name(model, count) for count in _GPUS[model][1]}
         else:
             sizes = {_chips(t): f"tpu-{model}-{_chips(t)}" for t in _TPUS[model].topologies}
-        return sizes[min(sizes, key=lambda chips: abs(math.log(chips / wanted)))]
+        return sizes[min(sizes, key=lambda chips: abs(math.log(chips / requested)))]
     spellings = {name[4:]: name for name in names()[1:]} | {name: name for name in names()}
     spellings |= {label: _gpu_name(model, counts[0]) for model, (label, counts) in _GPUS.items()}
     spellings |= {"gpu": "gpu-l4", "tpu": "tpu-v5litepod-4"}

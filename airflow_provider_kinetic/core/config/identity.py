@@ -1,4 +1,4 @@
-"""Job ids, which make one task instance own one job at a time."""
+"""Deterministic job ids, which ensure that a task instance owns one job at a time."""
 
 from __future__ import annotations
 
@@ -10,28 +10,33 @@ JOB_ID = r"job-[0-9a-f]{1,64}"
 
 
 def digest(*parts: object) -> str:
+    """Return the SHA-256 hex digest of the arguments as JSON."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
-    # The same for every try of one task instance, and for no other.
+    """Identifies the task instance or script call that a job belongs to."""
+
+    # A hash that is the same for every try of one task instance, and unique to it.
     slot: str
-    # The slot that it had before its finished run was cleared, if that is known.
+    # The task instance's slot before its finished DAG run was cleared, if known.
     former_slot: str | None = None
-    # The same across retries; it changes when the user asks for a fresh start.
+    # The task's max_tries, which stays the same across retries and rises when the task is cleared.
     generation: int = 0
     try_number: int = 1
+    # Names of the job's owner, such as dag_id, task_id and run_id.
     owner: dict[str, str] = field(default_factory=dict)
 
     def job_id(self, retired: int = 0) -> str:
-        """Return the id to use after ``retired`` others of this generation were given up."""
+        """Return the job id, skipping the first ``retired`` ids of this generation."""
         return f"job-{digest(self.slot, self.generation, retired)[:16]}"
 
 
-# The nodes of a pool that was made for one DAG run have this label.
+# The label on the nodes of a pool that was created for one DAG run.
 RUN_LABEL = "kinetic/run"
 
 
 def run_digest(dag_id: str, run_id: str) -> str:
+    """Return the value of ``RUN_LABEL`` for a DAG run."""
     return digest(dag_id, run_id)[:8]

@@ -1,4 +1,4 @@
-"""A Compute Engine reservation, by its name or its path."""
+"""Parses the name or resource path of a Compute Engine reservation."""
 
 from __future__ import annotations
 

@@ -1,1 +1,4 @@
-"""Bundled images: built once for a set of requirements, and named by a hash of it."""
+"""Bundled images: container images with a job's requirements preinstalled.
+
+An image is built once for each set of requirements, and tagged with their hash.
+"""

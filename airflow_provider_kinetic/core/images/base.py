@@ -1,4 +1,4 @@
-"""What is asked of something that builds images."""
+"""The interface of image builders."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BuildProgress:
+    """The state of a remote build, with its whole log so far."""
+
     is_over: bool
     failure: Failure | None = None
     log: list[str] = field(default_factory=list)
+    # When a successful build ended, as a Unix time. 0 means unknown.
     ended_at: float = 0.0
 
 
 class Builder(Protocol):
+    """Builds bundled images and pushes them to the registry."""
+
     async def has(self, recipe: Recipe) -> bool:
-        """Say whether the registry holds the image."""
+        """Return whether the image is already in the registry."""
 
     async def build(self, recipe: Recipe, log: LogFn) -> str | None:
-        """Build and push the image, or start that elsewhere and return the build's name."""
+        """Build and push the image and return None, or start a remote build and return its name."""
 
     async def progress(self, build: str) -> BuildProgress:
-        """Look at a build that was started elsewhere."""
+        """Return the state of the remote build with this name."""

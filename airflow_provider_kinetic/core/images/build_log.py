@@ -1,4 +1,4 @@
-"""Passing on the log of a build that runs elsewhere, until it ends."""
+"""Copies the log of a remote image build to the task's log."""
 
 from __future__ import annotations
 
@@ -24,14 +24,18 @@ async def follow(
     log: LogFn,
     pacer: LogPacer = UNPACED,
 ) -> BuildProgress:
+    """Poll a build until it ends, log its new lines, and return its final state.
+
+    The number of lines logged is saved under ``cursor_key``, so the next watcher resumes there.
+    """
     (shown,) = await in_thread(read_cursor, store, cursor_key, 1, log)
     while True:
         progress = await builder.progress(build)
-        if unseen := progress.log[shown:]:
-            async for entry in pacer.entries([SET_UP + line for line in unseen]):
+        if new_lines := progress.log[shown:]:
+            async for entry in pacer.entries([SET_UP + line for line in new_lines]):
                 log("\n".join(entry))
             await pacer.flush()
-            shown += len(unseen)
+            shown += len(new_lines)
             await in_thread(store.write, cursor_key, Cursor(lines=[shown]).to_json())
         if progress.is_over:
             return progress

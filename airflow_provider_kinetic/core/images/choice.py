@@ -1,4 +1,4 @@
-"""Which image a job runs in, and where a bundled one is kept."""
+"""Chooses a job's container image, and the repository for bundled images."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ def image_mode(options: JobOptions, profile: ConnectionConfig) -> str:
 
 
 def default_image(profile: ConnectionConfig) -> str:
+    """Return the connection's base image, or else the slim image of the worker's Python."""
     return profile.base_image or f"python:{PYTHON}-slim"
 
 
 def base_image(
     options: JobOptions, profile: ConnectionConfig, requirements: Sequence[str] = ()
 ) -> str:
-    """Return the image on which a job runs or is built, unless it names its own.
+    """Return the image that a job runs in or is built from, unless the job names its own.
 
-    A slim image has no C compiler, which Triton needs on a GPU, and no git.
+    The full Python image replaces the slim one where the job may need git or a C compiler, as
+    Triton does on a GPU.
     """
     needs_tools = (
         options.hardware.kind == "gpu"
@@ -40,10 +42,12 @@ def base_image(
 
 
 def image_repository(profile: ConnectionConfig) -> str:
+    """Return the repository for bundled images: the connection's, or the default on GKE."""
     site = profile.site
     if profile.image_repository:
         return profile.image_repository
-    if site.target == "gke" and site.zone and site.project:  # Where Kinetic's own tool makes one.
+    # The repository that Kinetic's own CLI creates.
+    if site.target == "gke" and site.zone and site.project:
         location, project = gcp_names.registry_location(site.zone), site.project.replace(":", "/")
         return f"{location}-docker.pkg.dev/{project}/{gcp_names.repository(site.cluster)}"
     raise ConfigurationError(

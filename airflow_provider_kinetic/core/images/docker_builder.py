@@ -1,4 +1,4 @@
-"""Building on the worker, with buildah or Docker and their own logins to the registry."""
+"""The image builder that runs buildah or Docker on the worker."""
 
 from __future__ import annotations
 
@@ -29,10 +29,12 @@ from airflow_provider_kinetic.runtime.process.terminal import Terminal
 
 
 class DockerBuilder:
+    """Builds images with buildah or Docker, using that tool's own registry logins."""
+
     async def has(self, recipe: Recipe) -> bool:
-        # Only a pull heeds the settings for a registry without TLS, so it has the last word.
-        always = ["--policy=always"] * (_tool() == "buildah")
-        return await _has_manifest(recipe.image) or await _succeeds("pull", *always, recipe.image)
+        # Fall back to a pull, the only command that honours the settings for insecure registries.
+        flags = ["--policy=always"] if _tool() == "buildah" else []
+        return await _has_manifest(recipe.image) or await _succeeds("pull", *flags, recipe.image)
 
     async def build(self, recipe: Recipe, log: LogFn) -> None:
         last_lines: deque[str] = deque(maxlen=100)
@@ -44,22 +46,24 @@ class DockerBuilder:
         env = {"DOCKER_BUILDKIT": "1", "BUILDKIT_PROGRESS": "plain", SECRET_VARIABLE: recipe.secret}
         with tempfile.TemporaryDirectory(prefix="kinetic-build-") as parent:
             context = await in_thread(_write_context, recipe, Path(parent, "context"))
-            # On the host's network, so that an index that the worker reaches is reached.
+            # Use the host's network, so the build can reach any package index that the worker can.
             build = ["build", "--network=host", "--no-cache", SECRET_OPTION, "--tag", recipe.image]
             for command in ([*build, str(context)], ["push", "--quiet", recipe.image]):
                 if await _run(command, show, env):
                     raise failure_in(list(last_lines), f"{_tool()} {command[0]} failed").to_error()
-        await _succeeds("rmi", recipe.image)  # Or each set of requirements would fill the disk.
+        await _succeeds("rmi", recipe.image)  # Local copies would fill the worker's disk.
 
     async def progress(self, build: str) -> BuildProgress:
-        """A build here ends with the task that runs it."""
+        """Report the build as over, since a local build ends with the task that runs it."""
         return BuildProgress(is_over=True)
 
 
 def _tool() -> str:
-    # Docker's client is often installed where no daemon runs, and buildah only on purpose.
-    if tool := next(filter(shutil.which, ("buildah", "docker")), None):
-        return tool
+    """Return the build command to use: 'buildah' or 'docker'."""
+    # Prefer buildah: Docker's client is often installed without a running daemon.
+    for tool in ("buildah", "docker"):
+        if shutil.which(tool):
+            return tool
     raise ConfigurationError(
         "A bundled image needs buildah or docker on the worker's PATH; install one, or set "
         "container_image='prebuilt'."
@@ -67,9 +71,10 @@ def _tool() -> str:
 
 
 async def _has_manifest(image: str) -> bool:
+    """Return whether the registry has the image's manifest, without pulling the image."""
     if _tool() == "docker":
         return await _succeeds("manifest", "inspect", image)
-    # buildah's own `manifest inspect` reads only lists of images.
+    # buildah's `manifest inspect` reads only manifest lists, so add the image to a temporary list.
     probe = f"localhost/kinetic-probe-{uuid.uuid4().hex}"
     try:
         return await _succeeds("manifest", "create", probe, f"docker://{image}")
@@ -81,7 +86,7 @@ def _write_context(recipe: Recipe, folder: Path) -> Path:
     folder.mkdir()
     for name, data in recipe.context().items():
         (folder / name).write_bytes(data)
-    for path in (folder, *folder.iterdir()):  # For an image whose user is not root.
+    for path in (folder, *folder.iterdir()):  # The image's user may not be root.
         path.chmod(0o755)
     return folder
 
@@ -91,6 +96,7 @@ async def _succeeds(*arguments: str) -> bool:
 
 
 async def _run(arguments: list[str], show: LogFn, env: Mapping[str, str]) -> int:
+    """Run the build tool, pass each line of its output to ``show``, and return its exit code."""
     process = await asyncio.create_subprocess_exec(
         _tool(),
         *arguments,
@@ -100,7 +106,7 @@ async def _run(arguments: list[str], show: LogFn, env: Mapping[str, str]) -> int
         stderr=subprocess.STDOUT,
     )
     assert process.stdout is not None
-    terminal = Terminal(Masker())  # The step that has the credentials masks them itself.
+    terminal = Terminal(Masker())  # The install step masks the credentials itself.
     try:
         while data := await process.stdout.read(1 << 16):
             for line in terminal.feed(data):

@@ -1,10 +1,11 @@
-"""What a bundled image is made of, with the credentials that its build needs kept apart."""
+"""The description of a bundled image, and the parsing of a failed build's log."""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from airflow_provider_kinetic.core.config import env_vars
@@ -20,12 +21,16 @@ from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
 SECRET_OPTION = f"--secret=id={SECRET_ID},env={SECRET_VARIABLE}"
 
+# Environment variables that affect installation, and so are passed to the build.
 _INSTALLER_SETTINGS = ("UV_*", "PIP_*", "*_PROXY", "*_proxy", "SSL_CERT_FILE")
+# A ${NAME} reference to an environment variable in a requirement.
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 # A URL's user and password, or a signature or token in its query.
 _CREDENTIALS = re.compile(rf"(://)([^/\s]+)(?=@)|({SECRET_PARAMETER})([^&#\s]+)")
+# Within a credential: a ${NAME} reference, or (group 1) literal text up to a colon or reference.
 _LITERAL = re.compile(r"\$\{\w+\}|((?:(?!\$\{)[^:])+)")
-# Mounted, so that nothing but the packages is left in a layer. Any user may be the image's.
+# The inputs are mounted, so only the packages end up in a layer. The secret is world-readable
+# because the image may run as any user.
 _DOCKERFILE = f"""FROM {{base}}
 RUN --mount=type=bind,target=/run/kinetic --mount=type=secret,id={SECRET_ID},mode=0444 \\
     python3 /run/kinetic/bootstrap.zip build /run/kinetic/contents.json
@@ -34,44 +39,53 @@ RUN --mount=type=bind,target=/run/kinetic --mount=type=secret,id={SECRET_ID},mod
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything needed to build a bundled image.
+
+    Credentials are kept in ``secrets``, apart from ``contents``, so they reach neither the image
+    nor its tag.
+    """
+
     repository: str
     base: str
     contents: ImageContents
     secrets: dict[str, str] = field(repr=False)
 
     @classmethod
-    def of(cls, repository: str, base: str, launch: Launch, given: JobVariables) -> Recipe:
+    def of(cls, repository: str, base: str, launch: Launch, variables: JobVariables) -> Recipe:
+        """Return the recipe for a launch, with the credentials in its URLs moved to ``secrets``."""
         lines = [*launch.requirements, *launch.constraints]
-        env = _settings(launch.runner_env | launch.function_env, lines, given)
-        outside = set(_REFERENCE.findall(_without_credentials(" ".join(lines))))
-        inside = set(_REFERENCE.findall(" ".join(lines))) - outside
-        hidden = inside.union(launch.masked_names)
+        env = _build_env(launch.runner_env | launch.function_env, lines, variables)
+        plain_refs = set(_REFERENCE.findall(_without_credentials(" ".join(lines))))
+        credential_refs = set(_REFERENCE.findall(" ".join(lines))) - plain_refs
+        secret_names = credential_refs.union(launch.masked_names)
         secrets = {
             name: value
             for name, value in env.items()
-            if name in hidden or "@" in value or _CREDENTIALS.search(value)
+            if name in secret_names or "@" in value or _CREDENTIALS.search(value)
         }
 
         def public_part(name: str) -> str:
             if name not in secrets:
                 return env[name]
-            # Only what it points to: a new password is no reason to build again.
-            points = name in outside or "://" in env[name]
-            return digest(_without_credentials(env[name])) if points else ""
+            # Hash only the address, so that a new password does not cause a rebuild.
+            is_address = name in plain_refs or "://" in env[name]
+            return digest(_without_credentials(env[name])) if is_address else ""
 
-        def refer_to(literal: re.Match[str]) -> str:
+        def replace_with_reference(literal: re.Match[str]) -> str:
             if not literal[1]:
                 return literal[0]
-            secrets[name := f"KINETIC_CREDENTIAL_{len(secrets)}"] = literal[1]
+            name = f"KINETIC_CREDENTIAL_{len(secrets)}"
+            secrets[name] = literal[1]
             return f"${{{name}}}"
 
-        def set_aside(found: re.Match[str]) -> str:
-            return (found[1] or found[3]) + _LITERAL.sub(refer_to, found[2] or found[4])
+        def extract(match: re.Match[str]) -> str:
+            prefix, credential = match[1] or match[3], match[2] or match[4]
+            return prefix + _LITERAL.sub(replace_with_reference, credential)
 
         contents = ImageContents(
             python=launch.python,
-            requirements=[_CREDENTIALS.sub(set_aside, line) for line in launch.requirements],
-            constraints=[_CREDENTIALS.sub(set_aside, line) for line in launch.constraints],
+            requirements=[_CREDENTIALS.sub(extract, line) for line in launch.requirements],
+            constraints=[_CREDENTIALS.sub(extract, line) for line in launch.constraints],
             requirements_origin=launch.requirements_origin,
             env={name: public_part(name) for name in env},
         )
@@ -79,6 +93,7 @@ class Recipe:
 
     @property
     def tag(self) -> str:
+        """The image's tag: a hash of the inputs that decide what the image contains."""
         contents = self.contents
         inputs = contents.requirements, sorted(contents.constraints), sorted(contents.env.items())
         return digest(_DOCKERFILE, self.repository, self.base, contents.python, *inputs)[:20]
@@ -89,9 +104,11 @@ class Recipe:
 
     @property
     def secret(self) -> str:
+        """The credentials as JSON, for the build to mount as a secret."""
         return json.dumps(self.secrets)
 
     def context(self) -> dict[str, bytes]:
+        """Return the files of the build context, by name."""
         return {
             "Dockerfile": _DOCKERFILE.format(base=self.base).encode(),
             "bootstrap.zip": bootstrap_zip(),
@@ -100,22 +117,26 @@ class Recipe:
 
 
 def failure_in(log: Sequence[str], otherwise: str) -> Failure:
-    """Return what the build's own step reported, or else why the builder says that it failed."""
+    """Return the failure that the install step reported in a build's log.
+
+    If there is none, return one made of the builder's message ``otherwise`` and the last lines.
+    """
     for line in reversed(log):
-        try:
+        with suppress(KineticError):
             if failure := Result.from_json(line.partition(BUILD_REPORT)[2]).failure:
                 return failure
-        except KineticError:
-            continue
-    said = " ".join(" ".join(log[-3:]).split())[-500:].rstrip(".")
+    log_tail = " ".join(" ".join(log[-3:]).split())[-500:].rstrip(".")
     remedy = "see the build's log, and check the connection's base_image and image_repository"
-    why = ": ".join(filter(None, [otherwise, said]))
+    why = ": ".join(filter(None, [otherwise, log_tail]))
     return Failure(Cause.ENVIRONMENT, f"The image could not be built ({why}); {remedy}.")
 
 
-def _settings(env: Mapping[str, str], lines: Iterable[str], given: JobVariables) -> dict[str, str]:
+def _build_env(
+    env: Mapping[str, str], lines: Iterable[str], job_env: JobVariables
+) -> dict[str, str]:
+    """Return the variables that the build needs: installer settings and those in ``lines``."""
     patterns = [*_INSTALLER_SETTINGS, *_REFERENCE.findall(" ".join(lines))]
-    for name in given.from_cluster:
+    for name in job_env.from_cluster:
         if env_vars.matches_any(name, patterns):
             raise ConfigurationError(
                 f"Building the image needs {name}, and a build cannot read a Kubernetes Secret; "

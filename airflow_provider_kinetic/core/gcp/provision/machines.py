@@ -1,4 +1,4 @@
-"""The machine type that has an accelerator, and the accelerator that a pool or a node has."""
+"""Maps accelerators to Compute Engine machine types, and pools and nodes to accelerators."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from airflow_provider_kinetic.core.config.accelerators import Accelerator
 
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
-# By the nodes' label, with the chips of one node in the place of {}.
+# Machine types by accelerator label. Each is a dict by chips per node, or a template in which {}
+# stands for that count.
 _MACHINES: dict[str, str | dict[int, str]] = {
     "nvidia-tesla-t4": {1: "n1-standard-4", 2: "n1-standard-8", 4: "n1-standard-16"},
     "nvidia-tesla-v100": {count: f"n1-standard-{8 * count}" for count in (1, 2, 4, 8)},
@@ -36,51 +37,57 @@ _MACHINES: dict[str, str | dict[int, str]] = {
 
 
 def machine_type(hardware: Accelerator) -> str:
+    """Return the Compute Engine machine type of one host of the accelerator."""
     if hardware.name == "tpu-v3-4":
         return "ct3-hightpu-4t"
-    known, chips = _MACHINES[hardware.label], hardware.chips_per_host
-    return known.format(chips) if isinstance(known, str) else known[chips]
+    machines, chips = _MACHINES[hardware.label], hardware.chips_per_host
+    return machines.format(chips) if isinstance(machines, str) else machines[chips]
 
 
 def of_pool(pool: Any) -> Accelerator | None:
-    for gpu in pool.config.accelerators:
-        return _known(gpu.accelerator_type, gpu.accelerator_count, "")
-    return next(
-        (
-            hardware
-            for hardware in _all()
-            if hardware.kind == "tpu" and machine_type(hardware) == pool.config.machine_type
-            if pool.placement_policy.tpu_topology
-            in (hardware.topology, "" if hardware.hosts == 1 else None)
-        ),
-        None,
-    )
+    """Return the accelerator of a GKE ``NodePool``, or None if it has no known one."""
+    if gpus := pool.config.accelerators:
+        return _find_accelerator(gpus[0].accelerator_type, gpus[0].accelerator_count, "")
+    for hardware in _all_accelerators():
+        if hardware.kind == "tpu" and machine_type(hardware) == pool.config.machine_type:
+            topology = pool.placement_policy.tpu_topology
+            # A single-host pool need not state its topology.
+            if topology == hardware.topology or (topology == "" and hardware.hosts == 1):
+                return hardware
+    return None
 
 
 def of_node(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerator | None:
+    """Return a node's accelerator from its labels and capacity, or None if it has no known one."""
     for kind, key in accelerators.MODEL_LABELS.items():
         if label := labels.get(key):
             chips = int(capacity.get(accelerators.RESOURCES[kind], "0"))
-            return _known(label, chips, labels.get(accelerators.TOPOLOGY_LABEL, ""))
+            return _find_accelerator(label, chips, labels.get(accelerators.TOPOLOGY_LABEL, ""))
     return None
 
 
 def serves(node: Accelerator, wanted: Accelerator) -> bool:
-    """A job may take some of a node's GPUs, and only all of its TPU chips."""
+    """Return whether a node can run a job that asks for ``wanted``.
+
+    A job may use some of a node's GPUs, but must use all of its TPU chips.
+    """
     enough = node.chips_per_host >= wanted.chips_per_host
     same = node.chips_per_host == wanted.chips_per_host
     fits = enough if wanted.kind == "gpu" else same
     return fits and (node.label, node.topology) == (wanted.label, wanted.topology)
 
 
-def _known(label: str, chips: int, topology: str) -> Accelerator | None:
-    label = next(
-        (own for own, others in accelerators.OTHER_LABELS.items() if label in others), label
-    )
-    shape = label, chips, topology
-    return next((h for h in _all() if (h.label, h.chips_per_host, h.topology) == shape), None)
+def _find_accelerator(label: str, chips: int, topology: str) -> Accelerator | None:
+    for canonical, aliases in accelerators.OTHER_LABELS.items():
+        if label in aliases:
+            label = canonical
+    for hardware in _all_accelerators():
+        if (hardware.label, hardware.chips_per_host, hardware.topology) == (label, chips, topology):
+            return hardware
+    return None
 
 
-def _all() -> list[Accelerator]:
-    unusual = [accelerators.parse("v5litepod-8", hosts=2), accelerators.parse("v6e-8", hosts=1)]
-    return [*map(accelerators.parse, accelerators.names()[1:]), *unusual]
+def _all_accelerators() -> list[Accelerator]:
+    """Return every named GPU and TPU, including the TPU shapes with a non-default host count."""
+    other_hosts = [accelerators.parse("v5litepod-8", hosts=2), accelerators.parse("v6e-8", hosts=1)]
+    return [*map(accelerators.parse, accelerators.names()[1:]), *other_hosts]

@@ -1,4 +1,4 @@
-"""The node pool that runs an accelerator."""
+"""Validates a request for a GKE node pool and turns it into the API's fields."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES, machine
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 DEFAULT_MAX_NODES = 4
-# A job can use about 160 GiB of it. GKE's own 100 GB leave 43, less than a large model's weights.
+# Boot disk size, of which a job can use about 160 GiB. GKE's default of 100 GB leaves 43 GiB, less
+# than a large model's weights.
 DEFAULT_DISK_GB = 300
 _DISK_SIZES = range(50, 65537)
+# Machine types that Google sells only as spot, flex-start or reserved capacity.
 _NOT_ON_DEMAND = r"a3-highgpu-[124]g|a3-ultragpu|a4-"
 
 
@@ -23,7 +25,7 @@ def is_sold_on_demand(hardware: Accelerator) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class PoolRequest:
-    """A pool that someone asks for. It is checked without a cluster."""
+    """The settings of a node pool to create. They are validated without contacting a cluster."""
 
     name: str
     hardware: Accelerator
@@ -41,10 +43,12 @@ class PoolRequest:
 
     @property
     def is_slice(self) -> bool:
+        """Whether the pool is a multi-host TPU slice."""
         return self.hardware.kind == "tpu" and self.hardware.hosts > 1
 
     @property
     def most_nodes(self) -> int:
+        """The pool's maximum size: ``max_nodes``, or its default for this accelerator."""
         if self.max_nodes is not None:
             return self.max_nodes
         if self.is_slice:
@@ -52,7 +56,7 @@ class PoolRequest:
         return max(DEFAULT_MAX_NODES, self.min_nodes, self.hardware.hosts)
 
     def fields(self) -> dict[str, Any]:
-        """Return the fields of GKE's ``NodePool``, but for its zone and account."""
+        """Return the fields of GKE's ``NodePool``, except for its zone and service account."""
         pool = {"name": self.name, "config": self._config(), "initial_node_count": self.min_nodes}
         limits = {"min_node_count": self.min_nodes, "max_node_count": self.most_nodes}
         if self.flex_start:
@@ -75,10 +79,8 @@ class PoolRequest:
         }
         if hardware.kind == "gpu":
             driver = {"gpu_driver_installation_config": {"gpu_driver_version": "LATEST"}}
-            gpus = {
-                "accelerator_count": hardware.chips_per_host,
-                "accelerator_type": hardware.label,
-            }
+            count = hardware.chips_per_host
+            gpus = {"accelerator_count": count, "accelerator_type": hardware.label}
             config["accelerators"] = [gpus | driver]
         if self.reservation:
             config["reservation_affinity"] = {
@@ -92,23 +94,23 @@ class PoolRequest:
         return config
 
     def _problem(self) -> str | None:
-        hardware, least, most = self.hardware, self.min_nodes, self.most_nodes
-        given = {
+        """Return why the request is invalid, or None if it is valid."""
+        hardware, hosts = self.hardware, self.hardware.hosts
+        least, most = self.min_nodes, self.most_nodes
+        capacity_options = {
             "spot": hardware.spot,
             "a reservation": self.reservation,
             "flex-start": self.flex_start,
         }
-        sources = [name for name, value in given.items() if value]
+        sources = [name for name, value in capacity_options.items() if value]
         if hardware.kind == "cpu":
             return "cpu jobs run on the cluster's own nodes; name a GPU or a TPU"
         if len(sources) > 1:
             return f"{' and '.join(sources)} are different sources of capacity; keep one of them"
         if not 0 <= least <= most or not most:
             return f"it cannot have from {least} to {most} nodes; correct the counts"
-        if self.is_slice and (least not in (0, hardware.hosts) or most != hardware.hosts):
-            return (
-                f"a slice has all {hardware.hosts} of its nodes or none; give 0 or {hardware.hosts}"
-            )
+        if self.is_slice and (least not in (0, hosts) or most != hosts):
+            return f"a slice has all {hosts} of its nodes or none; give 0 or {hosts}"
         if self.flex_start and least:
             return "flex-start keeps no idle nodes; leave out the minimum"
         if self.disk_size is not None and self.disk_size not in _DISK_SIZES:
