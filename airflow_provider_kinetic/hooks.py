@@ -1,4 +1,4 @@
-"""From an Airflow connection to a client that runs jobs."""
+"""The Airflow hook for ``kinetic`` connections."""
 
 from __future__ import annotations
 
@@ -18,10 +18,19 @@ __all__ = ["KineticHook"]
 
 
 class KineticHook(BaseHook):
-    """Reads a ``kinetic`` connection, which says where jobs run and where their files are kept.
+    """The hook for a ``kinetic`` connection, which sets where jobs run and keep their files.
 
-    :param kinetic_conn_id: The connection. Without a ``kinetic_default``, that name stands for
-        this machine, with the store in ``$AIRFLOW_HOME/kinetic``.
+    Tasks only need ``kinetic_conn_id``. Use the hook directly to test a connection:
+
+    .. code-block:: python
+
+        from airflow_provider_kinetic.hooks import KineticHook
+
+        ok, message = KineticHook("kinetic_default").test_connection()
+
+    :param kinetic_conn_id: The connection's id, by default ``kinetic_default``. If no connection
+        has that default id, jobs run on the local machine and keep their files in
+        ``$AIRFLOW_HOME/kinetic``. Any other id must exist.
     """
 
     conn_name_attr = "kinetic_conn_id"
@@ -35,9 +44,9 @@ class KineticHook(BaseHook):
 
     @classmethod
     def get_connection_form_widgets(cls) -> dict[str, Any]:
-        """Describe the form to Airflow 3.1, which does not read it from the provider's info.
+        """Return the connection form's fields for Airflow 3.1, which ignores the provider info's.
 
-        It has no field for an object, so those are edited in its "Extra Fields JSON".
+        That form has no widget for a JSON object, so such fields are edited in "Extra Fields JSON".
         """
         from wtforms import StringField
 
@@ -49,15 +58,21 @@ class KineticHook(BaseHook):
 
     @classmethod
     def get_ui_field_behaviour(cls) -> dict[str, Any]:
+        """Return the standard fields to hide in the connection form."""
         return {"hidden_fields": HIDDEN_FIELDS, "relabeling": {}}
 
     def get_conn(self) -> Client:
+        """Return the client that runs jobs on the connection's target. Its API is internal."""
         from airflow_provider_kinetic.core.client import Client
 
         return Client.connect(connections.read(self.kinetic_conn_id).site, ConnectionCredentials())
 
     def test_connection(self) -> tuple[bool, str]:
-        """Check the cluster, Airflow's permissions in it and the store, and say which failed."""
+        """Check the cluster, Airflow's permissions in it, and the store.
+
+        Return whether all checks passed, and a message with the result of each. The permissions of
+        the pods' own service account are not checked.
+        """
         from airflow_provider_kinetic.core.aio import run_blocking
 
         try:

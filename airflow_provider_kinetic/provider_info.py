@@ -1,4 +1,4 @@
-"""What Airflow learns of this provider. Every Airflow process imports it, so it stays light."""
+"""The provider's metadata for Airflow. Every Airflow process imports this, so keep it light."""
 
 from __future__ import annotations
 
@@ -30,12 +30,13 @@ CONNECTION_FIELDS = {
     ),
     "env": ("Environment", 'Variables for every job, as JSON: {"NAME": "value"}.'),
 }
-# Airflow masks a secret by its key, which it can see only in an object and not in text.
+# Fields stored as JSON objects. Airflow masks secrets by key, and cannot see keys inside a string.
 OBJECT_FIELDS = ("env",)
 HIDDEN_FIELDS = ["host", "port", "schema", "login", "password"]
 
 
 def get_provider_info() -> dict[str, Any]:
+    """Return the metadata. Airflow calls this through the package's entry point."""
     return {
         "package-name": "airflow-provider-kinetic",
         "name": "Kinetic",

@@ -1,17 +1,33 @@
-"""Inputs that reach the function as paths."""
+"""``Data``, which marks an argument as an input file or folder."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 
-# A named tuple, because Airflow renders its fields and draws an edge from an XCom in one.
+# A named tuple, because Airflow renders templates in its fields and adds a dependency for an XCom
+# in them.
 class Data(NamedTuple):
-    """An input file or folder, for which the function gets a ``str`` path.
+    """An input file or folder, which the function receives as a local ``str`` path.
 
-    :param source: A local path (relative to the DAG file), a ``gs://`` object or prefix, an
-        ``hf://`` data set, or an upstream task's result. Templated.
-    :param fuse: On a cluster, mount it read-only with GKE's FUSE driver instead of copying it.
+    Pass it as an argument, also inside a list, tuple or dict, or as a value of ``volumes``. On a
+    cluster, each host copies the input before the function starts, so ``disk`` must leave room
+    for it. A job on the local machine reads a local path in place, and should not write to it.
+
+    .. code-block:: python
+
+        @task.kinetic
+        def count_files(folder: str) -> int:
+            return len(os.listdir(folder))
+
+
+        count_files(kinetic.Data("gs://bucket/corpus/"))
+
+    :param source: A local path (relative to the DAG file), a ``gs://`` object or prefix, a Hugging
+        Face data set such as ``hf://owner/name?split=train``, or an upstream task's result that
+        is one of these. Templated.
+    :param fuse: On a cluster, mount the input read-only with GKE's Cloud Storage FUSE driver
+        instead of copying it. Ignored on the local machine, and not allowed for ``hf://``.
     """
 
     source: Any

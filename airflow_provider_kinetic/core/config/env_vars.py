@@ -1,4 +1,4 @@
-"""The environment variables that a job gets."""
+"""Collects a job's environment variables, and defines ``SecretRef`` for the secret ones."""
 
 from __future__ import annotations
 
@@ -15,24 +15,15 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Linux refuses to start a process with a variable of 128 KiB.
 MAX_VALUE_BYTES = 120 * 1024
 
-_SHORTEST_RARE_TEXT = 8
-# As in MAX_TOKENS=4096 and ADD_EOS_TOKEN=false.
+# A secret with fewer characters may occur inside ordinary words, which would be masked too.
+_MIN_SAFE_LENGTH = 8
+# Values that are not secrets despite TOKEN in the name: MAX_TOKENS=4096, ADD_EOS_TOKEN=false.
 _PLAIN_SETTING = re.compile(r"true|false|none|\d{1,7}", re.IGNORECASE)
-# These describe the worker's machine or Airflow itself, and would break or overpower a job.
+# Variables that a wildcard never captures. They describe the worker's machine or Airflow itself,
+# and would break a job or give it too much access.
 _NEVER_BY_WILDCARD = (
-    *(
-        "PATH",
-        "HOME",
-        "PWD",
-        "OLDPWD",
-        "SHELL",
-        "SHLVL",
-        "USER",
-        "LOGNAME",
-        "HOSTNAME",
-        "TERM",
-        "_",
-    ),
+    *("PATH", "HOME", "PWD", "OLDPWD", "SHELL", "SHLVL"),
+    *("USER", "LOGNAME", "HOSTNAME", "TERM", "_"),
     *("TMPDIR", "TMP", "TEMP", "LANG", "LC_*", "LD_*", "DYLD_*", "XDG_*", "SSH_*"),
     *("PYTHON*", "VIRTUAL_ENV*", "CONDA_*", "PYENV_*", "AIRFLOW*", "_AIRFLOW*", "KUBE*"),
     *("KERAS_BACKEND", "JAX_PLATFORM*", "XLA_FLAGS", "TPU_*", "CUDA_*", "NVIDIA_*", "KINETIC_*"),
@@ -42,7 +33,18 @@ _NEVER_BY_WILDCARD = (
 
 @dataclass(frozen=True, repr=False)
 class SecretRef:
-    """A value for ``env_vars`` that is read when the task runs and masked in the job's log."""
+    """A reference to a secret, for use as a value in ``env_vars``.
+
+    The secret is read when the task runs, not when the DAG is parsed, and is masked in the job's
+    log and errors. Create a reference with :meth:`variable`, :meth:`connection` or
+    :meth:`kubernetes`.
+
+    .. code-block:: python
+
+        @task.kinetic(env_vars={"HF_TOKEN": kinetic.SecretRef.variable("hf_token")})
+        def train() -> None:
+            token = os.environ["HF_TOKEN"]
+    """
 
     _kind: Literal["variable", "connection", "kubernetes"]
     _address: tuple[str, ...]
@@ -53,17 +55,45 @@ class SecretRef:
 
     @classmethod
     def variable(cls, key: str) -> SecretRef:
-        """Refer to an Airflow Variable."""
+        """Refer to an Airflow Variable. The task fails if the Variable does not exist.
+
+        .. code-block:: python
+
+            env_vars = {"WANDB_API_KEY": kinetic.SecretRef.variable("wandb_api_key")}
+
+        :param key: The Variable's key.
+        """
         return cls("variable", (key,))
 
     @classmethod
     def connection(cls, conn_id: str, field: str) -> SecretRef:
-        """Refer to a connection's ``password``, ``login`` or the like, or to a key of its extra."""
+        """Refer to a field of an Airflow connection. The task fails if it is missing or empty.
+
+        .. code-block:: python
+
+            env_vars = {"KAGGLE_KEY": kinetic.SecretRef.connection("kaggle_default", "password")}
+
+        :param conn_id: The connection's id.
+        :param field: ``password``, ``login``, ``host``, ``port``, ``schema``, ``extra``, or a key
+            of the extra, as ``key`` or ``extra.key``. A value that is not a string is passed as
+            JSON.
+        """
         return cls("connection", (conn_id, field))
 
     @classmethod
     def kubernetes(cls, name: str, key: str) -> SecretRef:
-        """Refer to a key of a Secret in the job's namespace. Airflow never sees the value."""
+        """Refer to a key of a Kubernetes Secret. Airflow never sees the value.
+
+        Only a pod can read it, so it works neither for a job on the local machine nor for a
+        variable that the build of a bundled image needs.
+
+        .. code-block:: python
+
+            env_vars = {"HF_TOKEN": kinetic.SecretRef.kubernetes("hugging-face", "token")}
+
+        :param name: The name of a Secret in the job's namespace.
+        :param key: The key in the Secret's data.
+        """
         return cls("kubernetes", (name, key))
 
     def __repr__(self) -> str:
@@ -76,15 +106,22 @@ SecretRef.__module__ = "airflow_provider_kinetic.core.variables"
 
 @dataclass(frozen=True)
 class SecretReaders:
+    """Functions that read an Airflow Variable by key, and a connection's field by id and name."""
+
     variable: Callable[[str], str]
     connection: Callable[[str, str], str]
 
 
 @dataclass
 class JobVariables:
+    """A job's environment variables, with the secrets from Airflow resolved."""
+
     values: dict[str, str] = field(default_factory=dict, repr=False)
+    # Names of the variables whose values are masked in the log.
     masked: set[str] = field(default_factory=set)
+    # Variables that the pod reads from a Kubernetes Secret, each as (Secret name, key).
     from_cluster: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Patterns in capture_env_vars that matched nothing.
     unmatched: list[str] = field(default_factory=list)
 
 
@@ -94,6 +131,7 @@ def gather(
     environ: Mapping[str, str],
     readers: SecretReaders,
 ) -> JobVariables:
+    """Combine the variables in ``environ`` that match ``patterns`` with ``env_vars``, which win."""
     variables = JobVariables()
     for pattern in patterns:
         if not (captured := _capture(pattern, environ)):
@@ -120,6 +158,7 @@ def gather(
 
 
 def sensitive(variables: Mapping[str, str]) -> list[str]:
+    """Return the variable names that suggest a secret, such as API_KEY."""
     return [
         name
         for name, value in variables.items()
@@ -128,11 +167,9 @@ def sensitive(variables: Mapping[str, str]) -> list[str]:
 
 
 def short_secrets(variables: Mapping[str, str], masked: Iterable[str]) -> list[str]:
-    """Return the masked names whose value is short enough to stand inside ordinary words."""
-    lengths = {name: len(variables.get(name, "")) for name in masked}
-    return [
-        name for name, length in lengths.items() if SHORTEST_SECRET <= length < _SHORTEST_RARE_TEXT
-    ]
+    """Return the masked variables whose value is short enough to occur inside ordinary words."""
+    short_lengths = range(SHORTEST_SECRET, _MIN_SAFE_LENGTH)
+    return [name for name in masked if len(variables.get(name, "")) in short_lengths]
 
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
@@ -140,6 +177,7 @@ def matches_any(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _capture(pattern: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that match an exact name or a ``PREFIX*`` pattern."""
     if not pattern.endswith("*"):
         return {pattern: environ[pattern]} if pattern in environ else {}
     return {
