@@ -1,4 +1,4 @@
-"""Reading a ``kinetic`` connection."""
+"""Reads a ``kinetic`` connection from Airflow into a ``ConnectionConfig``."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ DEFAULT_ID = "kinetic_default"
 
 
 def fields(conn_id: str) -> dict[str, Any] | None:
-    """Return the connection's extra, or None for a default connection that is not there."""
+    """Return the connection's extra, or None if it is ``kinetic_default`` and does not exist."""
     if (connection := secret_lookup.connection(conn_id)) is None:
         if conn_id == DEFAULT_ID:
             return None
@@ -38,18 +38,23 @@ def fields(conn_id: str) -> dict[str, Any] | None:
 
 
 def read(conn_id: str, overrides: Mapping[str, str | None] | None = None) -> ConnectionConfig:
+    """Return the connection's settings, with a task's ``overrides`` applied."""
     return profile(conn_id, fields(conn_id), overrides or {})
 
 
 def profile(
     conn_id: str, given: Mapping[str, Any] | None, overrides: Mapping[str, str | None]
 ) -> ConnectionConfig:
+    """Build the settings from a connection's extra, ``given``, and the non-empty ``overrides``.
+
+    If ``given`` is None, return the settings for the local machine.
+    """
     home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "kinetic").expanduser()
     if given is None:
         return ConnectionConfig.embedded(home)
     merged = {**given, **{name: value for name, value in overrides.items() if value}}
     if merged.get("kubernetes_conn_id") and not merged.get("namespace"):
-        # One that is absent is reported when the cluster is first needed.
+        # A missing Kubernetes connection is reported later, when the cluster is first needed.
         cluster = secret_lookup.connection(merged["kubernetes_conn_id"])
         merged["namespace"] = cluster and cluster.extra_dejson.get("namespace")
     return ConnectionConfig.from_fields(conn_id, merged, home)

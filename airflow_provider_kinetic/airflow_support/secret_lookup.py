@@ -1,7 +1,7 @@
-"""Reading Airflow's connections and Variables, and telling one that is absent from an outage.
+"""Reads Airflow connections and Variables, and distinguishes a missing one from an outage.
 
-Airflow takes a secrets backend that raises for one that has no such entry, so before an absence is
-believed, each backend is asked again.
+Airflow treats an exception from a secrets backend as "not found". So when a lookup finds nothing,
+each backend is queried again directly.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from airflow_provider_kinetic.exceptions import KineticError
 
 
 def connection(conn_id: str) -> Connection | None:
-    """Return the connection, or None if every secrets backend says that there is none."""
+    """Return the connection, or None if no secrets backend has it. Raise if a backend fails."""
     from airflow.sdk.execution_time.comms import GetConnection
 
     with suppress(AirflowNotFoundException):
@@ -28,7 +28,7 @@ def connection(conn_id: str) -> Connection | None:
 
 
 def variable(key: str) -> str | None:
-    """Return the Variable, or None if every secrets backend says that there is none."""
+    """Return the Variable, or None if no secrets backend has it. Raise if a backend fails."""
     from airflow.sdk.execution_time.comms import GetVariable
 
     if (value := Variable.get(key, default=None)) is not None:
@@ -38,28 +38,30 @@ def variable(key: str) -> str | None:
     return None
 
 
-def _confirm_absence(what: str, ask: Callable[[Any], object], request: Any) -> None:
+def _confirm_absence(what: str, query: Callable[[Any], object], request: Any) -> None:
+    """Raise ``KineticError`` unless every secrets backend answers that it has no such entry."""
     from airflow.sdk.execution_time.supervisor import ensure_secrets_backend_loaded
 
     for backend in ensure_secrets_backend_loaded():
         name = type(backend).__name__
         try:
-            # This one hides the API server's errors itself.
-            found = _ask_api(request) if name == "ExecutionAPISecretsBackend" else ask(backend)
+            # This backend swallows the API server's errors, so query the API server directly.
+            entry = _query_api(request) if name == "ExecutionAPISecretsBackend" else query(backend)
         except Exception as error:
             # A script needs no Airflow database.
             if name == "MetastoreBackend" and "no such table" in str(error):
                 continue
-            # Only its type, as the message of a secrets backend may quote a secret.
+            # Report only the exception's type, because its message may contain a secret.
             problem = f"{name} raised {type(error).__name__}"
         else:
-            if found is None:
+            if entry is None:
                 continue
             problem = f"{name} did not answer at first"
         raise KineticError(f"{what} cannot be read ({problem}); check the secrets backend.")
 
 
-def _ask_api(request: Any) -> object:
+def _query_api(request: Any) -> object:
+    """Send a request to Airflow's execution API. Return None if not found or outside a task."""
     from airflow.sdk.exceptions import AirflowRuntimeError
     from airflow.sdk.execution_time import task_runner
     from airflow.sdk.execution_time.comms import ErrorResponse
@@ -67,11 +69,11 @@ def _ask_api(request: Any) -> object:
     if (comms := getattr(task_runner, "SUPERVISOR_COMMS", None)) is None:
         return None
     try:
-        answer = comms.send(request)
+        response = comms.send(request)
     except AirflowRuntimeError as error:
-        answer = error.error
-    if not isinstance(answer, ErrorResponse):
-        return answer
-    if answer.error.name.endswith("_NOT_FOUND"):
+        response = error.error
+    if not isinstance(response, ErrorResponse):
+        return response
+    if response.error.name.endswith("_NOT_FOUND"):
         return None
-    raise AirflowRuntimeError(answer)
+    raise AirflowRuntimeError(response)

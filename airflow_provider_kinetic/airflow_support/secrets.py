@@ -1,4 +1,4 @@
-"""Reading what a ``SecretRef`` names in Airflow."""
+"""Resolves a ``SecretRef`` to the value of an Airflow Variable or a connection's field."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the operator and the trigger both need of a task instance: its state, log and links."""
+"""Writes a job's output to the task's log and saves its links, for operators and triggers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SET_UP_LINE = re.compile(rf"^((?:\[host \d+\] )?){re.escape(SET_UP)}", re.MULTI
 
 
 def as_text(line: str) -> str:
-    """A zero-width space keeps the UI from folding the log at a line that a job wrote."""
+    """Escape log group markers with a zero-width space, so job output cannot fold the UI's log."""
     return line.replace("group::", "group:\u200b:") if "::" in line else line
 
 
@@ -30,11 +30,11 @@ def _is_set_up(line: str) -> bool:
 
 
 class _TaskLog:
-    """Folds each run of set-up lines into a group."""
+    """Writes to a task's log, and folds consecutive set-up lines into a collapsible group."""
 
     def __init__(self, log: Any) -> None:
         self._log = log
-        self._is_folding = False
+        self._in_group = False
 
     def show(self, text: str) -> None:
         for is_set_up, lines in itertools.groupby(text.split("\n"), _is_set_up):
@@ -42,24 +42,28 @@ class _TaskLog:
             entry = "\n".join(lines)
             self._log.info("%s", as_text(_SET_UP_LINE.sub(r"\1", entry) if is_set_up else entry))
 
-    def fold(self, wanted: bool) -> None:
-        if wanted != self._is_folding:
-            self._log.info("::group::Set-up" if wanted else "::endgroup::")
-            self._is_folding = wanted
+    def fold(self, in_group: bool) -> None:
+        """Open or close the set-up group, unless it is already in that state."""
+        if in_group != self._in_group:
+            self._log.info("::group::Set-up" if in_group else "::endgroup::")
+            self._in_group = in_group
 
 
 @contextmanager
 def listening(
     log: Any, ti: Any, site: Site, write: Callable[[Callable[[], None]], None] = operator.call
 ) -> Iterator[Listener]:
-    """``write`` is given each use of the log, and must run them in order."""
+    """Yield a ``Listener`` that writes a job's output to ``log`` and saves the task's links.
+
+    :param write: Receives each logging call as a function, and must run them in order.
+    """
     from airflow_provider_kinetic.core.monitor.listener import Listener
 
     def show_links(record: JobRecord) -> None:
         try:
             if ti is not None:
                 links.publish(ti, site, record)
-        except Exception as error:  # No link is worth a job.
+        except Exception as error:  # A link that cannot be saved must not fail the job.
             log.warning("The task's links could not be saved: %r", error)
 
     def show(text: str) -> None:

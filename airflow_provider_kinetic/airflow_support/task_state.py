@@ -1,18 +1,18 @@
-"""Asking Airflow whether a task instance still wants its job."""
+"""Checks with Airflow whether a task instance still needs its job."""
 
 from __future__ import annotations
 
 from typing import Any
 
-# In these a try is under way or to come, and will use the job or stop it.
+# States in which a try is running or will follow, and will either use the job or stop it.
 _STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry")
 
 
 def is_abandoned(ti: Any) -> bool:
-    """Ask Airflow whether the task was cleared, marked or deleted.
+    """Return whether the task was cleared, marked as finished or deleted.
 
-    Airflow also kills tasks and triggers when their own process shuts down or stalls, which must
-    not stop the job, so the state is the only thing to go by.
+    Being killed does not prove that: Airflow also kills tasks and triggers when their own process
+    shuts down or stalls, and the job must survive those. Only the task's state is reliable.
     """
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 

@@ -1,4 +1,4 @@
-"""Doing things no faster than they can be taken."""
+"""Rate limiting for async code: a token bucket, and the base class for pacing log lines."""
 
 from __future__ import annotations
 
@@ -7,41 +7,44 @@ import math
 import time
 from collections.abc import AsyncGenerator, Sequence
 
-_LINES_A_TURN = 20
+# How many lines to pass on before yielding to the event loop.
+_LINES_PER_YIELD = 20
 
 
 class LogPacer:
-    """How fast a log takes lines. This one takes each at once."""
+    """Controls how fast lines are written to a log. This base class sets no limit."""
 
     async def entries(self, lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
-        """Hand the lines back as the entries that the log can take, when it can take them."""
+        """Yield the lines grouped into log entries, each when it may be written."""
         for count, line in enumerate(lines, 1):
             yield [line]
-            if count % _LINES_A_TURN == 0:
+            if count % _LINES_PER_YIELD == 0:
                 await asyncio.sleep(0)
 
     async def flush(self) -> None:
-        """Wait until all that the log was given is written."""
+        """Wait until every entry passed to the log has been written."""
 
 
 UNPACED = LogPacer()
 
 
 class RateLimiter:
-    """Lets callers through in turn at a steady rate, and at once while there is little to do."""
+    """A token bucket: admits callers in order at ``per_second``, with bursts up to ``burst``."""
 
-    def __init__(self, a_second: float, burst: float) -> None:
-        self._rate = a_second
-        self._burst_seconds = burst / a_second
+    def __init__(self, per_second: float, burst: float) -> None:
+        self._rate = per_second
+        self._burst_seconds = burst / per_second
         self._booked_until = -math.inf
 
     def has_room_for(self, amount: float) -> bool:
+        """Return whether ``amount`` tokens are available without waiting."""
         return self._free_at() + amount / self._rate <= time.monotonic()
 
     async def take(self, amount: float = 1) -> None:
-        turn = self._free_at()
-        self._booked_until = turn + amount / self._rate
-        await asyncio.sleep(turn - time.monotonic())
+        """Reserve ``amount`` tokens, and wait until all earlier reservations are paid off."""
+        start_at = self._free_at()
+        self._booked_until = start_at + amount / self._rate
+        await asyncio.sleep(start_at - time.monotonic())
 
     def _free_at(self) -> float:
         return max(self._booked_until, time.monotonic() - self._burst_seconds)

@@ -1,5 +1,6 @@
-"""Stopping the jobs whose task no longer waits for them, when no worker or trigger is there to.
+"""The sweeper: a thread in each triggerer that stops jobs whose task no longer waits for them.
 
-A trigger that is removed before it starts is never told, and a dead worker stops nothing. So each
-triggerer, which has both Airflow's database and the cluster's credentials, also runs a sweeper.
+Normally the worker or the trigger stops the job. But a dead worker cannot, and a trigger that is
+removed before it starts never runs its cleanup. The triggerer has what is needed to step in: both
+Airflow's database and the cluster's credentials.
 """

@@ -1,4 +1,4 @@
-"""What Airflow's database says of the tasks that have submitted jobs."""
+"""The sweeper's queries of Airflow's database."""
 
 from __future__ import annotations
 
@@ -18,23 +18,24 @@ from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocume
 
 
 class TaskKey(NamedTuple):
-    """A task instance."""
+    """Identifies a task instance."""
 
     dag_id: str
     run_id: str
     task_id: str
-    # Its map index or, in a loop, its region.
+    # The map index or, for a task in a loop, the region.
     position: str
 
     @classmethod
     def of(cls, owner: dict[str, str]) -> TaskKey:
+        """Return the key for the ``owner`` in a job's record."""
         position = owner.get("region") or owner.get("map_index", "")
         dag_id, run_id, task_id = (owner.get(name, "") for name in ("dag_id", "run_id", "task_id"))
         return cls(dag_id, run_id, task_id, position)
 
 
 class Claim(NamedTuple):
-    """A task's word that a job is its own."""
+    """An XCom in which a task instance recorded the id of its job."""
 
     task: TaskKey
     pointer: JobPointer
@@ -42,8 +43,9 @@ class Claim(NamedTuple):
 
 
 def claims_since(moment: datetime) -> list[Claim]:
-    """Return the oldest first."""
-    xcom, claims = XComModel, []
+    """Return the claims saved after ``moment``, oldest first."""
+    xcom = XComModel
+    claims = []
     columns = xcom.dag_id, xcom.run_id, xcom.task_id, xcom.map_index, xcom.value, xcom.timestamp
     query = select(*columns).where(xcom.key == POINTER_KEY, xcom.timestamp > moment)
     with create_session() as session:
@@ -56,17 +58,18 @@ def claims_since(moment: datetime) -> list[Claim]:
 
 
 def unfinished_tasks(dag_ids: Collection[str]) -> dict[TaskKey, int]:
-    """Return the ``max_tries`` of each task instance that runs or may run again."""
-    ti, found = TaskInstance, {}
+    """Return the ``max_tries`` of each task instance that is running or may run again."""
+    ti = TaskInstance
+    tasks = {}
     states = [state for state in State.unfinished if state is not None]
     columns: list[Any] = [ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.max_tries]
     if hasattr(ti, "region_id"):  # Airflow 3.4, whose map_index is the index in the region.
         columns.append(ti.region_id)
-    query = select(*columns).where(
-        ti.dag_id.in_(dag_ids), or_(ti.state.is_(None), ti.state.in_(states))
-    )
+    is_unfinished = or_(ti.state.is_(None), ti.state.in_(states))
+    query = select(*columns).where(ti.dag_id.in_(dag_ids), is_unfinished)
     with create_session() as session:
         for dag_id, run_id, task_id, index, max_tries, *region in session.execute(query):
-            for position in (str(index), *(f"{each}/{index}" for each in region)):
-                found[TaskKey(dag_id, run_id, task_id, position)] = max_tries
-    return found
+            tasks[TaskKey(dag_id, run_id, task_id, str(index))] = max_tries
+            if region:
+                tasks[TaskKey(dag_id, run_id, task_id, f"{region[0]}/{index}")] = max_tries
+    return tasks

@@ -1,4 +1,7 @@
-"""Starting the sweeper in a triggerer. Every Airflow process imports this, so it stays light."""
+"""The Airflow listener that starts the sweeper in a triggerer.
+
+Every Airflow process imports this, so keep it light.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,14 @@ from typing import Any
 
 from airflow.listeners import hookimpl
 
-# By then Airflow has said which kind of component it is, and a triggerer has forked its runner.
+# Seconds to wait until Airflow has set the component's job_type and a triggerer has forked its
+# trigger runner.
 _START_DELAY = 5.0
 
 
 @hookimpl
 def on_starting(component: Any) -> None:
+    """Start a daemon thread that runs the sweeper if the component turns out to be a triggerer."""
     if hasattr(component, "job_type"):
         thread = threading.Timer(_START_DELAY, _sweep_if_triggerer, [component])
         thread.name, thread.daemon = "kinetic-sweeper", True

@@ -1,4 +1,4 @@
-"""The sweeper's loop. It knows only the jobs that this Airflow's own tasks have claimed."""
+"""The sweeper's main loop. It handles only jobs that this Airflow's own tasks have claimed."""
 
 from __future__ import annotations
 
@@ -24,44 +24,50 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# The intervals, delays and timeouts below are in seconds.
 SWEEP_INTERVAL = 3.0
-# The task's own worker or trigger goes first, as it can say so in the task's log.
+# Lets the task's own worker or trigger stop the job first, since they can write to the task's log.
 FIRST_STOP_DELAY = 10.0
 # A worker that is being killed may still submit the job after the first stop.
 SECOND_STOP_DELAY = 45.0
 STOP_TIMEOUT = 30.0
 RETRY_DELAY = 30.0
+# How long to keep retrying a job that cannot be checked.
 GIVE_UP_AFTER = 6 * 3600.0
-# How far back a triggerer looks when it starts.
+# How old the claims may be that a triggerer reads when it starts.
 BACKLOG = timedelta(days=30)
-# A claim shows in the database a little after its timestamp, which comes from another clock.
+# How far each query reaches back before the last one. A claim is committed a little after its
+# timestamp, which also comes from another machine's clock.
 _OVERLAP = timedelta(minutes=1)
 
 
 @dataclass
 class _Orphan:
-    """A job whose task no longer waits for it. Most have ended by themselves."""
+    """A job whose task no longer waits for it. Most such jobs have already ended."""
 
     claim: Claim
+    # Monotonic times: when the job was found orphaned, and when to try to stop it next.
     since: float
     due_at: float
-    # Whether its task had ended before this sweeper started.
+    # Whether the task had ended before this sweeper started.
     is_backlog: bool
     stops_left: int = 2
     has_failed: bool = False
 
 
 class Sweeper:
-    """Follows the tasks that have a job, and stops the job of each that gives it up."""
+    """Tracks the tasks that have a job, and stops a job once its task ends or is cleared."""
 
     def __init__(self) -> None:
         self._is_first_sweep = True
         self._read_until = datetime.now(UTC) - BACKLOG
-        self._recent: set[tuple[str, datetime]] = set()
-        self._waiting: dict[TaskKey, Claim] = {}
+        # The claims in the last query's result, so that overlapping queries handle each one once.
+        self._last_read: set[tuple[str, datetime]] = set()
+        self._claims: dict[TaskKey, Claim] = {}
         self._orphans: list[_Orphan] = []
 
     def run(self) -> None:
+        """Sweep forever."""
         while True:
             try:
                 self.sweep()
@@ -71,6 +77,7 @@ class Sweeper:
             time.sleep(SWEEP_INTERVAL)
 
     def sweep(self) -> None:
+        """Read new claims, find orphaned jobs, and stop those that are due."""
         self._read_claims()
         self._find_orphans()
         self._is_first_sweep = False
@@ -82,24 +89,24 @@ class Sweeper:
         now = datetime.now(UTC)
         claims = database.claims_since(self._read_until - _OVERLAP)
         for claim in claims:
-            if (claim.pointer.job_id, claim.saved_at) not in self._recent:
-                former = self._waiting.get(claim.task)
-                if former and former.pointer.job_id != claim.pointer.job_id:
-                    self._give_up(former)
-                self._waiting[claim.task] = claim
-        self._recent = {(claim.pointer.job_id, claim.saved_at) for claim in claims}
+            if (claim.pointer.job_id, claim.saved_at) not in self._last_read:
+                previous = self._claims.get(claim.task)
+                if previous and previous.pointer.job_id != claim.pointer.job_id:
+                    self._add_orphan(previous)
+                self._claims[claim.task] = claim
+        self._last_read = {(claim.pointer.job_id, claim.saved_at) for claim in claims}
         self._read_until = now
 
     def _find_orphans(self) -> None:
-        if not self._waiting:
+        if not self._claims:
             return
-        unfinished = database.unfinished_tasks({task.dag_id for task in self._waiting})
-        for task, claim in list(self._waiting.items()):
-            # A task with no state may only have lost its scheduler, so a clear is told by this.
+        unfinished = database.unfinished_tasks({task.dag_id for task in self._claims})
+        for task, claim in list(self._claims.items()):
+            # Detect a clear by max_tries. A task can also have no state because its scheduler died.
             if task not in unfinished or claim.pointer.generation not in (None, unfinished[task]):
-                self._give_up(self._waiting.pop(task))
+                self._add_orphan(self._claims.pop(task))
 
-    def _give_up(self, claim: Claim) -> None:
+    def _add_orphan(self, claim: Claim) -> None:
         if re.fullmatch(JOB_ID, claim.pointer.job_id):
             now = time.monotonic()
             # A worker may still be submitting a job that it claimed shortly before.
@@ -114,13 +121,14 @@ class Sweeper:
         await asyncio.gather(*map(self._stop_at_one_site, by_connection.values()))
 
     async def _stop_at_one_site(self, orphans: list[_Orphan]) -> None:
+        """Stop orphans that share a connection and its overrides."""
         pointer = orphans[0].claim.pointer
-        backlog = [each for each in orphans if each.is_backlog]
+        backlog = [orphan for orphan in orphans if orphan.is_backlog]
         try:
             async with asyncio.timeout(STOP_TIMEOUT):
                 profile = await in_thread(connections.read, pointer.conn_id, pointer.overrides)
                 client = await in_thread(_client, profile.site)
-                # One request tells which of a month's jobs are still there.
+                # One request finds which jobs of the whole backlog still exist.
                 live = await client.backend.find(None) if backlog else set()
         except Exception as error:
             _retry_later(orphans, error)
@@ -128,10 +136,11 @@ class Sweeper:
         for orphan in backlog:
             if orphan.claim.pointer.job_id not in live:
                 orphan.stops_left = 0
-        await asyncio.gather(*(_stop(client, each) for each in orphans if each.stops_left))
+        await asyncio.gather(*(_stop(client, orphan) for orphan in orphans if orphan.stops_left))
 
 
 async def _stop(client: Client, orphan: _Orphan) -> None:
+    """Try once to stop an orphan, and schedule the next try if one is needed."""
     try:
         async with asyncio.timeout(STOP_TIMEOUT):
             has_succeeded = await _stop_job(client, orphan.claim)
@@ -143,7 +152,7 @@ async def _stop(client: Client, orphan: _Orphan) -> None:
 
 
 async def _stop_job(client: Client, claim: Claim) -> bool:
-    """Stop the job if anything is left of it, and say whether it had succeeded."""
+    """Stop the job if anything is left of it, and return whether it had succeeded."""
     job_id = claim.pointer.job_id
     files = client.job(job_id).files
     record = await in_thread(files.latest_record)
@@ -157,12 +166,13 @@ async def _stop_job(client: Client, claim: Claim) -> bool:
         log.info("Stopping %s: its task %s no longer waits for it", job_id, tuple(claim.task))
     elif has_succeeded:
         return True
-    # Also one that is gone: whoever stopped it may have died before copying its last commit.
+    # Stop even a job that is gone: whoever stopped it may have died before copying its last commit.
     await job.stop(log=log.info)
     return has_succeeded
 
 
 def _retry_later(orphans: list[_Orphan], error: Exception) -> None:
+    """Reschedule orphans with backoff after an error, and log only their first failure."""
     now = time.monotonic()
     if not all(orphan.has_failed for orphan in orphans):
         conn_id = orphans[0].claim.pointer.conn_id
@@ -176,7 +186,7 @@ def _retry_later(orphans: list[_Orphan], error: Exception) -> None:
 
 @functools.lru_cache(32)
 def _client(site: Site) -> Client:
-    # Imported here, so that a triggerer that has no jobs does not pay for it.
+    # Imported lazily, so that a triggerer without Kinetic jobs never loads the client.
     from airflow_provider_kinetic.core.client import Client
 
     return Client.connect(site, ConnectionCredentials())

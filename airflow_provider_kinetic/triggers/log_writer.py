@@ -1,7 +1,7 @@
-"""Writing jobs' lines to their tasks' logs without blocking a triggerer's event loop.
+"""Writes job output to task logs without blocking the triggerer's event loop.
 
-All its triggers log through one socket, which Airflow reads 4 KiB at a time between database
-queries. Whoever finds it full is blocked.
+All triggers log through one socket, which Airflow reads 4 KiB at a time between database queries. A
+write to a full socket blocks.
 """
 
 from __future__ import annotations
@@ -22,22 +22,24 @@ from airflow_provider_kinetic.core.aio import threads
 from airflow_provider_kinetic.core.rate_limit import LogPacer, RateLimiter
 from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
 
-# About half of what Airflow reads, which leaves room for the other triggers.
+# The rate limit for all jobs together: about half of what Airflow can read, which leaves room for
+# other triggers.
 CHARACTERS_A_SECOND = 250_000
-# The fields that Airflow adds to an entry.
+# Characters that Airflow's own fields add to each log entry.
 _ENTRY_OVERHEAD = 400
 _DRAIN_TIMEOUT = 60.0
-_socket = RateLimiter(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
+_limiter = RateLimiter(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
 
 
 class TriggerLog(LogPacer):
-    """One trigger's share of the socket."""
+    """Writes one trigger's log from a background thread, under a rate limit that all share."""
 
     def __init__(self) -> None:
         self._last_write: Future[None] | None = None
 
     def write(self, action: Callable[[], None]) -> None:
-        # The context tells Airflow whose log this is.
+        """Queue a logging call on the writer thread, which runs calls in order."""
+        # Airflow finds the trigger's log through context variables.
         self._last_write = threads("kinetic-log", 1).submit(contextvars.copy_context().run, action)
 
     async def flush(self) -> None:
@@ -45,36 +47,37 @@ class TriggerLog(LogPacer):
             await asyncio.shield(asyncio.wrap_future(self._last_write))
 
     async def drain(self) -> None:
-        """Wait until Airflow has read all that was written.
+        """Wait until Airflow has read everything that was written.
 
-        It closes a trigger's log as soon as it hears that the trigger has ended, and lines that are
-        still in the socket then go to the triggerer's own log.
+        Airflow closes a trigger's log as soon as the trigger ends. Lines still in the socket then
+        go to the triggerer's own log.
         """
-        # In the writers' thread, so that other jobs' lines cannot keep the socket from emptying.
+        # Wait on the writer thread, so that other jobs cannot keep refilling the socket.
         self.write(_wait_until_read)
         await self.flush()
 
     async def entries(self, lines: Sequence[str]) -> AsyncGenerator[Sequence[str]]:
-        """Yield each line alone or, when they come too fast for that, many as one entry."""
+        """Yield one line per entry or, if that would exceed the rate limit, many per entry."""
         await self.flush()
-        if _socket.has_room_for(apart := _length(lines) + _ENTRY_OVERHEAD * len(lines)):
-            await _socket.take(apart)
+        separate_size = _length(lines) + _ENTRY_OVERHEAD * len(lines)
+        if _limiter.has_room_for(separate_size):
+            await _limiter.take(separate_size)
             for line in lines:
                 yield [line]
             return
-        for bundle in _bundles(lines):
-            await _socket.take(_length(bundle) + _ENTRY_OVERHEAD)
-            yield bundle
+        for batch in _batches(lines):
+            await _limiter.take(_length(batch) + _ENTRY_OVERHEAD)
+            yield batch
             await self.flush()
 
 
 def _wait_until_read() -> None:
+    """Block until the log socket's send queue is empty, for up to ``_DRAIN_TIMEOUT`` seconds."""
     socket: Any = getattr(structlog.get_config()["logger_factory"], "io", None)
-    give_up_at = time.monotonic() + _DRAIN_TIMEOUT
-    with suppress(OSError, TypeError, ValueError):  # Outside a triggerer, the log is no socket.
-        while (
-            any(fcntl.ioctl(socket, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < give_up_at
-        ):
+    deadline = time.monotonic() + _DRAIN_TIMEOUT
+    with suppress(OSError, TypeError, ValueError):  # Only a triggerer logs to a socket.
+        # TIOCOUTQ returns the number of unread bytes, as a 4-byte integer.
+        while any(fcntl.ioctl(socket, termios.TIOCOUTQ, bytes(4))) and time.monotonic() < deadline:
             time.sleep(0.01)
 
 
@@ -82,7 +85,8 @@ def _length(lines: Sequence[str]) -> int:
     return sum(map(len, lines)) + len(lines)
 
 
-def _bundles(lines: Sequence[str]) -> Iterator[Sequence[str]]:
+def _batches(lines: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Split lines into batches of up to ``MAX_LINE_LENGTH`` characters, never within a line."""
     start = length = 0
     for index, line in enumerate(lines):
         if length and length + len(line) > MAX_LINE_LENGTH:

@@ -1,1 +1,1 @@
-"""The "Kinetic" tab of a task instance."""
+"""The "Kinetic" tab on a task instance's page in Airflow's UI."""

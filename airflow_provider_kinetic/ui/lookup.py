@@ -1,4 +1,4 @@
-"""From a task instance to its job, in the API server."""
+"""Finds a task instance's job for the tab. It runs in Airflow's API server."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _OPERATORS = ("KineticOperator", "_KineticDecoratedOperator")
 
 
 class TaskKey(NamedTuple):
+    """Identifies a task instance."""
+
     dag_id: str
     run_id: str
     task_id: str
@@ -34,19 +36,19 @@ class TaskKey(NamedTuple):
 
 
 def view(key: TaskKey) -> dict[str, Any]:
-    """Return the job, or a notice that says why there is none to show."""
+    """Return the tab's JSON: the task's job, or a notice that explains why there is none."""
     with create_session() as session:
         columns = TaskInstance.operator, TaskInstance.state
         task = session.execute(select(*columns).filter_by(**key._asdict())).first()
-        saved = session.scalar(select(XComModel.value).filter_by(**key._asdict(), key=POINTER_KEY))
+        xcom = session.scalar(select(XComModel.value).filter_by(**key._asdict(), key=POINTER_KEY))
     if task is None:
         return _notice("There is no such task instance. Of a mapped task, choose one instance.")
     is_live = task.state not in State.finished
-    if saved is None and task.operator not in _OPERATORS:
+    if xcom is None and task.operator not in _OPERATORS:
         return _notice("This task does not run on Kinetic, so there is nothing to show here.")
     try:
-        if saved is not None and (found := _report(key, saved)):
-            return {"is_live": is_live, "job": present(found, is_live)}
+        if xcom is not None and (job_report := _report(key, xcom)):
+            return {"is_live": is_live, "job": present(job_report, is_live)}
     except KineticError as error:
         return _notice(f"The job cannot be shown for now. {error}", is_live=True)
     if is_live:
@@ -61,8 +63,9 @@ def _notice(text: str, *, is_live: bool = False) -> dict[str, Any]:
     return {"is_live": is_live, "notice": text}
 
 
-def _report(key: TaskKey, saved: object) -> Report | None:
-    pointer = JobPointer.from_xcom(saved)
+def _report(key: TaskKey, xcom: object) -> Report | None:
+    """Return the report of the job that the XCom points to, or None if the task has no such job."""
+    pointer = JobPointer.from_xcom(xcom)
     if not re.fullmatch(JOB_ID, pointer.job_id):
         return None
     profile = connections.read(pointer.conn_id, pointer.overrides)

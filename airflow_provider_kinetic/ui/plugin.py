@@ -1,4 +1,4 @@
-"""Registering the tab and the sweeper. Every task's process imports this, so it stays light."""
+"""The Airflow plugin. Every task's process imports this, so keep it light."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from airflow_provider_kinetic.sweeper import listener
 
 
 class KineticPlugin(AirflowPlugin):
+    """Registers the "Kinetic" tab, its web routes, and the listener that starts the sweeper."""
+
     name = "kinetic"
     listeners = [listener]  # noqa: RUF012
     external_views = [  # noqa: RUF012
@@ -18,7 +20,7 @@ class KineticPlugin(AirflowPlugin):
             "name": "Kinetic",
             "destination": "task_instance",
             "url_route": "kinetic",
-            # Relative to the UI's own base, which holds any path prefix.
+            # Relative to the UI's base URL, which includes any path prefix.
             "href": (
                 "kinetic/dags/{DAG_ID}/?run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}"
             ),

@@ -1,4 +1,4 @@
-"""A job's report as the JSON that the tab draws."""
+"""Converts a job's report to the JSON that the tab renders."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 
 
 def present(report: Report, is_watched: bool) -> dict[str, Any]:
+    """Return the job's JSON. ``is_watched`` is whether its task is still unfinished."""
     last, record = report.last, report.last.record
     final_summary, reason = last.final_summary, last.reason
     failure = final_summary.failure if last.state == "failed" else None

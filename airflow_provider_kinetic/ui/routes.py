@@ -1,4 +1,4 @@
-"""The tab's pages, behind Airflow's own login and permissions."""
+"""The tab's HTTP routes, protected by Airflow's own login and permissions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _HEADERS = {
 }
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
-# The tab shows what the task's log shows.
+# The tab shows the same information as the task's log, so it needs the same permissions.
 _dag = APIRouter(
     prefix="/dags/{dag_id}",
     dependencies=[
@@ -46,7 +46,7 @@ def page() -> FileResponse:
 @_dag.get("/view")
 def view(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> Response:
     key = lookup.TaskKey(dag_id, run_id, task_id, map_index)
-    # As ASCII, since a file's name need not be UTF-8.
+    # json.dumps escapes to ASCII, which also works for file names that are not valid UTF-8.
     return Response(json.dumps(lookup.view(key)), media_type="application/json", headers=_HEADERS)
 
 

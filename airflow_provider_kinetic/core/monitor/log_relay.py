@@ -1,11 +1,10 @@
-"""Passing a job's log on, each line once and in order, whatever its stream repeats or drops."""
+"""Copies a job's log to the watcher's log, each line once and in order."""
 
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from airflow_provider_kinetic.core.aio import in_thread
@@ -18,13 +17,21 @@ from airflow_provider_kinetic.runtime.process.log import SAVE_INTERVAL, parse_li
 
 log = logging.getLogger(__name__)
 
+# Seconds between saves of the cursor, which counts the lines already shown for each host.
 CURSOR_INTERVAL = 3.0
-# Long enough for the runner to save the lines that a stream dropped.
+# Seconds to wait for dropped lines to appear in the store: long enough for the runner to save them.
 GAP_TIMEOUT = 3 * SAVE_INTERVAL
-_GAP_RETRY = 1.0
+_GAP_POLL_SECONDS = 1.0
 
 
 class LogRelay:
+    """Streams the log of every host of one attempt to ``emit``.
+
+    The backend's stream may repeat or drop lines. Lines are numbered, so repeats are skipped and
+    gaps are filled from the store. If ``reader`` is given, a cursor is saved in the store under
+    that name, and a later relay with the same name can resume from it.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -40,41 +47,45 @@ class LogRelay:
         self._emit = emit
         self._pacer = pacer
         self._cursor_key = files.cursor_key(record.attempt, reader) if reader else None
+        # For each host, the number of the last line emitted.
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
-        self._being_shown = 0
+        self._writes_in_progress = 0
         self._followers: list[asyncio.Task[None]] = []
         self._saver: asyncio.Task[None] | None = None
 
     async def load_cursor(self) -> None:
+        """Resume after the lines that an earlier relay with the same ``reader`` has shown."""
         if self._cursor_key:
             store, hosts = self._files.store, self._record.hosts
             self._shown = await in_thread(read_cursor, store, self._cursor_key, hosts, self._emit)
             self._saved = list(self._shown)
 
     def follow(self) -> None:
+        """Start streaming in the background, unless already started."""
         if not self._followers:
             hosts = range(self._record.hosts)
             self._followers = [asyncio.create_task(self._follow(host)) for host in hosts]
             self._saver = asyncio.create_task(self._save_periodically())
 
-    async def drain(self, patience: float) -> None:
-        """Give an ended attempt's streams a moment to end, and longer while they bring lines."""
+    async def drain(self, idle_seconds: float) -> None:
+        """Wait until an ended attempt's streams close, or bring no lines for ``idle_seconds``."""
         self.follow()
         before = None
-        while self._shown != before or self._being_shown:
+        while self._shown != before or self._writes_in_progress:
             before = list(self._shown)
-            _, unfinished = await asyncio.wait(self._followers, timeout=patience)
+            _, unfinished = await asyncio.wait(self._followers, timeout=idle_seconds)
             if not unfinished:
                 return
 
     async def finish(self) -> None:
-        """Pass on the rest of an ended attempt's log from the store."""
+        """Stop streaming, and emit the rest of an ended attempt's log from the store."""
         await self._stop_following()
         for host in range(self._record.hosts):
             await self._catch_up(host)
 
     async def close(self) -> None:
+        """Stop the background tasks and save the cursor."""
         await self._stop_following()
         if self._saver:
             self._saver.cancel()
@@ -83,50 +94,53 @@ class LogRelay:
     async def _stop_following(self) -> None:
         for follower in self._followers:
             follower.cancel()
-        for ended in await asyncio.gather(*self._followers, return_exceptions=True):
-            if isinstance(ended, Exception):
-                log.warning("Following the log of %s failed: %r", self._record.job_id, ended)
+        for result in await asyncio.gather(*self._followers, return_exceptions=True):
+            if isinstance(result, Exception):
+                log.warning("Following the log of %s failed: %r", self._record.job_id, result)
         self._followers = []
 
     async def _follow(self, host: int) -> None:
         async with aclosing(self._backend.logs(self._record, host)) as stream:
             async for chunk in stream:
-                for first, lines in _runs(chunk):
+                for first, lines in _consecutive_runs(chunk):
                     if first > self._shown[host] + 1:
                         await self._fill_gap(host, first)
                     await self._show(host, first, lines)
                 await asyncio.sleep(0)
 
     async def _fill_gap(self, host: int, number: int) -> None:
-        for _ in range(round(GAP_TIMEOUT / _GAP_RETRY)):
+        """Emit the lines before line ``number`` from the store, waiting up to ``GAP_TIMEOUT``."""
+        for _ in range(round(GAP_TIMEOUT / _GAP_POLL_SECONDS)):
             with suppress(KineticError):
                 await self._catch_up(host)
             if number <= self._shown[host] + 1:
                 return
-            await asyncio.sleep(_GAP_RETRY)
+            await asyncio.sleep(_GAP_POLL_SECONDS)
 
     async def _catch_up(self, host: int) -> None:
+        """Emit the host's lines that are in the store and have not been shown."""
         runs = self._files.read_log(self._record.attempt, host, self._shown[host])
         while run := await in_thread(next, runs, None):
             await self._show(host, *run)
 
     async def _show(self, host: int, first: int, lines: list[str]) -> None:
+        """Emit those of ``lines`` not yet shown. ``first`` is the number of the first line."""
         prefix = f"[host {host}] " if self._record.hosts > 1 else ""
         if (missing := first - self._shown[host] - 1) > 0:
             where = f"{self._files.store.uri}/{self._files.log_prefix(self._record.attempt, host)}"
             self._emit(f"{prefix}[{missing} line(s) did not arrive; see {where}]")
             self._shown[host] += missing
-        unseen = [prefix + line for line in lines[self._shown[host] + 1 - first :]]
-        if not unseen:
+        new_lines = [prefix + line for line in lines[self._shown[host] + 1 - first :]]
+        if not new_lines:
             return
-        self._being_shown += 1
+        self._writes_in_progress += 1
         try:
-            async with aclosing(self._pacer.entries(unseen)) as entries:
+            async with aclosing(self._pacer.entries(new_lines)) as entries:
                 async for entry in entries:
                     self._emit("\n".join(entry))
                     self._shown[host] += len(entry)
         finally:
-            self._being_shown -= 1
+            self._writes_in_progress -= 1
 
     async def _save_periodically(self) -> None:
         while True:
@@ -136,15 +150,19 @@ class LogRelay:
     async def _save_cursor(self) -> None:
         if self._cursor_key and (shown := list(self._shown)) != self._saved:
             cursor = Cursor(lines=shown).to_json()
-            await self._pacer.flush()  # Or the next reader could skip lines that nobody wrote.
+            await self._pacer.flush()  # Flush first, or the cursor could cover unwritten lines.
             with suppress(KineticError):
                 await in_thread(self._files.store.write, self._cursor_key, cursor)
                 self._saved = shown
 
 
-def _runs(chunk: bytes) -> Iterator[tuple[int, list[str]]]:
-    """Yield the runs of consecutive lines, each with its first number."""
-    numbered = enumerate(filter(None, map(parse_line, chunk.split(b"\n"))))
-    for _, group in itertools.groupby(numbered, lambda each: each[1][0] - each[0]):
-        run = [line for _, line in group]
-        yield run[0][0], [text for _, text in run]
+def _consecutive_runs(chunk: bytes) -> list[tuple[int, list[str]]]:
+    """Split a chunk into runs of consecutive lines, each as (first line's number, texts)."""
+    runs: list[tuple[int, list[str]]] = []
+    next_number = None
+    for number, text in filter(None, map(parse_line, chunk.split(b"\n"))):
+        if number != next_number:
+            runs.append((number, []))
+        runs[-1][1].append(text)
+        next_number = number + 1
+    return runs

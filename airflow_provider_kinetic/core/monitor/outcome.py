@@ -1,4 +1,4 @@
-"""How an attempt ended, and what follows from it."""
+"""Decides how an attempt ended, and whether the job restarts."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, J
 STOPPED = Failure(Cause.STOPPED, "The job was stopped because its task no longer waits for it.")
 CANCELLED = Failure(Cause.STOPPED, "The job was cancelled.")
 _NO_RESULT = Failure(Cause.LOST, "The job ended without a result; see the log above.")
-# These take a host before it can write anything, and the other hosts' errors follow from them.
+# Causes that kill a host before it can write a result. The other hosts' errors are side effects.
 _SILENT_CAUSES = (Cause.PREEMPTED, Cause.MEMORY)
-_SAME_MOMENT = 10.0
-_PROVOKED = re.compile(
+# Any failure within this many seconds of the first one may be the root cause.
+_SIMULTANEOUS_SECONDS = 10.0
+# Errors that a host typically gets because another host has failed.
+_PEER_ERROR = re.compile(
     r"Connection (closed|reset) by|gloo|NCCL|Dist(Backend|Network|Store)Error|Collective ops"
     r"|coordination service|UnavailableError|killed by signal 6",
     re.IGNORECASE,
@@ -24,7 +26,10 @@ _PROVOKED = re.compile(
 
 
 def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: Status) -> Result:
-    """Decide an attempt by its hosts' results and, only for lack of them, by what was seen."""
+    """Return the attempt's outcome from its hosts' results, with None for a host that wrote none.
+
+    The backend's ``status`` explains a failure where results are missing.
+    """
     written = [result for result in results if result is not None]
     if len(written) == len(results) and not any(result.failure for result in written):
         return written[0]
@@ -39,42 +44,51 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
 
 
 def _first_cause(results: Sequence[Result | None], status: Status) -> Failure:
-    seen = status.failure or _NO_RESULT
-    # A runner cannot tell who sent SIGTERM; it was preemption only if the job can go on.
-    told = [
-        (result.ended_at, _naming(host, result.failure, len(results)))
+    """Return the failure that most likely caused the others."""
+    observed = status.failure or _NO_RESULT
+    # A runner reports any SIGTERM as preemption. Trust that only if the job can be restarted.
+    reported = [
+        (result.ended_at, _with_host_number(host, result.failure, len(results)))
         for host, result in enumerate(results)
         if result and result.failure
         if status.can_restart or result.failure.cause is not Cause.PREEMPTED
     ]
-    if not told:
-        return seen
-    told.sort(key=lambda pair: pair[0])
-    (began_at, first), one_is_silent = told[0], None in results
-    if first.cause is Cause.PREEMPTED:  # It may only have been stopped for the silent one.
-        return seen if one_is_silent or seen.cause is Cause.PREEMPTED else first
-    # A host that dies, or leaves its group as it fails, may be heard of after its victims.
-    soon = [failure for at, failure in told if at - began_at < _SAME_MOMENT]
-    own = [f for f in soon if f.cause is not Cause.PREEMPTED and not _PROVOKED.search(f.message)]
-    if one_is_silent and seen.cause in _SILENT_CAUSES and not (own and status.is_guess):
-        return seen
-    return own[0] if own else first
+    if not reported:
+        return observed
+    reported.sort(key=lambda pair: pair[0])
+    first_at, first = reported[0]
+    lacks_result = None in results
+    # This host may have been stopped only because a host without a result failed.
+    if first.cause is Cause.PREEMPTED:
+        return observed if lacks_result or observed.cause is Cause.PREEMPTED else first
+    # A host that dies, or leaves its group while failing, may report later than the hosts it broke.
+    simultaneous = [failure for at, failure in reported if at - first_at < _SIMULTANEOUS_SECONDS]
+    root_cause = next(filter(_is_own_error, simultaneous), None)
+    if lacks_result and observed.cause in _SILENT_CAUSES and not (root_cause and status.is_guess):
+        return observed
+    return root_cause or first
 
 
-def _naming(host: int, failure: Failure, hosts: int) -> Failure:
+def _is_own_error(failure: Failure) -> bool:
+    """Return whether a host failed by itself, not through preemption or another host's failure."""
+    return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)
+
+
+def _with_host_number(host: int, failure: Failure, hosts: int) -> Failure:
     if hosts == 1 or failure.cause is Cause.PREEMPTED:
         return failure
-    return dataclasses.replace(
-        failure, traceback=f"On host {host} of {hosts}.\n{failure.traceback}"
-    )
+    traceback = f"On host {host} of {hosts}.\n{failure.traceback}"
+    return dataclasses.replace(failure, traceback=traceback)
 
 
 def restarts(record: JobRecord, outcome: Result) -> bool:
+    """Return whether the attempt was preempted and the job has restarts left."""
     preempted = outcome.failure is not None and outcome.failure.cause is Cause.PREEMPTED
     return preempted and record.preemptions < record.max_preemptions
 
 
 def state_of(record: JobRecord, outcome: Result) -> str:
+    """Return an ended attempt's state: 'success', 'preempted', 'stopped' or 'failed'."""
     if outcome.failure is None:
         return "success"
     if restarts(record, outcome):
@@ -83,6 +97,7 @@ def state_of(record: JobRecord, outcome: Result) -> str:
 
 
 def no_capacity(record: JobRecord, reason: str) -> Failure:
+    """Return the failure for an expired ``capacity_timeout``, given why the job was waiting."""
     why = f" ({reason[0].lower()}{reason[1:]})" if reason else ""
     remedy = f"add a node pool for {record.accelerator}"
     if record.accelerator == "cpu":
