@@ -1,4 +1,4 @@
-"""What the commands share: their settings, their tables and their question."""
+"""Helpers that the commands share: loading settings, printing, and asking for confirmation."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from airflow_provider_kinetic.standalone.settings import Settings, load_settings
 
 
 def settings(args: Namespace) -> Settings:
+    """Load the connection's settings, overridden by environment variables and flags."""
     return load_settings(args.conn_id, vars(args))
 
 
@@ -31,6 +32,7 @@ def warn(text: str) -> None:
 
 
 def show(rows: Sequence[Mapping[str, Any]], output: str, when_empty: str = "") -> None:
+    """Print rows in the format ``output``: 'json', 'yaml' or 'table'."""
     if output == "json":
         echo(json.dumps(rows, indent=2))
     elif output == "yaml":
@@ -47,14 +49,13 @@ def show(rows: Sequence[Mapping[str, Any]], output: str, when_empty: str = "") -
 
 
 def _cell(value: object) -> Text:
-    """Text, so that a task's name is never taken for markup or for a terminal's codes."""
-    return Text(
-        "".join(c if c.isprintable() else " " for c in ("" if value is None else str(value)))
-    )
+    """Return a table cell as plain text, so a name is never read as markup or escape codes."""
+    text = "" if value is None else str(value)
+    return Text("".join(char if char.isprintable() else " " for char in text))
 
 
 def confirm(descriptions: Sequence[str], args: Namespace) -> bool:
-    """Show a plan and ask. Return False for a dry run, and raise if the answer is no."""
+    """Print a plan and ask to go ahead. Return False for a dry run, and raise if declined."""
     echo("\n".join(["The plan:", *(f"  - {description}" for description in descriptions)]))
     if args.dry_run:
         return False
@@ -70,7 +71,7 @@ def confirm(descriptions: Sequence[str], args: Namespace) -> bool:
 
 
 def confirm_and_carry_out(steps: Sequence[plan.Step], args: Namespace, nothing_to_do: str) -> bool:
-    """Return whether anything was changed."""
+    """Ask for confirmation, run the steps, and return whether anything was changed."""
     if not steps:
         echo(nothing_to_do)
         return False

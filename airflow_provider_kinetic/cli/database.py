@@ -1,4 +1,4 @@
-"""Airflow's own database, which a few commands need."""
+"""Access to Airflow's metadata database, for the commands that need it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 
 @contextmanager
 def database() -> Iterator[Any]:
+    """Yield a SQLAlchemy session, and turn database errors into ``ConfigurationError``."""
     try:
         with create_session() as session:
             yield session

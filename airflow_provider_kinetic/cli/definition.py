@@ -1,4 +1,4 @@
-"""The commands and their flags. Every ``airflow`` command imports this, so it stays light."""
+"""Defines the commands and their flags. Every ``airflow`` command imports this; keep it light."""
 
 from __future__ import annotations
 
@@ -22,26 +22,27 @@ def _flag(*names: str, **settings: Any) -> Arg:
     return Arg(names, **settings)
 
 
-_WHERE = (
+_CONNECTION_FLAGS = (
     _flag("--conn-id", default="kinetic_default", help="The connection (default: kinetic_default)"),
     *(
-        _flag(f"--{name}", help=f"In place of KINETIC_{name.upper()} and the connection's")
+        _flag(f"--{name}", help=f"Overrides KINETIC_{name.upper()} and the connection's {name}")
         for name in ("project", "zone", "cluster", "namespace")
     ),
 )
 _OUTPUT = _flag(
     "-o", "--output", choices=("table", "json", "yaml"), default="table", help="The format"
 )
-_ASKS = (
-    _flag("-y", "--yes", action="store_true", help="Do not ask"),
+_CONFIRM = (
+    _flag("-y", "--yes", action="store_true", help="Do not ask for confirmation"),
     _flag("--dry-run", action="store_true", help="Show the plan and change nothing"),
 )
-_JOB_ID = _flag("job_id", help="As in a task's log or `jobs list`")
+_JOB_ID = _flag("job_id", help="The job's id, as shown in the task's log or by `jobs list`")
+_POOL_NAME = _flag("name", help="The pool's name, as shown by `pool list`")
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
-    """Airflow logs to standard output, where it would spoil a command's JSON."""
+def _logging_silenced() -> Iterator[None]:
+    """Suppress logging and warnings. Airflow logs to stdout, which would corrupt JSON output."""
 
     def drop(*_: object) -> NoReturn:
         raise structlog.DropEvent
@@ -58,10 +59,12 @@ def _without_chatter() -> Iterator[None]:
 
 
 def _command(name: str, handler: str, summary: str, *flags: Arg) -> ActionCommand:
+    """Define a command. ``handler`` is 'module.function', imported only when the command runs."""
+
     def run(args: argparse.Namespace) -> None:
         module, _, function = handler.partition(".")
         try:
-            with _without_chatter():
+            with _logging_silenced():
                 getattr(importlib.import_module(f"{__package__}.{module}"), function)(args)
         except ModuleNotFoundError as error:
             if not (error.name or "").startswith("google"):
@@ -70,13 +73,11 @@ def _command(name: str, handler: str, summary: str, *flags: Arg) -> ActionComman
         except KineticError as error:
             sys.exit(str(error))
         except KeyboardInterrupt:
-            print(
-                "Interrupted. What was started goes on; run this again to go on with it.",
-                file=sys.stderr,
-            )
+            message = "Interrupted. What was started goes on; run this again to go on with it."
+            print(message, file=sys.stderr)
             sys.exit(130)
 
-    return ActionCommand(name, summary, run, (*flags, *_WHERE))
+    return ActionCommand(name, summary, run, (*flags, *_CONNECTION_FLAGS))
 
 
 _JOBS = (
@@ -84,7 +85,7 @@ _JOBS = (
         "list",
         "jobs.list_jobs",
         "List the live jobs",
-        _flag("--all", action="store_true", help="Also the finished ones in the store"),
+        _flag("--all", action="store_true", help="Also list the finished jobs in the store"),
         _OUTPUT,
     ),
     _command(
@@ -95,7 +96,7 @@ _JOBS = (
         "jobs.logs",
         "Print a job's log",
         _JOB_ID,
-        _flag("-f", "--follow", action="store_true", help="Go on until the job ends"),
+        _flag("-f", "--follow", action="store_true", help="Stream the log until the job ends"),
     ),
     _command("cancel", "jobs.cancel", "Stop a job; its log and outputs are kept", _JOB_ID),
     _command(
@@ -113,7 +114,7 @@ _JOBS = (
             action="store_true",
             help="Also prune jobs of runs that this Airflow does not have",
         ),
-        *_ASKS,
+        *_CONFIRM,
     ),
 )
 _POOL = (
@@ -123,51 +124,44 @@ _POOL = (
         "Add a node pool, which scales to zero when idle",
         _flag("--accelerator", required=True, help="Such as gpu-l4 or tpu-v5litepod-8"),
         _flag("--hosts", type=int, help="Settles a TPU shape that exists with two host counts"),
-        _flag(
-            "--min-nodes",
-            type=int,
-            default=0,
-            help="Nodes kept, and paid for, when idle (default: 0)",
-        ),
-        _flag("--max-nodes", type=int, help="Default: a slice's hosts, or else 4"),
+        _flag("--min-nodes", type=int, default=0, help="Idle nodes kept and paid for (default: 0)"),
+        _flag("--max-nodes", type=int, help="Maximum size (default: 4, or one whole TPU slice)"),
         _flag("--spot", action="store_true", help="Use spot VMs"),
         _flag("--reservation", help="Use this reservation, given by its name or its path"),
         _flag("--flex-start", action="store_true", help="Use flex-start VMs"),
         _flag("--disk-size", type=int, metavar="GB", help="Each node's disk (default: 300)"),
         _flag("--node-zone", help="Default: a zone of the cluster's region that has the machine"),
-        *_ASKS,
+        *_CONFIRM,
     ),
     _command("list", "pools.list_pools", "List the node pools", _OUTPUT),
-    _command(
-        "remove",
-        "pools.remove",
-        "Delete a node pool",
-        _flag("name", help="As in `pool list`"),
-        *_ASKS,
-    ),
+    _command("remove", "pools.remove", "Delete a node pool", _POOL_NAME, *_CONFIRM),
 )
 _COMMANDS = (
     GroupCommand("jobs", "See, stop and tidy up jobs", _JOBS),
     GroupCommand("pool", "Manage a GKE cluster's node pools", _POOL),
-    _command("init", "setup.init", "Create or join a GKE cluster, and add its connection", *_ASKS),
-    _command("down", "setup.down", "Delete what init made, with all outputs in its bucket", *_ASKS),
+    _command(
+        "init", "setup.init", "Create or join a GKE cluster, and add its connection", *_CONFIRM
+    ),
+    _command(
+        "down", "setup.down", "Delete what init made, with all outputs in its bucket", *_CONFIRM
+    ),
     _command(
         "accelerators",
         "inspection.list_accelerators",
         "List the accelerator names",
-        _flag("--live", action="store_true", help="Only those that the cluster has, and where"),
+        _flag("--live", action="store_true", help="List only those in the cluster, and where"),
         _OUTPUT,
     ),
     _command("config", "inspection.config", "Show each setting and where it comes from", _OUTPUT),
     _command(
         "doctor",
         "doctor.doctor",
-        "Check all that a job needs, with a remedy for what is wrong",
-        _flag("--accelerator", help="Check that there is a pool for this one"),
+        "Check everything that a job needs, and suggest a fix for each problem",
+        _flag("--accelerator", help="Check that there is a node pool for this accelerator"),
         _flag(
             "--run", action="store_true", help="Also run a tiny job, on that accelerator if given"
         ),
-        *_ASKS,
+        *_CONFIRM,
         _OUTPUT,
     ),
     _command(
@@ -183,23 +177,27 @@ _SUMMARY = "Run and manage Kinetic jobs and clusters"
 
 
 def get_commands() -> list[GroupCommand]:
+    """Return the ``airflow kinetic`` command group. Airflow finds this in the provider info."""
     return [GroupCommand("kinetic", _SUMMARY, _COMMANDS)]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the same commands as ``python -m airflow_provider_kinetic``."""
     parser = argparse.ArgumentParser("python -m airflow_provider_kinetic", description=_SUMMARY)
-    _add(_COMMANDS, parser)
+    _register(_COMMANDS, parser)
     args = parser.parse_args(arguments)
     args.func(args)
 
 
-def _add(commands: Iterable[ActionCommand | GroupCommand], parser: argparse.ArgumentParser) -> None:
-    choices = parser.add_subparsers(metavar="COMMAND", required=True)
+def _register(
+    commands: Iterable[ActionCommand | GroupCommand], parser: argparse.ArgumentParser
+) -> None:
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in commands:
-        own = choices.add_parser(command.name, help=command.help, description=command.help)
+        subparser = subparsers.add_parser(command.name, help=command.help, description=command.help)
         if isinstance(command, GroupCommand):
-            _add(command.subcommands, own)
+            _register(command.subcommands, subparser)
             continue
         for flag in command.args:
-            flag.add_to_parser(own)
-        own.set_defaults(func=command.func)
+            flag.add_to_parser(subparser)
+        subparser.set_defaults(func=command.func)

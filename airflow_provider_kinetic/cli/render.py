@@ -1,4 +1,4 @@
-"""``render``."""
+"""The ``render`` command, which prints a task's Kubernetes manifests without running it."""
 
 from __future__ import annotations
 
@@ -25,14 +25,12 @@ from airflow_provider_kinetic.standalone import settings
 
 
 def render(args: Namespace) -> None:
-    dag, task = _find(args.dag_id, args.task_id)
+    """Print the task's Job and Service, with templates filled from the DAG's default params."""
+    dag, task = _find_task(args.dag_id, args.task_id)
     given = dict(getattr(task, "partial_kwargs", None) or vars(task))
     context = {"params": dag.params.dump()}
-    for name in {"kinetic_conn_id", *validation.TEMPLATED_OPTIONS} - {
-        "env_vars",
-        "volumes",
-        "output_dir",
-    }:
+    not_rendered = {"env_vars", "volumes", "output_dir"}
+    for name in {"kinetic_conn_id", *validation.TEMPLATED_OPTIONS} - not_rendered:
         if given.get(name) is not None:
             try:
                 given[name] = task.render_template(given[name], context)
@@ -42,50 +40,51 @@ def render(args: Namespace) -> None:
                     "it as a parameter."
                 ) from None
     chosen = {name: given[name] for name in OPTION_NAMES if name in given and name != "output_dir"}
-    if isinstance(
-        variables := chosen.get("env_vars"), Mapping
-    ):  # Only a cluster's Secret is named.
+    variables = chosen.get("env_vars")
+    if isinstance(variables, Mapping):
+        # Plain values never appear in a manifest; only references to Kubernetes Secrets do.
         chosen["env_vars"] = {k: v for k, v in variables.items() if isinstance(v, SecretRef)}
     options = JobOptions(**chosen)
     conn_id = given.get("kinetic_conn_id") or args.conn_id
     conn_id = args.conn_id if args.conn_id != DEFAULT_ID else conn_id
     place = {name: vars(args)[name] or given.get(name) for name in PLACE}
     profile = settings.load_settings(conn_id, place).profile
-    limit = task.execution_timeout
+    timeout = task.execution_timeout
     objects = preview.manifests(
         options,
         profile,
-        inputs=list(_inputs([given.get("op_args"), given.get("op_kwargs")])),
+        inputs=list(_data_inputs([given.get("op_args"), given.get("op_kwargs")])),
         owner={"dag_id": dag.dag_id, "task_id": task.task_id},
-        seconds=limit.total_seconds() if limit else None,
+        seconds=timeout.total_seconds() if timeout else None,
     )
     plain = json.loads(json.dumps(objects, default=str))
     as_yaml = yaml.safe_dump_all(plain, sort_keys=False, allow_unicode=True).rstrip()
     echo(json.dumps(plain, indent=2) if args.output == "json" else as_yaml)
 
 
-def _find(dag_id: str, task_id: str) -> tuple[Any, Any]:
+def _find_task(dag_id: str, task_id: str) -> tuple[Any, Any]:
+    """Return the DAG and its Kinetic task with this id."""
     settings.use_airflows_database()
     try:
         dag = get_bagged_dag(None, dag_id)
     except (AirflowException, SQLAlchemyError) as error:
-        said = str(error).splitlines()[0].rstrip(".")
-        raise ConfigurationError(f"{said}; see: airflow dags list") from None
-    ours = {
+        first_line = str(error).splitlines()[0].rstrip(".")
+        raise ConfigurationError(f"{first_line}; see: airflow dags list") from None
+    tasks = {
         task.task_id: task
         for task in dag.tasks
         if issubclass(getattr(task, "operator_class", type(task)), KineticOperator)
     }
-    if task_id not in ours:
-        raise ConfigurationError(
-            f"{dag_id} has no Kinetic task {task_id!r}; it has {sorted(ours)}."
-        )
-    return dag, ours[task_id]
+    if task_id not in tasks:
+        task_ids = sorted(tasks)
+        raise ConfigurationError(f"{dag_id} has no Kinetic task {task_id!r}; it has {task_ids}.")
+    return dag, tasks[task_id]
 
 
-def _inputs(value: object) -> Iterator[Data]:
+def _data_inputs(value: object) -> Iterator[Data]:
+    """Yield every ``Data`` in a value, searching nested lists, tuples and dicts."""
     if isinstance(value, Data):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _inputs(item)
+            yield from _data_inputs(item)
