@@ -22,6 +22,23 @@ def test_patterns_however_the_file_is_saved(jobs, name, encoding):
     assert left_behind(jobs) == {"old/b.py", "helpers/词.json"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("syntax", "text", "folder"),
+    [
+        ("glob", "données/", "données"),
+        ("glob", "café", "café"),
+        ("glob", "año/", "año"),
+        ("regexp", "^old$\n", "old"),
+    ],
+)
+def test_one_short_pattern_is_not_taken_for_another_encoding(jobs, encoding, syntax, text, folder):
+    jobs.write(f"{folder}/a.py", "")
+    jobs.write("b.py", "")
+    (jobs.bundle / ".airflowignore").write_bytes(text.encode(encoding))
+    assert list(Sources(jobs.bundle, syntax).files(set(), set())) == ["b.py"]
+
+
 def test_file_in_a_folder_rules_that_folder(jobs):
     jobs.write("helpers/.kineticignore", "/c_*.py\n*.py\n!__init__.py")
     assert left_behind(jobs) == {"helpers/c_test.py"}

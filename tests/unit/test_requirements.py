@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.core.submit import requirement_files, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
@@ -97,6 +98,26 @@ def test_file_reads_the_same_however_it_is_saved(
     path = tmp_path_factory.mktemp("saved") / "requirements.txt"
     path.write_bytes(text.replace("\n", newline).encode(encoding))
     assert requirement_files.read_file(path).requirements == LINES
+
+
+@pytest.mark.parametrize("text", ["", "six", "a\r", "six # ½ café", "six # coding: cp1252 é"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"]
+)
+def test_very_short_file_is_decoded_exactly(tmp_path, text, encoding):
+    assert text_files.decode(text.encode(encoding), tmp_path) == text
+
+
+def test_comment_in_another_code_page_does_no_harm(tmp_path):
+    (path := tmp_path / "requirements.txt").write_bytes("six # データ、\njax".encode("shift_jis"))
+    assert requirement_files.read_file(path).requirements == ["six", "jax"]
+
+
+@pytest.mark.parametrize("data", [b"PK\3\4\0\0", "six # 依赖".encode("utf-16-le")])
+def test_file_that_cannot_be_decoded_is_refused(tmp_path, data):
+    (path := tmp_path / "requirements.txt").write_bytes(data)
+    with pytest.raises(ConfigurationError, match=f"{path} is not text.*save it as UTF-8"):
+        requirement_files.read_file(path)
 
 
 @given(st.text(alphabet="-rc=ab./\\#[]; \n@:\0"))

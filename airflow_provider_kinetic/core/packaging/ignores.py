@@ -98,7 +98,7 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
     if not file.is_file():
         return
     try:
-        text = text_files.decode(file.read_bytes())
+        text = text_files.decode(file.read_bytes(), file)
     except OSError as error:  # Going on would ship what it was written to keep back.
         raise PackagingError(f"{file} cannot be read ({error.strerror}); make it so.") from None
     for number, line in enumerate(text_files.lines(text), 1):

@@ -80,7 +80,7 @@ def _text(path: Path) -> str:
         ) from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigurationError(f"{path} is over 1 MiB; give a file that lists requirements.")
-    return text_files.decode(data)
+    return text_files.decode(data, path)
 
 
 def _dependencies(path: Path) -> list[str]:
