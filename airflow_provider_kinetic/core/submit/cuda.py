@@ -1,52 +1,52 @@
-"""Choosing JAX's build for a GPU. CUDA 12's and 13's packages overwrite each other's files."""
+"""Choosing between JAX's CUDA 12 and CUDA 13 builds for a GPU job.
+
+The two versions' packages overwrite each other's files, so JAX must match the other requirements.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence, Set
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from airflow_provider_kinetic.core.submit.requirement_files import project_name
 from airflow_provider_kinetic.runtime.install.installer import HASH
 
-# PyPI's torch has CUDA 13 from this release on, and JAX has a build for it from the other.
-_TORCH_WITH_13 = Version("2.11")
-_JAX_WITH_13 = Version("0.7")
-_BRINGS_TORCH = frozenset(
-    {
-        *("torch", "torchvision", "torchaudio", "lightning", "pytorch-lightning", "accelerate"),
-        *("peft", "trl", "timm", "sentence-transformers"),
-    }
-)
-_OWN_BUILD = re.compile(r"jax\s*\[[^\]]*cuda|jax[-_]cuda\d+", re.IGNORECASE)
-# As in nvidia-nccl-cu12, torch==2.9.0+cu126 and an index that ends in /cu126.
-_NAMED_VERSION = re.compile(r"[-+/]cu(1[23])\d?\b")
+# The first torch release on PyPI that uses CUDA 13, and the first JAX release that can.
+_FIRST_CUDA13_TORCH = Version("2.11")
+_FIRST_CUDA13_JAX = Version("0.7")
+# Packages that are torch or depend on it.
+_TORCH_PACKAGES = {
+    *("torch", "torchvision", "torchaudio", "lightning", "pytorch-lightning", "accelerate"),
+    *("peft", "trl", "timm", "sentence-transformers"),
+}
+# A requirement that already chooses a build, such as jax[cuda13] or jax-cuda12-plugin.
+_EXPLICIT_JAX_BUILD = re.compile(r"jax\s*\[[^\]]*cuda|jax[-_]cuda\d+", re.IGNORECASE)
+# A CUDA major version, as in nvidia-nccl-cu12, torch==2.9.0+cu126 or an index's /cu126.
+_CUDA_VERSION = re.compile(r"[-+/]cu(1[23])\d?\b")
 
 
 def jax_build(lines: Sequence[str], used: Set[str], gpu_model: str) -> str:
-    """Return the requirement that gives JAX the CUDA that the job's other packages bring."""
-    if any(_OWN_BUILD.match(line) for line in lines):
+    """Return the requirement that installs JAX for the same CUDA as the job's other packages."""
+    if any(_EXPLICIT_JAX_BUILD.match(line) for line in lines):
         return "jax"
-    if gpu_model == "nvidia-tesla-v100" or _is_held_below(lines, "jax", _JAX_WITH_13):
+    if gpu_model == "nvidia-tesla-v100" or _is_pinned_below(lines, "jax", _FIRST_CUDA13_JAX):
         return "jax[cuda12]"
-    if named := _NAMED_VERSION.findall(" ".join(lines)):
-        return f"jax[cuda{max(named)}]"
-    if used & _BRINGS_TORCH and not _is_held_below(lines, "torch", _TORCH_WITH_13):
+    if versions := _CUDA_VERSION.findall(" ".join(lines)):
+        return f"jax[cuda{max(versions)}]"
+    if used & _TORCH_PACKAGES and not _is_pinned_below(lines, "torch", _FIRST_CUDA13_TORCH):
         return "jax[cuda13]"
     return "jax[cuda12]"
 
 
-def _is_held_below(lines: Sequence[str], name: str, version: Version) -> bool:
+def _is_pinned_below(lines: Sequence[str], name: str, version: Version) -> bool:
+    """Return whether a line restricts the package ``name`` to releases before ``version``."""
     for line in lines:
         if project_name(line) != name:
             continue
-        try:
-            specifiers = Requirement(HASH.sub("", line)).specifier
-        except InvalidRequirement:  # Such as one with a ${VARIABLE}.
-            continue
-        for specifier in specifiers:
+        for specifier in Requirement(HASH.sub("", line)).specifier:
             is_upper_limit = specifier.operator in ("==", "<", "<=", "~=")
             if is_upper_limit and not specifier.contains(version):
                 limit = Version(specifier.version.removesuffix(".*"))

@@ -1,4 +1,4 @@
-"""Deciding what a job installs."""
+"""Finding a job's requirements, and the frameworks and clients to add to them."""
 
 from __future__ import annotations
 
@@ -13,28 +13,34 @@ from airflow_provider_kinetic.core.submit import cuda, requirement_files
 from airflow_provider_kinetic.core.submit.requirement_files import RequirementLines, project_name
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-# Stands among a job's imports for an hf:// input; a module of that name may be the bundle's own.
+# Added to a job's imports if it has an hf:// input. "datasets" could be the bundle's own module.
 DATA_SETS = "hf://"
 
 _DISCOVERED_NAMES = ("requirements.txt", "pyproject.toml")
 _CALLBACKS = "airflow_provider_kinetic.keras_callbacks"
 _NEEDS_JAX = frozenset({"jax", "jaxlib", "flax", "optax"})
 _JAX_BUILDS = {"cpu": "jax", "tpu": "jax[tpu]"}
+# The package to add for each of these imports.
+_INPUT_CLIENTS = {"google.cloud.storage": "google-cloud-storage", DATA_SETS: "datasets"}
 
 
 @dataclass(frozen=True)
 class JobRequirements:
+    """A job's parsed requirements, and the file or argument that they came from."""
+
     lines: RequirementLines
     origin: str
 
     @property
     def names(self) -> set[str]:
+        """The normalised names of the required packages."""
         return {project_name(line) for line in self.lines.requirements}
 
 
 def find(
     requirements: Requirements | None, base: Path, *, discover: bool = True
 ) -> JobRequirements:
+    """Read the task's ``requirements=``, or else the requirements file found in ``base``."""
     if isinstance(requirements, str | os.PathLike):
         path = base / Path(requirements).expanduser()
         return JobRequirements(requirement_files.read_file(path), str(path))
@@ -52,7 +58,7 @@ def find(
 
 
 def refuse_worker_paths(needs: JobRequirements, under: str) -> None:
-    """Refuse a file:// URI that begins so, as only the worker has such a file."""
+    """Raise if a line has a file:// URI that starts with ``under``, a path that pods lack."""
     for line in (*needs.lines.options, *needs.lines.requirements):
         if under in line:
             raise ConfigurationError(
@@ -66,23 +72,21 @@ def frameworks(
 ) -> list[str]:
     """Return Keras, the accelerator's build of JAX and the inputs' clients, if the job uses them.
 
-    Beside a user's own pin of JAX, the resolver keeps that version and adds the extra.
+    If the user pins JAX, the resolver keeps that version and adds the extra.
     """
     used = needs.names | {name.partition(".")[0] for name in imports}
     uses_keras = _CALLBACKS in imports or any(re.match(r"keras($|[-_])", name) for name in used)
     uses_jax = bool(used & _NEEDS_JAX) or (uses_keras and keras_backend == "jax")
-    wanted = ["keras"] * uses_keras
+    added = ["keras"] if uses_keras else []
     if uses_jax and kind == "gpu":
-        wanted.append(
-            cuda.jax_build([*needs.lines.options, *needs.lines.requirements], used, model)
-        )
+        lines = [*needs.lines.options, *needs.lines.requirements]
+        added.append(cuda.jax_build(lines, used, model))
     elif uses_jax:
-        wanted.append(_JAX_BUILDS[kind])
+        added.append(_JAX_BUILDS[kind])
     if uses_keras and keras_backend == "tensorflow" and kind == "gpu":
-        wanted.append("tensorflow[and-cuda]")
-    wanted += ["google-cloud-storage"] * ("google.cloud.storage" in imports)
-    wanted += ["datasets"] * (DATA_SETS in imports)
-    return [line for line in wanted if line not in needs.names]
+        added.append("tensorflow[and-cuda]")
+    added += [package for module, package in _INPUT_CLIENTS.items() if module in imports]
+    return [line for line in added if line not in needs.names]
 
 
 def _is_airflow(line: str) -> bool:

@@ -1,4 +1,4 @@
-"""Making the Python environment in which the function runs."""
+"""Preparing the user process's Python environment: a cached venv, or the image's own."""
 
 from __future__ import annotations
 
@@ -21,19 +21,23 @@ from airflow_provider_kinetic.runtime.contract.protocol import Launch, Packages
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
 
+# Variables that change what uv installs, and so are part of a cached environment's key.
 _INDEX_SETTINGS = re.compile(r"UV_(\w*INDEX(_URL)?|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)")
-# In a bundled image. Any user can write there at the build, and read it in a pod.
+# Install folders in a bundled image, which any user can write in the build and read in a pod.
 BUNDLED_PACKAGES = Path("/var/tmp/kinetic/packages")
 BUNDLED_CLIENT = Path("/var/tmp/kinetic/client")
 
 
 @dataclass(frozen=True)
 class Environment:
+    """The Python that runs the function, and a folder to add to its import path, if any."""
+
     python: Path = Path(sys.executable)
     extra_packages: Path | None = None
 
 
 def cache_root() -> Path:
+    """Return the provider's folder in the user's cache directory."""
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base, "airflow-provider-kinetic")
 
@@ -43,8 +47,9 @@ def install_spec(launch: Launch) -> InstallSpec:
 
 
 def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environment:
+    """Return the job's environment, after installing its requirements if necessary."""
     if launch.packages is Packages.CACHED:
-        return Environment(_cached(install_spec(launch), installer))
+        return Environment(_cached_python(install_spec(launch), installer))
     if launch.packages is Packages.INSTALLED:
         return add_to_image(install_spec(launch), installer, spare_folder)
     if launch.packages is Packages.BUNDLED and BUNDLED_PACKAGES.is_dir():
@@ -53,9 +58,10 @@ def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environ
 
 
 def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) -> Environment:
-    began = time.monotonic()
+    """Install what the image lacks, into ``spare_folder`` if site-packages is read-only."""
+    started = time.monotonic()
     if is_satisfied(spec.requirements, spec.constraints):
-        took = time.monotonic() - began
+        took = time.monotonic() - started
         installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
         return Environment()
     if os.access(sysconfig.get_path("purelib"), os.W_OK):
@@ -93,13 +99,14 @@ def provide_storage_client(spec: InstallSpec, installer: Installer, folder: Path
     importlib.invalidate_caches()
 
 
-def _cached(spec: InstallSpec, installer: Installer) -> Path:
+def _cached_python(spec: InstallSpec, installer: Installer) -> Path:
+    """Return the Python of the cached venv for ``spec``, building the venv on first use."""
     log = installer.supervisor.log.info
-    home = cache_root() / "environments" / _fingerprint(spec, installer)
+    home = cache_root() / "environments" / _cache_key(spec, installer)
     python, complete = home / "bin" / "python", home / ".complete"
     home.parent.mkdir(parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:
-        _acquire(lock.fileno(), installer)
+        _wait_for_lock(lock.fileno(), installer)
         if complete.exists() and python.exists():
             log(f"Using the cached environment {home}")
             return python
@@ -108,9 +115,8 @@ def _cached(spec: InstallSpec, installer: Installer) -> Path:
         try:
             create = ["venv", "--quiet", "--no-project", "--python", sys.executable, str(home)]
             installer.run([installer.uv or "uv", *create], spec)
-            # uv shares the lock, so nobody builds over an installer that outlived its job.
-            held = [lock.fileno()]
-            installer.install(spec, "--python", python, pass_fds=held)
+            # uv inherits the lock, so no other job rebuilds under a uv that outlived its job.
+            installer.install(spec, "--python", python, fds=[lock.fileno()])
         except EnvironmentSetupError:
             shutil.rmtree(home, ignore_errors=True)
             raise
@@ -118,7 +124,8 @@ def _cached(spec: InstallSpec, installer: Installer) -> Path:
     return python
 
 
-def _fingerprint(spec: InstallSpec, installer: Installer) -> str:
+def _cache_key(spec: InstallSpec, installer: Installer) -> str:
+    """Return a hash of everything that decides a cached venv's contents."""
     inputs = [
         sorted(spec.requirements),
         sorted(spec.constraints),
@@ -129,13 +136,14 @@ def _fingerprint(spec: InstallSpec, installer: Installer) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 
-def _acquire(lock: int, installer: Installer) -> None:
-    supervisor, tries = installer.supervisor, 0
-    while not supervisor.is_stopped:
+def _wait_for_lock(lock: int, installer: Installer) -> None:
+    """Wait for an exclusive lock on an open file, or raise if the job is stopped first."""
+    polls = 0
+    while not installer.supervisor.is_stopped:
         try:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if (tries := tries + 1) == 5:
-                supervisor.log.info("Waiting for another job that installs the same")
+            if (polls := polls + 1) == 5:
+                installer.supervisor.log.info("Waiting for another job that installs the same")
             time.sleep(0.1)
     raise EnvironmentSetupError("The job was stopped while it waited for its environment.")

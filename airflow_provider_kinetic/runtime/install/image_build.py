@@ -1,4 +1,4 @@
-"""The one step of a bundled image's build, which installs as a starting pod would."""
+"""The install step of a bundled image's build. It runs the same code as a starting pod."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 
+# The build secret with the index credentials: a JSON object of environment variables.
 SECRET_ID = "kinetic"
 SECRET_FILE = Path("/run/secrets", SECRET_ID)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageContents(Document):
-    """What an image is to hold. Credentials are apart, in a secret that the build mounts."""
+    """What to install in a bundled image. Credentials come separately, in a build secret."""
 
     python: str
     requirements: list[str]
@@ -34,12 +35,15 @@ class ImageContents(Document):
 
 
 class _BuildLog(JobLog):
+    """A log that writes plain lines to stdout."""
+
     def write(self, lines: list[str]) -> None:
         sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
         sys.stdout.buffer.flush()
 
 
 def install(contents: ImageContents) -> None:
+    """Install the requirements and the storage client, leaving no credentials in the image."""
     secrets: dict[str, str] = json.loads(SECRET_FILE.read_text()) if SECRET_FILE.exists() else {}
     mask = Masker([*secrets.values(), *url_credentials(secrets.values())])
     spec = InstallSpec(contents.requirements, contents.constraints, contents.requirements_origin)
@@ -54,8 +58,8 @@ def install(contents: ImageContents) -> None:
         except EnvironmentSetupError as error:
             error.args = (mask(str(error)),)
             raise
-    # An installer notes the URL of a package that was named by one.
+    # For a package installed from a URL, direct_url.json records the URL with any credentials.
     for folder in (sysconfig.get_path("purelib"), spare_folder):
-        for note in Path(folder).glob("*.dist-info/direct_url.json"):
-            if (masked := mask(note.read_text())) != note.read_text():
-                note.write_text(masked)
+        for record in Path(folder).glob("*.dist-info/direct_url.json"):
+            if (masked := mask(record.read_text())) != record.read_text():
+                record.write_text(masked)

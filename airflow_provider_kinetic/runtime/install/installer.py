@@ -1,8 +1,12 @@
-"""Running uv or pip, and saying in one sentence why an install failed."""
+"""Installing requirements with uv or pip, and turning a failure into a one-line error.
+
+pip stays as the fallback because an image may have a pip.conf, which uv does not read, or an index
+that does not serve uv. pip's settings are translated because uv ignores the PIP_* variables, and
+``--pre`` and ``--trusted-host`` in a requirements file.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import shutil
@@ -10,43 +14,41 @@ import ssl
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.process.supervisor import Exit, Supervisor
 
+# A requirement's --hash option, which packaging's parser does not accept.
 HASH = re.compile(r" --hash[= ]\S+")
-_PASSING_TROUBLE = re.compile(
+INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--no-index", "--find-links", "--trusted-host")
+
+# Installer output that shows whether a retry may help.
+_TRANSIENT_FAILURE = re.compile(
     r"failed to (fetch|download(?! and build))|error sending request|timed out|no space left"
     r"|after connection broken",
     re.IGNORECASE,
 )
-_NO_RETRY_HELPS = re.compile(
+_PERMANENT_FAILURE = re.compile(
     r"no solution found|failed to (build|parse)|hash mismatch|no matching distribution"
     r"|ResolutionImpossible|no module named pip",
     re.IGNORECASE,
 )
-# So that a setting works whichever installer the image has.
-_SAME_SETTINGS = (
+# uv's and pip's variables for the same setting. Either one works with both installers.
+_EQUIVALENT_VARIABLES = (
     ("UV_DEFAULT_INDEX", "PIP_INDEX_URL"),
     ("UV_INDEX_URL", "PIP_INDEX_URL"),
     ("UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"),
     ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"),
 )
-_INDEX_OPTIONS = (
-    "--index-url",
-    "--extra-index-url",
-    "--no-index",
-    "--find-links",
-    "--trusted-host",
-)
-# uv passes over these in a file, and takes them as arguments.
+# Options that uv ignores in a requirements file, and the arguments that replace them.
 _UV_ARGUMENTS = {"--trusted-host": "--allow-insecure-host", "--pre": "--prerelease=allow"}
 _PIP_FILES = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 
 
 def find_uv() -> str | None:
+    """Return the path of uv, from its Python package or else from PATH."""
     with suppress(ImportError, FileNotFoundError):
         from uv import find_uv_bin
 
@@ -56,54 +58,61 @@ def find_uv() -> str | None:
 
 @dataclass(frozen=True)
 class InstallSpec:
+    """What to install: requirement and option lines, and constraints."""
+
     requirements: Sequence[str]
     constraints: Sequence[str]
-    # What the user should change if they cannot be installed.
+    # The file or setting that an error tells the user to correct.
     origin: str
 
     def from_same_index(self, requirement: str, origin: str) -> InstallSpec:
-        options = [line for line in self.requirements if line.startswith(_INDEX_OPTIONS)]
+        """Return a spec for one other requirement, with this spec's index options."""
+        options = [line for line in self.requirements if line.startswith(INDEX_OPTIONS)]
         return InstallSpec([*options, requirement], [], origin)
 
 
 class Installer:
+    """Runs uv, or pip if uv is unavailable, with the job's index settings."""
+
     def __init__(self, supervisor: Supervisor, env: Mapping[str, str], workspace: Path) -> None:
         self.supervisor = supervisor
         self.uv = find_uv()
         self.env = {**env, "UV_NO_WRAP": "1", "UV_PYTHON_DOWNLOADS": "never"}
         self.env |= {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         self.env |= {"PIP_PROGRESS_BAR": "off"}
-        for pair in _SAME_SETTINGS:
-            if value := env.get(pair[0]) or env.get(pair[1]):
-                self.env = dict.fromkeys(pair, value) | self.env
-        # uv would trust only its own list of authorities.
-        if authorities := env.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
-            self.env.setdefault("SSL_CERT_FILE", authorities)
+        for uv_name, pip_name in _EQUIVALENT_VARIABLES:
+            if value := env.get(uv_name) or env.get(pip_name):
+                self.env = {uv_name: value, pip_name: value} | self.env
+        # By default uv trusts only its bundled CA certificates.
+        if ca_file := env.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
+            self.env.setdefault("SSL_CERT_FILE", ca_file)
         self._workspace = workspace
-        self._has_tried_for_uv = False
+        self._uv_fetch_attempted = False
 
     @property
     def sources(self) -> list[str]:
-        """Return as options those of pip's settings that uv has no twin for."""
+        """PIP_NO_INDEX and PIP_FIND_LINKS as command-line options, since uv reads neither."""
         no_index = self.env.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
-        given = "" if "UV_FIND_LINKS" in self.env else self.env.get("PIP_FIND_LINKS", "")
-        # uv fails on a missing folder, which pip passes over.
-        links = [link for link in given.split() if "://" in link or Path(link).exists()]
-        return ["--no-index"] * no_index + [f"--find-links={link}" for link in links]
+        pip_links = "" if "UV_FIND_LINKS" in self.env else self.env.get("PIP_FIND_LINKS", "")
+        # uv fails on a missing folder, which pip ignores.
+        links = [link for link in pip_links.split() if "://" in link or Path(link).exists()]
+        options = [f"--find-links={link}" for link in links]
+        return ["--no-index", *options] if no_index else options
 
     def install_here(self, spec: InstallSpec, *options: str | Path) -> None:
-        """Install for this Python, in a container whose system packages are ours to change."""
+        """Install for the running Python. Only for containers, as system packages may change."""
         self.env["PIP_BREAK_SYSTEM_PACKAGES"] = self.env["UV_BREAK_SYSTEM_PACKAGES"] = "1"
-        if not self.uv and not self._has_tried_for_uv:
-            self._has_tried_for_uv = True
+        if not self.uv and not self._uv_fetch_attempted:
+            self._uv_fetch_attempted = True
             self._fetch_uv(spec)
-        own = ["--no-cache", "--python", sys.executable] if self.uv else ["--no-cache-dir"]
-        self.install(spec, *options, *own)
+        defaults = ["--no-cache", "--python", sys.executable] if self.uv else ["--no-cache-dir"]
+        self.install(spec, *options, *defaults)
 
     def _fetch_uv(self, spec: InstallSpec) -> None:
+        """Install uv with pip and set ``self.uv``, unless the image has a pip.conf."""
         log, folder = self.supervisor.log.info, self._workspace / "uv"
-        settings = (*_PIP_FILES, f"{sys.prefix}/pip.conf", self.env.get("PIP_CONFIG_FILE", "/"))
-        if any(Path(os.path.expanduser(name)).is_file() for name in settings):  # noqa: PTH111
+        configs = (*_PIP_FILES, f"{sys.prefix}/pip.conf", self.env.get("PIP_CONFIG_FILE", "/"))
+        if any(Path(os.path.expanduser(name)).is_file() for name in configs):  # noqa: PTH111
             log("Installing with pip, as uv would not read the image's pip.conf")
             return
         try:
@@ -113,72 +122,75 @@ class Installer:
             log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")
 
-    def install(
-        self, spec: InstallSpec, *options: str | Path, pass_fds: Sequence[int] = ()
-    ) -> None:
-        listed, limits = self._workspace / "requirements.txt", self._workspace / "constraints.txt"
-        program = [self.uv, "pip"] if self.uv else [sys.executable, "-m", "pip"]
-        lines, arguments = _for_uv(spec.requirements) if self.uv else (spec.requirements, [])
-        if not self.uv and (steps := _apart_from_hashes(spec)):
+    def install(self, spec: InstallSpec, *options: str | Path, fds: Sequence[int] = ()) -> None:
+        """Run ``uv pip install`` or ``pip install``. The process inherits the open ``fds``."""
+        if not self.uv and (steps := _split_by_hashes(spec)):
             for step in steps:
-                self.install(step, *options, pass_fds=pass_fds)
+                self.install(step, *options, fds=fds)
             return
+        requirements_file = self._workspace / "requirements.txt"
+        constraints_file = self._workspace / "constraints.txt"
+        program = [self.uv, "pip"] if self.uv else [sys.executable, "-m", "pip"]
+        lines, uv_args = _to_uv_syntax(spec.requirements) if self.uv else (spec.requirements, [])
         if "PIP_EXTRA_INDEX_URL" in self.env or any("--extra-index-url" in t for t in lines):
-            # As pip does, for which such files are written. uv would stop at the first index.
+            # Take the best version on any index, as pip does. uv would stop at the first index.
             self.env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
-        options = (*arguments, *options)
         try:
-            listed.write_text("\n".join(lines), encoding="utf-8")
-            limits.write_text("\n".join(spec.constraints), encoding="utf-8")
-            constrained = ("-c", limits) if spec.constraints else ()
-            command = [*program, "install", *self.sources, *options, "-r", listed, *constrained]
-            self.run(command, spec, pass_fds)
-        finally:  # They may hold an index's password.
-            listed.unlink(missing_ok=True)
-            limits.unlink(missing_ok=True)
+            requirements_file.write_text("\n".join(lines), encoding="utf-8")
+            constraints_file.write_text("\n".join(spec.constraints), encoding="utf-8")
+            command = [*program, "install", *self.sources, *uv_args, *options]
+            constraints = ("-c", constraints_file) if spec.constraints else ()
+            self.run([*command, "-r", requirements_file, *constraints], spec, fds)
+        finally:  # The files may hold an index's password.
+            requirements_file.unlink(missing_ok=True)
+            constraints_file.unlink(missing_ok=True)
 
-    def run(
-        self, command: Sequence[str | Path], spec: InstallSpec, pass_fds: Sequence[int] = ()
-    ) -> None:
-        # From the root directory, uv finds no project whose settings it would take on.
-        ended = self.supervisor.run(command, self.env, cwd=Path("/"), pass_fds=pass_fds)
-        if ended.code:
-            raise _error(ended, spec.origin)
+    def run(self, argv: Sequence[str | Path], spec: InstallSpec, fds: Sequence[int] = ()) -> None:
+        """Run an installer command, and raise ``EnvironmentSetupError`` if it fails."""
+        # Run in /, so that uv does not pick up the settings of a project.
+        result = self.supervisor.run(argv, self.env, cwd=Path("/"), pass_fds=fds)
+        if result.code:
+            raise _install_error(result, spec.origin)
 
 
-def _for_uv(requirements: Sequence[str]) -> tuple[Sequence[str], list[str]]:
+def _to_uv_syntax(requirements: Sequence[str]) -> tuple[Sequence[str], list[str]]:
+    """Split lines written for pip into uv's requirements file and its command-line arguments."""
     lines, arguments = [], []
     for line in requirements:
         name, *value = line.split(" ", 1)
         if name in _UV_ARGUMENTS:
             arguments.append("=".join([_UV_ARGUMENTS[name], *value]))
-        # It checks every hash that is given anyway, and the lines that we add have none.
+        # uv checks every given hash anyway, and the added frameworks have no hashes.
         elif name not in ("--require-hashes", "--prefer-binary"):
             lines.append(line)
     return lines, list(dict.fromkeys(arguments))
 
 
-def _apart_from_hashes(spec: InstallSpec) -> list[InstallSpec]:
-    """pip wants a hash on every line or on none, so it checks those with one first."""
-    listed = spec.requirements
-    hashed = [line for line in listed if line.startswith("-") or " --hash" in line]
-    if len(hashed) == len(listed) or not any(" --hash" in line for line in listed):
+def _split_by_hashes(spec: InstallSpec) -> list[InstallSpec]:
+    """Return two installs for pip if only some requirements have hashes, or else none.
+
+    pip needs a hash on every line or on none, so the first install checks the hashed lines.
+    """
+    lines = spec.requirements
+    hashed = [line for line in lines if line.startswith("-") or " --hash" in line]
+    if len(hashed) == len(lines) or not any(" --hash" in line for line in lines):
         return []
-    plain = [HASH.sub("", line) for line in listed if line != "--require-hashes"]
-    return [dataclasses.replace(spec, requirements=lines) for lines in (hashed, plain)]
+    plain = [HASH.sub("", line) for line in lines if line != "--require-hashes"]
+    return [replace(spec, requirements=hashed), replace(spec, requirements=plain)]
 
 
-def _error(ended: Exit, origin: str) -> EnvironmentSetupError:
-    lines = ended.last_lines
-    blamed = (i for i, line in enumerate(lines) if re.match(r"error|ERROR|\s*\xd7", line))
-    start = next(blamed, max(0, len(lines) - 3))
-    said = " ".join(re.sub(r"^\W+", "", line) for line in lines[start : start + 6] if line)
-    said = re.sub(r"\b(error|ERROR|cause|Caused by): ", "", said)[:600].rstrip(". ")
-    everything = " ".join(lines)
-    passing = bool(_PASSING_TROUBLE.search(everything)) or not _NO_RETRY_HELPS.search(everything)
+def _install_error(result: Exit, origin: str) -> EnvironmentSetupError:
+    """Summarise the installer's output. The error is retryable unless clearly permanent."""
+    lines = result.last_lines
+    error_lines = (i for i, line in enumerate(lines) if re.match(r"error|ERROR|\s*\xd7", line))
+    start = next(error_lines, max(0, len(lines) - 3))
+    summary = " ".join(re.sub(r"^\W+", "", line) for line in lines[start : start + 6] if line)
+    summary = re.sub(r"\b(error|ERROR|cause|Caused by): ", "", summary)[:600].rstrip(". ")
+    output = " ".join(lines)
+    retryable = bool(_TRANSIENT_FAILURE.search(output)) or not _PERMANENT_FAILURE.search(output)
     error = EnvironmentSetupError(
-        f"The job's requirements cannot be installed ({said or f'the installer {ended}'}); "
-        f"{'check the package index and' if passing else 'correct'} {origin}."
+        f"The job's requirements cannot be installed ({summary or f'the installer {result}'}); "
+        f"{'check the package index and' if retryable else 'correct'} {origin}."
     )
-    error.retryable = passing
+    error.retryable = retryable
     return error

@@ -1,4 +1,4 @@
-"""The function of the job that ``doctor --run`` starts."""
+"""The function that ``doctor --run`` runs as a test job."""
 
 from __future__ import annotations
 
@@ -15,20 +15,19 @@ from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 
 
 def probe() -> str:
-    """Install a tiny package as a job's requirements are, and return the error or ''.
+    """Install a tiny package like any requirement, and return the error or an empty string.
 
-    The runner has by now checked the device and read the store, and its result will be a write.
+    The runner has already checked the device and read the store. Saving the result tests a write.
     """
+    origin = "the index in the connection's env, such as UV_DEFAULT_INDEX"
     with tempfile.TemporaryDirectory() as name:
-        folder, masker = Path(name), Masker(url_credentials(list(os.environ.values())))
-        installer = Installer(
-            Supervisor(JobLog(io.BytesIO(), masker, folder), None), os.environ, folder
-        )
-        spec = InstallSpec(
-            ["six"], [], "the index in the connection's env, such as UV_DEFAULT_INDEX"
-        )
+        folder = Path(name)
+        log = JobLog(io.BytesIO(), Masker(url_credentials(list(os.environ.values()))), folder)
+        installer = Installer(Supervisor(log, None), os.environ, folder)
         try:
-            installer.install_here(spec, "--target", folder / "packages")
+            installer.install_here(
+                InstallSpec(["six"], [], origin), "--target", folder / "packages"
+            )
         except EnvironmentSetupError as error:
             return str(error)
     return ""
