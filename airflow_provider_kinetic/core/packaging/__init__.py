@@ -1,1 +1,1 @@
-"""Making a function, its arguments and its modules ready to travel."""
+"""Packaging a function, its arguments and the DAG bundle's files for a job."""

@@ -1,4 +1,4 @@
-"""Zip files whose bytes depend on their contents alone."""
+"""Building reproducible zip files, including the bootstrap zip that starts a job."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ import packaging
 import airflow_provider_kinetic
 from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
-# What a job can import of this package.
+# The modules of this package that are shipped with every job.
 JOB_MODULES = ("exceptions", "keras_callbacks", "old_paths", "runtime")
 
 
 def zip_files(files: Mapping[str, Path]) -> bytes:
+    """Return a zip of files on disk, given by their names in the archive."""
     return zip_contents({name: path.read_bytes() for name, path in files.items()})
 
 
 def zip_contents(files: Mapping[str, bytes]) -> bytes:
+    """Return a zip whose bytes depend only on these names and contents."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(files.items()):
@@ -34,16 +36,12 @@ def zip_contents(files: Mapping[str, bytes]) -> bytes:
 def bootstrap_zip() -> bytes:
     """Return the runner and the libraries that it needs, as a zip that Python can run."""
     package = Path(airflow_provider_kinetic.__file__).parent
-    pickler = Path(cloudpickle.__file__).parent
-    versions = Path(packaging.__file__).parent
-    ours = [package / "__init__.py"]
-    for module in JOB_MODULES:
-        ours += [*package.glob(f"{module}.py"), *package.glob(f"{module}/**/*.py")]
-    return zip_files(
-        {
-            "__main__.py": package / "runtime" / "bootstrap.py",
-            **{path.relative_to(package.parent).as_posix(): path for path in ours},
-            **{f"cloudpickle/{path.name}": path for path in pickler.glob("*.py")},
-            **{f"{VENDOR_FOLDER}/packaging/{path.name}": path for path in versions.glob("*.py")},
-        }
-    )
+    files = {"__main__.py": package / "runtime" / "bootstrap.py"}
+    for module in ("__init__", *JOB_MODULES):
+        for path in (*package.glob(f"{module}.py"), *package.glob(f"{module}/**/*.py")):
+            files[path.relative_to(package.parent).as_posix()] = path
+    for path in Path(cloudpickle.__file__).parent.glob("*.py"):
+        files[f"cloudpickle/{path.name}"] = path
+    for path in Path(packaging.__file__).parent.glob("*.py"):
+        files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
+    return zip_files(files)

@@ -1,4 +1,4 @@
-"""Packing a function with its arguments."""
+"""A function call, and pickling it for a job."""
 
 from __future__ import annotations
 
@@ -20,26 +20,34 @@ MAX_CALL_BYTES = 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
+    """A function and its arguments, with the location of the code that they come from."""
+
     function: Callable[..., Any]
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    # The folder whose modules travel, and the one where relative paths start.
+    # The folder whose files are shipped with the job.
     bundle_root: Path
+    # The folder where relative paths start.
     base_dir: Path
     airflowignore_syntax: str = "glob"
+    # Whether the job stores the function's return value.
     keep_value: bool = True
-    # A script's: where its requirements are, and that its result may be any object.
+    # Set only for a script: the folder with its requirements. A script's result may be any object.
     script_dir: Path | None = None
 
 
 @dataclass(frozen=True)
 class PackedCall:
+    """A pickled call, with the ``Data`` inputs and the module names that it refers to."""
+
     payload: bytes = field(repr=False)
     inputs: list[Data]
     imports: set[str]
 
 
 class _LimitedBuffer(io.BytesIO):
+    """A buffer that raises instead of growing past ``MAX_CALL_BYTES``."""
+
     def write(self, data: Any) -> int:
         if self.tell() + memoryview(data).nbytes > MAX_CALL_BYTES:
             raise PackagingError(
@@ -50,22 +58,16 @@ class _LimitedBuffer(io.BytesIO):
 
 
 def pack(call: Call, sources: Sources, *, job_has_airflow: bool = False) -> PackedCall:
+    """Pickle a call, or raise a ``PackagingError`` that names the object at fault."""
     names_in_code: set[str] = set()
 
     def dump(value: object) -> tuple[bytes, PickleFindings]:
         while True:
             buffer, findings = _LimitedBuffer(), PickleFindings(names_in_code=names_in_code)
             JobPickler(buffer, sources, findings, job_has_airflow=job_has_airflow).dump(value)
-            # Code met late may name an attribute of a module that was packed early.
-            if not findings.names_left_behind & names_in_code:
+            # Repeat if code pickled later uses an attribute that was dropped from a module.
+            if not findings.dropped_names & names_in_code:
                 return buffer.getvalue(), findings
-
-    def trial(value: object) -> Exception | None:
-        try:
-            dump(value)
-        except Exception as error:
-            return error
-        return None
 
     try:
         payload, findings = dump((call.function, tuple(call.args), dict(call.kwargs)))
@@ -74,10 +76,9 @@ def pack(call: Call, sources: Sources, *, job_has_airflow: bool = False) -> Pack
     except Exception as error:
         parts = {
             getattr(call.function, "__name__", "The function"): call.function,
-            **{f"Argument {place}": value for place, value in enumerate(call.args, 1)},
+            **{f"Argument {number}": value for number, value in enumerate(call.args, 1)},
             **{f"The argument {name}": value for name, value in call.kwargs.items()},
         }
-        raise pickle_errors.explain(parts, error, trial, names_in_code) from None
-    return PackedCall(
-        pickle.dumps(findings.source_lines) + payload, findings.inputs, findings.imports
-    )
+        raise pickle_errors.explain(parts, error, dump, names_in_code) from None
+    payload = pickle.dumps(findings.source_lines) + payload
+    return PackedCall(payload, findings.inputs, findings.imports)

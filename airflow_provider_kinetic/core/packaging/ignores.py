@@ -1,4 +1,4 @@
-"""The rules of a bundle's ``.airflowignore`` and ``.kineticignore`` files."""
+"""Parsing and applying a DAG bundle's ``.airflowignore`` and ``.kineticignore`` files."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from airflow_provider_kinetic.exceptions import PackagingError
 
 @dataclass(frozen=True)
 class Rule:
+    """One pattern of an ignore file, with its line number."""
+
     file: Path
     number: int
     line: str
@@ -25,12 +27,13 @@ class Rule:
         return not self.line.startswith("!")
 
     @property
-    def insists(self) -> bool:
-        """Say whether it asks for a file whatever its size and place."""
+    def forces_inclusion(self) -> bool:
+        """Whether this is a ``!`` rule that ships a file whatever its size and folder."""
         return not self.excludes and self.file.name == ".kineticignore"
 
     @property
     def names_one_file(self) -> bool:
+        """Whether the pattern's last component has no wildcard."""
         return not re.search(r"[*?\[]", self.line.rpartition("/")[2])
 
     def __str__(self) -> str:
@@ -38,41 +41,48 @@ class Rule:
 
 
 class Ignores:
-    """Airflow's file says what not to parse, so a line of it that hides a needed module is void."""
+    """The ignore rules of a DAG bundle, read folder by folder.
+
+    ``.airflowignore`` only lists what Airflow should not parse, so any of its rules that would
+    exclude a ``needed`` file is dropped.
+    """
 
     def __init__(self, root: Path, airflow_syntax: str, needed: Collection[Path]) -> None:
         self._root = root
         self._airflow_syntax = airflow_syntax
-        self._needed = {part for file in needed for part in self._chain(file)}
+        self._needed = {part for file in needed for part in self._lineage(file)}
         self._rules: dict[Path, tuple[list[Rule], list[Rule]]] = {}
 
-    def deciding(self, path: Path) -> Rule | None:
-        """Return the last rule that matches; any of ``.kineticignore`` comes after Airflow's."""
-        airflows, ours = self._in_force(path.parent)
-        return next((rule for rule in reversed(airflows + ours) if rule.matches(path)), None)
+    def last_match(self, path: Path) -> Rule | None:
+        """Return the last rule that matches. ``.kineticignore`` overrides ``.airflowignore``."""
+        airflow, kinetic = self._rules_in(path.parent)
+        return next((rule for rule in reversed(airflow + kinetic) if rule.matches(path)), None)
 
-    def hiding(self, file: Path) -> Rule | None:
-        """Return the rule that leaves out a file or a folder above it."""
-        rules = map(self.deciding, self._chain(file))
+    def excluding_rule(self, file: Path) -> Rule | None:
+        """Return the rule that excludes a file or one of its parent folders, if any."""
+        rules = map(self.last_match, self._lineage(file))
         return next((rule for rule in rules if rule and rule.excludes), None)
 
-    def _chain(self, file: Path) -> list[Path]:
+    def _lineage(self, file: Path) -> list[Path]:
+        """Return the folders between the root and ``file``, outermost first, then ``file``."""
         return [p for p in (*reversed(file.parents), file) if self._root in p.parents]
 
-    def _in_force(self, folder: Path) -> tuple[list[Rule], list[Rule]]:
+    def _rules_in(self, folder: Path) -> tuple[list[Rule], list[Rule]]:
+        """Return the ``.airflowignore`` and ``.kineticignore`` rules that apply in a folder."""
         if folder not in self._rules:
-            airflows, ours = ([], []) if folder == self._root else self._in_force(folder.parent)
+            airflow, kinetic = ([], []) if folder == self._root else self._rules_in(folder.parent)
             needed = [path for path in self._needed if folder in path.parents]
             added = [
                 rule
                 for rule in self._airflow_rules(folder / ".airflowignore")
                 if not (rule.excludes and any(map(rule.matches, needed)))
             ]
-            self._rules[folder] = airflows + added, [*ours, *_our_rules(folder / ".kineticignore")]
+            kinetic = [*kinetic, *_kinetic_rules(folder / ".kineticignore")]
+            self._rules[folder] = airflow + added, kinetic
         return self._rules[folder]
 
     def _airflow_rules(self, file: Path) -> Iterator[Rule]:
-        for number, line in _lines(file):
+        for number, line in _numbered_lines(file):
             if line := re.sub(r"\s*#.*", "", line):
                 try:
                     if self._airflow_syntax == "regexp":
@@ -80,11 +90,11 @@ class Ignores:
                     else:
                         yield _glob_rule(file, number, line)
                 except (re.error, ValueError):
-                    continue  # Airflow reports it, and passes over it too.
+                    continue  # Airflow reports an invalid pattern, and skips it too.
 
 
-def _our_rules(file: Path) -> Iterator[Rule]:
-    for number, line in _lines(file):
+def _kinetic_rules(file: Path) -> Iterator[Rule]:
+    for number, line in _numbered_lines(file):
         try:
             if pattern := re.sub(r"(^|\s)#.*", "", line).strip():
                 yield _glob_rule(file, number, pattern)
@@ -94,33 +104,32 @@ def _our_rules(file: Path) -> Iterator[Rule]:
             ) from None
 
 
-def _lines(file: Path) -> Iterator[tuple[int, str]]:
+def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
     if not file.is_file():
         return
     try:
         text = text_files.decode(file.read_bytes(), file)
-    except OSError as error:  # Going on would ship what it was written to keep back.
+    except OSError as error:  # Skipping the file would ship what it excludes.
         raise PackagingError(f"{file} cannot be read ({error.strerror}); make it so.") from None
     for number, line in enumerate(text_files.lines(text), 1):
         yield number, line.replace("\xa0", " ")
 
 
 def _glob_rule(file: Path, number: int, line: str) -> Rule:
-    # Without its "!", as a spec of one negation matches nothing.
+    # Drop the "!", as a spec with only a negated pattern matches nothing.
     pattern = line.removeprefix("!")
     stem = pattern.rstrip(" ").removesuffix("/")
     whole = GitIgnoreSpec.from_lines([pattern])
-    last = GitIgnoreSpec.from_lines(["/" + pattern[stem.rfind("/") + 1 :]])
+    name = GitIgnoreSpec.from_lines(["/" + pattern[stem.rfind("/") + 1 :]])
     depth = len(stem.strip("/").split("/")) if "/" in stem and "**" not in stem else None
 
     def matches(path: Path) -> bool:
-        # A spec also matches all that is below a match, and Git asks of each entry by itself.
-        inner, slash = path.relative_to(file.parent), "/" * path.is_dir()
-        return (
-            depth in (None, len(inner.parts))
-            and last.match_file(inner.name + slash)
-            and whole.match_file(inner.as_posix() + slash)
-        )
+        # A spec also matches everything below a match, while Git tests each entry by itself.
+        inner = path.relative_to(file.parent)
+        slash = "/" if path.is_dir() else ""
+        if depth not in (None, len(inner.parts)):
+            return False
+        return name.match_file(inner.name + slash) and whole.match_file(inner.as_posix() + slash)
 
     return Rule(file, number, line, matches)
 

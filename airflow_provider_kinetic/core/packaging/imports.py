@@ -17,13 +17,15 @@ _PACKAGE = "airflow_provider_kinetic"
 
 @dataclass(frozen=True)
 class Import:
+    """A module that some code imports."""
+
     module: str
-    # False where the code may never run it, or may be ready for it to fail.
+    # False if the import may never run, or if the code may catch its failure.
     certain: bool
 
 
 def needs_airflow(module: str) -> bool:
-    """Say whether a module exists only where Airflow is installed."""
+    """Return whether a module exists only where Airflow is installed."""
     package, _, rest = module.partition(".")
     if package == _PACKAGE:
         return bool(rest) and rest.partition(".")[0] not in JOB_MODULES
@@ -31,6 +33,7 @@ def needs_airflow(module: str) -> bool:
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a code object and those of all functions and classes defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -38,20 +41,22 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def of_function(function: types.FunctionType) -> Iterator[Import]:
+    """Yield the imports in a function's bytecode. One inside a try or with is not certain."""
     package = function.__globals__.get("__package__") or ""
     for code in nested_code(function.__code__):
         bytecode = dis.Bytecode(code)
-        steps = [step for step in bytecode if step.opname != "EXTENDED_ARG"]
-        handled = getattr(bytecode, "exception_entries", ())
-        for index, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME":
-                level, members = steps[index - 2].argval, steps[index - 1].argval
-                guarded = any(entry.start <= step.offset < entry.end for entry in handled)
-                for module in _modules(step.argval, level, members or (), package):
+        instructions = [op for op in bytecode if op.opname != "EXTENDED_ARG"]
+        try_blocks = getattr(bytecode, "exception_entries", ())
+        for index, op in enumerate(instructions):
+            if op.opname == "IMPORT_NAME":
+                level, members = instructions[index - 2].argval, instructions[index - 1].argval
+                guarded = any(entry.start <= op.offset < entry.end for entry in try_blocks)
+                for module in _modules(op.argval, level, members or (), package):
                     yield Import(module, certain=not guarded)
 
 
 def of_file(path: Path, package: str) -> Iterator[Import]:
+    """Yield the imports in a source file. Only top-level statements are certain."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):
@@ -72,23 +77,24 @@ def of_file(path: Path, package: str) -> Iterator[Import]:
         for alias in node.names
         if alias.name == _PACKAGE
     }
-    # This package imports each of its names when that is first read, as in ``kinetic.Data``.
-    for node in _run_at_import(tree) if aliases else ():
+    # This package loads its public names lazily, so reading ``kinetic.Data`` is an import too.
+    for node in _import_time_nodes(tree) if aliases else ():
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
-            yield from (
-                Import(name, certain=True) for name in _modules(_PACKAGE, 0, (node.attr,), "")
-            )
+            for module in _modules(_PACKAGE, 0, (node.attr,), ""):
+                yield Import(module, certain=True)
 
 
-def _run_at_import(node: ast.AST) -> Iterator[ast.AST]:
+def _import_time_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes that run when the module is imported: all but function bodies."""
     yield node
-    later = node.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else []
+    body = node.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else []
     for child in ast.iter_child_nodes(node):
-        if child not in later:
-            yield from _run_at_import(child)
+        if child not in body:
+            yield from _import_time_nodes(child)
 
 
 def _modules(name: str, level: int, members: tuple[str, ...], package: str) -> list[str]:
+    """Return the absolute names of the modules that ``from name import members`` may load."""
     try:
         module = importlib.util.resolve_name("." * level + name, package)
     except ImportError:

@@ -1,11 +1,11 @@
-"""Naming the object that cannot travel, and how the function reaches it."""
+"""Explaining a pickling failure: which object caused it, and how the call refers to it."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -13,31 +13,32 @@ from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.pickler import NeedsAirflow
 from airflow_provider_kinetic.exceptions import PackagingError
 
-_MOST_TRIALS = 20_000
-_MOST_STEPS = 30
+# Limits of the search: the parts tried per object, and the levels of nesting.
+_MAX_PARTS = 20_000
+_MAX_DEPTH = 30
 
 
 def explain(
     parts: Mapping[str, object],
     error: Exception,
-    trial: Callable[[object], Exception | None],
+    dump: Callable[[object], object],
     names_in_code: Set[str],
 ) -> PackagingError:
-    """Descend into whichever part fails to pickle until no part of it does."""
+    """Return an error that names the innermost object that ``dump`` cannot pickle."""
     trail: list[str] = []
-    seen: set[int] = set()
+    visited: set[int] = set()
     culprit: object = None
-    candidates: Iterator[tuple[str, object]] = iter(parts.items())
-    while len(trail) < _MOST_STEPS:
-        fresh = ((step, part) for step, part in candidates if id(part) not in seen)
-        tried = ((step, part, trial(part)) for step, part in itertools.islice(fresh, _MOST_TRIALS))
-        if (failed := next(((s, p, e) for s, p, e in tried if e is not None), None)) is None:
+    candidates: Iterable[tuple[str, object]] = parts.items()
+    for _ in range(_MAX_DEPTH):
+        unvisited = ((step, part) for step, part in candidates if id(part) not in visited)
+        if not (failure := _first_failure(unvisited, dump)):
             break
-        step, culprit, error = failed
+        step, culprit, error = failure
         trail.append(step)
-        seen.add(id(culprit))
-        candidates = iter(()) if _is_airflows(culprit) else _parts(culprit, names_in_code)
-    route = "".join(step if step[0] in ".[" else f" -> {step}" for step in trail)[4:] or "The call"
+        visited.add(id(culprit))
+        candidates = () if _is_from_airflow(culprit) else _parts(culprit, names_in_code)
+    route = "".join(step if step[0] in ".[" else f" -> {step}" for step in trail)
+    route = route.removeprefix(" -> ") or "The call"
     if not isinstance(error, NeedsAirflow):
         return PackagingError(
             f"{route} is {_describe(culprit)} and cannot travel to the job ({error}); create it "
@@ -48,35 +49,45 @@ def explain(
             f"{route} is an Airflow task, and a job has no Airflow; call its .function outside "
             "this function's body, or move the shared code to a plain helper."
         )
-    what = f"is {_describe(culprit)} that belongs to Airflow" if _is_airflows(culprit) else error
+    what = (
+        f"is {_describe(culprit)} that belongs to Airflow" if _is_from_airflow(culprit) else error
+    )
     return PackagingError(
         f"{route} {what}, and a job has no Airflow; pass what it needs as an argument, such as "
         '"{{ ds }}" or "{{ var.value.name }}", and keep shared code in a module without Airflow.'
     )
 
 
-def _home(value: object) -> str:
+def _first_failure(
+    parts: Iterable[tuple[str, object]], dump: Callable[[object], object]
+) -> tuple[str, object, Exception] | None:
+    for step, part in itertools.islice(parts, _MAX_PARTS):
+        try:
+            dump(part)
+        except Exception as error:
+            return step, part, error
+    return None
+
+
+def _is_from_airflow(value: object) -> bool:
     if isinstance(value, types.ModuleType):
-        return value.__name__
-    return str((value if isinstance(value, type | types.FunctionType) else type(value)).__module__)
-
-
-def _is_airflows(value: object) -> bool:
-    return imports.needs_airflow(_home(value))
+        return imports.needs_airflow(value.__name__)
+    definition = value if isinstance(value, type | types.FunctionType) else type(value)
+    return imports.needs_airflow(str(definition.__module__))
 
 
 def _describe(value: object) -> str:
     if isinstance(value, type | types.FunctionType | types.ModuleType):
-        return (
-            f"the {'class' if isinstance(value, type) else type(value).__name__} {value.__name__}"
-        )
+        kind = "class" if isinstance(value, type) else type(value).__name__
+        return f"the {kind} {value.__name__}"
     return f"a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
 
 
 def _parts(value: Any, names_in_code: Set[str]) -> Iterator[tuple[str, object]]:
+    """Yield the objects that are pickled with ``value``, each with a label for the message."""
     if isinstance(value, types.FunctionType):
-        named = (name for code in imports.nested_code(value.__code__) for name in code.co_names)
-        yield from ((n, value.__globals__[n]) for n in named if n in value.__globals__)
+        names = (name for code in imports.nested_code(value.__code__) for name in code.co_names)
+        yield from ((n, value.__globals__[n]) for n in names if n in value.__globals__)
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):
                 yield name, cell.cell_contents

@@ -1,4 +1,4 @@
-"""How to pickle everyday objects that cloudpickle would refuse or get wrong."""
+"""Pickle reducers for common objects that cloudpickle would refuse or get wrong."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo
 from airflow_provider_kinetic.runtime.user import unpickling
 from airflow_provider_kinetic.runtime.user.api import TEMPORARY_OUTPUT_PREFIX
 
+# Airflow's classes that load XCom values on access.
 _LAZY_SEQUENCES = ("LazyXComSequence", "_MapResult", "_ZipResult", "_ConcatResult")
 _CACHED_FUNCTION = type(functools.cache(len))
 _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
@@ -22,9 +23,8 @@ _DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-d
 def wrapped_function(value: Any) -> Any:
     """Return the function inside one of functools' decorators, or None for any other value."""
     kind = type(value)
-    if kind is _CACHED_FUNCTION or (
-        kind is types.FunctionType and value.__code__ is _DISPATCHER_CODE
-    ):
+    is_dispatcher = kind is types.FunctionType and value.__code__ is _DISPATCHER_CODE
+    if kind is _CACHED_FUNCTION or is_dispatcher:
         inner = value.__wrapped__
     else:
         inner = value.func if kind is functools.cached_property else None
@@ -32,6 +32,7 @@ def wrapped_function(value: Any) -> Any:
 
 
 def for_wrapper(value: Any) -> Any:
+    """Reduce a ``cached_property``, ``lru_cache`` or ``singledispatch`` wrapper."""
     if isinstance(value, functools.cached_property):
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if type(value) is _CACHED_FUNCTION:
@@ -40,7 +41,7 @@ def for_wrapper(value: Any) -> Any:
 
 
 def for_worker_types(value: Any) -> Any:
-    """Reduce what belongs to the worker to its twin in the job, or return None."""
+    """Reduce os.environ, or an Airflow or pendulum value, for the job. Return None for others."""
     kind = type(value)
     if value is os.environ or value is os.environb:  # A copy would put its secrets in the store.
         return getattr, (os, "environ" if value is os.environ else "environb")
@@ -56,8 +57,9 @@ def for_worker_types(value: Any) -> Any:
 
 
 def _for_pendulum(value: object) -> Any:
+    """Reduce a pendulum object to the standard library's type, or return None."""
     if isinstance(value, datetime.datetime):
-        # The protocol decides whether the hour that a clock repeats is told apart.
+        # Protocols before 4 drop ``fold``, which marks the repeated hour when DST ends.
         return datetime.datetime, datetime.datetime.__reduce_ex__(value, 5)[1]
     if isinstance(value, datetime.date):
         return datetime.date, (value.year, value.month, value.day)

@@ -1,4 +1,4 @@
-"""The DAG bundle's files that travel with a job, and which of its modules a job can import."""
+"""Choosing the DAG bundle's files to ship with a job, and tracing its modules' imports."""
 
 from __future__ import annotations
 
@@ -19,9 +19,12 @@ from airflow_provider_kinetic.exceptions import PackagingError
 MAX_SOURCE_BYTES = 100 * 2**20
 MAX_DATA_FILE_BYTES = 2**20
 
+# Config files, which are shipped even from a folder without Python code.
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".j2", ".jinja")
 _SKIPPED_FOLDERS = (".*", "__pycache__", "node_modules", "site-packages", "*.egg-info")
+# Entries that mark a folder as a virtual environment or a cache.
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+# Names and contents of files that may hold credentials, and so are not shipped by default.
 _PRIVATE_FILES = (
     *(".*", "*.env", "*.pem", "*.key", "*.p12", "*.pfx", "*.keytab", "id_rsa*", "id_ed25519*"),
     *("*credential*", "*secret*", "*password*", "token", "token.*", "kaggle.json", "*kubeconfig*"),
@@ -31,6 +34,8 @@ _PRIVATE_CONTENT = re.compile(rb'PRIVATE KEY-----|"refresh_token"|://[^/\s:@]*:[
 
 
 class Sources:
+    """The files and modules of a DAG bundle."""
+
     def __init__(self, root: Path, airflowignore_syntax: str = "glob") -> None:
         self.root = root.absolute()
         self._airflowignore_syntax = airflowignore_syntax
@@ -39,7 +44,7 @@ class Sources:
         self.import_roots = list(dict.fromkeys([".", *filter(None, added)]))
 
     def relative(self, file: str) -> str | None:
-        """Return a path's place in the bundle, or None if it has none that travels."""
+        """Return a path relative to the bundle, or None if it is outside or in a skipped folder."""
         for path, root in ((Path(file), self.root), (Path(file).resolve(), self.root.resolve())):
             path = Path(os.path.normpath(path))
             if path.is_relative_to(root):
@@ -49,20 +54,23 @@ class Sources:
         return None
 
     def files(self, imported: Set[str], installed: Set[str]) -> dict[str, Path]:
-        """Return what travels with a call that imports these modules and installs these names."""
+        """Return the files to ship, by relative path.
+
+        ``imported`` has the call's modules, and ``installed`` the names of the job's requirements.
+        """
         needed = [path for name in self.reachable(imported) if (path := self.file_of(name))]
         ignores = Ignores(self.root, self._airflowignore_syntax, needed)
         for name in sorted(self.reachable(imported, only_certain=True)):
             path, project = self.file_of(name), canonicalize_name(name.partition(".")[0])
-            if path and project not in installed and (rule := ignores.hiding(path)):
+            if path and project not in installed and (rule := ignores.excluding_rule(path)):
                 raise PackagingError(
                     f"The function needs the module {name}, which {rule} leaves behind; "
                     "remove that line, or add the module's package to the requirements."
                 )
-        walked = self._walk(self.root, ignores)
-        found = {path.relative_to(self.root).as_posix(): path for path in walked}
-        found |= {name: self.root / name for name in self.import_roots if name.endswith(".zip")}
-        sizes = {name: path.stat().st_size for name, path in found.items()}
+        walked = _walk(self.root, ignores)
+        shipped = {path.relative_to(self.root).as_posix(): path for path in walked}
+        shipped |= {name: self.root / name for name in self.import_roots if name.endswith(".zip")}
+        sizes = {name: path.stat().st_size for name, path in shipped.items()}
         if sum(sizes.values()) > MAX_SOURCE_BYTES:
             largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
             listing = ", ".join(f"{name} ({sizes[name] // 1024} KiB)" for name in largest)
@@ -71,10 +79,10 @@ class Sources:
                 f"led by {listing}; list what the job does not need in a .kineticignore file, and "
                 "pass data as Data."
             )
-        return found
+        return shipped
 
     def file_of(self, module: str) -> Path | None:
-        """Return the source of a module of the bundle, unless something installed hides it."""
+        """Return a bundle module's source file, or None if it is absent or shadowed."""
         top = module.partition(".")[0]
         loaded = getattr(sys.modules.get(top), "__file__", None)
         if top in sys.stdlib_module_names or (loaded and self.relative(loaded) is None):
@@ -86,67 +94,66 @@ class Sources:
                     return path
         return None
 
-    def route_to_airflow(self, module: str, seen: set[str] | None = None) -> list[str]:
-        """Return the chain of imports by which importing a module needs Airflow, if it does."""
+    def route_to_airflow(self, module: str, visited: set[str] | None = None) -> list[str]:
+        """Return the chain of imports from ``module`` to Airflow, or an empty list."""
         if imports.needs_airflow(module):
             return [module]
-        seen = set() if seen is None else seen
+        visited = set() if visited is None else visited
         for name in _with_parents(module):
-            if name in seen:
+            if name in visited:
                 continue
-            seen.add(name)
-            for found in self._imports_of(name):
-                if found.certain and (route := self.route_to_airflow(found.module, seen)):
+            visited.add(name)
+            for imported in self._imports_of(name, only_certain=True):
+                if route := self.route_to_airflow(imported, visited):
                     return [name, *route]
         return []
 
     def reachable(self, modules: Set[str], only_certain: bool = False) -> set[str]:
-        """Return the modules with all that the bundle's modules among them may import."""
+        """Return ``modules`` and all that they import, following only the bundle's files."""
         reached: set[str] = set()
-        waiting = [name for module in modules for name in _with_parents(module)]
-        while waiting:
-            if (name := waiting.pop()) not in reached:
+        pending = list(modules)
+        while pending:
+            for name in set(_with_parents(pending.pop())) - reached:
                 reached.add(name)
-                found = (i for i in self._imports_of(name) if i.certain or not only_certain)
-                waiting += [n for i in found for n in _with_parents(i.module)]
+                pending += self._imports_of(name, only_certain)
         return reached
 
-    def _imports_of(self, module: str) -> tuple[imports.Import, ...]:
+    def _imports_of(self, module: str, only_certain: bool) -> list[str]:
         if (path := self.file_of(module)) is None:
-            return ()
+            return []
         package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-        return _parsed_imports(path, package, path.stat().st_mtime_ns)
+        parsed = _parsed_imports(path, package, path.stat().st_mtime_ns)
+        return [item.module for item in parsed if item.certain or not only_certain]
 
-    def _walk(
-        self,
-        folder: Path,
-        ignores: Ignores,
-        in_package: bool = False,
-        above: frozenset[Path] = frozenset(),
-    ) -> Iterator[Path]:
-        real = folder.resolve()
-        if real in above or not os.access(folder, os.R_OK | os.X_OK):
-            return
-        entries = sorted(folder.iterdir())
-        in_package = in_package or (bool(above) and folder / "__init__.py" in entries)
-        beside_code = in_package or any(path.suffix == ".py" for path in entries)
-        for path in entries:
-            if (rule := ignores.deciding(path)) and rule.excludes:
-                continue
-            if path.is_dir():
-                if not _is_skipped(path):
-                    yield from self._walk(path, ignores, in_package, above | {real})
-            elif not path.is_file() or not os.access(path, os.R_OK):
-                continue
-            elif rule and rule.insists:
-                if rule.names_one_file or not _is_private(path):
-                    yield path
-            elif (beside_code or path.suffix in _SETTINGS_SUFFIXES) and _travels(path):
+
+def _walk(
+    folder: Path, ignores: Ignores, in_package: bool = False, ancestors: Set[Path] = frozenset()
+) -> Iterator[Path]:
+    """Yield the files to ship from a folder and below. ``ancestors`` breaks symlink loops."""
+    real = folder.resolve()
+    if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
+        return
+    entries = sorted(folder.iterdir())
+    in_package = in_package or (bool(ancestors) and folder / "__init__.py" in entries)
+    beside_code = in_package or any(path.suffix == ".py" for path in entries)
+    for path in entries:
+        if (rule := ignores.last_match(path)) and rule.excludes:
+            continue
+        if path.is_dir():
+            if not _is_skipped(path):
+                yield from _walk(path, ignores, in_package, ancestors | {real})
+        elif not path.is_file() or not os.access(path, os.R_OK):
+            continue
+        elif rule and rule.forces_inclusion:
+            if rule.names_one_file or not _is_private(path):
                 yield path
+        elif (beside_code or path.suffix in _SETTINGS_SUFFIXES) and _ships_by_default(path):
+            yield path
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed_imports(path: Path, package: str, _changed_at: int) -> tuple[imports.Import, ...]:
+def _parsed_imports(path: Path, package: str, _mtime_ns: int) -> tuple[imports.Import, ...]:
+    """Return a file's imports. The modification time is there only for the cache key."""
     return tuple(imports.of_file(path, package))
 
 
@@ -161,15 +168,15 @@ def _is_skipped(folder: Path) -> bool:
     )
 
 
-def _travels(path: Path) -> bool:
+def _ships_by_default(path: Path) -> bool:
     is_small = path.suffix == ".py" or path.stat().st_size <= MAX_DATA_FILE_BYTES
     return is_small and not _is_private(path)
 
 
 def _is_private(path: Path) -> bool:
+    """Return whether a file other than Python source may hold credentials."""
     if path.suffix == ".py":
         return False
     with path.open("rb") as file:
-        return matches_any(path.name.lower(), _PRIVATE_FILES) or bool(
-            _PRIVATE_CONTENT.search(file.read(MAX_DATA_FILE_BYTES))
-        )
+        head = file.read(MAX_DATA_FILE_BYTES)
+    return matches_any(path.name.lower(), _PRIVATE_FILES) or bool(_PRIVATE_CONTENT.search(head))
