@@ -39,7 +39,7 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
+_LAZY_EXPORTS = {
     "Data": "core.config.data",
     "SecretRef": "core.config.env_vars",
     "attach": "standalone.api",
@@ -60,8 +60,8 @@ old_paths.register()
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> object:
-        if name in _HOMES:
-            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _LAZY_EXPORTS:
+            return getattr(import_module(f"{__name__}.{_LAZY_EXPORTS[name]}"), name)
         if name in _MODULES or name in old_paths.MOVED:
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

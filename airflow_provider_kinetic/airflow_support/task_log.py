@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SET_UP_LINE = re.compile(rf"^((?:\[host \d+\] )?){re.escape(SET_UP)}", re.MULTILINE)
 
 
-def as_text(line: str) -> str:
+def escape_group_markers(line: str) -> str:
     """Escape log group markers with a zero-width space, so job output cannot fold the UI's log."""
     return line.replace("group::", "group:\u200b:") if "::" in line else line
 
@@ -40,7 +40,9 @@ class _TaskLog:
         for is_set_up, lines in itertools.groupby(text.split("\n"), _is_set_up):
             self.fold(is_set_up)
             entry = "\n".join(lines)
-            self._log.info("%s", as_text(_SET_UP_LINE.sub(r"\1", entry) if is_set_up else entry))
+            self._log.info(
+                "%s", escape_group_markers(_SET_UP_LINE.sub(r"\1", entry) if is_set_up else entry)
+            )
 
     def fold(self, in_group: bool) -> None:
         """Open or close the set-up group, unless it is already in that state."""
@@ -50,7 +52,7 @@ class _TaskLog:
 
 
 @contextmanager
-def listening(
+def task_listener(
     log: Any, ti: Any, site: Site, write: Callable[[Callable[[], None]], None] = operator.call
 ) -> Iterator[Listener]:
     """Yield a ``Listener`` that writes a job's output to ``log`` and saves the task's links.

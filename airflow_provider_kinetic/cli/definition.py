@@ -123,7 +123,7 @@ _POOL = (
         "pools.add",
         "Add a node pool, which scales to zero when idle",
         _flag("--accelerator", required=True, help="Such as gpu-l4 or tpu-v5litepod-8"),
-        _flag("--hosts", type=int, help="Settles a TPU shape that exists with two host counts"),
+        _flag("--hosts", type=int, help="Number of hosts, for a TPU that comes in two layouts"),
         _flag("--min-nodes", type=int, default=0, help="Idle nodes kept and paid for (default: 0)"),
         _flag("--max-nodes", type=int, help="Maximum size (default: 4, or one whole TPU slice)"),
         _flag("--spot", action="store_true", help="Use spot VMs"),

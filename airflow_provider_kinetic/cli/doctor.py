@@ -83,16 +83,16 @@ def _credentials(site: Site) -> Finding:
     if (google := credentials.google(site)) is not None:
         from google.auth.transport.requests import Request
 
-        from airflow_provider_kinetic.core.gcp.clients import explained
+        from airflow_provider_kinetic.core.gcp.clients import api_errors
 
-        with explained("issue a token", "a working key"):
+        with api_errors("issue a token", "a working key"):
             google.refresh(Request())
     return "ok", getattr(google, "service_account_email", "")
 
 
 def _fitting(site: Site, wanted: Accelerator | None) -> list[Capacity]:
     """Return the pools that can run it, those that need no option first."""
-    fitting = [c for c in capacity(site) if not wanted or machines.serves(c.hardware, wanted)]
+    fitting = [c for c in capacity(site) if not wanted or machines.can_run(c.hardware, wanted)]
     if wanted and wanted.spot:
         fitting = [each for each in fitting if each.options.get("spot")]
     return sorted(fitting, key=lambda each: len(each.options))

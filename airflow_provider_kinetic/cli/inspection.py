@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from airflow_provider_kinetic.cli.console import settings, show
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import placement
-from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
@@ -46,7 +46,7 @@ def capacity(site: Site) -> list[Capacity]:
     api = Api(site.namespace, functools.partial(credentials.cluster, site))
     try:
         nodes = run_blocking(api.call("GET", "/api/v1/nodes"))["items"]
-    except Rejected:
+    except ApiError:
         raise AccessDenied(
             "These credentials may not list nodes; use an administrator's."
         ) from None
@@ -88,7 +88,9 @@ def list_accelerators(args: Namespace) -> None:
         }
         if not args.live:
             rows.append(row)
-        elif where := [each.name for each in available if machines.serves(each.hardware, hardware)]:
+        elif where := [
+            each.name for each in available if machines.can_run(each.hardware, hardware)
+        ]:
             rows.append(row | {"on": " ".join(where)})
     show(
         rows,

@@ -66,7 +66,7 @@ def _describe(request: PoolRequest, zone: str) -> str:
     if request.reservation:
         cost = f"from the reservation {request.reservation}, which is paid for even when idle"
     return (
-        f"{request.min_nodes} to {request.most_nodes} {kind} node(s) in {zone}, each with a disk "
+        f"{request.min_nodes} to {request.effective_max_nodes} {kind} node(s) in {zone}, each with a disk "
         f"of {request.disk_size or DEFAULT_DISK_GB} GB, {cost}"
     )
 

@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import restarts, state_of
+from airflow_provider_kinetic.core.monitor.outcome import should_restart, state_of
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -88,7 +88,7 @@ async def _is_out_of_sight(client: Client, job: Job, record: JobRecord) -> bool:
     if record.location and record.location.fingerprint == await client.backend.fingerprint():
         return False
     outcome = await job.observer.outcome(record)
-    if outcome is not None and not restarts(record, outcome):
+    if outcome is not None and not should_restart(record, outcome):
         return False
     # A record with no location has only its words, which can be trusted for a store on this disk.
     is_on_this_disk = record.location is None and not is_bucket_uri(client.site.store)

@@ -225,7 +225,7 @@ class Execution:
 
     @contextmanager
     def _listening(self) -> Iterator[Listener]:
-        with task_log.listening(self._operator.log, self.ti, self.site) as listener:
+        with task_log.task_listener(self._operator.log, self.ti, self.site) as listener:
 
             def remember(record: JobRecord) -> None:
                 self.record = record

@@ -15,7 +15,7 @@ from airflow.sdk import Asset, BaseHook, Context
 from airflow.sdk.definitions.asset import AssetRef
 from rich.filesize import decimal
 
-from airflow_provider_kinetic.airflow_support.task_log import as_text
+from airflow_provider_kinetic.airflow_support.task_log import escape_group_markers
 from airflow_provider_kinetic.core.monitor.report import Report, seconds_by_stage
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Stage
@@ -32,7 +32,7 @@ def masked(failure: Failure) -> Failure:
 
 def log_summary(log: Any, report: Report) -> None:
     for line in _summary(report):
-        log.info("%s", as_text(line))
+        log.info("%s", escape_group_markers(line))
 
 
 def describe_outlets(

@@ -94,7 +94,7 @@ class KineticJobTrigger(BaseTrigger):
         await _arrivals.take()
         job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
         try:
-            with task_log.listening(self.log, ti, client.site, writing.write) as listener:
+            with task_log.task_listener(self.log, ti, client.site, writing.write) as listener:
                 await job.wait(replace(listener, pacer=writing), self.reader, self.deadline)
             self._is_waiting = False
         finally:

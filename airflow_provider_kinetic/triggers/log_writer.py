@@ -24,11 +24,11 @@ from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
 
 # The rate limit for all jobs together: about half of what Airflow can read, which leaves room for
 # other triggers.
-CHARACTERS_A_SECOND = 250_000
+CHARACTERS_PER_SECOND = 250_000
 # Characters that Airflow's own fields add to each log entry.
 _ENTRY_OVERHEAD = 400
 _DRAIN_TIMEOUT = 60.0
-_limiter = RateLimiter(CHARACTERS_A_SECOND, burst=CHARACTERS_A_SECOND / 2)
+_limiter = RateLimiter(CHARACTERS_PER_SECOND, burst=CHARACTERS_PER_SECOND / 2)
 
 
 class TriggerLog(LogPacer):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from airflow_provider_kinetic.core.monitor.outcome import no_capacity
+from airflow_provider_kinetic.core.monitor.outcome import capacity_failure
 from airflow_provider_kinetic.exceptions import CapacityTimeout, EnvironmentSetupError
 from dev.stack import wait_for
 from tests.cluster.cluster import GKE
@@ -129,7 +129,7 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
         namespace.kubectl("create", "-f", "-", body=event)
     with jobs.watching(job):
         wait_for("the reason", lambda: "for lack of Google Cloud quota" in jobs.notes[-1])
-    advice = no_capacity(job.files.latest_record(), jobs.notes[-1]).message
+    advice = capacity_failure(job.files.latest_record(), jobs.notes[-1]).message
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)
 
 

@@ -126,7 +126,7 @@ def test_damaged_description_is_passed_over(jobs, name, text):
 def test_set_up_lines_are_folded_and_a_jobs_own_markers_are_not(caplog):
     lines = ["a", "[set-up] b", "[host 1] [set-up] c", "::group::d", "[set-up] ::endgroup::"]
     caplog.set_level(logging.INFO)
-    with task_log.listening(logging.getLogger("task"), None, None) as listener:
+    with task_log.task_listener(logging.getLogger("task"), None, None) as listener:
         for line in lines:
             listener.line(line)
     assert caplog.messages == [
@@ -137,7 +137,7 @@ def test_set_up_lines_are_folded_and_a_jobs_own_markers_are_not(caplog):
 
 def test_lines_that_come_together_stay_together_on_each_side_of_the_fold(caplog):
     caplog.set_level(logging.INFO)
-    with task_log.listening(logging.getLogger("task"), None, None) as listener:
+    with task_log.task_listener(logging.getLogger("task"), None, None) as listener:
         listener.line("[set-up] a\n[host 1] [set-up] b\nc [set-up] \n\n::group::d")
     folded = ["::group::Set-up", "a\n[host 1] b", "::endgroup::"]
     assert caplog.messages == [*folded, "c [set-up] \n\n::group:\u200b:d"]

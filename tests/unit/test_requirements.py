@@ -104,8 +104,8 @@ def test_file_reads_the_same_however_it_is_saved(
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"]
 )
-def test_very_short_file_is_decoded_exactly(tmp_path, text, encoding):
-    assert text_files.decode(text.encode(encoding), tmp_path) == text
+def test_very_short_file_is_decoded_exactly(text, encoding):
+    assert text_files.decode(text.encode(encoding)) == text
 
 
 def test_comment_in_another_code_page_does_no_harm(tmp_path):
@@ -113,11 +113,9 @@ def test_comment_in_another_code_page_does_no_harm(tmp_path):
     assert requirement_files.read_file(path).requirements == ["six", "jax"]
 
 
-@pytest.mark.parametrize("data", [b"PK\3\4\0\0", "six # 依赖".encode("utf-16-le")])
-def test_file_that_cannot_be_decoded_is_refused(tmp_path, data):
-    (path := tmp_path / "requirements.txt").write_bytes(data)
-    with pytest.raises(ConfigurationError, match=f"{path} is not text.*save it as UTF-8"):
-        requirement_files.read_file(path)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_may_hold_any_character(encoding):
+    assert text_files.decode("six # 依赖 €".encode(encoding)) == "six # 依赖 €"
 
 
 @given(st.text(alphabet="-rc=ab./\\#[]; \n@:\0"))

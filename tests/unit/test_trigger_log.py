@@ -62,7 +62,7 @@ def test_flood_is_joined_and_slowed_and_lets_another_job_in(relay):
     entries.remove("other")
     assert "\n".join(entries).split("\n") == lines
     assert MAX_LINE_LENGTH - 100 < max(map(len, entries)) <= MAX_LINE_LENGTH
-    allowed = log_writer.CHARACTERS_A_SECOND * (time.monotonic() - began + 0.6)
+    allowed = log_writer.CHARACTERS_PER_SECOND * (time.monotonic() - began + 0.6)
     assert sum(map(len, entries)) <= allowed
 
 

@@ -18,7 +18,7 @@ MODEL_LABELS = {
 }
 TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
 # Label aliases: Kinetic's label for TPU v3 nodes, and the labels that GKE gives them.
-OTHER_LABELS = {"tpu-v3-podslice": ("tpu-v3-device", "tpu-v3-slice")}
+LABEL_ALIASES = {"tpu-v3-podslice": ("tpu-v3-device", "tpu-v3-slice")}
 
 _TOPOLOGIES_2D = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _TOPOLOGIES_3D = (

@@ -57,7 +57,7 @@ def out_of_quota(action: str, said: str) -> ConfigurationError:
 
 
 @contextmanager
-def explained(action: str, role: str) -> Iterator[None]:
+def api_errors(action: str, role: str) -> Iterator[None]:
     """Translate the exceptions of a call that does ``action`` and needs ``role``."""
     if_denied = f"grant Airflow's service account {role}"
     with google_errors(action, if_denied=if_denied, if_invalid="correct the connection"):

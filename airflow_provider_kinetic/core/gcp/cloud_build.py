@@ -20,13 +20,13 @@ from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, explained
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, api_errors, connect
 from airflow_provider_kinetic.core.images.base import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,
     Recipe,
-    failure_in,
+    parse_build_failure,
 )
 from airflow_provider_kinetic.core.packaging.archive import zip_contents
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -85,7 +85,7 @@ class CloudBuilder:
         tag = f"{repository}/packages/{package[1:].replace('/', '%2F')}/tags/{recipe.tag}"
         kind = artifactregistry_v1.ArtifactRegistryClient
         with (
-            self._explained(f"read {recipe.repository}", "roles/artifactregistry.reader"),
+            self._api_errors(f"read {recipe.repository}", "roles/artifactregistry.reader"),
             connect(kind, "artifactregistry", self._credentials()) as registry,
         ):
             try:
@@ -124,7 +124,7 @@ class CloudBuilder:
             build.available_secrets = cloudbuild_v1.Secrets(secret_manager=[held])
             build.steps[0].secret_env.append(SECRET_VARIABLE)
             build.steps[0].args.insert(1, SECRET_OPTION)
-        with self._explained("start a build", _BUILD_ROLE), self._builds() as builds:
+        with self._api_errors("start a build", _BUILD_ROLE), self._builds() as builds:
             try:
                 started = builds.create_build(project_id=site.project, build=build, **ONE_TRY)
             except BadRequest as error:
@@ -139,7 +139,7 @@ class CloudBuilder:
         """Whoever sees a build sees its fields, so credentials go by a secret that expires."""
         kind = secretmanager_v1.SecretManagerServiceClient
         with (
-            self._explained(
+            self._api_errors(
                 "keep the index's credentials for a build", "roles/secretmanager.admin"
             ),
             connect(kind, "secretmanager", self._credentials()) as manager,
@@ -155,7 +155,7 @@ class CloudBuilder:
 
     def _look(self, name: str) -> BuildProgress:
         tag, _, build_id = name.partition("/")
-        with self._explained("follow a build", _BUILD_ROLE), self._builds() as builds:
+        with self._api_errors("follow a build", _BUILD_ROLE), self._builds() as builds:
             try:
                 build = builds.get_build(project_id=self._site.project, id=build_id, **ONE_TRY)
             except NotFound:
@@ -172,15 +172,15 @@ class CloudBuilder:
         why = (
             f"{Build.Status(build.status).name} {build.failure_info.detail or build.status_detail}"
         )
-        return BuildProgress(True, failure_in(log, f"Cloud Build says {why.strip()}"), log)
+        return BuildProgress(True, parse_build_failure(log, f"Cloud Build says {why.strip()}"), log)
 
     def _builds(self) -> cloudbuild_v1.CloudBuildClient:
         return connect(cloudbuild_v1.CloudBuildClient, "cloudbuild", self._credentials())
 
     @contextmanager
-    def _explained(self, action: str, role: str) -> Iterator[None]:
+    def _api_errors(self, action: str, role: str) -> Iterator[None]:
         try:
-            with explained(action, role):
+            with api_errors(action, role):
                 yield
         except AccessDenied:
             self._credentials.cache_clear()  # The connection may have a new key.

@@ -19,7 +19,7 @@ from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,
     Recipe,
-    failure_in,
+    parse_build_failure,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -50,7 +50,9 @@ class DockerBuilder:
             build = ["build", "--network=host", "--no-cache", SECRET_OPTION, "--tag", recipe.image]
             for command in ([*build, str(context)], ["push", "--quiet", recipe.image]):
                 if await _run(command, show, env):
-                    raise failure_in(list(last_lines), f"{_tool()} {command[0]} failed").to_error()
+                    raise parse_build_failure(
+                        list(last_lines), f"{_tool()} {command[0]} failed"
+                    ).to_error()
         await _succeeds("rmi", recipe.image)  # Local copies would fill the worker's disk.
 
     async def progress(self, build: str) -> BuildProgress:

@@ -116,7 +116,7 @@ class Recipe:
         }
 
 
-def failure_in(log: Sequence[str], otherwise: str) -> Failure:
+def parse_build_failure(log: Sequence[str], otherwise: str) -> Failure:
     """Return the failure that the install step reported in a build's log.
 
     If there is none, return one made of the builder's message ``otherwise`` and the last lines.

@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.monitor import last_commit, restart
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.observer import Observer
-from airflow_provider_kinetic.core.monitor.outcome import STOPPED, restarts
+from airflow_provider_kinetic.core.monitor.outcome import STOPPED, should_restart
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
@@ -72,7 +72,7 @@ class Job:
         while True:
             await in_thread(listener.attempt, record)
             outcome = await self._finish_attempt(record, listener, reader, deadline or math.inf)
-            if outcome.failure is None or not restarts(record, outcome):
+            if outcome.failure is None or not should_restart(record, outcome):
                 return outcome
             record = await _retried(log, restart.record_next_attempt, self.files, record)
             log(
@@ -113,7 +113,7 @@ class Job:
             if status.phase is not Phase.ENDED:
                 return False
             outcome = await self.settle(record, status)
-        return outcome.failure is not None and not restarts(record, outcome)
+        return outcome.failure is not None and not should_restart(record, outcome)
 
     async def stop(
         self,
@@ -144,7 +144,7 @@ class Job:
                 outcome = await _retried(log, self.settle, record, status)
                 if outcome.failure and outcome.failure == status.failure and status.has_log:
                     await relay.drain(LOG_DRAIN_TIMEOUT)
-            if not restarts(record, outcome):
+            if not should_restart(record, outcome):
                 outputs = await _clean_up(log, lambda: self._release(record, outcome))
             await _clean_up(log, relay.finish)
         finally:
@@ -153,7 +153,7 @@ class Job:
             await in_thread(self._delete_commits, record)
             if outcome.value is None and record.hosts > 1:
                 await _clean_up(log, lambda: self._warn_of_lost_value(record, log))
-        elif not restarts(record, outcome):
+        elif not should_restart(record, outcome):
             export = functools.partial(last_commit.export, self.files, record, outputs, log)
             await _clean_up(log, lambda: in_thread(export), retry.EXPORT_POLICY)
         return outcome
@@ -196,7 +196,7 @@ class Job:
         record = await in_thread(self.files.latest_record)
         while record:
             outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
-            if not restarts(record, outcome):
+            if not should_restart(record, outcome):
                 return record, outcome
             record = await restart.record_next_attempt(self.files, record)
         return None, None

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from airflow_provider_kinetic.core.aio import in_thread, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import decide_outcome, no_capacity
+from airflow_provider_kinetic.core.monitor.outcome import capacity_failure, decide_outcome
 from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, JobRecord, Result
@@ -98,7 +98,7 @@ class Observer:
                         relay.follow()
                     capacity_deadline = max(since, status.since) + record.capacity_timeout
                     if status.phase is Phase.WAITING and capacity_deadline <= deadline:
-                        timeout_failure = no_capacity(record, reason)
+                        timeout_failure = capacity_failure(record, reason)
                         set_deadline(timeout, capacity_deadline)
                     else:
                         timeout_failure = TIMED_OUT

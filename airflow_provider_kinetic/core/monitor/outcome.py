@@ -81,7 +81,7 @@ def _with_host_number(host: int, failure: Failure, hosts: int) -> Failure:
     return dataclasses.replace(failure, traceback=traceback)
 
 
-def restarts(record: JobRecord, outcome: Result) -> bool:
+def should_restart(record: JobRecord, outcome: Result) -> bool:
     """Return whether the attempt was preempted and the job has restarts left."""
     preempted = outcome.failure is not None and outcome.failure.cause is Cause.PREEMPTED
     return preempted and record.preemptions < record.max_preemptions
@@ -91,12 +91,12 @@ def state_of(record: JobRecord, outcome: Result) -> str:
     """Return an ended attempt's state: 'success', 'preempted', 'stopped' or 'failed'."""
     if outcome.failure is None:
         return "success"
-    if restarts(record, outcome):
+    if should_restart(record, outcome):
         return "preempted"
     return "stopped" if outcome.failure.cause is Cause.STOPPED else "failed"
 
 
-def no_capacity(record: JobRecord, reason: str) -> Failure:
+def capacity_failure(record: JobRecord, reason: str) -> Failure:
     """Return the failure for an expired ``capacity_timeout``, given why the job was waiting."""
     why = f" ({reason[0].lower()}{reason[1:]})" if reason else ""
     remedy = f"add a node pool for {record.accelerator}"

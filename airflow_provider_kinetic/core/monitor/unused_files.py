@@ -8,7 +8,7 @@ from collections.abc import Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from airflow_provider_kinetic.core.monitor.outcome import restarts
+from airflow_provider_kinetic.core.monitor.outcome import should_restart
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
@@ -57,5 +57,5 @@ def _may_run(files: JobFiles) -> bool:
     with suppress(UnreadableDocument):  # A job with unreadable documents cannot restart.
         if record := files.latest_record():
             outcome = files.outcome(record.attempt)
-            return outcome is None or restarts(record, outcome)
+            return outcome is None or should_restart(record, outcome)
     return False

@@ -108,7 +108,7 @@ def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
     if not file.is_file():
         return
     try:
-        text = text_files.decode(file.read_bytes(), file)
+        text = text_files.decode(file.read_bytes())
     except OSError as error:  # Skipping the file would ship what it excludes.
         raise PackagingError(f"{file} cannot be read ({error.strerror}); make it so.") from None
     for number, line in enumerate(text_files.lines(text), 1):

@@ -100,7 +100,7 @@ def _modules(name: str, level: int, members: tuple[str, ...], package: str) -> l
     except ImportError:
         return []
     if module == _PACKAGE:
-        from airflow_provider_kinetic import _HOMES
+        from airflow_provider_kinetic import _LAZY_EXPORTS
 
-        members = tuple(_HOMES.get(member, member) for member in members if member != "*")
+        members = tuple(_LAZY_EXPORTS.get(member, member) for member in members if member != "*")
     return [module, *(f"{module}.{member}" for member in members)]

@@ -93,7 +93,7 @@ def prepare(
         log(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
     imports = sources.reachable(packed.imports)
     if any(hub.is_data_set(each.uri) for each in staged.inputs):
-        imports.add(requirements.DATA_SETS)
+        imports.add(requirements.HF_INPUT_MARKER)
     lines = _lines_to_install(request, listed, imports, keras_backend)
 
     hardware, actual = options.hardware, request.actual_hardware

@@ -76,7 +76,7 @@ def _read_text(path: Path) -> str:
         ) from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigurationError(f"{path} is over 1 MiB; give a file that lists requirements.")
-    return text_files.decode(data, path)
+    return text_files.decode(data)
 
 
 def _file_entries(path: Path) -> Iterable[_Entry]:

@@ -14,14 +14,14 @@ from airflow_provider_kinetic.core.submit.requirement_files import RequirementLi
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # Added to a job's imports if it has an hf:// input. "datasets" could be the bundle's own module.
-DATA_SETS = "hf://"
+HF_INPUT_MARKER = "hf://"
 
 _DISCOVERED_NAMES = ("requirements.txt", "pyproject.toml")
 _CALLBACKS = "airflow_provider_kinetic.keras_callbacks"
 _NEEDS_JAX = frozenset({"jax", "jaxlib", "flax", "optax"})
 _JAX_BUILDS = {"cpu": "jax", "tpu": "jax[tpu]"}
 # The package to add for each of these imports.
-_INPUT_CLIENTS = {"google.cloud.storage": "google-cloud-storage", DATA_SETS: "datasets"}
+_INPUT_CLIENTS = {"google.cloud.storage": "google-cloud-storage", HF_INPUT_MARKER: "datasets"}
 
 
 @dataclass(frozen=True)

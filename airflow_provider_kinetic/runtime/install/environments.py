@@ -65,9 +65,9 @@ def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) ->
         installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
         return Environment()
     if os.access(sysconfig.get_path("purelib"), os.W_OK):
-        installer.install_here(spec)
+        installer.install_into_image(spec)
         return Environment()
-    installer.install_here(spec, "--target", spare_folder)
+    installer.install_into_image(spec, "--target", spare_folder)
     return Environment(extra_packages=spare_folder)
 
 
@@ -92,7 +92,7 @@ def provide_storage_client(spec: InstallSpec, installer: Installer, folder: Path
         installer.supervisor.log.info("Installing google-cloud-storage, which the image lacks")
         origin = "the image, which needs google-cloud-storage or an index"
         client = spec.from_same_index("google-cloud-storage>=3", origin)
-        installer.install_here(client, "--quiet", "--target", folder)
+        installer.install_into_image(client, "--quiet", "--target", folder)
     sys.path.insert(1, str(folder))
     for name in [name for name in sys.modules if name.partition(".")[0] == "google"]:
         del sys.modules[name]

@@ -99,7 +99,7 @@ class Installer:
         options = [f"--find-links={link}" for link in links]
         return ["--no-index", *options] if no_index else options
 
-    def install_here(self, spec: InstallSpec, *options: str | Path) -> None:
+    def install_into_image(self, spec: InstallSpec, *options: str | Path) -> None:
         """Install for the running Python. Only for containers, as system packages may change."""
         self.env["PIP_BREAK_SYSTEM_PACKAGES"] = self.env["UV_BREAK_SYSTEM_PACKAGES"] = "1"
         if not self.uv and not self._uv_fetch_attempted:
@@ -117,7 +117,9 @@ class Installer:
             return
         try:
             uv = spec.from_same_index("uv", spec.origin)
-            self.install_here(uv, "--quiet", "--only-binary=uv", "--retries=1", "--target", folder)
+            self.install_into_image(
+                uv, "--quiet", "--only-binary=uv", "--retries=1", "--target", folder
+            )
         except EnvironmentSetupError:
             log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")

@@ -25,7 +25,7 @@ def probe() -> str:
         log = JobLog(io.BytesIO(), Masker(url_credentials(list(os.environ.values()))), folder)
         installer = Installer(Supervisor(log, None), os.environ, folder)
         try:
-            installer.install_here(
+            installer.install_into_image(
                 InstallSpec(["six"], [], origin), "--target", folder / "packages"
             )
         except EnvironmentSetupError as error:

@@ -40,7 +40,7 @@ class Endpoint:
     is_autopilot: bool = False
 
 
-class Rejected(KineticError):
+class ApiError(KineticError):
     """An HTTP error from the API server that does not indicate an outage."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -107,7 +107,7 @@ class Api:
         try:
             async with self._open(method, path, body, query, timeouts) as response:
                 return await response.json()
-        except Rejected as error:
+        except ApiError as error:
             if error.status == tolerate:
                 return None
             raise
@@ -197,4 +197,4 @@ class Api:
         warming_up = self._down_at and time.monotonic() - self._down_at < WARM_UP_SECONDS
         if status in (408, 429) or status >= 500 or (status in (401, 403) and warming_up):
             return Unavailable(f"The cluster is unavailable ({status}: {text}).")
-        return Rejected(text, status)
+        return ApiError(text, status)

@@ -21,9 +21,9 @@ from airflow_provider_kinetic.core.backends.base import (
     Submission,
 )
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
-from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Endpoint, Rejected
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError, Endpoint
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
-from airflow_provider_kinetic.core.backends.kubernetes.watch import NamespaceWatch, View
+from airflow_provider_kinetic.core.backends.kubernetes.watch import JobCache, NamespaceWatch
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
@@ -82,7 +82,7 @@ class KubernetesBackend:
         secret = manifest.secret(submission, await in_thread(bootstrap_zip))
         service = manifest.service(submission)
         async with self._api.session.use():
-            with _explained():
+            with _api_errors():
                 job = await self._job_for(submission)
                 # The Job comes first, so that no Secret is ever without an owner.
                 held = await self._create_job(job)
@@ -97,7 +97,7 @@ class KubernetesBackend:
     async def release(self, record: JobRecord) -> None:
         path, gone = self._path_of(record), HTTPStatus.NOT_FOUND
         async with self._api.session.use():
-            with _explained():
+            with _api_errors():
                 job = await self._api.call("GET", path, tolerate=gone)
                 if job and manifest.held_for(job) == "image":
                     await self._api.call("PATCH", path, manifest.release(job), tolerate=gone)
@@ -105,7 +105,7 @@ class KubernetesBackend:
     async def restart(self, record: JobRecord) -> None:
         path = self._api.path("jobs", names.job(record, attempts_back=1))
         async with self._api.session.use():
-            with _explained():
+            with _api_errors():
                 if previous := await self._api.call("GET", path, tolerate=HTTPStatus.NOT_FOUND):
                     used = time.time() - timestamp(previous["metadata"]["creationTimestamp"])
                     job = await self._create_job(manifest.next_job(previous, record, used))
@@ -116,7 +116,7 @@ class KubernetesBackend:
         last: Status | None = None
         refused_at: float | None = None
         async with self._watch.use() as watch:
-            with watch.subscribe(names.job(record)) as (view, changed), _explained():
+            with watch.subscribe(names.job(record)) as (view, changed), _api_errors():
                 while last is None or last.phase is not Phase.ENDED:
                     changed.clear()
                     try:
@@ -165,19 +165,19 @@ class KubernetesBackend:
         doomed = [("jobs", name) for name in jobs]
         doomed += [(resource, names.shared(record)) for resource in ("secrets", "services")]
         async with self._api.session.use():
-            with _explained():
+            with _api_errors():
                 for resource, name in doomed:
                     await self._delete(resource, name)
 
     async def cancel_all(self, job_id: str) -> None:
-        with _explained():
+        with _api_errors():
             # The Secret and the Service go with their owner.
             for job in await self._jobs_of(job_id):
                 await self._delete("jobs", job["metadata"]["name"])
 
     async def find(self, slot: str | None) -> set[str]:
         labels = names.selector({names.SLOT_LABEL: slot} if slot else names.MANAGED_BY)
-        with _explained():
+        with _api_errors():
             jobs, _ = await self._api.list_all("jobs", labelSelector=labels)
         return {job["metadata"]["labels"][names.JOB_ID_LABEL] for job in jobs}
 
@@ -185,7 +185,7 @@ class KubernetesBackend:
         wanted = {names.job(record)}
         if record.preemptions:
             wanted.add(names.job(record, attempts_back=1))
-        with _explained():
+        with _api_errors():
             jobs = await self._jobs_of(record.job_id)
         return any(job["metadata"]["name"] in wanted for job in jobs)
 
@@ -193,7 +193,7 @@ class KubernetesBackend:
         return await self._api.fingerprint()
 
     async def output_uri(self, job_id: str) -> str | None:
-        with _explained():
+        with _api_errors():
             jobs = await self._jobs_of(job_id)
         annotations = jobs[-1]["metadata"].get("annotations", {}) if jobs else {}
         uri: str | None = annotations.get(names.OUTPUTS_ANNOTATION)
@@ -203,7 +203,7 @@ class KubernetesBackend:
         wanted = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
         try:
             async with self._api.session.use():
-                with _explained():
+                with _api_errors():
                     missing = [" ".join(each) for each in wanted if not await self._may(*each)]
         except KineticError as error:
             return {"cluster": str(error)}
@@ -213,10 +213,12 @@ class KubernetesBackend:
         )
         return {"cluster": "", "permissions": problem if missing else ""}
 
-    async def _status(self, record: JobRecord, watch: NamespaceWatch, view: View) -> Status | None:
-        if trouble := watch.trouble:
-            raise trouble.with_traceback(None)
-        if not watch.is_current:
+    async def _status(
+        self, record: JobRecord, watch: NamespaceWatch, view: JobCache
+    ) -> Status | None:
+        if error := watch.error:
+            raise error.with_traceback(None)
+        if not watch.has_synced:
             return None
 
         def diagnose(job: Any, pods: Iterable[Any]) -> Status:
@@ -269,7 +271,7 @@ class KubernetesBackend:
         try:
             query["fieldValidation"] = "Strict"
             return await self._api.call("POST", path, body, tolerate=0, **query)
-        except Rejected as error:
+        except ApiError as error:
             if quota := pending.exceeded_quota(str(error)):
                 raise _quota_error(quota) from None
             if "status unknown for quota" in str(error):  # It was only just made.
@@ -303,9 +305,9 @@ def _whole_second(line: bytes) -> str:
     return re.sub(r"\.\d+", "", line.partition(b" ")[0].decode(errors="replace"))
 
 
-def _pods(present: Iterable[Any], view: View) -> list[Pod]:
-    departed = {uid: Pod(pod, is_gone=True) for uid, pod in view.departed.items()}
-    return list(({pod["metadata"]["uid"]: Pod(pod) for pod in present} | departed).values())
+def _pods(present: Iterable[Any], view: JobCache) -> list[Pod]:
+    deleted_pods = {uid: Pod(pod, is_gone=True) for uid, pod in view.deleted_pods.items()}
+    return list(({pod["metadata"]["uid"]: Pod(pod) for pod in present} | deleted_pods).values())
 
 
 def _quota_error(quota: pending.Quota) -> KineticError:
@@ -316,7 +318,7 @@ def _quota_error(quota: pending.Quota) -> KineticError:
     return ConfigurationError(f"The quota {quota.name} allows no {quota.resources}; raise it.")
 
 
-def _second_look(last: Status | None, view: View) -> float | None:
+def _second_look(last: Status | None, view: JobCache) -> float | None:
     """Return when to look again though nothing has changed, which costs no request."""
     is_unknown = last is not None and last.phase is Phase.UNKNOWN
     may_change = is_unknown or diagnosis.can_change_with_time(_pods(view.pods.values(), view))
@@ -334,10 +336,10 @@ async def _wait(event: asyncio.Event, seconds: float | None) -> None:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _api_errors() -> Iterator[None]:
     try:
         yield
-    except Rejected as error:
+    except ApiError as error:
         remedy = _REMEDIES.get(error.status, "correct the task's options or pod_override")
         kind = AccessDenied if error.status in (401, 403) else ConfigurationError
         raise kind(f"The cluster refused a request ({error}); {remedy}.") from None

@@ -35,7 +35,7 @@ def node_selector(options: JobOptions, *, is_autopilot: bool) -> dict[str, str]:
     """Return the node labels for the job's accelerator and source of capacity."""
     hardware = options.hardware
     labels = {}
-    if hardware.kind != "cpu" and hardware.label not in accelerators.OTHER_LABELS:
+    if hardware.kind != "cpu" and hardware.label not in accelerators.LABEL_ALIASES:
         labels[accelerators.MODEL_LABELS[hardware.kind]] = hardware.label
     if hardware.kind == "tpu":
         labels[accelerators.TOPOLOGY_LABEL] = hardware.topology
@@ -141,7 +141,7 @@ def _required_terms(submission: Submission, selected: set[str], is_autopilot: bo
     options, owner = submission.options, submission.record.owner
     hardware = options.hardware
     common: Term = []
-    if others := accelerators.OTHER_LABELS.get(hardware.label):
+    if others := accelerators.LABEL_ALIASES.get(hardware.label):
         key = accelerators.MODEL_LABELS[hardware.kind]
         common.append({"key": key, "operator": "In", "values": [*others, hardware.label]})
     # Kueue chooses the capacity itself, and Autopilot creates a node for each pod.

@@ -14,7 +14,7 @@ from http import HTTPStatus
 from typing import Any
 
 from airflow_provider_kinetic.core.backends.kubernetes import names
-from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable, backoff_delays
 
@@ -33,14 +33,14 @@ _RESOURCES = {"jobs": _MANAGED_ONLY, "pods": _MANAGED_ONLY, "events": {}}
 
 
 @dataclass
-class View:
+class JobCache:
     """The cached objects of one Job. Each dict is keyed by UID."""
 
     jobs: dict[str, Any] = field(default_factory=dict)
     pods: dict[str, Any] = field(default_factory=dict)
     events: dict[str, Any] = field(default_factory=dict)
     # Deleted pods. A pod's last state may be the only record of why it was deleted.
-    departed: dict[str, Any] = field(default_factory=dict)
+    deleted_pods: dict[str, Any] = field(default_factory=dict)
     waiters: set[asyncio.Event] = field(default_factory=set)
 
     def notify(self) -> None:
@@ -56,7 +56,7 @@ class NamespaceWatch:
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._views: dict[str, View] = {}
+        self._views: dict[str, JobCache] = {}
         self._listed: set[str] = set()
         self._errors: dict[str, KineticError] = {}
 
@@ -75,19 +75,19 @@ class NamespaceWatch:
                 await asyncio.wait(tasks)
 
     @property
-    def is_current(self) -> bool:
+    def has_synced(self) -> bool:
         """Whether the initial lists of both Jobs and pods have been loaded."""
         return {"jobs", "pods"} <= self._listed
 
     @property
-    def trouble(self) -> KineticError | None:
+    def error(self) -> KineticError | None:
         """The current error in watching Jobs or pods, if any. Errors for events are ignored."""
         return self._errors.get("jobs") or self._errors.get("pods")
 
     @contextmanager
-    def subscribe(self, job_name: str) -> Iterator[tuple[View, asyncio.Event]]:
+    def subscribe(self, job_name: str) -> Iterator[tuple[JobCache, asyncio.Event]]:
         """Yield the Job's view, and an event that is set whenever the view may have changed."""
-        view, changed = self._views.setdefault(job_name, View()), asyncio.Event()
+        view, changed = self._views.setdefault(job_name, JobCache()), asyncio.Event()
         view.waiters.add(changed)
         try:
             yield view, changed
@@ -107,7 +107,7 @@ class NamespaceWatch:
                 if not isinstance(error, KineticError):
                     log.exception("Watching %s failed", resource)
                     error = Unavailable(f"The cluster's {resource} cannot be read ({error!r}).")
-                if not (isinstance(error, Rejected) and error.status == HTTPStatus.GONE):
+                if not (isinstance(error, ApiError) and error.status == HTTPStatus.GONE):
                     self._errors[resource] = error
                     self._notify_all()
             if time.monotonic() - started_at > SILENCE_SECONDS / 2:
@@ -163,12 +163,12 @@ class NamespaceWatch:
         if (job_name := names.job_of(subject.get("name", ""))) is None:
             return
         item["metadata"].pop("managedFields", None)
-        view, uid = self._views.setdefault(job_name, View()), item["metadata"]["uid"]
+        view, uid = self._views.setdefault(job_name, JobCache()), item["metadata"]["uid"]
         getattr(view, resource).pop(uid, None)
         if not deleted:
             getattr(view, resource)[uid] = item
         elif resource == "pods":
-            view.departed[uid] = item
+            view.deleted_pods[uid] = item
         view.notify()
         self._forget_if_empty(job_name)
 

@@ -12,7 +12,7 @@ from google.api_core.exceptions import BadRequest, Conflict, NotFound
 from google.cloud.container_v1 import Cluster, ClusterManagerClient, NodePool, Operation
 
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, explained, out_of_quota
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, api_errors, connect, out_of_quota
 from airflow_provider_kinetic.core.gcp.provision import zones
 from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy, Step, wait_until
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
@@ -36,7 +36,7 @@ class Gke:
         self._client = connect(ClusterManagerClient, "container", credentials)
 
     def describing(self) -> AbstractContextManager[None]:
-        return explained(f"describe {self.name}", "roles/container.clusterViewer")
+        return api_errors(f"describe {self.name}", "roles/container.clusterViewer")
 
     def cluster(self) -> Cluster | None:
         with self.describing(), suppress(NotFound):
@@ -58,7 +58,7 @@ class Gke:
 
     def begin(self, method: str, action: str, **request: Any) -> str:
         """Start an operation and return its name, or '' if what it would do has been done."""
-        with explained(action, "roles/container.clusterAdmin and roles/iam.serviceAccountUser"):
+        with api_errors(action, "roles/container.clusterAdmin and roles/iam.serviceAccountUser"):
             try:
                 return str(getattr(self._client, method)(request=request, **ONE_TRY).name)
             except Conflict:
@@ -115,7 +115,7 @@ class Gke:
         )
 
     def _operation(self, operation: str, action: str) -> Operation:
-        with explained(action, "roles/container.clusterAdmin"):
+        with api_errors(action, "roles/container.clusterAdmin"):
             name = f"{self.location}/operations/{operation}"
             return self._client.get_operation(name=name, **ONE_TRY)
 
@@ -165,7 +165,7 @@ class Gke:
 
     def namesakes(self) -> list[str]:
         """Return the other zones with a cluster of this name, which shares its bucket."""
-        with explained("list the clusters", "roles/container.clusterViewer"):
+        with api_errors("list the clusters", "roles/container.clusterViewer"):
             everywhere = f"projects/{self.site.project}/locations/-"
             found = self._client.list_clusters(parent=everywhere, **ONE_TRY).clusters
         return [

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.api_core.exceptions import BadRequest, Conflict, PreconditionFailed
 
-from airflow_provider_kinetic.core.gcp.clients import explained
+from airflow_provider_kinetic.core.gcp.clients import api_errors
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 
@@ -76,12 +76,12 @@ class IamResource:
         return [Step(f"Revoke the accounts' roles on {self.title}", lambda _: self._change(remove))]
 
     def _read(self) -> Policy:
-        with explained(f"read the policy of {self.title}", "roles/owner"):
+        with api_errors(f"read the policy of {self.title}", "roles/owner"):
             return self.read()
 
     def _change(self, edit: Callable[[Policy], None]) -> None:
         edit(policy := self._read())
-        with explained(f"change the policy of {self.title}", "roles/owner"):
+        with api_errors(f"change the policy of {self.title}", "roles/owner"):
             try:
                 self.write({**policy, "version": 3})
             except (Conflict, PreconditionFailed):

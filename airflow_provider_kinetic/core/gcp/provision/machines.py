@@ -66,7 +66,7 @@ def of_node(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerat
     return None
 
 
-def serves(node: Accelerator, wanted: Accelerator) -> bool:
+def can_run(node: Accelerator, wanted: Accelerator) -> bool:
     """Return whether a node can run a job that asks for ``wanted``.
 
     A job may use some of a node's GPUs, but must use all of its TPU chips.
@@ -78,7 +78,7 @@ def serves(node: Accelerator, wanted: Accelerator) -> bool:
 
 
 def _find_accelerator(label: str, chips: int, topology: str) -> Accelerator | None:
-    for canonical, aliases in accelerators.OTHER_LABELS.items():
+    for canonical, aliases in accelerators.LABEL_ALIASES.items():
         if label in aliases:
             label = canonical
     for hardware in _all_accelerators():

@@ -47,7 +47,7 @@ class PoolRequest:
         return self.hardware.kind == "tpu" and self.hardware.hosts > 1
 
     @property
-    def most_nodes(self) -> int:
+    def effective_max_nodes(self) -> int:
         """The pool's maximum size: ``max_nodes``, or its default for this accelerator."""
         if self.max_nodes is not None:
             return self.max_nodes
@@ -58,7 +58,7 @@ class PoolRequest:
     def fields(self) -> dict[str, Any]:
         """Return the fields of GKE's ``NodePool``, except for its zone and service account."""
         pool = {"name": self.name, "config": self._config(), "initial_node_count": self.min_nodes}
-        limits = {"min_node_count": self.min_nodes, "max_node_count": self.most_nodes}
+        limits = {"min_node_count": self.min_nodes, "max_node_count": self.effective_max_nodes}
         if self.flex_start:
             pool["autoscaling"] = {"enabled": True, **limits, "location_policy": "ANY"}
             pool["management"] = {"auto_repair": False, "auto_upgrade": True}
@@ -96,7 +96,7 @@ class PoolRequest:
     def _problem(self) -> str | None:
         """Return why the request is invalid, or None if it is valid."""
         hardware, hosts = self.hardware, self.hardware.hosts
-        least, most = self.min_nodes, self.most_nodes
+        least, most = self.min_nodes, self.effective_max_nodes
         capacity_options = {
             "spot": hardware.spot,
             "a reservation": self.reservation,

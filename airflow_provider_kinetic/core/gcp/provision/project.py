@@ -11,7 +11,13 @@ from google.api_core.exceptions import Conflict, NotFound
 
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute, explained
+from airflow_provider_kinetic.core.gcp.clients import (
+    ONE_TRY,
+    api_errors,
+    connect,
+    discover,
+    execute,
+)
 from airflow_provider_kinetic.core.gcp.provision.grants import IamResource
 from airflow_provider_kinetic.core.gcp.provision.plan import (
     MADE_BY_INIT,
@@ -56,7 +62,7 @@ class Project:
         self._buckets = discover("storage", "v1", credentials).buckets()
 
     def _call(self, action: str, request: Any, *tolerated: type[Exception]) -> Any:
-        with explained(action, "roles/owner"), suppress(*tolerated):
+        with api_errors(action, "roles/owner"), suppress(*tolerated):
             return execute(request)
         return None
 
@@ -155,7 +161,7 @@ class Project:
         return connect(ArtifactRegistryClient, "artifactregistry", self._credentials)
 
     def has_repository(self) -> bool | None:
-        with explained("describe the image repository", "roles/owner"), suppress(NotFound):
+        with api_errors("describe the image repository", "roles/owner"), suppress(NotFound):
             labels = self._registry.get_repository(name=self.repository, **ONE_TRY).labels
             return is_made_by_init(labels)
         return None
@@ -171,7 +177,7 @@ class Project:
             },
         ]
         cleanup = {policy["id"]: policy for policy in policies}
-        with explained("create the image repository", "roles/owner"), suppress(Conflict):
+        with api_errors("create the image repository", "roles/owner"), suppress(Conflict):
             self._registry.create_repository(
                 parent=self._repositories,
                 repository_id=self.repository.rpartition("/")[2],
@@ -184,7 +190,7 @@ class Project:
             ).result(timeout=600)
 
     def delete_repository(self, _: LogFn) -> None:
-        with explained("delete the image repository", "roles/owner"), suppress(NotFound):
+        with api_errors("delete the image repository", "roles/owner"), suppress(NotFound):
             self._registry.delete_repository(name=self.repository, **ONE_TRY).result(timeout=600)
 
     @property

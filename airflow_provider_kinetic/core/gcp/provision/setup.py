@@ -9,7 +9,7 @@ from typing import Any
 from google.cloud.container_v1 import Cluster
 
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.backends.kubernetes.api import Api, Rejected
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp import gke_endpoint as endpoints
@@ -228,7 +228,7 @@ class Setup:
         usual = HTTPStatus.CONFLICT if method == "POST" else HTTPStatus.NOT_FOUND
         try:
             return run_blocking(self._kubernetes.call(method, path, body, tolerate=usual))
-        except Rejected as error:
+        except ApiError as error:
             raise ConfigurationError(
                 f"The cluster refused ({error}); get roles/container.admin."
             ) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.gcp.clients import discover, execute, explained
+from airflow_provider_kinetic.core.gcp.clients import api_errors, discover, execute
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -54,7 +54,7 @@ def _zones_listing(collection: Any, project: str, name: str) -> set[str]:
     zones = set()
     request = collection.aggregatedList(project=project, filter=f'name = "{name}"')
     while request is not None:
-        with explained(f"list the zones that have {name}", "roles/compute.viewer"):
+        with api_errors(f"list the zones that have {name}", "roles/compute.viewer"):
             page = execute(request)
         for scope, found in page.get("items", {}).items():
             if found.keys() - {"warning"}:
