@@ -18,7 +18,7 @@ from tests.cluster.obedient import Obedient, job_id_of
 from tests.stalls import stalled
 
 
-def should_restart(job):
+def restarts(job):
     return [line for line in job.lines() if line.startswith("Restart")]
 
 
