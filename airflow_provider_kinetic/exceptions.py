@@ -1,4 +1,7 @@
-"""Why a job failed, as types that a retry policy can tell apart."""
+"""The exceptions with which a Kinetic task fails.
+
+There is one type for each cause, so that a retry policy or a callback can tell them apart.
+"""
 
 __all__ = [
     "CapacityTimeout",
@@ -13,38 +16,74 @@ __all__ = [
 
 
 class KineticError(Exception):
-    """Any failure of a job. Airflow does not retry one whose ``retryable`` is false."""
+    """Base class of the errors that this provider raises.
+
+    It is raised directly for failures that have no subclass, such as a lost job or a storage error.
+
+    :ivar retryable: Whether a retry could succeed. If False, the task fails at once, without using
+        its remaining Airflow retries.
+    """
 
     retryable: bool = True
 
 
 class RemoteError(KineticError):
-    """The function raised, or its process ended without returning."""
+    """The task's function raised an exception, or its process exited without returning.
+
+    For an exception, the message starts with the original type and message, followed by the
+    remote traceback. Airflow retries the task.
+    """
 
 
 class OutOfMemory(KineticError):
-    """The job ran out of host or accelerator memory."""
+    """The job ran out of host or accelerator memory.
+
+    Use smaller batches, a larger ``memory=`` or a larger accelerator. Airflow retries the task.
+    """
 
 
 class Preempted(KineticError):
-    """The job lost its node more often than it may restart."""
+    """The job was preempted more than ``max_preemptions`` times.
+
+    Airflow retries the task, and the retry starts from the last ``commit()``.
+
+    Inside a job, the Keras ``Checkpoint`` callback also raises this to stop ``fit`` when the node
+    is being preempted. That counts as one preemption, and the job restarts as usual.
+    """
 
 
 class CapacityTimeout(KineticError):
-    """No node was found within ``capacity_timeout``."""
+    """The job could not be scheduled within ``capacity_timeout``.
+
+    No suitable node became available, or the job stayed queued. It is also raised when other jobs
+    keep the namespace's quota of Jobs or Secrets used up. Airflow retries the task.
+    """
 
 
 class EnvironmentSetupError(KineticError):
-    """The job's image or packages could not be made ready."""
+    """The job's image, packages or accelerator could not be set up.
+
+    For example, the image is missing, a requirement cannot be installed, or the function imports a
+    module that is not installed. Airflow retries the task only if the cause may be temporary, such
+    as an unreachable package index or a faulty node.
+    """
 
 
 class PackagingError(KineticError):
-    """Code, an argument or the result cannot travel between Airflow and the job."""
+    """The function or an argument cannot be sent to the job, or its result cannot be sent back.
+
+    For example, an argument cannot be pickled, or the result cannot be converted to JSON or is
+    larger than 1 MiB. Airflow does not retry the task.
+    """
 
     retryable = False
 
 
 class ConfigurationError(KineticError):
-    """An option, an input or the connection is wrong."""
+    """A task option, an input or the connection is invalid.
+
+    Inside a job, ``log_metrics()`` and the Keras callbacks also raise this for invalid arguments.
+    Airflow does not retry the task.
+    """
 
     retryable = False

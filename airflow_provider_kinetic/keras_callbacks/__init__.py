@@ -1,4 +1,7 @@
-"""Keras callbacks for a job. Import them inside the task function: the worker has no Keras."""
+"""Keras callbacks for checkpoints and metrics in a job.
+
+Import them inside the task's function, because the Airflow worker need not have Keras installed.
+"""
 
 try:
     import keras  # noqa: F401

@@ -1,4 +1,4 @@
-"""Saving a fit, and resuming it at the step where it stopped."""
+"""The ``Checkpoint`` callback, which saves a Keras fit and resumes it at the same step."""
 
 from __future__ import annotations
 
@@ -19,37 +19,50 @@ import numpy as np
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
 from airflow_provider_kinetic.keras_callbacks.variables import (
     describe,
-    gathered,
+    gather,
     read_variables,
     to_numpy,
     variable_groups,
     write_variables,
 )
-from airflow_provider_kinetic.runtime.user.api import (
-    commit,
-    host_count,
-    host_index,
-    output_dir,
-    preempted,
-)
+from airflow_provider_kinetic.runtime.user.api import commit, output_dir, preempted
+from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
 
-# Set in the `params` that a fit's callbacks share: the epoch and batch at which training goes on.
+# Key in the `params` that a fit's callbacks share. Its value is the (epoch, batch) of the resume.
 RESUMED_AT = "kinetic_resumed_at"
 _FORMAT_VERSION = 1
-_fits_begun: Counter[Path] = Counter()
+# How many fits this process has started, for each checkpoint folder.
+_fit_counts: Counter[Path] = Counter()
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
-    """Save and ``commit()`` a fit periodically and on preemption, and resume it after a restart.
+    """Keras callback that checkpoints ``fit``, and resumes it after a restart or a retry.
 
-    After a preemption's save, ``fit`` raises ``Preempted``. A fit that had finished gets its
-    weights and history back and is not trained again. List this callback last, so that it saves
-    what the others do to the model when training ends.
+    It saves the weights, the state of ``model.optimizer``, the random state, the history and the
+    current epoch and step in ``output_dir()``, and calls ``commit()``. It does so periodically, on
+    preemption and when training ends. A restarted fit resumes in mid-epoch. A fit that had finished
+    gets its weights and history back and is not trained again. The state of other callbacks, such
+    as ``EarlyStopping``, is not saved.
+
+    List this callback last, so that it saves the changes that other callbacks make to the model
+    when training ends.
+
+    .. code-block:: python
+
+        # Inside the task's function:
+        import airflow_provider_kinetic as kinetic
+        from airflow_provider_kinetic.keras_callbacks import Checkpoint, Metrics
+
+        model.fit(x, y, epochs=10, callbacks=[Metrics(), Checkpoint(every=600)])
+        model.save(kinetic.output_dir() / "model.keras")
 
     :param every: Wall time between saves, as seconds or a ``timedelta``; 0 saves after every step.
-        Several hosts share no clock, so there any other value saves after each epoch.
-    :param name: The folder in ``output_dir()``. Fits that share a name are told apart by their
-        order, so give its own name to a fit that a restart may skip or move.
+        With several hosts, which share no clock, any other value saves after each epoch.
+    :param name: The checkpoint's folder in ``output_dir()``. Fits that share a name are identified
+        by their order, so give a fit its own name if a restart may skip or reorder it.
+    :raises ConfigurationError: If ``every`` or ``name`` is invalid. From ``fit``, if the model has
+        no weights yet, or the checkpoint is damaged or does not match the model or the fit.
+    :raises Preempted: From ``fit``, after the save on preemption. Do not catch it.
     """
 
     def __init__(
@@ -77,13 +90,13 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 "Checkpoint cannot restore a model that has no weights yet; start it with "
                 "keras.Input, or call it on one batch before fit()."
             )
-        home = output_dir() / self._name
-        _fits_begun[home] += 1
-        self._folder = home / f"fit-{_fits_begun[home]}"
+        root = output_dir() / self._name
+        _fit_counts[root] += 1
+        self._folder = root / f"fit-{_fit_counts[root]}"
         self._position_file = self._folder / f"position-{host_index()}.json"
-        # Under a distribution all hosts hold one model, which is stored once.
+        # With a Keras distribution the hosts share one model, so only host 0 stores it.
         self._storing_host = 0 if keras.distribution.distribution() else host_index()
-        self._plan = {
+        self._settings = {
             "epochs": self.params["epochs"],
             "steps_per_epoch": self.params["steps"],
             "steps_per_execution": int(model.steps_per_execution),
@@ -96,7 +109,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._resume_from = position = self._read_position()
         if position is None:
             return
-        # Keras has no public way to move the first epoch; its BackupAndRestore does the same.
+        # Keras has no public way to set the first epoch here; BackupAndRestore does the same.
         if position["finished"]:
             self._load_variables()
             print(f"{self._label} is of a finished fit, which is not trained again")
@@ -110,11 +123,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if self._resume_from:
             self._restore_progress(self._resume_from)
         self._epoch = epoch
-        # The epoch's shuffle is drawn after this, so a restart can draw the same one.
+        # Keras shuffles after this hook, so restoring this state reproduces the epoch's order.
         self._random_state = _random_state()
 
     # Overriding on_train_batch_end instead would make Keras wait for the device at every step.
-    # Reading self.model costs too, on JAX, so a step that does not save never does.
+    # On JAX, reading self.model is slow too, so only steps that save read it.
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         if self._resume_from:
             self._resume_at(self._resume_from["step"])
@@ -124,7 +137,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._save()
         if preempted():
             self._save_and_stop()
-        self._step += self._plan["steps_per_execution"]
+        self._step += self._settings["steps_per_execution"]
         if batch >= self._steps_to_skip:
             self._stop_skipping()
             self._has_unsaved_steps = True
@@ -133,11 +146,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fitting:
             groups = variable_groups(self.model)
             changed_by_validation = groups["metrics"] + groups["seeds"]
-            self._before_validation = [(each, to_numpy(each)) for each in changed_by_validation]
+            self._before_validation = [(var, to_numpy(var)) for var in changed_by_validation]
 
     def on_test_batch_begin(self, batch: int, logs: object = None) -> None:
         if self._fitting and preempted():
-            _ = self.model  # On JAX this hands the running state back to the variables.
+            _ = self.model  # On JAX, reading it copies the running state into the variables.
             for variable, value in self._before_validation:
                 variable.assign(value)
             self._save_and_stop()
@@ -148,7 +161,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_end(self, logs: object = None) -> None:
         self._fitting = False
         if self._resume_from:
-            # Again, as an optimizer with use_ema has just overwritten the weights.
+            # Load again, because an optimizer with use_ema has just overwritten the weights.
             self._load_variables()
             self._restore_progress(self._resume_from)
         else:
@@ -178,36 +191,38 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             if host_index() == self._storing_host:
                 write_variables(self._file_of(group), variables)
             else:
+                # Gathering is a collective operation, so hosts that store nothing also take part.
                 for variable in variables:
-                    gathered(variable)
+                    gather(variable)
         position = {
             "version": _FORMAT_VERSION,
             "finished": finished,
             "epoch": self._epoch,
             "step": self._step,
-            "plan": self._plan,
+            "plan": self._settings,
             "variables": {group: list(map(describe, groups[group])) for group in groups},
             "history": {"epoch": model.history.epoch, "history": model.history.history},
             "random_state": self._random_state,
         }
-        # Last, so that a save which was cut short is no checkpoint.
+        # Written last, so that an interrupted save is not mistaken for a checkpoint.
         self._position_file.write_text(json.dumps(position, default=lambda array: array.tolist()))
         commit()
         self._has_unsaved_steps = False
         self._saved_at = time.monotonic()
 
     def _read_position(self) -> dict[str, Any] | None:
+        """Return the saved progress after checking that it matches this fit, or None if unsaved."""
         if not self._position_file.exists():
             return None
         try:
             position: dict[str, Any] = json.loads(self._position_file.read_text())
         except ValueError as error:
-            raise self._unusable(f"{self._position_file.name} is damaged") from error
+            raise self._load_error(f"{self._position_file.name} is damaged") from error
         if (version := position.get("version")) != _FORMAT_VERSION:
-            raise self._unusable(f"it has format {version}, not {_FORMAT_VERSION}")
-        for setting, value in self._plan.items():
+            raise self._load_error(f"it has format {version}, not {_FORMAT_VERSION}")
+        for setting, value in self._settings.items():
             if (saved := position["plan"][setting]) != value:
-                raise self._unusable(f"it was saved with {setting}={saved}, not {value}")
+                raise self._load_error(f"it was saved with {setting}={saved}, not {value}")
         self._saved_variables: dict[str, list[str]] = position["variables"]
         return position
 
@@ -215,36 +230,40 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         model = self.model
         groups = variable_groups(model)
         # TensorFlow builds the optimizer only in the first step.
-        is_short = len(groups["optimizer"]) < len(self._saved_variables["optimizer"])
-        if is_short and model.optimizer and not model.optimizer.built:
+        lacks_variables = len(groups["optimizer"]) < len(self._saved_variables["optimizer"])
+        if lacks_variables and model.optimizer and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
             groups = variable_groups(model)
         if not with_metrics:
             del groups["metrics"]
         for group, variables in groups.items():
             for saved, variable in itertools.zip_longest(self._saved_variables[group], variables):
-                found = "nothing" if variable is None else describe(variable)
-                if saved != found:
+                actual = "nothing" if variable is None else describe(variable)
+                if saved != actual:
                     place = "" if variable is None else f" ({variable.path})"
-                    raise self._unusable(
+                    raise self._load_error(
                         f"among its {group} variables it has {saved or 'nothing'} where the model "
-                        f"has {found}{place}"
+                        f"has {actual}{place}"
                     )
         for group, variables in groups.items():
             try:
                 read_variables(self._file_of(group), variables)
             except (FileNotFoundError, zipfile.BadZipFile) as error:
-                raise self._unusable(f"{self._file_of(group).name} is damaged") from error
+                raise self._load_error(f"{self._file_of(group).name} is damaged") from error
 
     def _restore_progress(self, position: dict[str, Any]) -> None:
         model = self.model
-        model._initial_epoch = None  # Or a later fit of this model would start there too.
+        model._initial_epoch = None  # Otherwise a later fit would also start at that epoch.
         model.history.epoch = position["history"]["epoch"]
         model.history.history = position["history"]["history"]
         _set_random_state(position["random_state"])
 
     def _resume_at(self, step: int) -> None:
-        """Keras cannot start in mid-epoch, so the steps already trained only use up their data."""
+        """Load the variables, and skip the epoch's first ``step`` batches.
+
+        Keras cannot start in mid-epoch, so ``train_function`` is temporarily replaced by one that
+        consumes batches without training.
+        """
         model = self.model
         is_jax = keras.backend.backend() == "jax"
         if is_jax or not step:
@@ -262,7 +281,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 train(*arguments)
                 self._load_variables(with_metrics=True)
                 logs = model.get_metrics_result()
-            elif not list(itertools.islice(arguments[-1], self._plan["steps_per_execution"])):
+            elif not list(itertools.islice(arguments[-1], self._settings["steps_per_execution"])):
                 raise StopIteration
             return (logs, arguments[0]) if is_jax else logs
 
@@ -276,7 +295,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     def _file_of(self, group: str) -> Path:
         return self._folder / f"{group}-{self._storing_host}.npz"
 
-    def _unusable(self, reason: str) -> ConfigurationError:
+    def _load_error(self, reason: str) -> ConfigurationError:
         return ConfigurationError(
             f"{self._label} does not suit this fit: {reason}. Undo the change to resume. To start "
             "afresh, clear the task or give Checkpoint another name=."
@@ -284,7 +303,10 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _random_state() -> dict[str, Any]:
-    """Keras shuffles arrays with NumPy's generator, and a PyDataset with Python's."""
+    """Return the state of the generators that Keras shuffles with.
+
+    It uses NumPy's for arrays, and Python's for a ``PyDataset``.
+    """
     return {"numpy": np.random.get_state(legacy=False), "python": random.getstate()}
 
 

@@ -1,4 +1,7 @@
-"""What a function may call inside a job. Outside one it all still works, for unit tests."""
+"""The public functions that a task's function calls inside a job.
+
+They also work outside a job, so that the function can be unit-tested.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,33 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.user import metrics
+from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
 
+__all__ = ["commit", "host_count", "host_index", "output_dir", "preempted"]
+
+# Name prefix of the temporary directory that output_dir() returns outside a job.
 TEMPORARY_OUTPUT_PREFIX = "kinetic-outputs-"
 
 
 def output_dir() -> Path:
-    """Return a local directory that is uploaded to ``KINETIC_OUTPUT_DIR`` when the function ends.
+    """Return the local directory in which to save the job's output files.
+
+    When the function ends, the files are uploaded to the task's output location, whose URI is in
+    ``KINETIC_OUTPUT_DIR``. If the function returns a path inside this directory, the task's result
+    is the URI of the uploaded file. After a restart or a retry, the directory starts with the files
+    of the last ``commit()``. Each host has its own directory, and the uploads are merged.
 
     Outside a job it is ``KINETIC_OUTPUT_DIR`` if that is a local path, or else a temporary
     directory that stays the same for the whole process.
+
+    .. code-block:: python
+
+        import airflow_provider_kinetic as kinetic
+
+        report = kinetic.output_dir() / "report.txt"
+        report.write_text("accuracy: 0.97")
+
+    :return: The directory, which already exists.
     """
     if scratch := Scratch.current():
         directory = scratch.outputs
@@ -34,19 +55,36 @@ def output_dir() -> Path:
 
 
 def commit(all_hosts: bool = True) -> None:
-    """Make what is in ``output_dir()`` now the point from which the job restarts.
+    """Store a snapshot of ``output_dir()`` for the job to restart from.
 
-    It returns once the changed files are stored. Outside a job it does nothing.
+    After a preemption or an Airflow retry, the function runs again from its beginning, with
+    ``output_dir()`` restored to the last complete commit. Only changed files are uploaded, and the
+    call blocks until they are stored. If the store is unavailable for 5 minutes, the commit is
+    skipped with a line in the log, and the previous one is kept. Outside a job this does nothing.
 
-    :param all_hosts: By default a commit counts once every host has made it, so all must call this
-        equally often. Pass False on one host whose ``output_dir()`` holds the whole checkpoint.
+    .. code-block:: python
+
+        import airflow_provider_kinetic as kinetic
+
+        saved = kinetic.output_dir() / "epochs_done.txt"
+        first = int(saved.read_text()) if saved.exists() else 0
+        for epoch in range(first, 10):
+            ...  # Train one epoch, and save the weights in output_dir().
+            saved.write_text(str(epoch + 1))
+            kinetic.commit()
+
+    :param all_hosts: If True, the commit is complete once every host has made it, so all hosts must
+        call this equally often. They do not wait for each other. Pass False to commit from one host
+        whose ``output_dir()`` holds the whole checkpoint; a restart gives every host those files.
+    :raises KineticError: If the snapshot cannot be made, for example because a file changed during
+        the commit or the disk is full.
     """
     if (scratch := Scratch.current()) is None:
         return
     metrics.flush()
-    request = (
-        scratch.commit_requests / f"{'all' if all_hosts else 'solo'}-{uuid.uuid4().hex}.request"
-    )
+    # The runner makes the commit, and replies by renaming the request file.
+    kind = "all" if all_hosts else "solo"
+    request = scratch.commit_requests / f"{kind}-{uuid.uuid4().hex}.request"
     request.touch()
     while request.exists():
         time.sleep(0.01)
@@ -60,10 +98,26 @@ def commit(all_hosts: bool = True) -> None:
 
 
 def preempted() -> bool:
-    """Say whether the job is about to lose its node, and should ``commit()`` and return.
+    """Return whether the job is about to lose its node, and should ``commit()`` and return.
 
-    Once a function has asked, SIGTERM sets this instead of ending it. It stays false outside a job,
-    and in one of several hosts, which could not all stop at the same step.
+    After the first call, SIGTERM makes this return True instead of terminating the function, so
+    keep calling it regularly. Once it has returned True, the attempt counts as preempted and the
+    function's return value is ignored. A spot node on GKE gives 15 seconds of notice and a failed
+    node gives none, so commit periodically as well.
+
+    .. code-block:: python
+
+        import airflow_provider_kinetic as kinetic
+
+        for step in range(1000):
+            ...  # Train one step.
+            if kinetic.preempted():
+                ...  # Save a checkpoint in output_dir().
+                kinetic.commit()
+                break
+
+    :return: True once the job has received SIGTERM. Always False outside a job, and in a job with
+        several hosts, because they could not all stop at the same step.
     """
     if (scratch := Scratch.current()) is None or host_count() > 1:
         return False
@@ -73,16 +127,6 @@ def preempted() -> bool:
     if not scratch.polls_preemption.exists():
         scratch.polls_preemption.touch()
     return False
-
-
-def host_index() -> int:
-    """Return this host's place in the job, from 0."""
-    return int(os.environ.get(protocol.HOST_INDEX_VARIABLE, 0))
-
-
-def host_count() -> int:
-    """Return how many hosts run the function."""
-    return int(os.environ.get(protocol.HOST_COUNT_VARIABLE, 1))
 
 
 @functools.cache
