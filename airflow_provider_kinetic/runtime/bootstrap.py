@@ -1,6 +1,10 @@
-"""The ``__main__`` of the zip that starts every job: ``python bootstrap.zip [STEP] FILE``.
+"""Entry point of every job and image build: the ``__main__`` of ``bootstrap.zip``.
 
-Until it has checked the version, it must run on any Python 3 and import nothing of ours.
+Usage: ``python bootstrap.zip [STEP] FILE``. The step ``build`` installs an image's packages,
+``call`` (with no file) runs the user process, and by default it starts the runner.
+
+Until it has checked the Python version, this module must run on any Python 3 and must not import
+the rest of the package.
 """
 
 import errno
@@ -9,13 +13,14 @@ import signal
 import sys
 from pathlib import Path
 
-# Kubernetes shows this file in the pod's status, the last way out when the store is not.
+# Kubernetes copies this file into the pod's status, which works even if the store is unreachable.
 TERMINATION_LOG = Path("/dev/termination-log")
-# A build has only its log to report through.
+# Prefix of the log line that reports a failed build. A build's log is its only channel.
 BUILD_REPORT = "kinetic-build-result: "
 
 
 def report_failure(cause: str, message: str, retryable: bool, building: bool) -> int:
+    """Report a failure through stderr and the termination log, and return the exit code."""
     failure = {"cause": cause, "message": message[:900], "traceback": "", "retryable": retryable}
     report = json.dumps({"version": 1, "failure": failure}, ensure_ascii=False)
     print(BUILD_REPORT + report if building else message, file=sys.stderr)
@@ -33,12 +38,13 @@ def main(*arguments: str) -> int:
 
     # A container's first process ignores a signal for which it has no handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    fields, building = json.loads(Path(arguments[-1]).read_bytes()), arguments[0] == "build"
-    here, wanted = ".".join(map(str, sys.version_info[:2])), fields["python"]
-    if here != wanted:
+    fields = json.loads(Path(arguments[-1]).read_bytes())
+    building = arguments[0] == "build"
+    actual, needed = ".".join(map(str, sys.version_info[:2])), fields["python"]
+    if actual != needed:
         message = (
-            f"The image has Python {here} and the Airflow worker has Python {wanted}; choose an "
-            f"image with Python {wanted}, as a pickled function runs only on the one that made it."
+            f"The image has Python {actual} and the Airflow worker has Python {needed}; choose an "
+            f"image with Python {needed}, as a pickled function runs only on the one that made it."
         )
         return report_failure("environment", message, False, building)
 
@@ -61,12 +67,12 @@ def main(*arguments: str) -> int:
         if error.errno != errno.ENOSPC:
             raise
         failure = Failure.disk_full(error.filename or "the job's files")
-        return report_failure(failure.cause, failure.message, failure.retryable, building)
     except KineticError as error:
         failure = runner.clean_failure(Failure.of(error)) if runner else Failure.of(error)
-        return report_failure(failure.cause, failure.message, failure.retryable, building)
+    return report_failure(failure.cause, failure.message, failure.retryable, building)
 
 
 if __name__ == "__main__":
-    given, sys.argv[1:] = sys.argv[1:], []  # The function must not take them for its own.
-    sys.exit(main(*given))
+    command_line = sys.argv[1:]
+    del sys.argv[1:]  # The user's function must not parse these as its own arguments.
+    sys.exit(main(*command_line))

@@ -1,1 +1,1 @@
-"""Code that runs in the function's own process. It has no storage client."""
+"""Code that runs in the user process, beside the task's function. It has no storage client."""

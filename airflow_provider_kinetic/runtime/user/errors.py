@@ -1,4 +1,4 @@
-"""Turning an exception that the function raised into a ``Failure``."""
+"""Converts an exception that the task's function raised into a ``Failure``."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.user import missing_imports
 
+# Modules that exist only on the worker. Airflow imports a DAG file as "unusual_prefix_...".
 _WORKER_MODULE = re.compile("airflow|unusual_prefix_")
 
 
 def failure_from(error: BaseException, requirements_origin: str) -> Failure:
-    # The traceback starts at the user's code, so the frames of the module that called it go.
+    """Classify an exception, and add a hint to its message if the cause is a common one.
+
+    :param requirements_origin: Where the job's requirements came from, for the hint about a missing
+        package.
+    """
+    # Drop the calling module's frames, so that the traceback starts at the user's code.
     frames = error.__traceback__
     callers_globals = frames.tb_frame.f_globals if frames else None
     while frames and frames.tb_frame.f_globals is callers_globals:
@@ -26,8 +32,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
     except Exception:
         message = type(error).__qualname__
     if isinstance(error, ModuleNotFoundError) and _WORKER_MODULE.match(error.name or ""):
-        cure = "a job has neither Airflow nor the DAG file, so pass plain values as arguments"
-        return Failure(Cause.PACKAGING, f"{message}; {cure}.", trace, retryable=False)
+        hint = "a job has neither Airflow nor the DAG file, so pass plain values as arguments"
+        return Failure(Cause.PACKAGING, f"{message}; {hint}.", trace, retryable=False)
     if remedy := missing_imports.remedy(error, requirements_origin):
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
@@ -39,8 +45,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
     if isinstance(error, SystemExit):
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
     cause = Cause.MEMORY if _is_out_of_memory(error, message) else Cause.REMOTE
-    kinds = tuple(f"{kind.__module__}:{kind.__qualname__}" for kind in type(error).__mro__)
-    return Failure(cause, message, trace, types=kinds)
+    type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
+    return Failure(cause, message, trace, types=type_names)
 
 
 def _is_out_of_memory(error: BaseException, message: str) -> bool:

@@ -1,4 +1,4 @@
-"""Setting up JAX and TensorFlow in the function's process, if and when it uses them."""
+"""Import hooks that configure JAX and TensorFlow if and when the task's function imports them."""
 
 from __future__ import annotations
 
@@ -14,110 +14,128 @@ from typing import Any
 
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
-from airflow_provider_kinetic.runtime.user.api import host_count, host_index
+from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
 
-_DAY = 24 * 3600
-_HINT_SECONDS = 30.0
-_HINT = (
+_DAY_SECONDS = 24 * 3600
+# How long a finished host waits for the others before it prints the hint.
+_WAIT_HINT_SECONDS = 30.0
+_WAIT_HINT = (
     "The function has returned on this host, which waits for the others. If they are stuck, check "
     "that all take the same number of steps."
 )
 
 
-class _AfterImport:
-    """Importing a framework early would fix settings that the function has yet to make."""
+class _ImportHook:
+    """A ``sys.meta_path`` finder that calls ``action`` right after a module is imported.
+
+    Importing the framework up front instead would freeze settings that the function may still set.
+    """
 
     def __init__(self, module: str, action: Callable[[Any], None]) -> None:
         self._module = module
         self._action = action
-        self._is_looking = False
+        self._is_finding_spec = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._module or self._is_looking:
+        if name != self._module or self._is_finding_spec:
             return None
-        self._is_looking = True
+        self._is_finding_spec = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_looking = False
+            self._is_finding_spec = False
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
-        def execute_then_act(module: Any) -> None:
+        def execute_with_action(module: Any) -> None:
             execute(module)
             self._action(sys.modules[name])
 
-        spec.loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_with_action  # type: ignore[method-assign]
         return spec
 
 
 class FrameworkHooks:
+    """Installs the import hooks for distributed JAX and for TensorFlow's virtual devices."""
+
     def __init__(self) -> None:
         self._process_id = os.getpid()
-        self._leave_jax: Callable[[], None] | None = None
-        self._has_compared_numbers = False
+        self._shutdown_jax: Callable[[], None] | None = None
+        self._has_checked_rank = False
         if group := Group.of(os.environ):
-            sys.meta_path.insert(0, _AfterImport("jax", functools.partial(self._wire_jax, group)))
+            sys.meta_path.insert(0, _ImportHook("jax", functools.partial(self._patch_jax, group)))
         if protocol.VIRTUAL_DEVICES_VARIABLE in os.environ:
-            sys.meta_path.insert(0, _AfterImport("tensorflow", _split_cpu))
+            sys.meta_path.insert(0, _ImportHook("tensorflow", _create_virtual_cpus))
 
-    def leave(self) -> None:
-        """Wait for the other hosts, as JAX aborts all that are still at work when one exits."""
-        if self._leave_jax:
-            hint = threading.Timer(_HINT_SECONDS, print, [_HINT])
+    def wait_for_other_hosts(self) -> None:
+        """Shut down distributed JAX, if it was started. This blocks until all hosts do the same.
+
+        If one host simply exited, JAX would abort the hosts that are still working.
+        """
+        if self._shutdown_jax:
+            hint = threading.Timer(_WAIT_HINT_SECONDS, print, [_WAIT_HINT])
             hint.daemon = True
             hint.start()
-            self._leave_jax()
+            self._shutdown_jax()
             hint.cancel()
 
-    def _wire_jax(self, group: Group, jax: Any) -> None:
-        initialize, bridge = jax.distributed.initialize, sys.modules["jax._src.xla_bridge"]
-        signature, address = inspect.signature(initialize), f"{group.name(0)}:{group.jax_port}"
-        ours: dict[str, Any] = {
-            "coordinator_address": address,
+    def _patch_jax(self, group: Group, jax: Any) -> None:
+        """Make JAX join the other hosts when it first uses a device.
+
+        ``jax.distributed.initialize`` is wrapped too, so that the user's own call gets defaults.
+        """
+        initialize = jax.distributed.initialize
+        signature = inspect.signature(initialize)
+        defaults: dict[str, Any] = {
+            "coordinator_address": f"{group.name(0)}:{group.jax_port}",
             "num_processes": host_count(),
             "process_id": host_index(),
-            # On Kubernetes it would ask the API server, for which a pod has no token.
+            # On Kubernetes, detection queries the API server, and the pod has no token for that.
             "cluster_detection_method": "deactivate",
-            # One host often works for long without the others, to prepare data or save the model.
-            "initialization_timeout": _DAY,
-            "shutdown_timeout_seconds": _DAY,
+            # One host often works alone for a long time, to prepare data or save the model.
+            "initialization_timeout": _DAY_SECONDS,
+            "shutdown_timeout_seconds": _DAY_SECONDS,
         }
 
         @functools.wraps(initialize)
-        def join(*args: Any, **kwargs: Any) -> None:
-            if self._leave_jax:
+        def initialize_once(*args: Any, **kwargs: Any) -> None:
+            if self._shutdown_jax:
                 return
-            given = signature.bind(*args, **kwargs).arguments
-            chosen = {name: value for name, value in ours.items() if name in signature.parameters}
-            chosen |= {name: value for name, value in given.items() if value is not None}
-            if chosen["coordinator_address"].startswith("127.0.0.1:"):
-                chosen.setdefault("coordinator_bind_address", chosen["coordinator_address"])
-            self._leave_jax = jax.distributed.shutdown
-            initialize(**chosen)
+            passed = signature.bind(*args, **kwargs).arguments
+            options = {name: defaults[name] for name in defaults if name in signature.parameters}
+            options |= {name: value for name, value in passed.items() if value is not None}
+            if options["coordinator_address"].startswith("127.0.0.1:"):
+                options.setdefault("coordinator_bind_address", options["coordinator_address"])
+            self._shutdown_jax = jax.distributed.shutdown
+            initialize(**options)
 
-        # At the first use of a device, as another framework may import JAX on one host alone.
+        # Initialize at the first use of a device, not at import: another framework may import JAX
+        # on only one host.
+        bridge = sys.modules["jax._src.xla_bridge"]
         start_backends = getattr(bridge, "backends", None)
 
-        def join_then_start() -> Any:
+        def initialize_and_start_backends() -> Any:
             if os.getpid() == self._process_id:
-                join()
+                initialize_once()
             backends = start_backends()  # type: ignore[misc]
-            if not self._has_compared_numbers:
-                self._has_compared_numbers = True
-                _compare_numbers(jax.process_index())
+            if not self._has_checked_rank:
+                self._has_checked_rank = True
+                _warn_if_ranks_differ(jax.process_index())
             return backends
 
-        jax.distributed.initialize = join
+        jax.distributed.initialize = initialize_once
         if start_backends is None:
-            join()
+            initialize_once()
         else:
-            vars(bridge)["backends"] = join_then_start
+            vars(bridge)["backends"] = initialize_and_start_backends
 
 
-def _compare_numbers(process_index: int) -> None:
-    """On a TPU, JAX numbers the hosts by their place in the slice, whatever it is told."""
+def _warn_if_ranks_differ(process_index: int) -> None:
+    """Warn if JAX's process 0 is not host 0.
+
+    On a TPU, JAX numbers hosts by their position in the slice and ignores ``process_id``.
+    """
     if process_index == 0 and host_index() != 0:
         print(
             f"Warning: jax.process_index() is 0 on host {host_index()}. The task's result and "
@@ -127,7 +145,9 @@ def _compare_numbers(process_index: int) -> None:
         )
 
 
-def _split_cpu(tensorflow: Any) -> None:
-    config, count = tensorflow.config, int(os.environ[protocol.VIRTUAL_DEVICES_VARIABLE])
+def _create_virtual_cpus(tensorflow: Any) -> None:
+    """Split the CPU into one logical TensorFlow device for each emulated chip."""
+    config = tensorflow.config
+    count = int(os.environ[protocol.VIRTUAL_DEVICES_VARIABLE])
     devices = [config.LogicalDeviceConfiguration()] * count
     config.set_logical_device_configuration(config.list_physical_devices("CPU")[0], devices)

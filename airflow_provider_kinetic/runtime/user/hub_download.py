@@ -1,4 +1,4 @@
-"""Downloading a data set from the Hugging Face Hub."""
+"""Downloads a data set from the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from airflow_provider_kinetic.runtime.contract.hub import arguments
 
 
 def save(uri: str, folder: str) -> None:
-    """Leave the data set as ``datasets.load_from_disk`` reads it."""
+    """Download a data set into ``folder``, in the format that ``datasets.load_from_disk`` reads."""
     import datasets
 
     print(f"Fetching {uri}")
     try:
-        loaded = datasets.load_dataset(**arguments(uri))
+        data_set = datasets.load_dataset(**arguments(uri))
     except (FileNotFoundError, ValueError) as error:
         raise ConfigurationError(
             f"Data({uri!r}) cannot be loaded ({str(error).rstrip('.')}); correct it or, if the "
             "data set is private or gated, give the job an HF_TOKEN."
         ) from None
-    loaded.save_to_disk(folder)
+    data_set.save_to_disk(folder)

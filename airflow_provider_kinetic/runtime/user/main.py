@@ -1,4 +1,4 @@
-"""The function's own process: load the call, make it, and report to the runner."""
+"""Entry point of the user process: unpickles the call, runs it and writes a report file."""
 
 from __future__ import annotations
 
@@ -21,42 +21,41 @@ from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.user import hub_download, pickled_results
-from airflow_provider_kinetic.runtime.user.errors import (
-    failure_from,
-)
+from airflow_provider_kinetic.runtime.user.errors import failure_from
 from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
 from airflow_provider_kinetic.runtime.user.results import to_json_value
-from airflow_provider_kinetic.runtime.user.unpickling import (
-    input_paths,
-    new_module,
-)
+from airflow_provider_kinetic.runtime.user.unpickling import input_paths, new_module
 
+# Seconds after the function ends before the log lists the threads and processes still running.
 _ANNOUNCE_WAIT_AFTER = 2.0
 
 
 def main() -> None:
+    """Run the function, and write its result or failure to the file that the runner reads."""
     scratch = Scratch.own()
     instructions = Instructions.from_json(scratch.instructions.read_bytes())
     input_paths.extend(instructions.input_paths)
-    # Last, as Airflow has it: a DAG named like a package must not hide the package.
+    # Append, as Airflow does, so that a DAG file named like a package does not shadow it.
     roots = [str(scratch.source / root) for root in instructions.import_roots]
     sys.path.extend(roots)
     os.environ["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *roots])
-    # As in a task, but with no handler added, so that the function's basicConfig() still works.
+    # Log at INFO like an Airflow task. Add no handler, so the function's basicConfig() still works.
     logging.root.setLevel(logging.INFO)
     if logging.lastResort:
         logging.lastResort.setLevel(logging.INFO)
-    process_id, framework_hooks = os.getpid(), FrameworkHooks()
-    # The first to be registered runs last, once Python has waited for threads and processes.
+    process_id = os.getpid()
+    framework_hooks = FrameworkHooks()
+    # The first atexit handler runs last, after Python has joined threads and child processes.
     atexit.register(_mark_threads_joined, scratch, process_id)
-    result = _result(scratch, instructions)
-    if os.getpid() != process_id:  # A fork that the function made does not speak for it.
+    result = _run_function(scratch, instructions)
+    if os.getpid() != process_id:  # Only the original process reports, not a fork of it.
         return
     scratch.reserve.unlink(missing_ok=True)
     if result.failure is None:
         scratch.returned.touch()
-        framework_hooks.leave()
-    # Now, and not when the process ends: the time tells a cause from the errors that it provokes.
+        framework_hooks.wait_for_other_hosts()
+    # Report here rather than at exit: ended_at separates the first failure from the errors that it
+    # causes on other hosts.
     draft = scratch.report.with_suffix(".draft")
     draft.write_bytes(dataclasses.replace(result, ended_at=time.time()).to_json())
     draft.replace(scratch.report)
@@ -72,7 +71,8 @@ def _mark_threads_joined(scratch: Scratch, process_id: int) -> None:
 
 
 def _announce_wait() -> None:
-    threads = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    """Print the non-daemon threads and processes that keep this process from exiting."""
+    threads = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
     names = [f"the thread {thread.name!r}" for thread in threads if not thread.daemon]
     if multiprocessing := sys.modules.get("multiprocessing"):
         children = multiprocessing.active_children()
@@ -82,16 +82,17 @@ def _announce_wait() -> None:
         os.write(2, text.encode(errors="replace"))
 
 
-def _result(scratch: Scratch, instructions: Instructions) -> Result:
+def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
+    """Set up mounts and data sets, call the function, and convert its value or exception."""
     try:
         if instructions.mounts:
             from airflow_provider_kinetic.runtime.user import mounts
 
-            mounts.show(instructions.mounts, scratch.mount_root)
-        threading.Thread(target=_end_with_runner, args=[instructions.lifeline], daemon=True).start()
+            mounts.mount_volumes(instructions.mounts, scratch.mount_root)
+        threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()
         for folder, uri in instructions.data_sets.items():
             hub_download.save(uri, folder)
-        value = _call(scratch.call)
+        value = _unpickle_and_call(scratch.call)
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
     if not instructions.keep_value:
@@ -101,7 +102,7 @@ def _result(scratch: Scratch, instructions: Instructions) -> Result:
     try:
         return Result(value=to_json_value(value, scratch, instructions.output_uri))
     except Exception as error:
-        if scratch.value.exists():
+        if scratch.value.exists():  # The pickled result is enough for a script.
             return Result()
         problem = str(error)
         if not isinstance(error, PackagingError):
@@ -110,13 +111,13 @@ def _result(scratch: Scratch, instructions: Instructions) -> Result:
         return Result(failure=Failure(Cause.PACKAGING, message, retryable=False))
 
 
-def _call(path: Path) -> object:
+def _unpickle_and_call(path: Path) -> object:
     with path.open("rb") as file:
         for filename, lines in pickle.load(file).items():
-            # With no time of change, linecache never looks for the file.
+            # Source lines for tracebacks. With an mtime of None, linecache never checks the disk.
             linecache.cache[filename] = (0, None, lines, filename)
         function, args, kwargs = pickle.load(file)
-    _register_home_of(function)
+    _register_module_of(function)
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
         import asyncio
@@ -125,15 +126,21 @@ def _call(path: Path) -> object:
     return value
 
 
-def _register_home_of(function: Any) -> None:
-    """Let pickle, dataclasses and multiprocessing find the DAG file's names by its module."""
+def _register_module_of(function: Any) -> None:
+    """Add the function's module, usually the DAG file, to ``sys.modules`` if it is missing.
+
+    pickle, dataclasses and multiprocessing look up names through their module.
+    """
     names = getattr(inspect.unwrap(function), "__globals__", {})
     if "__name__" in names and names["__name__"] not in sys.modules:
         sys.modules[names["__name__"]] = module = new_module(names["__name__"])
         vars(module).update(names)
 
 
-def _end_with_runner(lifeline: int) -> None:
-    """The pipe closes when the runner dies, and nobody would collect this process's work."""
+def _watch_runner(lifeline: int) -> None:
+    """Kill this process group when the runner dies, as nothing would collect its results.
+
+    The read returns when the runner's end of the ``lifeline`` pipe closes.
+    """
     os.read(lifeline, 1)
     os.killpg(0, signal.SIGKILL)

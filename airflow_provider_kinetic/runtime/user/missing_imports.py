@@ -1,4 +1,4 @@
-"""From an import that failed to the line that the job's requirements lack."""
+"""Suggests which requirement to add when an import fails in a job."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 
-# Where a project is not named after its module.
+# PyPI project names by top-level module, for projects that are not named after their module.
 _PROJECTS = {
     "absl": "absl-py",
     "attr": "attrs",
@@ -35,6 +35,7 @@ _PROJECTS = {
     "vertexai": "google-cloud-aiplatform",
     "yaml": "pyyaml",
 }
+# Corrections to the project names that _google_project derives from an import.
 _GOOGLE_PROJECTS = {
     "google-cloud-secretmanager": "google-cloud-secret-manager",
     "google-oauth2": "google-auth",
@@ -44,12 +45,15 @@ _GOOGLE_IMPORT = re.compile(r"\bgoogle((?:(?:\.| import )cloud)?(?:\.| import )\
 
 
 def remedy(error: BaseException, origin: str) -> str | None:
-    """Say what to add to ``origin``, or None if the error is not for lack of a package."""
+    """Return advice on fixing a failed import, or None if no missing package explains the error.
+
+    :param origin: Where the job's requirements came from, such as a file name.
+    """
     if not isinstance(error, ImportError) or not error.name:
         return None
     top = error.name.partition(".")[0]
     if top == "google":
-        line = _google_project(error)
+        requirement = _google_project(error)
     elif not isinstance(error, ModuleNotFoundError):
         return None
     elif top in sys.stdlib_module_names or top.lstrip("_") in sys.stdlib_module_names:
@@ -57,16 +61,19 @@ def remedy(error: BaseException, origin: str) -> str | None:
     elif top in sys.modules and top not in _PROJECTS:
         return f"check the name, and the version of {top} in {origin}"
     else:
-        line = _PROJECTS.get(top, top.replace("_", "-"))
-    if line is None:
+        requirement = _PROJECTS.get(top, top.replace("_", "-"))
+    if requirement is None:
         return None
     if origin.endswith(".toml"):
-        return f'add "{line}" to the dependencies in {origin}'
-    return f"add the line {line!r} to {origin}"
+        return f'add "{requirement}" to the dependencies in {origin}'
+    return f"add the line {requirement!r} to {origin}"
 
 
 def _google_project(error: ImportError) -> str | None:
-    """Many projects share this package, so only the statement says which was meant."""
+    """Return the PyPI project for a failed import from ``google``, or None if it is unknown.
+
+    Many projects share that namespace package, so the name is derived from the import statement.
+    """
     if not isinstance(error, ModuleNotFoundError) and error.name not in ("google", "google.cloud"):
         return None
     statement = traceback.extract_tb(error.__traceback__)[-1].line

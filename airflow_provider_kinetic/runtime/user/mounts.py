@@ -1,7 +1,8 @@
-"""Showing a local job its volumes at their paths, with nothing changed on the machine.
+"""Mounts a local job's volumes at their paths, visible only to the user process.
 
-The process moves into a mount namespace of its own. A user cannot make a folder such as ``/data``
-even there, so it gets a new root that holds the machine's folders beside the volumes.
+The process enters its own mount namespace, so nothing changes on the machine. Even there, an
+unprivileged user cannot create a folder such as ``/data``. The process therefore chroots into a new
+root that contains bind mounts of the machine's folders and of the volumes.
 """
 
 from __future__ import annotations
@@ -15,12 +16,17 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _UNBINDABLE, _PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+# Flags of unshare(2) and mount(2).
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_UNBINDABLE, _MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
 
 
-def show(mounts: Mapping[str, str], root: Path) -> None:
-    """Call it before any thread starts. ``root`` is a new folder to build the view in."""
+def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
+    """Make each volume appear at its mount path. Call this before any thread starts.
+
+    :param mounts: The source path for each mount path.
+    :param root: A folder that does not exist yet, in which to build the new root.
+    """
     sources = {Path(target).resolve(): Path(source) for target, source in mounts.items()}
     try:
         if sys.platform != "linux":
@@ -28,13 +34,14 @@ def show(mounts: Mapping[str, str], root: Path) -> None:
         _enter_namespace()
         root.mkdir()
         _mount("tmpfs", root, "tmpfs")
-        _mount("none", root, flags=_UNBINDABLE)  # Or binding its parent would copy it into itself.
+        # Otherwise binding a parent folder would mount the new root inside itself.
+        _mount("none", root, flags=_MS_UNBINDABLE)
         _mirror(Path("/"), root, sources)
         for target, source in sources.items():
             _bind(source, root / target.relative_to("/"))
-        folder = Path.cwd()
+        working_directory = Path.cwd()
         os.chroot(root)
-        os.chdir(folder)
+        os.chdir(working_directory)
     except OSError as error:
         raise ConfigurationError(
             f"This machine cannot mount {', '.join(mounts)} for one process ({error.strerror}); "
@@ -43,40 +50,47 @@ def show(mounts: Mapping[str, str], root: Path) -> None:
 
 
 def _enter_namespace() -> None:
+    """Enter a private mount namespace, through a new user namespace if permission is denied."""
     with suppress(PermissionError):
-        _call("unshare", _NEW_MOUNTS)
-        return _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
+        _libc("unshare", _CLONE_NEWNS)
+        _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)
+        return
     user, group = os.getuid(), os.getgid()
-    _call("unshare", _NEW_MOUNTS | _NEW_USERS)
+    _libc("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    return _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
+    _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)
 
 
 def _mirror(folder: Path, copy: Path, sources: Mapping[Path, Path]) -> None:
+    """Recreate ``folder`` in ``copy`` with bind mounts, leaving out the volumes' mount paths."""
     for entry in list(folder.iterdir()):
-        twin = copy / entry.name
+        mirrored = copy / entry.name
         if entry.is_symlink():
-            twin.symlink_to(entry.readlink())
+            mirrored.symlink_to(entry.readlink())
         elif any(entry in target.parents for target in sources):
-            twin.mkdir()
-            _mirror(entry, twin, sources)
+            mirrored.mkdir()
+            _mirror(entry, mirrored, sources)
         elif entry not in sources:
-            with suppress(FileNotFoundError):  # It has just been removed.
-                _bind(entry, twin)
+            with suppress(FileNotFoundError):  # The entry was removed after it was listed.
+                _bind(entry, mirrored)
 
 
 def _bind(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.mkdir() if source.is_dir() else target.touch()
-    _mount(str(source), target, flags=_BIND | _RECURSIVE)
+    if source.is_dir():
+        target.mkdir()
+    else:
+        target.touch()
+    _mount(str(source), target, flags=_MS_BIND | _MS_REC)
 
 
 def _mount(source: str, target: Path, kind: str = "", flags: int = 0) -> None:
-    _call("mount", os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags), None)
+    _libc("mount", os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags), None)
 
 
-def _call(name: str, *arguments: object) -> None:
+def _libc(name: str, *arguments: object) -> None:
+    """Call a C library function, and raise ``OSError`` if it fails."""
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,4 +1,7 @@
-"""A script's result, which may be any object. Airflow never reads one."""
+"""Pickles and unpickles the result of a job that a script started, which may be any object.
+
+Airflow tasks use JSON results only, and never load these pickles.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,17 @@ from airflow_provider_kinetic.runtime.user.results import to_json_value
 
 
 def save(value: object, scratch: Scratch, output_uri: str) -> None:
-    """Leave no file for what cannot be pickled; its JSON form may still serve."""
+    """Pickle the result to ``scratch.value``.
+
+    If it cannot be pickled, no file is left, and the script gets the JSON result if there is one.
+    """
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> bytes | None:
-            """A path among the outputs becomes its URI, as in a task."""
-            if isinstance(item, PurePath) or (
-                type(item) is str and item.startswith(str(scratch.root))
-            ):
+            """Replace a path inside ``output_dir()`` with its URI, as in a task's result."""
+            is_scratch_path = type(item) is str and item.startswith(str(scratch.root))
+            if is_scratch_path or isinstance(item, PurePath):
                 stored = to_json_value(item, scratch, output_uri)
                 return stored.encode() if stored.startswith(output_uri) else None
             return None
@@ -33,6 +38,8 @@ def save(value: object, scratch: Scratch, output_uri: str) -> None:
 
 
 def load(data: bytes) -> Any:
+    """Unpickle a result that ``save`` wrote. Output paths come back as URI strings."""
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, uri: bytes) -> str:
             return uri.decode()

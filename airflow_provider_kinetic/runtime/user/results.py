@@ -1,4 +1,4 @@
-"""Turning what a function returned into JSON, so that Airflow never unpickles it."""
+"""Converts the function's return value to JSON, so that Airflow never has to unpickle it."""
 
 from __future__ import annotations
 
@@ -22,12 +22,16 @@ from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 MAX_RESULT_BYTES = 1024 * 1024
 _MAX_DEPTH = 100
-# Airflow would take a dict with one of these keys for an order to build an object.
+# Airflow's XCom deserializer treats a dict with one of these keys as a serialized object.
 _RESERVED_KEYS = frozenset({"__classname__", "__id__", "__type"})
 _REMEDY = "save it under kinetic.output_dir() and return its path"
 
 
 def to_json_value(value: object, scratch: Scratch, output_uri: str) -> Any:
+    """Return the value as plain JSON types, with paths inside ``output_dir()`` replaced by URIs.
+
+    :raises PackagingError: If the value cannot be converted, or is too large for XCom.
+    """
     converted = _Converter(scratch, output_uri).convert(value, "result", 0)
     size = len(json.dumps(converted, ensure_ascii=False, separators=(",", ":")).encode())
     if size > MAX_RESULT_BYTES:
@@ -39,8 +43,8 @@ def _too_large(what: str) -> PackagingError:
     return PackagingError(f"{what} is past the limit of 1 MiB of JSON for XCom; {_REMEDY}.")
 
 
-def _has_labels(value: Any) -> bool:
-    """Say whether it is a pandas Series with another index than the default 0, 1, 2 and so on."""
+def _is_labelled_series(value: Any) -> bool:
+    """Return whether the value is a pandas Series whose index is not the default 0, 1, 2..."""
     pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(value, pandas.Series):
         return False
@@ -48,13 +52,13 @@ def _has_labels(value: Any) -> bool:
     return not (isinstance(index, pandas.RangeIndex) and (index.start, index.step) == (0, 1))
 
 
-def _is_missing(value: Any) -> bool:
+def _is_pandas_null(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and (value is pandas.NA or value is pandas.NaT)
 
 
 def _would_replace(link: Path, target: Path) -> bool:
-    """Say whether ``_link`` would put the target in the place of something else."""
+    """Return whether ``_link(link, target)`` would overwrite a file with different content."""
     if not link.exists() or link.samefile(target):
         return False
     if link.is_dir() and target.is_dir():
@@ -63,7 +67,10 @@ def _would_replace(link: Path, target: Path) -> bool:
 
 
 def _link(link: Path, target: Path) -> None:
-    """A link and not a copy, as a thread may still be writing the file. The upload follows it."""
+    """Symlink ``link`` to ``target``. If both are folders, link the children instead.
+
+    A copy could be incomplete, as a thread may still be writing the file. The upload follows links.
+    """
     if link.exists() and link.samefile(target):
         return
     if link.is_dir() and target.is_dir():
@@ -76,14 +83,19 @@ def _link(link: Path, target: Path) -> None:
 
 @dataclasses.dataclass
 class _Converter:
+    """Converts one result recursively.
+
+    The methods' ``where`` names the current part for error messages, as in ``result['loss'][0]``.
+    """
+
     scratch: Scratch
     output_uri: str
-    # The least that the JSON so far can take, so that a huge result is refused before it is built.
-    least_bytes: int = 0
+    # A lower bound on the JSON's size so far, to reject a huge result before it is fully built.
+    min_bytes: int = 0
 
     def convert(self, value: Any, where: str, depth: int) -> Any:
-        self.least_bytes += 1 + (len(value) if isinstance(value, str) else 0)
-        if self.least_bytes > 2 * MAX_RESULT_BYTES:
+        self.min_bytes += 1 + (len(value) if isinstance(value, str) else 0)
+        if self.min_bytes > 2 * MAX_RESULT_BYTES:
             raise _too_large("The result")
         if depth > _MAX_DEPTH:
             raise PackagingError(
@@ -91,7 +103,7 @@ class _Converter:
             )
         if isinstance(value, enum.Enum):
             return self.convert(value.value, where, depth + 1)
-        if _is_missing(value):
+        if _is_pandas_null(value):
             return None
         if value is None or isinstance(value, bool):
             return value
@@ -101,15 +113,14 @@ class _Converter:
             return to_json_number(float(value))
         if isinstance(value, str):
             return self._text(str(value), where)
-        if isinstance(value, Mapping):
-            return self._mapping(value, where, depth)
-        if _has_labels(value):
+        if isinstance(value, Mapping) or _is_labelled_series(value):
             return self._mapping(value, where, depth)
         if isinstance(value, list | tuple | range):
             return [self.convert(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
-        return self.convert(self._simplified(value, where), where, depth + 1)
+        return self.convert(self._simplify(value, where), where, depth + 1)
 
-    def _simplified(self, value: Any, where: str) -> object:
+    def _simplify(self, value: Any, where: str) -> object:
+        """Convert a non-JSON type to a simpler value, which may need further conversion."""
         if isinstance(value, os.PathLike):
             return os.path.abspath(value) if os.path.exists(value) else os.fsdecode(value)  # noqa: PTH100, PTH110
         if isinstance(value, datetime.date | datetime.time):
@@ -130,7 +141,8 @@ class _Converter:
                 return value.model_dump()
             if hasattr(value, "shape") and (hasattr(value, "tolist") or hasattr(value, "numpy")):
                 return self._array(value, where)
-        raise self._unsupported(value, where)
+        kind = type(value).__qualname__
+        raise PackagingError(f"{where} is of type {kind}, which JSON cannot hold; {_REMEDY}.")
 
     def _array(self, array: Any, where: str) -> object:
         if math.prod(array.shape) > MAX_RESULT_BYTES // 2:
@@ -139,7 +151,7 @@ class _Converter:
             array = array.astype("datetime64[us]")  # A finer unit would become a bare integer.
         plain = (array if hasattr(array, "tolist") else array.numpy()).tolist()
         if type(plain) is type(array):
-            return float(plain)  # NumPy's long double has no Python twin.
+            return float(plain)  # NumPy's long double has no Python equivalent.
         return plain
 
     def _integer(self, value: int, where: str) -> int:
@@ -148,6 +160,7 @@ class _Converter:
         return int(value)
 
     def _text(self, text: str, where: str) -> str:
+        """Check that XCom can store the text. If it is the path of an output, return its URI."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -158,14 +171,18 @@ class _Converter:
                 f"{_REMEDY}."
             )
         if text.startswith("/") and len(text) < 4096:
-            path = self._rescued(Path(os.path.normpath(text)))
+            path = self._keep_work_file(Path(os.path.normpath(text)))
             if path.is_relative_to(outputs := self.scratch.outputs):
                 return "/".join([self.output_uri, *path.relative_to(outputs).parts])
         return text
 
-    def _rescued(self, path: Path) -> Path:
-        """Add what was saved to the working directory, which ends with the job, to the outputs."""
-        if (work := self.scratch.work.resolve()) not in path.parents or not path.exists():
+    def _keep_work_file(self, path: Path) -> Path:
+        """Link a path in the working directory into the outputs, and return the link.
+
+        The working directory is deleted when the job ends. Any other path is returned unchanged.
+        """
+        work = self.scratch.work.resolve()
+        if work not in path.parents or not path.exists():
             return path
         kept = self.scratch.outputs / path.relative_to(work)
         if _would_replace(kept, path):
@@ -184,7 +201,3 @@ class _Converter:
                 raise PackagingError(f"{where} has the key {name!r} {problem}; rename it.")
             converted[name] = self.convert(item, f"{where}[{key!r}]", depth + 1)
         return converted
-
-    def _unsupported(self, value: object, where: str) -> PackagingError:
-        kind = type(value).__qualname__
-        return PackagingError(f"{where} is of type {kind}, which JSON cannot hold; {_REMEDY}.")

@@ -1,4 +1,7 @@
-"""Functions that a pickled call refers to, which rebuild its objects inside the job."""
+"""Functions that a pickled call invokes inside the job to rebuild its objects.
+
+The worker's pickler writes references to them in place of objects that it cannot pickle as is.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +11,32 @@ from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
+# The local path of each Data argument. It is filled in before the call is unpickled.
 input_paths: list[str] = []
 
 
 def input_path(index: int) -> str:
-    """Stand in the pickle for a ``Data``."""
+    """Return the local path that replaces a ``Data`` argument."""
     return input_paths[index]
 
 
 def shipped_file(relative: str) -> str:
-    """Stand in the pickle for a module's ``__file__``."""
+    """Return the path in the job's source folder that replaces a module's ``__file__``."""
     return str(Scratch.own().source / relative)
 
 
 def new_module(name: str) -> types.ModuleType:
-    """Stand in the pickle for a module that travels by value."""
+    """Return an empty module, to be filled with the contents of one that was pickled by value."""
     return types.ModuleType(name)
 
 
 def cached(function: Any, parameters: dict[str, Any]) -> Any:
-    """Stand in the pickle for ``functools.lru_cache``."""
+    """Rebuild a function that was decorated with ``functools.lru_cache``."""
     return functools.lru_cache(**parameters)(function)
 
 
 def dispatcher(registry: dict[type, Any]) -> Any:
-    """Stand in the pickle for ``functools.singledispatch``."""
+    """Rebuild a ``functools.singledispatch`` function from its registry."""
     dispatch = functools.singledispatch(registry[object])
     for kind, function in registry.items():
         dispatch.register(kind, function)
