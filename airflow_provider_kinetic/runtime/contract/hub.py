@@ -1,4 +1,4 @@
-"""Data sets of the Hugging Face Hub, as inputs."""
+"""Parses the ``hf://`` URIs that name Hugging Face Hub data sets as job inputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _URI = re.compile(
     r"hf://(?:datasets/)?(?P<path>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>[^/?]+))?/?"
     r"(?:\?(?P<query>.*))?"
 )
-# From a URI's parameters to those of load_dataset.
+# Maps a URI's query parameters to the keyword arguments of datasets.load_dataset.
 _PARAMETERS = {"split": "split", "config_name": "name", "revision": "revision"}
 
 
@@ -20,13 +20,18 @@ def is_data_set(uri: str) -> bool:
 
 
 def arguments(uri: str) -> dict[str, str]:
+    """Return the keyword arguments of ``datasets.load_dataset`` for an ``hf://`` URI.
+
+    :raises ConfigurationError: If the URI is malformed, or has an unknown or empty parameter.
+    """
     example = "write it like 'hf://owner/name?split=train&config_name=en&revision=main'"
     if not (match := _URI.fullmatch(uri)):
         raise ConfigurationError(f"Data({uri[:200]!r}) does not name a data set; {example}.")
-    found = {name: unquote(match[name]) for name in ("path", "revision") if match[name]}
-    # A plus joins splits, and is no space.
-    for name, value in parse_qsl((match["query"] or "").replace("+", "%2B"), True):
+    kwargs = {name: unquote(match[name]) for name in ("path", "revision") if match[name]}
+    # A "+" joins splits, as in "train+test", so it must not be decoded as a space.
+    query = (match["query"] or "").replace("+", "%2B")
+    for name, value in parse_qsl(query, keep_blank_values=True):
         if name not in _PARAMETERS or not value:
             raise ConfigurationError(f"Data({uri[:200]!r}) cannot take {name}={value}; {example}.")
-        found[_PARAMETERS[name]] = value
-    return found
+        kwargs[_PARAMETERS[name]] = value
+    return kwargs

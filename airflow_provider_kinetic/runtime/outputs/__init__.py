@@ -1,1 +1,1 @@
-"""Saving and restoring ``output_dir()``: commits and the final upload."""
+"""Saves and restores ``output_dir()``: commits and the final upload."""

@@ -1,4 +1,4 @@
-"""Which commits the store has, read from the names of their manifests."""
+"""Lists a job's commits by parsing the names of their manifests in the store."""
 
 from __future__ import annotations
 
@@ -11,28 +11,32 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest
 
-_NAME = re.compile(r".*/(\d+)-(\d+)-(\d+)-(\d+)-of-(\d+)\.json")
+# {attempt}-{round}-{solo}-{host}-of-{hosts}.json
+_MANIFEST_NAME = re.compile(r".*/(\d+)-(\d+)-(\d+)-(\d+)-of-(\d+)\.json")
+# {attempt}-{round}-{host}.json
 _VERSION_1_NAME = re.compile(r".*/(\d+)-(\d+)-(\d+)\.json")
 
 
 class CommitId(NamedTuple):
-    """A later commit has a greater id."""
+    """Identifies a commit. Ids sort in the order in which the commits were made."""
 
     attempt: int
-    # How many commits of all hosts the attempt has made, with this one.
+    # The number of all-host commits in the attempt, up to and including this commit.
     round: int
-    # For a commit of one host alone, its place among those since that round, and the host.
+    # For a solo commit (all_hosts=False): its number within the round, from 1, and its host.
+    # Both are 0 for an all-host commit.
     solo: int = 0
     solo_host: int = 0
 
 
 @dataclass
 class Commit:
-    """A commit in the store. It counts once it has a manifest from each host that takes part."""
+    """A commit in the store. It is complete once every participating host has a manifest."""
 
     id: CommitId
+    # The number of manifests that make the commit complete.
     hosts: int
-    # Each manifest's key, by its host.
+    # The store key of each host's manifest.
     parts: dict[int, str]
 
     @property
@@ -41,15 +45,19 @@ class Commit:
 
 
 def manifest_key(files: JobFiles, commit: CommitId, host: int, hosts: int) -> str:
+    """Return the store key of one host's manifest for a commit."""
     name = f"{commit.attempt:06}-{commit.round:09}-{commit.solo:09}-{host}"
     return f"{files.commits_prefix}/manifests/{name}-of-{1 if commit.solo else hosts}.json"
 
 
 def list_commits(files: JobFiles, hosts: int) -> list[Commit]:
-    """Return the oldest first. ``hosts`` is for version 1, whose names do not say how many."""
+    """Return the job's commits, complete or not, oldest first.
+
+    :param hosts: The host count to assume for format version 1, whose names do not include it.
+    """
     parts: dict[tuple[CommitId, int], dict[int, str]] = defaultdict(dict)
     for key in files.store.list(f"{files.commits_prefix}/manifests"):
-        if name := _NAME.fullmatch(key):
+        if name := _MANIFEST_NAME.fullmatch(key):
             attempt, number, solo, host, needed = map(int, name.groups())
             parts[CommitId(attempt, number, solo, host if solo else 0), needed][host] = key
         elif name := _VERSION_1_NAME.fullmatch(key):
@@ -59,17 +67,19 @@ def list_commits(files: JobFiles, hosts: int) -> list[Commit]:
 
 
 def last_complete(commits: list[Commit]) -> Commit | None:
+    """Return the newest complete commit in a list that is sorted oldest first, or None."""
     return next((commit for commit in reversed(commits) if commit.is_complete), None)
 
 
 def read_manifest(files: JobFiles, key: str) -> Manifest:
+    """Read a manifest, and raise ``KineticError`` if it does not exist."""
     if (manifest := files.read(Manifest, key)) is None:
         raise KineticError(f"{files.store.uri}/{key} is gone from the store.")
     return manifest
 
 
 def read_parts(files: JobFiles, commit: Commit) -> list[Manifest]:
-    """Return a commit's manifests, the lowest host's first."""
+    """Return a commit's manifests, ordered by host."""
     manifests = [read_manifest(files, key) for _, key in sorted(commit.parts.items())]
-    # Version 1 has a commit's number only in its name.
-    return [replace(each, number=each.number or commit.id.round) for each in manifests]
+    # Format version 1 stores the commit's number only in the manifest's name.
+    return [replace(part, number=part.number or commit.id.round) for part in manifests]

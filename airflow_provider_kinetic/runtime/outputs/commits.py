@@ -1,6 +1,6 @@
-"""Making and restoring the points from which a job restarts.
+"""Creates, restores and prunes commits: the snapshots of ``output_dir()`` to restart from.
 
-A host's part of a commit is immutable files and then a manifest, so it is whole or absent.
+A host uploads immutable files first and its manifest last, so its part of a commit is atomic.
 """
 
 from __future__ import annotations
@@ -25,7 +25,12 @@ _SOLO_HINT = "If one host holds the whole checkpoint, call commit(all_hosts=Fals
 
 
 class Commits:
-    """One host's commits of its folder, in one attempt."""
+    """Commits and restores one host's ``output_dir()`` during one attempt.
+
+    :param code: A digest of the job's code, recorded in each manifest.
+    :param check_not_given_up: Raises if a watcher has abandoned this attempt, which must then stop
+        writing to the store.
+    """
 
     def __init__(
         self,
@@ -41,17 +46,21 @@ class Commits:
         self._log = log
         self._code = code
         self._check_not_given_up = check_not_given_up
-        self._own_files = f"commits/files/{folder.attempt}-{folder.host}"
+        self._own_prefix = f"commits/files/{folder.attempt}-{folder.host}"
         self._restored_keys: set[str] = set()
-        # How often this host has called commit(), counting on from the one that it restored.
+        # The number of commit() calls on this host, continuing from the restored commit's number.
         self.number = 0
+        # The number of all-host commits in this attempt.
         self.round = 0
 
     def restore(self) -> Manifest | None:
-        """Fill the folder from the last complete commit, and return its lowest host's manifest."""
+        """Download the last complete commit of an earlier attempt into the folder.
+
+        :return: The manifest of the commit's lowest host, or None if there is nothing to restore.
+        """
         files, folder = self._files, self._folder
         earlier = [commit for commit in self._list() if commit.id.attempt < folder.attempt]
-        chosen = self._agree_on(earlier)
+        chosen = self._choose_commit_to_restore(earlier)
         if earlier and not earlier[-1].is_complete and folder.host == 0:
             last = earlier[-1]
             hint = "" if chosen else f" {_SOLO_HINT}"
@@ -72,20 +81,23 @@ class Commits:
         return parts[0]
 
     def begin(self, *, all_hosts: bool) -> None:
-        """Count a call, even one that then fails, so that all hosts give a commit the same id."""
+        """Count a ``commit()`` call. Failed calls count too, so that hosts agree on commit ids."""
         self.number += 1
         if all_hosts:
             self.round += 1
 
     def commit(self, *, all_hosts: bool, metrics: dict[str, Point]) -> None:
-        """Store this host's part of the commit that was begun. It is safe to repeat."""
+        """Store this host's part of the commit that ``begin`` started. It is safe to retry.
+
+        :param metrics: The last point of each metric, from which a restart continues.
+        """
         folder = self._folder
         self._check_not_given_up()
         snapshot = folder.scan(self.round if all_hosts else self.round + 1)
         if not all_hosts and folder.hosts > 1 and not files_of(snapshot.owned):
             self._log(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
             return
-        snapshot, sent = self._send(snapshot)
+        snapshot, sent = self._upload_new_files(snapshot)
         manifest = Manifest(
             files=snapshot.owned if all_hosts else snapshot.present,
             number=self.number,
@@ -97,12 +109,16 @@ class Commits:
         key = commit_index.manifest_key(self._files, commit_id, folder.host, folder.hosts)
         self._files.store.write(key, manifest.to_json())
         folder.last = snapshot
-        self._log(self._describe(commit_id, sent))
+        self._log(self._log_message(commit_id, sent))
 
     def prune(self) -> None:
-        """Delete what no restore can need. A host touches only what no other may be adding to."""
+        """Delete the manifests and files that no restore can need.
+
+        A host deletes only where no other host can be writing: its own objects in this attempt,
+        and the objects of earlier attempts.
+        """
         files, folder = self._files, self._folder
-        # Whoever gave the attempt up may be reading its last commit.
+        # The watcher that abandoned this attempt may be reading its last commit.
         self._check_not_given_up()
         commits = self._list()
         latest = last_complete(commits)
@@ -110,7 +126,7 @@ class Commits:
             return
         clears_earlier_attempts = folder.host == latest.id.solo_host
         needed = {e.key for e in (*folder.last.present.values(), *folder.last.owned.values())}
-        if folder.hosts > 1:  # Another host may name any of these in its next commit.
+        if folder.hosts > 1:  # Another host's next commit may refer to any restored file.
             needed |= self._restored_keys
         old_manifests: list[str] = []
         for commit in commits:
@@ -123,7 +139,7 @@ class Commits:
                 else:
                     manifest = commit_index.read_manifest(files, own_key)
                     needed |= {entry.key for entry in manifest.files.values()}
-        # Manifests go first, so that none is left that names a deleted file.
+        # Delete manifests first, so that no manifest ever refers to a deleted file.
         delete_all(files.store, old_manifests, self._log)
         stored = self._stored_keys(with_earlier_attempts=clears_earlier_attempts)
         delete_all(files.store, (f"{files.prefix}/{key}" for key in stored - needed), self._log)
@@ -131,23 +147,31 @@ class Commits:
     def _list(self) -> list[Commit]:
         return commit_index.list_commits(self._files, self._folder.hosts)
 
-    def _agree_on(self, commits: list[Commit]) -> Commit | None:
-        """A host that was given up may complete a commit late, so the first to look chooses."""
+    def _choose_commit_to_restore(self, commits: list[Commit]) -> Commit | None:
+        """Return the commit that all hosts of this attempt restore.
+
+        An abandoned host may complete a commit late, so hosts could see different latest commits.
+        The first host to get here records its choice in the store, and the others follow it.
+        """
         latest = last_complete(commits)
         if self._folder.hosts == 1:
             return latest
         key = self._files.attempt_key(self._folder.attempt, "restores.json")
-        chosen = json.loads(self._files.decide(key, json.dumps(latest and latest.id).encode()))
+        proposal = json.dumps(latest.id if latest else None).encode()
+        chosen = json.loads(self._files.decide(key, proposal))
         return next((commit for commit in self._list() if list(commit.id) == chosen), None)
 
-    def _send(self, snapshot: Snapshot) -> tuple[Snapshot, int]:
-        """Upload what the store lacks. Return the snapshot with its keys, and how many went."""
+    def _upload_new_files(self, snapshot: Snapshot) -> tuple[Snapshot, int]:
+        """Upload the files whose content is not stored yet.
+
+        :return: The snapshot with its store keys filled in, and the number of files uploaded.
+        """
         files, folder = self._files, self._folder
         keys = {entry.digest: entry.key for entry in files_of(folder.last.present).values()}
         unsent = {}
         for name, entry in files_of(snapshot.present).items():
             if entry.digest not in keys:
-                keys[entry.digest] = f"{self._own_files}/{entry.digest}"
+                keys[entry.digest] = f"{self._own_prefix}/{entry.digest}"
                 unsent[name] = entry.size
 
         def upload(name: str, meter: Meter) -> None:
@@ -168,10 +192,13 @@ class Commits:
         return replace(snapshot, present=present, owned=owned), len(unsent)
 
     def _next_solo_id(self) -> CommitId:
-        """Number it after those of other hosts, so that the last to be made is the one restored."""
+        """Return the id for a solo commit, numbered after those of every host in this round.
+
+        A restart then restores the solo commit that was made last.
+        """
         folder = self._folder
-        solos = [commit.id for commit in self._list() if commit.id.attempt == folder.attempt]
-        solos = [each for each in solos if each.solo and each.round == self.round]
+        ids = [commit.id for commit in self._list() if commit.id.attempt == folder.attempt]
+        solos = [commit_id for commit_id in ids if commit_id.solo and commit_id.round == self.round]
         if solos and solos[-1].solo_host != folder.host:
             self._log(
                 f"Host {solos[-1].solo_host} also calls commit(all_hosts=False). A restart gets "
@@ -179,7 +206,8 @@ class Commits:
             )
         return CommitId(folder.attempt, self.round, solos[-1].solo + 1 if solos else 1, folder.host)
 
-    def _describe(self, commit_id: CommitId, sent: int) -> str:
+    def _log_message(self, commit_id: CommitId, sent: int) -> str:
+        """Return the log line for a commit, which says whether it is complete yet."""
         folder = self._folder
         stored = f"Commit {self.number} is stored ({sent} file(s) sent)"
         if folder.hosts == 1 or commit_id.solo:
@@ -187,7 +215,7 @@ class Commits:
         commits = [commit for commit in self._list() if commit.id.attempt == folder.attempt]
         if any(commit.is_complete and commit.id >= commit_id for commit in commits):
             return stored
-        # At the first commit, the quickest host of a healthy job is alone too.
+        # Do not warn in round 1, when the fastest host is alone even in a healthy job.
         if self.round > 1 and all(commit.parts.keys() == {folder.host} for commit in commits):
             return f"Commit {self.number} is incomplete: no other host has committed. {_SOLO_HINT}"
         return (
@@ -196,14 +224,17 @@ class Commits:
         )
 
     def _stored_keys(self, *, with_earlier_attempts: bool) -> set[str]:
-        """Return the committed files that this host sent and, if asked, all of earlier attempts."""
+        """Return the keys of the files that this host uploaded, relative to the job's prefix.
+
+        :param with_earlier_attempts: Also include every host's files from earlier attempts.
+        """
         files = self._files
-        folder = "commits/files" if with_earlier_attempts else self._own_files
+        folder = "commits/files" if with_earlier_attempts else self._own_prefix
         keys = set()
         for full_key in files.store.list(f"{files.prefix}/{folder}"):
             key = full_key.removeprefix(f"{files.prefix}/")
             attempt = key.removeprefix("commits/files/").partition("-")[0]
             is_earlier = attempt.isdigit() and int(attempt) < self._folder.attempt
-            if is_earlier or key.startswith(f"{self._own_files}/"):
+            if is_earlier or key.startswith(f"{self._own_prefix}/"):
                 keys.add(key)
         return keys

@@ -1,4 +1,4 @@
-"""A host's ``output_dir()``: filling it from a commit, and telling what the host made since."""
+"""A host's ``output_dir()``: restores it from a commit, and detects what changed since."""
 
 from __future__ import annotations
 
@@ -14,27 +14,23 @@ from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.outputs.manifests import (
-    Entry,
-    Kind,
-    Tree,
-    files_of,
-    merge,
-    parents,
-)
+from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Kind, Tree, files_of
 from airflow_provider_kinetic.runtime.process.descendants import may_write_through_memory
 from airflow_provider_kinetic.runtime.stores import Meter
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of, place_in
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS, transfer
 
-# A file's times are too coarse to show a change made this soon after the last.
+# File timestamps are coarse, so a second write this soon after the first may not change them. The
+# digest of a file that changed more recently than this is not cached.
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
 class Stamp(NamedTuple):
-    """What changes whenever a file's content may have."""
+    """File metadata that changes when the file is written, used to detect changes cheaply."""
 
     size: int
+    # The file's ctime, in nanoseconds.
     changed_at: int
     inode: int
 
@@ -46,36 +42,41 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The folder at one moment."""
+    """The contents of ``output_dir()`` at one moment."""
 
-    # All that is on the disk, with the untouched copies of other hosts' files.
+    # Everything on disk, including unmodified copies of other hosts' files.
     present: Tree
-    # What this host made. Where a restore gave it another host's later version, this is its own.
+    # The entries that this host wrote. If a restore put another host's later version of a file on
+    # disk, this still lists this host's version.
     owned: Tree
+    # The stamp of each regular file, by its path in the folder.
     stamps: dict[str, Stamp]
 
 
 class OutputFolder:
-    """One host's folder in one attempt, and who made each thing in it."""
+    """One host's ``output_dir()`` during one attempt. Tracks which host wrote each entry."""
 
     def __init__(self, path: Path, *, attempt: int, host: int, hosts: int) -> None:
         self.path = path
         self.attempt, self.host, self.hosts = attempt, host, hosts
-        # The last that was restored or committed.
+        # The snapshot that was last restored or committed.
         self.last = Snapshot({}, {}, {})
+        # Digests of the restored files that only other hosts wrote.
         self._copied_digests: set[str] = set()
+        # A cache of each file's digest, valid while its stamp is unchanged.
         self._digests: dict[str, tuple[Stamp, str]] = {}
 
     def restore(
         self, parts: Sequence[Tree], download: Callable[[str, Path, Meter], None], log: LogFn
     ) -> None:
-        """Fill the folder with every host's part of a commit."""
-        # A retry may have fewer hosts, and the files of those that went still need an owner.
+        """Download every host's part of a commit into the folder, and verify the digests."""
+        # A retry may have fewer hosts, so reassign the files of the hosts that are gone.
         parts = [{n: replace(e, host=e.host % self.hosts) for n, e in p.items()} for p in parts]
-        tree = merge(parts, self.host)
+        tree = manifests.merge(parts, self.host)
 
         def fetch(name: str, meter: Meter) -> None:
-            download(tree[name].key, path := place_in(self.path, name), meter)
+            path = place_in(self.path, name)
+            download(tree[name].key, path, meter)
             if digest_of(path) != tree[name].digest:
                 raise KineticError(
                     f"{name} of the job's last commit is damaged; clear the task to start afresh."
@@ -88,36 +89,33 @@ class OutputFolder:
                 path.mkdir(parents=True, exist_ok=True)
             elif entry.kind is Kind.LINK and not path.is_symlink():
                 path.symlink_to(entry.link)
-        # The deepest first, as a folder's mode may forbid changing what is in it.
+        # Children before parents, because a folder's mode may forbid changing its contents.
         present = {name: self._set_metadata(name, tree[name]) for name in reversed(tree)}
-        owned = merge({n: e for n, e in part.items() if e.host == self.host} for part in parts)
+        own_parts = [{n: e for n, e in part.items() if e.host == self.host} for part in parts]
+        owned = manifests.merge(own_parts)
         own_digests = {entry.digest for entry in owned.values() if not entry.is_copy}
         self._copied_digests = {entry.digest for entry in files_of(tree).values()} - own_digests
         self.last = Snapshot(present, owned, {})
 
     def scan(self, round_number: int) -> Snapshot:
-        """Read the folder. What is new or changed since ``last`` counts as made in this round."""
+        """Take a snapshot. Entries added or modified since ``last`` get this round number."""
         is_mapped = may_write_through_memory(self.path)
-        if is_mapped:  # Such a write may leave the file's times as they were.
+        if is_mapped:  # A write through mmap may not update the file's timestamps.
             self._digests.clear()
-        found = dict(self._walk(self.path, "", frozenset(), round_number))
-        stamps = {name: Stamp.of(self.path / name) for name in files_of(found)}
+        entries = dict(self._walk(self.path, "", frozenset(), round_number))
+        stamps = {name: Stamp.of(self.path / name) for name in files_of(entries)}
         with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
-            digests = dict(
-                zip(stamps, pool.map(self._digest, stamps, stamps.values()), strict=True)
-            )
+            digests = list(pool.map(self._digest, stamps, stamps.values()))
         if is_mapped:
             self._digests.clear()
-        for name, digest in digests.items():
+        for (name, stamp), digest in zip(stamps.items(), digests, strict=True):
             is_copy = digest in self._copied_digests
-            found[name] = replace(
-                found[name], digest=digest, size=stamps[name].size, is_copy=is_copy
-            )
+            entries[name] = replace(entries[name], digest=digest, size=stamp.size, is_copy=is_copy)
 
         present, owned = {}, {}
-        for name, entry in found.items():
+        for name, entry in entries.items():
             before = self.last.present.get(name)
-            if before is None or self._was_written(before, entry):
+            if before is None or self._was_modified(before, entry):
                 present[name] = owned[name] = entry
             elif before.host == self.host:
                 present[name] = owned[name] = replace(before, mode=entry.mode, target=entry.target)
@@ -125,45 +123,48 @@ class OutputFolder:
                 present[name] = before
                 if name in self.last.owned:
                     owned[name] = self.last.owned[name]
-        for parent in {parent for name in owned for parent in parents(name)} - owned.keys():
-            present[parent] = owned[parent] = found[parent]
+        parents = {parent for name in owned for parent in manifests.parents(name)}
+        for parent in parents - owned.keys():
+            present[parent] = owned[parent] = entries[parent]
         return Snapshot(present, owned, stamps)
 
     def final_files(self, round_number: int) -> Tree:
-        """Return what this host owns at its end, reading every file again to be sure of it."""
+        """Return the entries that this host owns, hashing every file again without the cache."""
         self._digests.clear()
         return self.scan(round_number).owned
 
     def changed_since(self, snapshot: Snapshot) -> str | None:
-        """Return the name of a file that is no longer as the snapshot has it."""
+        """Return the name of a file that was changed or deleted after the snapshot, or None."""
         for name, stamp in snapshot.stamps.items():
             path = self.path / name
             if not path.exists() or Stamp.of(path) != stamp:
                 return name
         return None
 
-    def _was_written(self, before: Entry, now: Entry) -> bool:
+    def _was_modified(self, before: Entry, now: Entry) -> bool:
         if before.content != now.content:
             return True
-        # Deleting the copies in another host's folder changes its time too.
+        # Ignore the mtime of another host's folder: deleting restored copies in it changes that.
         if now.kind is Kind.FOLDER and before.host != self.host:
             return False
         return before.mtime_ns != now.mtime_ns
 
     def _walk(
-        self, folder: Path, prefix: str, above: frozenset[Path], round_number: int
+        self, folder: Path, prefix: str, ancestors: frozenset[Path], round_number: int
     ) -> Iterator[tuple[str, Entry]]:
-        above |= {folder.resolve()}
+        """Yield the name and entry of everything under ``folder``, without digests.
+
+        :param ancestors: The resolved folders that are being walked, to detect symlink loops.
+        """
+        ancestors |= {folder.resolve()}
         for path in sorted(folder.iterdir()) if folder.is_dir() else ():
             name, status = prefix + path.name, path.lstat()
             entry = Entry(kind=Kind.LINK, host=self.host, attempt=self.attempt, round=round_number)
             if stat.S_ISLNK(status.st_mode):
-                if link := self._as_link(path, name, above):
+                if link := self._as_link(path, name, ancestors):
                     text, target = link
-                    yield (
-                        name,
-                        replace(entry, link=text, target=target, mtime_ns=status.st_mtime_ns),
-                    )
+                    entry = replace(entry, link=text, target=target, mtime_ns=status.st_mtime_ns)
+                    yield name, entry
                     continue
                 status = path.stat()
             entry = replace(entry, mode=stat.S_IMODE(status.st_mode), mtime_ns=status.st_mtime_ns)
@@ -171,16 +172,21 @@ class OutputFolder:
                 yield name, replace(entry, kind=Kind.FILE)
             elif stat.S_ISDIR(status.st_mode):
                 yield name, replace(entry, kind=Kind.FOLDER)
-                yield from self._walk(path, f"{name}/", above, round_number)
+                yield from self._walk(path, f"{name}/", ancestors, round_number)
 
     def _as_link(
-        self, path: Path, name: str, above: frozenset[Path]
+        self, path: Path, name: str, ancestors: frozenset[Path]
     ) -> tuple[str, str | None] | None:
-        """Return a link's text and target, or None for one whose content must be kept instead."""
-        root, real, text = self.path.resolve(), Path(os.path.realpath(path)), str(path.readlink())
+        """Return a symlink's text and its target inside the folder, if it has one there.
+
+        Return None instead if the link must be stored as a copy of what it points to.
+        """
+        root = self.path.resolve()
+        real = Path(os.path.realpath(path))
+        text = str(path.readlink())
         if not real.is_relative_to(root):
-            # What is outside the folder will not be there after a restart.
-            return None if path.exists() and real not in above else (text, None)
+            # A target outside the folder will be gone after a restart, so copy it if possible.
+            return None if path.exists() and real not in ancestors else (text, None)
         folder, target = posixpath.dirname(name), real.relative_to(root).as_posix()
         leaves_folder = posixpath.normpath(posixpath.join(folder, text)).startswith(("/", "../"))
         if leaves_folder or path.parent.resolve() != root / folder:
@@ -188,7 +194,7 @@ class OutputFolder:
         return text, target
 
     def _set_metadata(self, name: str, entry: Entry) -> Entry:
-        """Give a restored path its mode and time, and return its entry as the disk now has it."""
+        """Apply a restored entry's mode and mtime, and return it with the mtime on disk."""
         path = self.path / name
         if entry.mtime_ns is not None:
             os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
@@ -197,6 +203,7 @@ class OutputFolder:
         return replace(entry, mtime_ns=path.lstat().st_mtime_ns)
 
     def _digest(self, name: str, stamp: Stamp) -> str:
+        """Return a file's digest, from the cache if its stamp is unchanged."""
         known_stamp, digest = self._digests.get(name, (None, ""))
         if known_stamp != stamp:
             is_settled = time.time_ns() - stamp.changed_at > _SETTLED_NANOSECONDS

@@ -1,1 +1,1 @@
-"""Running a child process and turning its output into a log."""
+"""Runs child processes and turns their output into the job's log."""

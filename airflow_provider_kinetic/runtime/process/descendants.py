@@ -1,4 +1,7 @@
-"""Finding the processes that a job started, whatever session they are in. It needs Linux."""
+"""Finds, kills and reaps the processes that a job started, even those in another session.
+
+This relies on ``/proc`` and ``prctl``, so it finds nothing on systems other than Linux.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Process(NamedTuple):
-    """A process as ``/proc`` shows it."""
+    """A process, as read from ``/proc/PID/stat``."""
 
     pid: int
     name: str
@@ -25,18 +28,21 @@ class Process(NamedTuple):
     is_zombie: bool
 
     def __str__(self) -> str:
-        # Not its arguments, which may hold a secret.
+        # The command line is left out, because it may contain a secret.
         return f"{self.name} (pid {self.pid})"
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant whose own parent ends, so that none gets away."""
+    """Make this process a subreaper, so that orphaned descendants become its children."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
 def descendants(runner: int) -> list[Process]:
-    """Return a runner's live descendants. Those in its own group belong to its libraries."""
+    """Return the live descendants of the runner with this pid.
+
+    Processes in the runner's own process group are left out, as its libraries started them.
+    """
     processes = {process.pid: process for process in _all_processes()}
     if runner not in processes:
         return []
@@ -44,62 +50,74 @@ def descendants(runner: int) -> list[Process]:
     for process in processes.values():
         if process.group != processes[runner].group:
             children[process.parent].append(process)
-    found = list(children[runner])
-    for process in found:
-        found += children[process.pid]
-    return [process for process in found if not process.is_zombie]
+    subtree = list(children[runner])
+    for process in subtree:  # Breadth first: the list grows during the loop.
+        subtree += children[process.pid]
+    return [process for process in subtree if not process.is_zombie]
 
 
 def started_with(variable: str, value: str) -> list[Process]:
-    """Return the processes that inherited a variable, for when their runner is gone."""
-    found, wanted = [], os.fsencode(f"{variable}={value}")
+    """Return the processes that were started with ``variable=value`` in their environment.
+
+    This finds a job's processes after its runner has died.
+    """
+    assignment = os.fsencode(f"{variable}={value}")
+    matches = []
     for process in _all_processes():
         with suppress(OSError):
-            if wanted in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0"):
-                found.append(process)
-    return found
+            if assignment in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0"):
+                matches.append(process)
+    return matches
 
 
 def kill_all(find: Callable[[], list[Process]]) -> None:
-    # Again and again, as one may start another before it is killed.
+    """Send SIGKILL to every process that ``find`` returns."""
+    # Repeat until no new process appears, because one may fork before it is killed.
     killed: set[int] = set()
-    while fresh := {process.pid for process in find()} - killed:
-        for pid in fresh:
+    while new_pids := {process.pid for process in find()} - killed:
+        for pid in new_pids:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
-        killed |= fresh
+        killed |= new_pids
 
 
-def reap_orphans(but: int) -> None:
-    """Collect the adopted processes that have ended, or they would stay as zombies."""
+def reap_orphans(except_pid: int) -> None:
+    """Reap adopted processes that have exited, so that they do not remain as zombies.
+
+    It stops at ``except_pid`` or a process of the runner's own group, which other code waits for.
+    """
     if sys.platform != "linux":
         return
     with suppress(ChildProcessError, ProcessLookupError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if ended.si_pid == but or os.getpgid(ended.si_pid) == os.getpgrp():
+            if ended.si_pid == except_pid or os.getpgid(ended.si_pid) == os.getpgrp():
                 return
             os.waitpid(ended.si_pid, 0)
 
 
 def _all_processes() -> list[Process]:
-    found = []
+    processes = []
     for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):  # It has just ended.
+        with suppress(OSError, ValueError):  # The process exited after it was listed.
             head, _, rest = (folder / "stat").read_text(errors="replace").rpartition(") ")
             state, parent, group = rest.split()[:3]
             name = head.partition(" (")[2]
-            found.append(Process(int(folder.name), name, int(parent), int(group), state == "Z"))
-    return found
+            processes.append(Process(int(folder.name), name, int(parent), int(group), state == "Z"))
+    return processes
 
 
 def may_write_through_memory(folder: Path) -> bool:
-    """Say whether a process has a file of the folder mapped, as ``numpy.memmap`` does."""
+    """Return whether this process or a descendant may write to the folder through ``mmap``.
+
+    That is, whether a file in it has a shared writable mapping, as with ``numpy.memmap``. Only
+    Linux can tell, so the answer is True on other systems.
+    """
     if sys.platform != "linux":
         return True
-    wanted = os.fsencode(f" {folder.resolve()}/")
+    path_prefix = os.fsencode(f" {folder.resolve()}/")
     for pid in (os.getpid(), *(process.pid for process in descendants(os.getpid()))):
         with suppress(OSError):
             for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
-                if wanted in line and line.split()[1] == b"rw-s":
+                if path_prefix in line and line.split()[1] == b"rw-s":
                     return True
     return False

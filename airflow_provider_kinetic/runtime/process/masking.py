@@ -1,4 +1,4 @@
-"""Keeping secrets out of logs and errors."""
+"""Masks secrets in logs and error messages."""
 
 from __future__ import annotations
 
@@ -10,25 +10,33 @@ from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
-# Masking a value such as "1" would wreck the log and hide nothing.
+# Minimum length to mask, in characters. Masking "1" would garble the log and hide nothing.
 SHORTEST_SECRET = 4
+# Matches the name of a variable or JSON field that probably holds a secret.
 SENSITIVE_NAME = re.compile("(?i)KEY(?!WORD)|TOKEN(?!I[SZ])|SECRET|PASSW(OR)?D|CREDENTIAL")
 _JSON_FIELD = re.compile(r'"([\w.-]+)"\s*:\s*("(?:[^"\\]|\\.)+")')
 _URL_CREDENTIAL = re.compile(r"://(?:[^/\s:@]*:)?([^/\s@]+)@")
+# Matches the start of a URL query parameter that probably holds a secret, up to its "=".
 SECRET_PARAMETER = r"[?&][\w.-]*(?i:token|sig|key|secret|password|credential|auth)[\w.-]*="
 
 
 def url_credentials(texts: Iterable[str]) -> list[str]:
-    """Return the password or lone token of every URL in the texts, and any in its query."""
+    """Return the passwords, tokens and secret query values of all URLs in the texts.
+
+    Each is returned both as written and percent-decoded.
+    """
     urls = " ".join(text for text in texts if "://" in text)
-    found = _URL_CREDENTIAL.findall(urls) + re.findall(rf"{SECRET_PARAMETER}([^&#\s]+)", urls)
-    return [*found, *map(unquote, found)]
+    secrets = _URL_CREDENTIAL.findall(urls) + re.findall(rf"{SECRET_PARAMETER}([^&#\s]+)", urls)
+    return [*secrets, *map(unquote, secrets)]
 
 
 class Masker:
+    """A callable that replaces secrets in a text with ``***``, including their encoded forms."""
+
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        forms = {form for secret in secrets for form in _forms(secret)}
+        forms = {form for secret in secrets for form in _printed_forms(secret)}
         ordered = sorted((f for f in forms if len(f) >= SHORTEST_SECRET), key=len, reverse=True)
+        # The length of the longest masked string, in characters.
         self.longest = len(ordered[0]) if ordered else 0
         self._pattern = re.compile("|".join(map(re.escape, ordered))) if ordered else None
 
@@ -36,8 +44,8 @@ class Masker:
         return self._pattern.sub(MASK, text) if self._pattern else text
 
 
-def _forms(secret: str) -> Iterator[str]:
-    """Yield the secret as programs tend to print it."""
+def _printed_forms(secret: str) -> Iterator[str]:
+    """Yield the forms in which a secret may be printed: raw, escaped, encoded or in parts."""
     if len(secret) < SHORTEST_SECRET:
         return
     raw = secret.encode(errors="replace")
@@ -47,6 +55,6 @@ def _forms(secret: str) -> Iterator[str]:
         if SENSITIVE_NAME.search(name):  # Such as the private_key of a service account.
             yield quoted[1:-1]
             with suppress(ValueError):
-                yield from _forms(json.loads(quoted, strict=False))
+                yield from _printed_forms(json.loads(quoted, strict=False))
     yield base64.b64encode(raw).decode()
     yield from (line.strip() for line in secret.splitlines())

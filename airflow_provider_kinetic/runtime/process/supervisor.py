@@ -1,4 +1,4 @@
-"""Running a child process with all that it prints going to the job's log."""
+"""Runs a child process and sends its stdout and stderr to the job's log."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
 
-_TICK = 0.2
+_POLL_SECONDS = 0.2
+# The longest time to keep reading buffered output after the child has ended.
 _DRAIN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Exit:
+    """A child's exit code, negative if a signal killed it, and its last lines of output."""
+
     code: int
     last_lines: list[str]
 
@@ -33,10 +36,11 @@ class Exit:
 
 
 class Supervisor:
-    """Runs one child at a time, passes SIGTERM on to it and ends it at the deadline."""
+    """Runs one child at a time, forwards SIGTERM to it and kills it at the job's deadline."""
 
     def __init__(self, log: JobLog, deadline: float | None) -> None:
         self.log = log
+        # When the runner first received SIGTERM, as a Unix time.
         self.terminated_at: float | None = None
         self._deadline = deadline
         self._child: subprocess.Popen[bytes] | None = None
@@ -48,9 +52,11 @@ class Supervisor:
 
     @property
     def is_stopped(self) -> bool:
+        """Whether the runner has received SIGTERM or the deadline has passed."""
         return bool(self.terminated_at) or self.timed_out
 
     def terminate(self, *, pass_on: bool) -> None:
+        """Record that SIGTERM arrived and, if ``pass_on`` is true, forward it to the child."""
         self.terminated_at = self.terminated_at or time.time()
         if pass_on and self._child is not None:
             self._child.terminate()
@@ -65,10 +71,11 @@ class Supervisor:
         overdue: Callable[[], bool] = lambda: False,
         wait_for_leftovers: Callable[[], bool] = lambda: False,
     ) -> Exit:
-        """Run a command to its end, and then kill every process that it left.
+        """Run a command until it ends, and then kill every process that it left running.
 
-        :param overdue: Says when to kill the command itself.
-        :param wait_for_leftovers: Asked once it has ended; says whether to wait a moment more.
+        :param overdue: Polled while the command runs. Returns True to kill the command.
+        :param wait_for_leftovers: Polled after the command has ended. Returns True to keep waiting
+            for the processes that it left running.
         """
         terminal = Terminal(self.log.mask)
         last_lines: deque[str] = deque(maxlen=40)
@@ -99,26 +106,31 @@ class Supervisor:
                             break
                     elif not wait_for_leftovers():
                         break
-                    descendants.reap_orphans(but=child.pid)
-                    if not select.select([output], [], [], _TICK)[0]:
+                    descendants.reap_orphans(except_pid=child.pid)
+                    if not _wait_for_output(output):
                         emit(terminal.idle())
                     elif data := os.read(output, 1 << 16):
                         emit(terminal.feed(data))
-                    elif child.poll() is None:
+                    elif child.poll() is None:  # The pipe is closed, but the child still runs.
                         with suppress(subprocess.TimeoutExpired):
-                            child.wait(_TICK)
+                            child.wait(_POLL_SECONDS)
                     else:
-                        time.sleep(_TICK / 4)
+                        time.sleep(_POLL_SECONDS / 4)
             finally:
                 self._child = None
-                # Whatever the child left behind would hold the pipe, or the accelerator.
+                # Leftover processes would keep the pipe open or the accelerator in use.
                 descendants.kill_all(lambda: descendants.descendants(os.getpid()))
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(child.pid, signal.SIGKILL)
             drain_until = time.monotonic() + _DRAIN_SECONDS
-            while time.monotonic() < drain_until and select.select([output], [], [], _TICK)[0]:
+            while time.monotonic() < drain_until and _wait_for_output(output):
                 if not (data := os.read(output, 1 << 20)):
                     break
                 emit(terminal.feed(data))
             emit(terminal.close())
         return Exit(child.returncode, list(last_lines))
+
+
+def _wait_for_output(pipe: int) -> bool:
+    """Wait up to one poll interval, and return whether the pipe has data or is closed."""
+    return bool(select.select([pipe], [], [], _POLL_SECONDS)[0])

@@ -1,6 +1,6 @@
-"""Checking that a host can use the accelerator that its job asked for.
+"""Checks that a host can use the accelerator that its job requested.
 
-It needs no ML library: it asks NVIDIA's driver, or looks at a TPU's device files.
+The check needs no ML library: it queries NVIDIA's driver, or inspects the TPU's device files.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 
+# The start of every error message from check(), by which callers recognize these failures.
 NO_DEVICE = "The job cannot use its"
 # Where GKE mounts the driver.
 GPU_DRIVER = Path("/usr/local/nvidia")
-# Starting the driver of eight GPUs can take a minute.
+# Seconds to wait for the driver. Initializing eight GPUs can take a minute.
 _DRIVER_TIMEOUT = 300.0
 _REMEDIES = {
     "gpu": "check that the node has NVIDIA's driver and device plugin, and that the GPU is healthy",
@@ -25,12 +26,15 @@ _REMEDIES = {
 }
 
 
-class _Unusable(Exception):
-    """Its message says what is wrong with the device."""
+class _DeviceError(Exception):
+    """The accelerator is missing or unusable. The message gives the reason."""
 
 
 def driver_paths(env: Mapping[str, str]) -> dict[str, str]:
-    """Return the search paths with GKE's GPU driver, which a plain image would not find."""
+    """Return ``PATH`` and ``LD_LIBRARY_PATH`` with GKE's GPU driver added, if it is mounted.
+
+    An image that was not built for CUDA would not find the driver otherwise.
+    """
     folders = {"LD_LIBRARY_PATH": GPU_DRIVER / "lib64", "PATH": GPU_DRIVER / "bin"}
     return {
         name: os.pathsep.join(filter(None, [env.get(name), str(folder)]))
@@ -40,42 +44,48 @@ def driver_paths(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def check(kind: str, chips: int, env: Mapping[str, str]) -> str:
-    """Return a description of the host's devices, or raise why they cannot be used."""
+    """Check the host's accelerators, and return a description of them for the log.
+
+    :param kind: "gpu" or "tpu".
+    :param chips: The number of GPUs that the host needs. It is not checked for a TPU.
+    :raises EnvironmentSetupError: If the accelerators cannot be used.
+    """
     try:
         return _check_gpus(chips, env) if kind == "gpu" else _check_tpu()
-    except _Unusable as problem:
+    except _DeviceError as problem:
         error = EnvironmentSetupError(f"{NO_DEVICE} {kind.upper()}: {problem}; {_REMEDIES[kind]}.")
         error.retryable = True  # Another node may work.
         raise error from None
 
 
 def _check_tpu() -> str:
-    # Up to v4 a chip is /dev/accelN. A later one is a numbered group of VFIO.
+    # Up to v4 a chip is /dev/accelN. In later versions it is a numbered VFIO group.
     files = sorted([*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")])
     if not files:
-        raise _Unusable("there is no device in /dev/vfio or at /dev/accel0")
+        raise _DeviceError("there is no device in /dev/vfio or at /dev/accel0")
     for file in files:
         if not os.access(file, os.R_OK | os.W_OK):
-            raise _Unusable(f"the user {os.getuid()} may not open {file}")
+            raise _DeviceError(f"the user {os.getuid()} may not open {file}")
     return f"{len(files)} TPU device(s)"
 
 
 def _check_gpus(chips: int, env: Mapping[str, str]) -> str:
-    # In a process of its own: the search path is read at a process's start, and a driver can hang.
+    # Use a subprocess: LD_LIBRARY_PATH is read only at startup, and the driver can hang.
     command = [sys.executable, "-P", "-c", f"import {__name__} as devices; devices.print_gpus()"]
     env = {**env, "PYTHONPATH": str(Path(__file__).parents[3])}
     env.pop("CUDA_VISIBLE_DEVICES", None)  # A user may hide some from the function.
     try:
-        ran = subprocess.run(
+        probe = subprocess.run(
             command, env=env, capture_output=True, text=True, timeout=_DRIVER_TIMEOUT, check=False
         )
     except subprocess.TimeoutExpired:
-        raise _Unusable(f"the driver did not answer within {_DRIVER_TIMEOUT:g} s") from None
-    if ran.returncode:
-        raise _Unusable(ran.stderr.strip()[-300:] or f"the driver crashed ({ran.returncode})")
-    names = ran.stdout.splitlines()
+        raise _DeviceError(f"the driver did not answer within {_DRIVER_TIMEOUT:g} s") from None
+    if probe.returncode:
+        reason = probe.stderr.strip()[-300:]
+        raise _DeviceError(reason or f"the driver crashed ({probe.returncode})")
+    names = probe.stdout.splitlines()
     if len(names) < chips:
-        raise _Unusable(f"the driver sees {len(names)} of the {chips} that it asked for")
+        raise _DeviceError(f"the driver sees {len(names)} of the {chips} that it asked for")
     return f"{len(names)} x {names[0]}"
 
 

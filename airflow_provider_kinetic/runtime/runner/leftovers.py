@@ -1,4 +1,4 @@
-"""The processes that a function leaves running, one of which may still be saving a file."""
+"""Waits for processes that the function left running, as one may still be saving a file."""
 
 from __future__ import annotations
 
@@ -11,35 +11,40 @@ from pathlib import Path
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.process import descendants
 
-# They are killed once output_dir() has not changed for this long, or at the latest after the other.
+# Leftover processes are killed once output_dir() has not changed for this many seconds.
 QUIET_TIMEOUT = 5.0
+# They are killed after this many seconds even if output_dir() is still changing.
 WRITING_TIMEOUT = 120.0
-# Helpers such as multiprocessing's resource tracker end by themselves, and are not worth a line.
+# Seconds before the wait is logged. Processes such as multiprocessing's resource tracker exit
+# sooner, and are not worth logging.
 _ANNOUNCE_AFTER = 1.0
+# Seconds between scans of output_dir().
 _CHECK_INTERVAL = 0.5
 
 
 class LeftoverProcesses:
-    """Decides how long to wait for them, and names in the log those that are killed."""
+    """Decides how long to wait for leftover processes, and logs those that will be killed."""
 
     def __init__(self, outputs: Path, log: LogFn) -> None:
         self._outputs = outputs
         self._log = log
         self._began_at: float | None = None
         self._changed_at = self._checked_at = -math.inf
-        self._state: object = None
+        self._stamps: object = None
         self._has_announced = False
 
     def keep_waiting(self) -> bool:
+        """Return whether leftover processes are running and neither timeout has passed."""
         running = descendants.descendants(os.getpid())
         if not running:
             return False
-        now, names = time.monotonic(), ", ".join(map(str, running[:10]))
+        now = time.monotonic()
+        names = ", ".join(map(str, running[:10]))
         self._began_at = self._began_at or now
         if now - self._checked_at > _CHECK_INTERVAL:
             self._checked_at = now
-            if (state := _state_of(self._outputs)) != self._state:
-                self._state, self._changed_at = state, now
+            if (stamps := _file_stamps(self._outputs)) != self._stamps:
+                self._stamps, self._changed_at = stamps, now
         is_quiet = now - self._changed_at > QUIET_TIMEOUT
         if is_quiet or now - self._began_at > WRITING_TIMEOUT:
             self._log(
@@ -53,11 +58,12 @@ class LeftoverProcesses:
         return True
 
 
-def _state_of(folder: Path) -> set[tuple[str, int, int]]:
-    state = set()
+def _file_stamps(folder: Path) -> set[tuple[str, int, int]]:
+    """Return the path, size and mtime of every file under the folder."""
+    stamps = set()
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
                 status = Path(parent, name).stat()
-                state.add((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
-    return state
+                stamps.add((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
+    return stamps

@@ -1,4 +1,4 @@
-"""Asking the kernel whether it killed a process of this job for memory."""
+"""Reads the container's memory limit and OOM kill count from cgroup v2 or v1."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def oom_kills() -> int:
-    counters = _read("memory.events") or _read("memory/memory.oom_control")
+    """Return how many processes the kernel has killed for lack of memory, or 0 if unknown."""
+    counters = _read_cgroup("memory.events") or _read_cgroup("memory/memory.oom_control")
     match = re.search(r"^oom_kill (\d+)", counters, re.MULTILINE)
     return int(match.group(1)) if match else 0
 
 
 def describe_limit() -> str | None:
-    limit = (_read("memory.max") or _read("memory/memory.limit_in_bytes")).strip()
+    """Return a phrase such as "its memory limit of 4Gi", or None if there is no limit."""
+    limit = (_read_cgroup("memory.max") or _read_cgroup("memory/memory.limit_in_bytes")).strip()
     if not limit.isdigit() or int(limit) >= 2**60:
         return None
     mebibytes = int(limit) // 2**20
@@ -24,7 +26,7 @@ def describe_limit() -> str | None:
     return f"its memory limit of {size}"
 
 
-def _read(name: str) -> str:
+def _read_cgroup(name: str) -> str:
     with suppress(OSError):
         return (_CGROUPS / name).read_text()
     return ""

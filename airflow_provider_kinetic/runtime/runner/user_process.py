@@ -1,4 +1,4 @@
-"""Starting the function's process, and telling from what it left how it ended."""
+"""Starts the user process, and works out its result from its report file and exit code."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from airflow_provider_kinetic.runtime.runner import memory
 from airflow_provider_kinetic.runtime.runner.input_download import LocalInputs
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
-# How long the threads of a function that raised may hold its process. After a return there is no
-# limit, as in Python.
+# Seconds that threads may keep the user process alive after the function raised. After a normal
+# return there is no limit, as in Python.
 FAILURE_GRACE = 120.0
-# After a failure the other hosts must be told soon, and JAX would wait for them at its exit.
+# The same limit for a job with several hosts. It is short because the other hosts must be stopped
+# soon, and JAX's exit handler would wait for them.
 GROUP_FAILURE_GRACE = 2.0
 
 
@@ -32,7 +33,9 @@ def run_function(
     env: Mapping[str, str],
     inputs: LocalInputs,
 ) -> Result:
-    lifeline, _held_until_the_runner_ends = os.pipe()
+    """Run the task's function in a child process, and return this host's result."""
+    # The write end stays open until the runner exits, which the user process detects as EOF.
+    lifeline, _write_end = os.pipe()
     instructions = Instructions(
         import_roots=launch.import_roots,
         input_paths=inputs.paths,
@@ -66,16 +69,17 @@ def run_function(
         grace = GROUP_FAILURE_GRACE if launch.hosts > 1 else FAILURE_GRACE
         return time.time() - report().ended_at > grace
 
-    leftovers, was_cut_short = LeftoverProcesses(scratch.outputs, supervisor.log.info), False
+    leftovers = LeftoverProcesses(scratch.outputs, supervisor.log.info)
+    leftovers_pending = False
 
     def wait_for_leftovers() -> bool:
-        nonlocal was_cut_short
-        # Until they have had their time, a success could hold a half-written file.
-        was_cut_short = has_succeeded() and leftovers.keep_waiting()
-        return was_cut_short and not supervisor.is_stopped
+        nonlocal leftovers_pending
+        # If the job is stopped during this wait, it does not succeed: a file may be half-written.
+        leftovers_pending = has_succeeded() and leftovers.keep_waiting()
+        return leftovers_pending and not supervisor.is_stopped
 
-    oom_kills = memory.oom_kills()
-    ended = supervisor.run(
+    oom_kills_before = memory.oom_kills()
+    exit_status = supervisor.run(
         [str(python), bootstrap, "call"],
         env,
         cwd=scratch.work,
@@ -85,15 +89,17 @@ def run_function(
     )
     if supervisor.log.is_broken:
         return Result(failure=Failure.disk_full(scratch.root))
-    is_finished = not was_cut_short and (ended.code == 0 or scratch.threads_joined.exists())
+    is_finished = not leftovers_pending and (
+        exit_status.code == 0 or scratch.threads_joined.exists()
+    )
     if scratch.report.exists() and (is_finished or report().failure):
         return report()
-    if memory.oom_kills() > oom_kills:
+    if memory.oom_kills() > oom_kills_before:
         return Result(failure=Failure.out_of_memory(memory.describe_limit()))
     if scratch.is_disk_full():
         return Result(failure=Failure.disk_full(scratch.root))
     when = "before the function returned"
     if scratch.report.exists():
         when = "before the threads and processes that the function started had finished"
-    message = f"The function's process {ended} {when}; see the log above."
+    message = f"The function's process {exit_status} {when}; see the log above."
     return Result(failure=Failure(Cause.REMOTE, message))
