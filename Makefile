@@ -12,7 +12,7 @@ PINS_ := -c constraints.txt
 PINS_3.1 := -c constraints-airflow-3.1.txt
 PINS_newest := --upgrade
 
-.PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers quick lint format constraints clean
+.PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -52,6 +52,9 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults; SEED chooses
 
 bench-transfers: $(INSTALLED)  ## Move inputs to a bucket and back; SCALE=10 for ten times the size
 	$(BIN)/python tests/benchmarks/transfers.py $(SCALE)
+
+fast: $(INSTALLED)  ## The unit tests that start no process
+	$(BIN)/pytest tests/unit -q -m 'not slow'
 
 quick: lint  ## The checks that need no running Airflow
 	$(BIN)/pytest tests/unit -q

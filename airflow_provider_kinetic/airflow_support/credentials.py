@@ -12,7 +12,7 @@ from airflow_provider_kinetic.core.extras import needs_gke
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
+    from airflow_provider_kinetic.core.backends.credentials import Endpoint
 
 # Without it, GKE knows a service account by its number and not by its e-mail address.
 EMAIL_SCOPE = "https://www.googleapis.com/auth/userinfo.email"

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from airflow_provider_kinetic.core.aio import in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
-    Credentials,
     Phase,
     QuotaInUse,
     Status,
     Submission,
 )
+from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity

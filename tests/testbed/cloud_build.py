@@ -75,9 +75,9 @@ class CloudBuild(Routed):
 
     def work(self, build):
         source = build.source.storage_source
-        bucket, _ = Stores(gs=self.storage).Stores().open_bucket(f"gs://{source.bucket}")
-        logs, log_name = (
-            Stores(gs=self.storage).Stores().open_bucket(f"{build.logs_bucket}/log-{build.id}.txt")
+        bucket, _ = Stores(gs=self.storage).open_bucket(f"gs://{source.bucket}")
+        logs, log_name = Stores(gs=self.storage).open_bucket(
+            f"{build.logs_bucket}/log-{build.id}.txt"
         )
         held = build.available_secrets.secret_manager
         known = {secret.env: self.secrets[secret.version_name] for secret in held}

@@ -1,7 +1,28 @@
+import sys
+
 import pytest
 
 from tests.jobs import build_wheel
 from tests.testbed import storage
+
+_PROCESS_EVENTS = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system")
+_started_processes = []
+
+
+def _note_process(event, _):
+    if event in _PROCESS_EVENTS:
+        _started_processes.append(event)
+
+
+sys.addaudithook(_note_process)
+
+
+@pytest.fixture(autouse=True)
+def _fast_test_starts_no_process(request):
+    _started_processes.clear()
+    yield
+    if _started_processes and not request.node.get_closest_marker("slow"):
+        pytest.fail("This test starts a process, so mark it with @pytest.mark.slow.")
 
 
 @pytest.fixture

@@ -105,6 +105,7 @@ def bucket_jobs(jobs, server, monkeypatch, tmp_path):
     jobs.stop_all()
 
 
+@pytest.mark.slow
 def test_object_and_prefix_with_or_without_a_slash(bucket_jobs, store):
     store.write("set/a.txt", b"A")
     store.write("set-2/b.txt", b"B")
@@ -118,6 +119,7 @@ def test_object_and_prefix_with_or_without_a_slash(bucket_jobs, store):
         bucket_jobs.start(source, Data(f"{store.uri}/se"))
 
 
+@pytest.mark.slow
 def test_result_survives_an_outage_at_the_end_of_the_job(bucket_jobs, store, server):
     source = """
         import pathlib
@@ -150,6 +152,7 @@ BREAKS_THE_STORE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "expected"), [("412", "uniform bucket"), ("503", "unavailable")]
 )
@@ -172,6 +175,7 @@ def test_runner_gives_up_on_a_lasting_error_and_on_any_when_it_is_told_to_stop(
         bucket_jobs.result(job)
 
 
+@pytest.mark.slow
 def test_output_bucket_that_cannot_be_written_fails_before_the_function_runs(bucket_jobs):
     with pytest.raises(ConfigurationError, match="gs://absent does not exist"):
         bucket_jobs.run("def main(): print('trained')", output_dir="gs://absent/model")

@@ -150,6 +150,7 @@ def test_times_modes_links_and_empty_folders_are_as_committed(start, tmp_path):
     assert (kept["latest/weights"], kept["best/weights"], len(kept)) == ("1000", "900", 7)
 
 
+@pytest.mark.slow
 def test_retry_starts_from_the_last_commit_and_not_from_the_upload(jobs):
     source = """
         import airflow_provider_kinetic as kinetic
@@ -191,6 +192,7 @@ ONLY_HOST_0_COMMITS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("all_hosts", "found"), [(True, "False"), (False, "trained")])
 def test_commit_of_one_host_counts_only_if_it_says_so(jobs, all_hosts, found):
     identity = new_identity()
@@ -203,6 +205,7 @@ def test_commit_of_one_host_counts_only_if_it_says_so(jobs, all_hosts, found):
     assert any("Commit 1 is stored" in line for line in jobs.lines) != all_hosts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saving", "expected"),
     [("kinetic.commit()", "Commit 1 was made by other code"), ("pass", "left files but no commit")],
@@ -222,6 +225,7 @@ def test_retry_says_when_its_commit_is_of_other_code_or_there_is_none(jobs, savi
     assert sum(expected in line for line in jobs.lines) == 1
 
 
+@pytest.mark.slow
 def test_function_that_heeds_preemption_commits_and_is_no_success(jobs):
     source = """
         import os, signal, time
@@ -245,6 +249,7 @@ def test_outside_a_job_nothing_happens():
     assert not kinetic.preempted()
 
 
+@pytest.mark.slow
 def test_memory_mapped_file_is_committed_and_saved_as_it_is_now(jobs):
     source = """
         import mmap, os, time

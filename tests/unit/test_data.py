@@ -91,6 +91,7 @@ def test_lone_file_or_empty_folder_keeps_its_name(store, folder, fetch, name):
 
 
 # These sort around the slash, where a folder's order and a bucket's could differ.
+@pytest.mark.slow
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sets(st.from_regex(r"a([-0é😀\uffee]|/a){0,3}", fullmatch=True), min_size=1), st.data())
 def test_exactly_what_a_lifecycle_rule_removed_is_sent_again(

@@ -16,6 +16,7 @@ def driver(tmp_path_factory):
     return {"LD_LIBRARY_PATH": str(build_driver(tmp_path_factory.mktemp("driver")) / "lib64")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "expected"),
     [({}, "cuInit failed with CUDA_ERROR_NO_DEVICE"), ({"STAND_IN_GPUS": "3"}, "3 of the 4")],
@@ -26,6 +27,7 @@ def test_driver_that_lacks_a_gpu_is_named_and_another_node_may_be_tried(driver, 
     assert raised.value.retryable
 
 
+@pytest.mark.slow
 def test_rehearsal_on_the_machines_gpu_checks_it(jobs, driver, monkeypatch):
     monkeypatch.setattr(emulation, "has_gpu", lambda: True)
     with pytest.raises(EnvironmentSetupError, match="cannot use its GPU"):
@@ -34,6 +36,7 @@ def test_rehearsal_on_the_machines_gpu_checks_it(jobs, driver, monkeypatch):
     assert jobs.lines[-1] == "Found 1 x Stand-in"
 
 
+@pytest.mark.slow
 def test_rehearsal_on_the_cpu_needs_no_device_and_says_what_it_is(jobs):
     assert jobs.run(PLATFORMS, accelerator="tpu-v5litepod-4") == "cpu"
     assert any(note.startswith("Rehearsing tpu-v5litepod-4") for note in jobs.notes)

@@ -7,6 +7,8 @@ import pytest
 
 from airflow_provider_kinetic.exceptions import KineticError
 
+pytestmark = pytest.mark.slow
+
 FILLS = """
     import contextlib
     import airflow_provider_kinetic as kinetic

@@ -24,6 +24,7 @@ def test_id_outside_a_loop_is_that_of_the_first_release(map_index, released, new
     assert identity_of(map_index=map_index, **newer).job_id() == released
 
 
+@pytest.mark.slow
 def test_retry_of_a_loops_second_pass_does_not_get_the_value_of_the_first(jobs):
     source = """
         import os

@@ -73,6 +73,7 @@ def test_package_that_airflow_is_told_not_to_parse_travels_if_it_is_imported(job
     assert left_behind(jobs, syntax, ["helpers"]) == {"helpers/c_test.py"}
 
 
+@pytest.mark.slow
 def test_job_imports_an_airflowignored_helper_and_lacks_the_rest(jobs):
     jobs.write(".airflowignore", "helper.py\nother.py")
     jobs.write("helper.py", "import os\nFILES = os.listdir(os.path.dirname(__file__))")

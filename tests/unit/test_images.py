@@ -104,6 +104,7 @@ def test_build_cannot_use_a_secret_of_the_cluster(prepare):
         prepare(env_vars={"PIP_INDEX_URL": SecretRef.kubernetes("index", "url")})
 
 
+@pytest.mark.slow
 def test_credentials_reach_the_build_by_a_secret_that_expires_and_no_other_way(
     jobs, prepare, google
 ):
@@ -120,6 +121,7 @@ def test_credentials_reach_the_build_by_a_secret_that_expires_and_no_other_way(
     assert next(iter(google.secrets.values())).ttl.total_seconds() == 7200
 
 
+@pytest.mark.slow
 def test_fifty_tasks_cause_one_build_and_each_gets_its_log(prepare, google):
     recipe, watcher = prepare().recipe, google.builder()
 
@@ -142,6 +144,7 @@ def test_fifty_tasks_cause_one_build_and_each_gets_its_log(prepare, google):
     assert not google.secrets
 
 
+@pytest.mark.slow
 def test_failed_build_and_deleted_image_are_built_again(prepare, google):
     recipe, google.problem = prepare().recipe, "step exited with non-zero status: 1"
     assert "(Cloud Build says FAILURE step exited" in build(google, recipe).failure.message
@@ -162,6 +165,7 @@ def test_wrong_repository_is_refused_before_any_build(prepare, google, repositor
     assert not google.builds
 
 
+@pytest.mark.slow
 def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google):
     recipe, builds = prepare().recipe, []
     dead = {"version": 1, "held_until": time.time() + 0.3, "failure": None}

@@ -110,6 +110,7 @@ def _no_pauses():
         yield
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     fates=st.lists(st.sampled_from(["is evicted", "loses its node"]), max_size=3),
@@ -191,12 +192,14 @@ class Refusing:
         raise AccessDenied("No.")
 
 
+@pytest.mark.slow
 def test_result_survives_a_passing_refusal_of_the_store(jobs):
     job = jobs.start("def main(): return 7")
     files = JobFiles(Refusing(job.files.store, "read", 3), job.files.job_id)
     assert jobs.result(Job(files, job.backend)) == 7
 
 
+@pytest.mark.slow
 def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
     monkeypatch.setattr(retry, "CLEANUP_POLICY", retry.RetryPolicy(0))
     job = jobs.start("def main(): return 7")
@@ -204,6 +207,7 @@ def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
     assert "tidying up after it failed: No." in jobs.notes[-1]
 
 
+@pytest.mark.slow
 def test_job_is_stopped_though_the_store_refuses_to_record_it(jobs):
     job = jobs.start(FOREVER)
     files = JobFiles(Refusing(job.files.store, "list", 99), job.files.job_id)
@@ -242,6 +246,7 @@ def test_transfer_takes_the_timeout_of_the_retry_around_it_and_ends_both(monkeyp
     assert (len(passes), calls.count("early"), calls.count("late")) == (1, 1, 11)
 
 
+@pytest.mark.slow
 def test_observing_an_ended_job_changes_nothing(jobs):
     job = jobs.start("def main(): return 7")
     record, observer = job.files.latest_record(), job.observer

@@ -11,6 +11,7 @@ from tests.contracts.backends import BackendContract
 from tests.contracts.stores import StoreContract
 
 
+@pytest.mark.slow
 class TestLocalBackend(BackendContract):
     def test_accelerator_is_rehearsed_on_virtual_devices(self, jobs):
         flags = jobs.run(
@@ -39,6 +40,7 @@ class TestDirectoryStore(StoreContract):
             Stores().open(str(tmp_path / "file")).write("a/key", b"")
 
 
+@pytest.mark.slow
 def test_jax_keeps_its_compilations_but_in_a_group_or_where_the_task_says(jobs, index, tmp_path):
     function = jobs.load("import os\ndef main(): return os.getenv('JAX_COMPILATION_CACHE_DIR')")
     folder = Path(jobs.run(function))

@@ -91,6 +91,7 @@ def test_lines_printed_above_rich_bars_are_all_kept():
     assert len(lines) < 20
 
 
+@pytest.mark.slow
 def test_logging_shows_from_info_up_unless_the_function_sets_it_up(jobs):
     jobs.run(
         "import logging\nlog = logging.getLogger('x')\ndef main(): log.debug('a'); log.info('b')"
@@ -146,6 +147,7 @@ def test_secret_is_masked_where_a_huge_line_is_split(offset, places):
     assert max(map(len, lines)) <= MAX_LINE_LENGTH
 
 
+@pytest.mark.slow
 def test_job_with_hostile_output(jobs):
     source = r"""
         import os, subprocess, sys
@@ -169,6 +171,7 @@ def test_job_with_hostile_output(jobs):
     assert [line for _, run in job.files.read_log(1, 0, 0) for line in run] == jobs.lines
 
 
+@pytest.mark.slow
 def test_reader_that_comes_back_gets_each_line_once(jobs):
     job = jobs.start(
         "import time\ndef main():\n for n in range(20_000): print(n); n % 1000 or time.sleep(0.1)"

@@ -87,6 +87,7 @@ def test_wrong_call_is_refused_also_outside_a_job(arguments, expected, monkeypat
         log_metrics(**arguments)
 
 
+@pytest.mark.slow
 def test_restart_shows_no_step_twice_and_numbering_goes_on_from_the_commit(jobs):
     function = jobs.load("""
         import airflow_provider_kinetic as kinetic
@@ -111,6 +112,7 @@ def test_restart_shows_no_step_twice_and_numbering_goes_on_from_the_commit(jobs)
     assert lines["counted"] == (list(enumerate(values)), [4])
 
 
+@pytest.mark.slow
 def test_successful_job_has_only_the_metrics_that_it_logged_or_restored(jobs):
     function = jobs.load("""
         import airflow_provider_kinetic as kinetic
@@ -131,6 +133,7 @@ def test_successful_job_has_only_the_metrics_that_it_logged_or_restored(jobs):
     assert jobs.report(job).last_values == {"loss": 0.5, "final": 1}
 
 
+@pytest.mark.slow
 def test_million_points_are_all_stored_and_thinned_for_display(jobs):
     job = jobs.start("""
         from airflow_provider_kinetic import log_metrics
@@ -149,6 +152,7 @@ def test_million_points_are_all_stored_and_thinned_for_display(jobs):
     assert [row[0] for row in stored_points(job, "loss")] == list(range(100_000))
 
 
+@pytest.mark.slow
 def test_logging_waits_neither_for_a_store_that_is_down_nor_for_a_device(server, jobs, tmp_path):
     jobs.connection |= {"store": "gs://jobs", "env": {"STORAGE_EMULATOR_HOST": server.url}}
     source = """
@@ -179,6 +183,7 @@ def test_logging_waits_neither_for_a_store_that_is_down_nor_for_a_device(server,
     assert [row[1] for row in stored_points(job, "loss")] == ["NaN", *range(60_000)]
 
 
+@pytest.mark.slow
 def test_points_outlive_a_crash_and_only_the_first_host_has_any(jobs):
     source = """
         import os, time

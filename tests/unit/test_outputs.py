@@ -119,6 +119,7 @@ def test_file_whose_committed_copy_is_gone_is_saved_from_the_disk(place):
     assert place.published() == {"model": "trained"}
 
 
+@pytest.mark.slow
 def test_job_that_follows_a_clear_removes_only_what_its_own_task_left_unfinished(jobs, tmp_path):
     def start(source, argument, task_id):
         identity = new_identity(owner={"dag_id": "d", "task_id": task_id})
@@ -141,6 +142,7 @@ def test_job_that_follows_a_clear_removes_only_what_its_own_task_left_unfinished
     assert contents(export.uri) == {"shard-0": "committed"}
 
 
+@pytest.mark.slow
 def test_returned_file_of_the_working_directory_replaces_no_output(jobs):
     source = """
         from pathlib import Path

@@ -19,6 +19,8 @@ from airflow_provider_kinetic.runtime.stores import Stores
 from tests.hosts import Host, Killed, MortalStore
 from tests.jobs import new_record
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["model", "shard-0", "shard-1", "ckpt/a", "ckpt/deep/b", "latest"]
 
 

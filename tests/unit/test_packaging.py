@@ -19,6 +19,7 @@ def run_without_airflow(jobs, index):
     return lambda *args, **options: jobs.run(*args, requirements=["widget"], **options)
 
 
+@pytest.mark.slow
 def test_helpers_classes_constants_and_siblings_run_without_airflow(jobs, run_without_airflow):
     jobs.write("sibling.py", "class Shape: pass\ndef double(x): return 2 * x")
     jobs.write("lib/__init__.py", "")
@@ -69,6 +70,7 @@ def test_helpers_classes_constants_and_siblings_run_without_airflow(jobs, run_wi
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "use"),
     [
@@ -90,6 +92,7 @@ def test_helper_in_a_module_that_also_imports_airflow(
     assert run_without_airflow(f"{statement}\ndef main(): return {use}(2)") == 6
 
 
+@pytest.mark.slow
 def test_helper_in_a_module_that_also_holds_a_tasks_options(jobs, run_without_airflow):
     settings = """
         import airflow_provider_kinetic as kinetic
@@ -100,6 +103,7 @@ def test_helper_in_a_module_that_also_holds_a_tasks_options(jobs, run_without_ai
     assert run_without_airflow("from settings import hosts\ndef main(): return hosts()") == 1
 
 
+@pytest.mark.slow
 def test_helpers_under_the_standard_decorators(jobs):
     jobs.write("train.py", "print('as a module')")
     jobs.write("configs/small.yaml", "width: 8")
@@ -125,6 +129,7 @@ def test_helpers_under_the_standard_decorators(jobs):
     assert value == [23416728348467685, "int", "other", "width: 8", "the job's", False]
 
 
+@pytest.mark.slow
 def test_folder_that_the_dag_file_put_on_the_path(jobs):
     jobs.write("team/model.py", "NAME = 'team model'")
     source = """
@@ -137,6 +142,7 @@ def test_folder_that_the_dag_file_put_on_the_path(jobs):
     assert jobs.run(jobs.load(source, "team/dag.py")) == "team model"
 
 
+@pytest.mark.slow
 def test_module_outside_the_bundle_travels_by_value(jobs, tmp_path):
     (tmp_path / "plugins").mkdir()
     (tmp_path / "plugins" / "plugin.py").write_text("def greet(): return 'hello'")
@@ -144,6 +150,7 @@ def test_module_outside_the_bundle_travels_by_value(jobs, tmp_path):
     assert jobs.run("from plugin import greet\ndef main(): return greet()") == "hello"
 
 
+@pytest.mark.slow
 def test_dag_file_names_work_with_multiprocessing_and_async(jobs):
     source = """
         from __future__ import annotations
@@ -159,6 +166,7 @@ def test_dag_file_names_work_with_multiprocessing_and_async(jobs):
     assert jobs.run(source) == {"squares": [1, 4, 9]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [200_000, 50_000_000])
 def test_large_argument_arrives(jobs, size):
     job = jobs.start("def main(text): return len(text), text[-1]", "x" * (size - 1) + "!")
@@ -172,6 +180,7 @@ def test_argument_past_the_limit_is_refused(jobs, monkeypatch):
         jobs.start(ECHO, b"x" * 200_000)
 
 
+@pytest.mark.slow
 def test_pendulum_values_arrive_as_the_standard_librarys(run_without_airflow):
     values = [
         pendulum.datetime(2026, 10, 25, 2, 30, tz="Europe/Paris", fold=1),
@@ -229,6 +238,7 @@ def test_argument_that_cannot_travel_is_named(jobs):
         jobs.start(ECHO, kwargs={"value": [0, (n for n in ())]})
 
 
+@pytest.mark.slow
 def test_optional_import_of_airflow_is_allowed(run_without_airflow):
     source = """
         def main():
@@ -240,6 +250,7 @@ def test_optional_import_of_airflow_is_allowed(run_without_airflow):
     assert run_without_airflow(source) == "absent"
 
 
+@pytest.mark.slow
 def test_data_arrives_as_a_path_however_it_is_nested(jobs):
     jobs.write("corpus/a b.txt", "A")
     jobs.write("één.txt", "B")
@@ -294,6 +305,7 @@ def test_oversized_bundle_names_its_largest_files(jobs, monkeypatch):
         jobs.start(ECHO, 1)
 
 
+@pytest.mark.slow
 def test_changed_source_archive_is_not_run(jobs):
     submission = jobs.prepare(ECHO, 1)
     job = jobs.client.job(submission.record.job_id)

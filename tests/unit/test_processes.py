@@ -12,6 +12,8 @@ import pytest
 from airflow_provider_kinetic.exceptions import KineticError, RemoteError
 from dev.stack import wait_for
 
+pytestmark = pytest.mark.slow
+
 SAVES_IN_THE_BACKGROUND = """
     import multiprocessing, os, signal, subprocess, threading, time
     from pathlib import Path

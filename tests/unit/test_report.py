@@ -69,6 +69,7 @@ def test_clocks_that_disagree_give_no_negative_time_and_no_gap(placed, running, 
     assert 0 <= attempt.chip_hours <= 8 * (ends[-1] - 1000) / 3600 + 1e-9
 
 
+@pytest.mark.slow
 def test_real_job_reports_its_stages_and_the_first_of_its_outputs(jobs, monkeypatch):
     job = jobs.start(
         """

@@ -25,6 +25,7 @@ WIDGET = "def main():\n import sys, widget\n return widget.VERSION, sys.prefix"
 LINES = ["numpy==2.3.0", "keras-hub[extra]>=0.3 ; python_version >= '3.11'", "six --hash=sha256:ab"]
 
 
+@pytest.mark.slow
 def test_discovered_file_builds_a_cached_environment(jobs, index):
     jobs.write("requirements.txt", "apache-airflow==3.1.0\nairflow_provider_kinetic\nwidget==1.0\n")
     with (jobs.bundle / "requirements.txt").open("a") as file:
@@ -43,12 +44,14 @@ def test_discovered_file_builds_a_cached_environment(jobs, index):
     assert (version, other != prefix) == ("2.0", True)
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_build_once(jobs, index):
     started = [jobs.start(WIDGET, requirements=["widget"]) for _ in range(4)]
     assert len({tuple(jobs.result(job)) for job in started}) == 1
     assert sum(line.startswith("Installing") for line in jobs.lines) == 1
 
 
+@pytest.mark.slow
 def test_half_built_environment_is_built_again(jobs, index, tmp_path):
     jobs.run(WIDGET, requirements=["widget"])
     for name in (".complete", "widget.py"):
@@ -56,18 +59,21 @@ def test_half_built_environment_is_built_again(jobs, index, tmp_path):
     assert jobs.run(WIDGET, requirements=["widget"])[0] == "2.0"
 
 
+@pytest.mark.slow
 def test_constraints_hold(jobs, index):
     jobs.write("pins/constraints.txt", "widget<2")
     jobs.write("pins/job.txt", "-c constraints.txt\nwidget")
     assert jobs.run(WIDGET, requirements="pins/job.txt")[0] == "1.0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [None, []])
 def test_no_requirements_means_the_workers_packages(jobs, given):
     jobs.write("requirements.txt", "apache-airflow" if given is None else "absent")
     assert jobs.run("import sys\ndef main(): return sys.prefix", requirements=given) == sys.prefix
 
 
+@pytest.mark.slow
 def test_requirement_that_cannot_be_installed(jobs, index):
     path = jobs.write("requirements.txt", "widget==9")
     with pytest.raises(EnvironmentSetupError, match=rf"widget==9.*; correct {path}\.$") as raised:
@@ -76,6 +82,7 @@ def test_requirement_that_cannot_be_installed(jobs, index):
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_unreachable_index_may_be_retried_and_its_password_is_masked(jobs, index):
     url = "http://user:index-password@127.0.0.1:9/simple"
     jobs.connection["env"] = {"UV_DEFAULT_INDEX": url, "UV_HTTP_RETRIES": "0"}
@@ -179,6 +186,7 @@ def test_frameworks_are_added_only_when_used(tmp_path, listed, imports, kind, ba
     assert requirements.frameworks(needs, imports, kind, backend) == expected
 
 
+@pytest.mark.slow
 def test_every_form_gives_the_same_environment(jobs, index):
     wheels = index.parent / "own wheels"
     build_wheel(wheels, "gadget", "1.0", metadata=EXTRA)
@@ -237,6 +245,7 @@ def test_image_is_taken_to_meet_only_what_it_does(
     assert is_satisfied(lines, constraints) is expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "file", "remedy"),
     [
@@ -253,6 +262,7 @@ def test_missing_import_says_which_line_to_add_to_which_file(jobs, index, statem
         jobs.run(f"def main():\n {statement}")
 
 
+@pytest.mark.slow
 def test_best_version_on_any_index_wins_and_a_token_in_a_url_is_masked(jobs, index, tmp_path):
     for name, version in (("main", "2.0"), ("extra", "1.0")):
         (folder := tmp_path / name / "widget").mkdir(parents=True)
@@ -266,6 +276,7 @@ def test_best_version_on_any_index_wins_and_a_token_in_a_url_is_masked(jobs, ind
     assert "s3cr3t" not in f"{raised.value} {jobs.lines}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", ["uv", "pip"])
 def test_hashed_pin_of_jax_keeps_its_version_and_gets_the_accelerators_build(tmp_path, program):
     tpu = "Provides-Extra: tpu\nRequires-Dist: libtpu; extra == 'tpu'\n"

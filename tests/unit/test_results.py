@@ -28,6 +28,7 @@ def convert(value):
     return to_json_value(value, Scratch(Path("/scratch")), "gs://bucket/out")
 
 
+@pytest.mark.slow
 def test_values_are_converted_in_the_job(jobs):
     source = """
         import datetime, os, pathlib
@@ -57,6 +58,7 @@ def test_values_are_converted_in_the_job(jobs):
     assert Path(value["path"]).read_text() == "weights"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "error", "expected"),
     [
@@ -83,6 +85,7 @@ def test_failure_is_named_and_outputs_are_kept(jobs, tmp_path, ending, error, ex
     assert raised.value.retryable == (error in (RemoteError, OutOfMemory))
 
 
+@pytest.mark.slow
 def test_error_begins_with_the_remote_one_and_shows_source_lines(jobs):
     jobs.write("sibling.py", "def check(rate):\n    raise ValueError(f'rate {rate} is too high')")
     job = jobs.start("import sibling\n\ndef main():\n    sibling.check(rate=9)\n")
@@ -99,12 +102,14 @@ def test_error_begins_with_the_remote_one_and_shows_source_lines(jobs):
     ]
 
 
+@pytest.mark.slow
 def test_enormous_error_is_cut(jobs):
     with pytest.raises(RemoteError) as raised:
         jobs.run("def main(): raise KeyError('x' * 10**6 + '\\udc80')")
     assert len(str(raised.value)) < 40_000
 
 
+@pytest.mark.slow
 def test_killed_runner_is_never_success_and_takes_the_function_along(jobs, tmp_path):
     source = """
         import os, signal, time
@@ -122,6 +127,7 @@ def test_killed_runner_is_never_success_and_takes_the_function_along(jobs, tmp_p
     assert not (tmp_path / "survived").exists()
 
 
+@pytest.mark.slow
 def test_function_may_write_to_the_durable_directory_itself(jobs):
     source = """
         import os, pathlib
@@ -133,6 +139,7 @@ def test_function_may_write_to_the_durable_directory_itself(jobs):
     assert Path(jobs.run(source)).read_text() == "direct"
 
 
+@pytest.mark.slow
 def test_returned_path_always_exists(jobs):
     source = """
         from pathlib import Path
@@ -217,6 +224,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
 leaves = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats() | texts
 
 
+@pytest.mark.slow
 @given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(texts, inner)))
 def test_json_values_survive_and_nothing_is_non_finite(value):
     converted = convert(value)

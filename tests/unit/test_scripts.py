@@ -42,6 +42,7 @@ def start_script(jobs, text):
     return subprocess.Popen([sys.executable, script], cwd=jobs.folder, **pipes)
 
 
+@pytest.mark.slow
 def test_script_gets_any_value_and_reads_data_from_its_working_directory(jobs):
     (jobs.folder / "input.txt").write_text("text")
     jobs.write("helper.py", "def shout(text): return text.upper()")
@@ -70,6 +71,7 @@ def test_script_gets_any_value_and_reads_data_from_its_working_directory(jobs):
     assert {"reading", "True 1"} <= set(script.communicate()[0].splitlines())
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_blocking_call_and_says_so(jobs):
     # As at a terminal: a process that a shell starts in the background ignores the signal.
     heed = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)"
@@ -81,6 +83,7 @@ def test_ctrl_c_stops_a_blocking_call_and_says_so(jobs):
     assert (handle.status(), kinetic.list_jobs()) == ("stopped", [])
 
 
+@pytest.mark.slow
 def test_remote_exception_keeps_its_type_and_traceback_and_loses_its_secret(jobs):
     source = "import os\ndef main():\n raise KeyError(os.environ['A_TOKEN'])"
     with pytest.raises(KeyError, match=r"(?s)^'\*\*\*'.*dag_file.py\", line 3, in main") as raised:
@@ -88,6 +91,7 @@ def test_remote_exception_keeps_its_type_and_traceback_and_loses_its_secret(jobs
     assert isinstance(raised.value, RemoteError)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["SyntaxError('odd')", "HTTPError('', 404, 'odd', {}, None)"])
 def test_exception_that_python_prints_from_its_attributes(jobs, error):
     with pytest.raises(RemoteError) as raised:
@@ -101,6 +105,7 @@ def test_live_job_elsewhere_is_neither_judged_nor_pruned(jobs, kinetic_cli):
     assert "job-1 is in the namespace team" in kinetic_cli("jobs logs -f job-1", fails=True)
 
 
+@pytest.mark.slow
 def test_call_works_inside_a_running_loop_as_in_a_notebook(jobs, monkeypatch):
     monkeypatch.chdir(jobs.bundle)
     monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
@@ -112,6 +117,7 @@ def test_call_works_inside_a_running_loop_as_in_a_notebook(jobs, monkeypatch):
     assert asyncio.run(notebook()) == 42
 
 
+@pytest.mark.slow
 def test_handle_outlives_its_caller(jobs):
     job_id = kinetic.run()(jobs.load(FOREVER)).run_async().job_id
     handle = kinetic.attach(job_id)
@@ -133,6 +139,7 @@ def test_mistakes_are_named_before_any_job_starts(jobs):
         kinetic.attach("../x")
 
 
+@pytest.mark.slow
 def test_prune_removes_old_job_files_and_never_outputs(jobs, kinetic_cli):
     source = "import airflow_provider_kinetic as k\ndef main(): (k.output_dir() / 'model').touch()"
     done, live = (kinetic.run()(jobs.load(text)).run_async() for text in (source, FOREVER))
@@ -145,6 +152,7 @@ def test_prune_removes_old_job_files_and_never_outputs(jobs, kinetic_cli):
     assert jobs.client.store.exists(f"outputs/{done.job_id}/model")
 
 
+@pytest.mark.slow
 def test_prune_removes_a_finished_job_that_its_script_never_collected(jobs, kinetic_cli):
     forgotten = kinetic.run()(jobs.load("def main(): pass")).run_async()
     wait_for("its end", lambda: forgotten.status() == "success")
@@ -154,6 +162,7 @@ def test_prune_removes_a_finished_job_that_its_script_never_collected(jobs, kine
     assert not jobs.client.store.list("jobs")
 
 
+@pytest.mark.slow
 def test_prune_removes_the_sources_inputs_and_folders_that_no_kept_job_uses(jobs, kinetic_cli):
     store = jobs.client.store
     for edit in range(3):
@@ -178,6 +187,7 @@ def test_prune_leaves_sources_while_a_job_that_does_not_name_its_own_may_run(job
     assert jobs.client.store.exists(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
@@ -205,6 +215,7 @@ def test_damaged_file_of_one_job_is_named_and_hides_no_other(
     assert good.job_id in kinetic_cli("jobs prune --older-than 0 --yes")
 
 
+@pytest.mark.slow
 def test_stray_files_in_the_store_change_nothing(jobs, kinetic_cli):
     handle = kinetic.run()(jobs.load("def main(): print('said'); return 5")).run_async()
     handle.result()
@@ -217,6 +228,7 @@ def test_stray_files_in_the_store_change_nothing(jobs, kinetic_cli):
     assert not (jobs.client.store.root / "jobs" / handle.job_id).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cursor", [b'{"version": 1, "li', b'{"version": 1, "lines": []}'])
 def test_damaged_log_cursor_costs_no_result(jobs, cursor):
     job = jobs.start("def main(): print('said'); return 5")
@@ -225,6 +237,7 @@ def test_damaged_log_cursor_costs_no_result(jobs, cursor):
     assert ("cursor-test.json is damaged" in jobs.lines[0], jobs.lines[1:]) == (True, ["said"])
 
 
+@pytest.mark.slow
 def test_cancel_and_status_say_where_the_last_commit_is(jobs, kinetic_cli):
     handle = kinetic.run()(jobs.load(COMMITS_AND_HANGS)).run_async(False)
     await_commit(job := jobs.client.job(handle.job_id))
@@ -233,6 +246,7 @@ def test_cancel_and_status_say_where_the_last_commit_is(jobs, kinetic_cli):
     assert where in kinetic_cli(f"jobs status {handle.job_id} -o json")[0]["reason"]
 
 
+@pytest.mark.slow
 def test_commit_of_a_job_that_died_unwatched_outlasts_prune(jobs, kinetic_cli):
     handle = kinetic.run()(jobs.load(COMMITS_AND_HANGS)).run_async(True)
     wait_for("its end", lambda: handle.status() == "failed")
@@ -241,6 +255,7 @@ def test_commit_of_a_job_that_died_unwatched_outlasts_prune(jobs, kinetic_cli):
     assert jobs.client.store.read(f"outputs/{handle.job_id}/shard-0") == b"committed"
 
 
+@pytest.mark.slow
 def test_name_with_markup_or_terminal_codes_stays_text(jobs, kinetic_cli):
     function = jobs.load(FOREVER)
     function.__name__ = "[bold]a\x1b[31m"
@@ -248,6 +263,7 @@ def test_name_with_markup_or_terminal_codes_stays_text(jobs, kinetic_cli):
     assert "[bold]a [31m" in kinetic_cli("jobs list")
 
 
+@pytest.mark.slow
 def test_config_gives_each_source_and_no_secret(kinetic_cli, monkeypatch):
     assert "s3cr3t" not in kinetic_cli("config -o yaml")
     monkeypatch.delenv("AIRFLOW_CONN_KINETIC_DEFAULT")
@@ -295,6 +311,7 @@ def test_every_accelerators_pool_is_read_back_as_that_accelerator(kinetic_cli):
             )
 
 
+@pytest.mark.slow
 def test_doctor_runs_a_job_on_the_local_machine_and_asks_first(
     jobs, kinetic_cli, monkeypatch, tmp_path
 ):

@@ -73,6 +73,7 @@ def test_secret_reference_keeps_the_name_under_which_xcom_allows_it():
     assert f"{kinetic.SecretRef.__module__}.SecretRef" == stored
 
 
+@pytest.mark.slow
 def test_stored_names_can_be_imported_first_thing_in_a_new_process():
     paths = [STORED["secret_ref_xcom"]["__classname__"], STORED["triggers"][1][0]]
     for module, _, name in (path.rpartition(".") for path in paths):

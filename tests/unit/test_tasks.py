@@ -121,6 +121,7 @@ kinetic.run()(train)("three")  # type: ignore[arg-type]
 """
 
 
+@pytest.mark.slow
 def test_type_checker_knows_the_options_of_the_decorator_and_of_run():
     # Under the project's strict settings, an ignored error that does not occur is an error.
     command = [sys.executable, "-m", "mypy", "-c", TYPED_PROGRAM]
@@ -163,6 +164,7 @@ print(json.dumps([time.process_time() - start, sorted(set(sys.modules) - before)
 """
 
 
+@pytest.mark.slow
 def test_declaring_a_task_is_quick_and_imports_nothing_heavy():
     outputs = [subprocess.check_output([sys.executable, "-c", PARSE]) for _ in range(3)]
     runs = [json.loads(output.splitlines()[-1]) for output in outputs]

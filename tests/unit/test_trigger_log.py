@@ -51,6 +51,7 @@ def test_a_few_lines_are_an_entry_each(relay):
     assert entries == lines
 
 
+@pytest.mark.slow
 def test_flood_is_joined_and_slowed_and_lets_another_job_in(relay):
     lines, entries, began = [f"line {n}" * (n % 7) for n in range(15_000)], [], time.monotonic()
 
@@ -83,6 +84,7 @@ def test_loop_runs_on_while_the_log_is_stuck(relay):
     assert entries == [("a", True), ("b", True)]
 
 
+@pytest.mark.slow
 def test_cursor_is_not_saved_ahead_of_the_log(relay, files):
     cursors = []
 
@@ -95,6 +97,7 @@ def test_cursor_is_not_saved_ahead_of_the_log(relay, files):
     assert Cursor.from_json(files.store.read(files.cursor_key(1, "try-1"))).lines == [200]
 
 
+@pytest.mark.slow
 def test_tail_that_only_the_stream_has_is_not_cut_short_by_the_pace(relay):
     lines, entries = ["x" * 200] * 2000, []
     asyncio.run(relay(lines, entries.append, patience=0.05))

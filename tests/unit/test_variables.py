@@ -12,6 +12,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 ENVIRON = "import os\ndef main(): return dict(os.environ)"
 
 
+@pytest.mark.slow
 def test_job_gets_only_what_it_is_given(jobs, monkeypatch):
     for name in ("KAGGLE_USERNAME", "EXACT", "UNRELATED", "AIRFLOW_CONN_DB"):
         monkeypatch.setenv(name, f"{name} of the worker")
@@ -29,6 +30,7 @@ def test_job_gets_only_what_it_is_given(jobs, monkeypatch):
     assert "capture_env_vars: nothing on this worker matches MISSING" in jobs.notes
 
 
+@pytest.mark.slow
 def test_wildcard_spares_what_only_a_name_takes(jobs, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     env = jobs.run(ENVIRON, capture_env_vars=["KERAS*", "AIRFLOW*"])
@@ -37,6 +39,7 @@ def test_wildcard_spares_what_only_a_name_takes(jobs, monkeypatch):
     assert jobs.run(ENVIRON, capture_env_vars=["KERAS_BACKEND"])["KERAS_BACKEND"] == "torch"
 
 
+@pytest.mark.slow
 def test_secrets_reach_neither_log_error_nor_disk(jobs, monkeypatch):
     monkeypatch.setenv("KAGGLE_KEY", "kaggle-0123456789")
     jobs.variables["pem"] = 'first-"private"-line\nsecond-private-line'
@@ -65,6 +68,7 @@ def test_secrets_reach_neither_log_error_nor_disk(jobs, monkeypatch):
         assert trace not in everything
 
 
+@pytest.mark.slow
 def test_masking_spares_settings_and_finds_a_secret_inside_json(jobs):
     jobs.variables["account"] = '{"user": "service", "password": "a/b c+d"}'
     source = """
@@ -78,6 +82,7 @@ def test_masking_spares_settings_and_finds_a_secret_inside_json(jobs):
     assert jobs.lines == ["loss 0.40961 {'user': 'service', 'password': '***'} ***"]
 
 
+@pytest.mark.slow
 def test_private_key_of_a_service_account_is_masked_once_it_is_parsed(jobs):
     pem = "-----BEGIN PRIVATE KEY-----\nMADEUP/ONE+A\nMADEUP/TWO+B\n-----END PRIVATE KEY-----\n"
     source = """
@@ -96,6 +101,7 @@ def test_private_key_of_a_service_account_is_masked_once_it_is_parsed(jobs):
     assert jobs.lines[0] == "service_account"
 
 
+@pytest.mark.slow
 def test_tokenizer_is_no_token_and_a_short_secret_gets_a_warning(jobs):
     env = {"TOKENIZER": "bert", "SORT_KEY": "loss", "HF_TOKEN": "hf_0123456789"}
     jobs.run("def main(): print('loading bert-base; val_loss=0.3')", env_vars=env)
@@ -104,6 +110,7 @@ def test_tokenizer_is_no_token_and_a_short_secret_gets_a_warning(jobs):
     assert "SORT_KEY is masked" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "is_warned"), [('{"A_TOKEN": "0123456789"}', True), ({"A_TOKEN": "0123456789"}, False)]
 )

@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
+from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
@@ -16,9 +17,6 @@ from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import CapacityTimeout
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Launch
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, Unavailable
-
-if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
 
 
 @dataclass(frozen=True)
@@ -89,16 +87,6 @@ class Status:
     since: float = 0.0
     # When its last host got a node.
     placed_at: float = 0.0
-
-
-class Credentials(Protocol):
-    """Supplies credentials for a site. It may block, and is asked again after they are denied."""
-
-    def google(self, site: Site) -> Any:
-        """Return Google credentials, or None for the environment's."""
-
-    def cluster(self, site: Site) -> Endpoint:
-        """Return the address and credentials of the site's Kubernetes API server."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.auth.transport.requests import Request
 
-from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
+from airflow_provider_kinetic.core.backends.credentials import Endpoint
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable

@@ -12,32 +12,19 @@ import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
 import aiohttp
 
 from airflow_provider_kinetic.core.aio import PerLoop, in_reserved_thread
+from airflow_provider_kinetic.core.backends.credentials import Endpoint
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import WARM_UP_SECONDS, Unavailable
 
 REQUEST_SECONDS = 30.0
 _PAGE_SIZE = 200
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """The address, TLS settings and credentials of a cluster's API server."""
-
-    url: str
-    tls: ssl.SSLContext
-    # Returns the Authorization header. Called before each request to refresh a token; may block.
-    authorization: Callable[[], str | None]
-    server_name: str | None = None
-    proxy: str | None = None
-    is_autopilot: bool = False
 
 
 class ApiError(KineticError):

@@ -14,14 +14,14 @@ from typing import Any, ClassVar
 from airflow_provider_kinetic.core.aio import PerLoop, in_thread
 from airflow_provider_kinetic.core.backends.base import (
     Capabilities,
-    Credentials,
     Phase,
     QuotaInUse,
     Status,
     Submission,
 )
+from airflow_provider_kinetic.core.backends.credentials import Credentials, Endpoint
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
-from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError, Endpoint
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
 from airflow_provider_kinetic.core.backends.kubernetes.watch import JobCache, NamespaceWatch
 from airflow_provider_kinetic.core.config.accelerators import Accelerator

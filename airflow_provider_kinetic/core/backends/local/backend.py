@@ -20,13 +20,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.backends.base import (
-    Capabilities,
-    Credentials,
-    Phase,
-    Status,
-    Submission,
-)
+from airflow_provider_kinetic.core.backends.base import Capabilities, Phase, Status, Submission
+from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
