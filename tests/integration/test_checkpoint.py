@@ -15,7 +15,7 @@ TRAINING = """
     import hashlib, os, signal, time
     import keras
     import numpy as np
-    from airflow_provider_kinetic.runtime.job import preempted
+    from airflow_provider_kinetic import preempted
 
     random = np.random.default_rng(0)
     x = random.normal(size=(64, 6)).astype("float32")
