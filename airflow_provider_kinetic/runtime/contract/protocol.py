@@ -1,4 +1,7 @@
-"""The versioned documents that Airflow and a job exchange. All are JSON."""
+"""The JSON documents that Airflow and a job exchange, and the job's environment variables.
+
+They are in the order of a job's life: launch, record, progress and result.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.documents import Document
 
+# The names of environment variables that are set in a job.
 ATTEMPT_VARIABLE = "KINETIC_ATTEMPT"
 HOST_INDEX_VARIABLE = "KINETIC_HOST_INDEX"
 HOST_COUNT_VARIABLE = "KINETIC_HOST_COUNT"
@@ -22,6 +26,9 @@ VIRTUAL_DEVICES_VARIABLE = "KINETIC_VIRTUAL_DEVICES"
 SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
 OUTPUT_URI_VARIABLE = "KINETIC_OUTPUT_DIR"
 
+# Seconds between saves of an unchanged Activity. The last save shows when a runner died.
+HEARTBEAT_INTERVAL = 60.0
+
 
 def _read_timestamp(value: Any) -> float:
     if not math.isfinite(value):
@@ -29,19 +36,226 @@ def _read_timestamp(value: Any) -> float:
     return float(value)
 
 
+# Seconds since the epoch.
+Timestamp = Annotated[float, _read_timestamp]
+
+
+# What the worker gives the runner.
+
+
+class Packages(StrEnum):
+    """How the job gets the packages that its function needs."""
+
+    # The job has no requirements, and uses the Python environment as it is.
+    PRESENT = "present"
+    # The runner uses a cached virtual environment on the local machine.
+    CACHED = "cached"
+    # The runner installs the requirements that the image lacks.
+    INSTALLED = "installed"
+    # The image was built with the requirements in it.
+    BUNDLED = "bundled"
+
+
+@dataclass(frozen=True)
+class Input:
+    """One ``Data`` input of a job, as an argument or as a volume."""
+
+    # A bucket URI, a data set URI, or a path that the job can already read.
+    uri: str
+    # How many objects an uploaded copy must have.
+    objects: int | None = None
+    # The path at which the input must appear, or None if the input is an argument.
+    volume: str | None = None
+    # Whether that path is an existing folder that the runner can download into.
+    is_volume_ready: bool = False
+
+
+def no_such_input(uri: str) -> ConfigurationError:
+    """Return the error for a ``Data`` URI that matches no object."""
+    return ConfigurationError(f"Data({uri!r}) matches no object; create it or correct the URI.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Document):
+    """The runner's configuration for one job. It holds secrets, so it never enters a store."""
+
+    job_id: str
+    store: str
+    hosts: int
+    # The worker's Python version, such as "3.12".
+    python: str
+    output_uri: str
+    # The SHA-256 digests of the pickled call and of the source zip.
+    call_digest: str
+    source_digest: str
+    import_roots: list[str]
+    inputs: list[Input]
+    packages: Packages
+    requirements: list[str]
+    constraints: list[str]
+    requirements_origin: str
+    runner_env: dict[str, str] = field(repr=False)
+    function_env: dict[str, str] = field(repr=False)
+    # The environment variables whose values are masked in the log.
+    masked_names: list[str]
+    # Whether to store the function's return value, and whether as a pickle instead of JSON.
+    keep_value: bool
+    pickles_value: bool = False
+    # The device that each host must have, "gpu" or "tpu", and how many. Emulation needs none.
+    device: str | None = None
+    chips: int = 0
+    # The default for JAX_PLATFORMS, which makes JAX fail instead of falling back to the CPU.
+    jax_platforms: str | None = None
+    # Earlier jobs of the same task that may have left files in the output location.
+    predecessors: list[str] = field(default_factory=list)
+    # When the task's execution_timeout expires, in seconds since the epoch.
+    deadline: float | None
+
+
+# What is stored when an attempt is submitted.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """The cluster or machine where an attempt runs, as named by the submitting connection."""
+
+    target: str
+    namespace: str = "default"
+    kubernetes_conn_id: str | None = None
+    project: str | None = None
+    zone: str | None = None
+    cluster: str | None = None
+    # Distinguishes two clusters, or two machines, whose other fields are equal.
+    fingerprint: str = ""
+
+
 def _read_slot(value: str) -> str:
-    if not re.fullmatch(r"[\w-]+", value):  # It becomes a part of paths and selectors.
+    if not re.fullmatch(r"[\w-]+", value):  # The slot is used in paths and label selectors.
         raise ValueError("its slot is no name")
     return value
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobRecord(Document):
+    """The stored description of one attempt, as it was submitted. It holds no secret."""
+
+    job_id: str
+    attempt: int
+    slot: Annotated[str, _read_slot]
+    accelerator: str
+    hosts: int
+    output_uri: str
+    submitted_at: Timestamp
+    # How long the attempt may wait for capacity, in seconds.
+    capacity_timeout: float
+    max_preemptions: int
+    preemptions: int = 0
+    try_number: int = 0
+    # The task instance or script that the job belongs to.
+    owner: dict[str, str] = field(default_factory=dict)
+    # Where the attempt runs. Clusters and namespaces may share a store, but not their Jobs.
+    location: Location | None = None
+    # The location as English text. Older records have only this field.
+    place: str | None = None
+    # The image build that must finish before the attempt starts.
+    build: str | None = None
+    # For a restart, when the first attempt in its chain of restarts was submitted.
+    began_at: float | None = None
+    # How many accelerator chips the attempt holds. 0 if the accelerator is emulated.
+    chips: int = 0
+    # The sources of the job's inputs, for lineage.
+    inputs: list[str] = field(default_factory=list)
+
+    @property
+    def first_submitted_at(self) -> float:
+        return self.began_at or self.submitted_at
+
+    def restarted(self, at: float) -> JobRecord:
+        """Return the record of the next attempt, submitted at time ``at`` after a preemption."""
+        return dataclasses.replace(
+            self,
+            attempt=self.attempt + 1,
+            preemptions=self.preemptions + 1,
+            submitted_at=at,
+            build=None,
+            began_at=self.first_submitted_at,
+        )
+
+
+# What is stored while an attempt waits and runs.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulingStatus(Document):
+    """An attempt's status before its runner starts, as last seen by a watcher.
+
+    A timestamp of 0 means unset.
+    """
+
+    # Why the attempt is waiting.
+    reason: str = ""
+    # When the image build ended, if the attempt waited for one.
+    built_at: Timestamp = 0.0
+    # When the attempt's pods were scheduled on nodes.
+    placed_at: Timestamp = 0.0
+    running_at: Timestamp = 0.0
+    # Until when the worker retries the submission, if the cluster did not accept it at once.
+    submitting_until: Timestamp = 0.0
+
+
+class Stage(StrEnum):
+    """The phases of an attempt, in order. The values are stored."""
+
+    QUEUE = "queue"
+    IMAGE = "image"
+    INSTALL = "install"
+    DATA = "data"
+    RUN = "run"
+    UPLOAD = "upload"
+    OVER = "over"
+
+
 def _read_stages(times: dict[str, Any]) -> dict[Stage, float]:
-    # A later release may add stages.
+    # Unknown stages are ignored, because a later release may add some.
     return {stage: _read_timestamp(times[stage]) for stage in Stage if stage in times}
 
 
-# Seconds since the epoch.
-Timestamp = Annotated[float, _read_timestamp]
+@dataclass(frozen=True, kw_only=True)
+class Activity(Document):
+    """An attempt's progress: when host 0 entered each stage, and downsampled metric curves."""
+
+    stages: Annotated[dict[Stage, float], _read_stages] = field(default_factory=dict)
+    curves: dict[str, list[Point]] = field(default_factory=dict)
+    # Each metric's last step in the commit that the attempt restored.
+    restored: dict[str, int] = field(default_factory=dict)
+    saved_at: Timestamp = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        curves = {
+            name: [(step, to_json_number(value)) for step, value in points]
+            for name, points in self.curves.items()
+        }
+        return {"version": self.VERSION, **vars(self), "curves": curves}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Points(Document):
+    """A chunk of metrics at full resolution: (step, value, time) rows for each metric name."""
+
+    metrics: dict[str, list[tuple[int, float | str, float]]]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": self.VERSION, "metrics": self.metrics}  # asdict's deep copy is slow.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cursor(Document):
+    """A reader's position in the log: the number of the last line shown, for each host."""
+
+    lines: list[int]
+
+
+# What is stored when an attempt ends.
 
 
 class Cause(StrEnum):
@@ -72,25 +286,28 @@ _ERROR_TYPES: dict[Cause, type[exceptions.KineticError]] = {
 
 @dataclass(frozen=True)
 class Failure:
+    """The cause and message of a failed attempt, in a form that can be stored."""
+
     cause: Cause
     message: str
     traceback: str = ""
     retryable: bool = True
-    # What the function raised and its bases, each as "module:name".
+    # The class of the function's exception and its base classes, each as "module:name".
     types: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, error: exceptions.KineticError) -> Failure:
-        causes = (cause for cause, kind in _ERROR_TYPES.items() if isinstance(error, kind))
-        return cls(next(causes, Cause.LOST), str(error), retryable=error.retryable)
+        """Convert an exception to a failure. ``to_error`` does the reverse."""
+        for cause, error_type in _ERROR_TYPES.items():
+            if isinstance(error, error_type):
+                return cls(cause, str(error), retryable=error.retryable)
+        return cls(Cause.LOST, str(error), retryable=error.retryable)
 
     @classmethod
     def out_of_memory(cls, limit: str | None) -> Failure:
         used = limit or "all the memory of its machine"
-        return cls(
-            Cause.MEMORY,
-            f"The job used up {used} and was killed; raise memory= or use smaller batches.",
-        )
+        message = f"The job used up {used} and was killed; raise memory= or use smaller batches."
+        return cls(Cause.MEMORY, message)
 
     @classmethod
     def disk_full(cls, folder: object) -> Failure:
@@ -100,8 +317,8 @@ class Failure:
         )
 
     def to_error(self) -> exceptions.KineticError:
-        kind = _ERROR_TYPES.get(self.cause, exceptions.KineticError)
-        error = kind(f"{self.message}\n\n{self.traceback}".rstrip())
+        error_type = _ERROR_TYPES.get(self.cause, exceptions.KineticError)
+        error = error_type(f"{self.message}\n\n{self.traceback}".rstrip())
         error.retryable = self.retryable
         return error
 
@@ -111,7 +328,7 @@ TIMED_OUT = Failure(Cause.TIMEOUT, "The job ran past the task's execution_timeou
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Document):
-    """How one host ended or, once a watcher has settled it, a whole attempt."""
+    """The return value or failure of one host, or of a whole attempt once that is settled."""
 
     value: Any = None
     failure: Failure | None = None
@@ -120,204 +337,31 @@ class Result(Document):
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         result = super().from_dict(fields)
-        if "failure" not in fields:  # Or any other document would read as a success.
+        if "failure" not in fields:  # Otherwise any other document would read as a success.
             raise KeyError("failure")
         return result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Location:
-    """Where an attempt runs, in the words of the connection that submitted it."""
-
-    target: str
-    namespace: str = "default"
-    kubernetes_conn_id: str | None = None
-    project: str | None = None
-    zone: str | None = None
-    cluster: str | None = None
-    # Tells apart two clusters, or two machines, that connections describe in the same words.
-    fingerprint: str = ""
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobRecord(Document):
-    """One attempt at a job, as the worker submitted it. It holds no secret."""
-
-    job_id: str
-    attempt: int
-    slot: Annotated[str, _read_slot]
-    accelerator: str
-    hosts: int
-    output_uri: str
-    submitted_at: Timestamp
-    capacity_timeout: float
-    max_preemptions: int
-    preemptions: int = 0
-    try_number: int = 0
-    owner: dict[str, str] = field(default_factory=dict)
-    # Where it runs. Clusters and namespaces may share a store, and none sees another's Jobs.
-    location: Location | None = None
-    # The same in English. Records that have no location have only this.
-    place: str | None = None
-    # The build of its image, for which the attempt is held back.
-    build: str | None = None
-    # When the attempt was submitted that this one restarts, however many restarts ago.
-    began_at: float | None = None
-    # How many chips it holds. A rehearsal holds none.
-    chips: int = 0
-    # Where its inputs came from, for lineage.
-    inputs: list[str] = field(default_factory=list)
-
-    @property
-    def first_submitted_at(self) -> float:
-        return self.began_at or self.submitted_at
-
-    def restarted(self, at: float) -> JobRecord:
-        return dataclasses.replace(
-            self,
-            attempt=self.attempt + 1,
-            preemptions=self.preemptions + 1,
-            submitted_at=at,
-            build=None,
-            began_at=self.first_submitted_at,
-        )
-
-
-class Stage(StrEnum):
-    QUEUE = "queue"
-    IMAGE = "image"
-    INSTALL = "install"
-    DATA = "data"
-    RUN = "run"
-    UPLOAD = "upload"
-    OVER = "over"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Activity(Document):
-    """When host 0 entered each stage, and its metrics thinned for display."""
-
-    stages: Annotated[dict[Stage, float], _read_stages] = field(default_factory=dict)
-    curves: dict[str, list[Point]] = field(default_factory=dict)
-    # The step that each metric had reached in the commit from which it began.
-    restored: dict[str, int] = field(default_factory=dict)
-    saved_at: Timestamp = 0.0
-
-    def to_dict(self) -> dict[str, Any]:
-        curves = {
-            name: [(step, to_json_number(value)) for step, value in points]
-            for name, points in self.curves.items()
-        }
-        return {"version": self.VERSION, **vars(self), "curves": curves}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Points(Document):
-    """A run of metrics at full resolution: under each name, rows of step, value and time."""
-
-    metrics: dict[str, list[tuple[int, float | str, float]]]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": self.VERSION, "metrics": self.metrics}  # A deep copy is slow.
-
-
-@dataclass(frozen=True, kw_only=True)
-class SchedulingStatus(Document):
-    """What a watcher last saw of an attempt before its runner could speak. 0 is not yet."""
-
-    reason: str = ""
-    # When the build of its image ended, if it waited for one.
-    built_at: Timestamp = 0.0
-    placed_at: Timestamp = 0.0
-    running_at: Timestamp = 0.0
-    # Until when the worker tries to submit it, if the cluster did not take it at once.
-    submitting_until: Timestamp = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
 class FinalSummary(Document):
-    """What the worker leaves for the UI, as only it knows the task's secrets."""
+    """The error and output files of an ended attempt, for the UI.
 
-    # As the task's log shows it.
+    The worker writes this document, because only the worker knows which secrets to mask.
+    """
+
+    # The failure with secrets masked, as in the task's log.
     failure: Failure | None = None
-    # Each file's size, or None if they cannot be listed.
+    # Each output file's size in bytes, or None if the outputs cannot be listed.
     outputs: dict[str, int] | None = None
     has_more_outputs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommitExport(Document):
-    """Where the last commit of an attempt that failed can be read under its own names."""
+    """The place to which a failed attempt's last commit was copied, with its real file names."""
 
     number: int
     uri: str
 
     def __str__(self) -> str:
         return f"The job's last commit, number {self.number}, is in {self.uri}"
-
-
-class Packages(StrEnum):
-    """Where the function's packages come from."""
-
-    PRESENT = "present"
-    CACHED = "cached"
-    INSTALLED = "installed"
-    BUNDLED = "bundled"
-
-
-@dataclass(frozen=True)
-class Input:
-    # A bucket's, a data set's, or a path that the job can already read.
-    uri: str
-    # How many objects an uploaded copy must have.
-    objects: int | None = None
-    # Where it must appear, if it is no argument, and whether that folder is there to fill.
-    volume: str | None = None
-    is_volume_ready: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Launch(Document):
-    """All that a runner is told. It holds secrets, so it never enters a store."""
-
-    job_id: str
-    store: str
-    hosts: int
-    python: str
-    output_uri: str
-    call_digest: str
-    source_digest: str
-    import_roots: list[str]
-    inputs: list[Input]
-    packages: Packages
-    requirements: list[str]
-    constraints: list[str]
-    requirements_origin: str
-    runner_env: dict[str, str] = field(repr=False)
-    function_env: dict[str, str] = field(repr=False)
-    masked_names: list[str]
-    keep_value: bool
-    pickles_value: bool = False
-    # What each host must be able to use, "gpu" or "tpu", and how many. A rehearsal needs none.
-    device: str | None = None
-    chips: int = 0
-    # Unless the user sets it. With it, JAX fails where it would have fallen back to the CPU.
-    jax_platforms: str | None = None
-    # Earlier jobs of the same task that may have left files in the output location.
-    predecessors: list[str] = field(default_factory=list)
-    deadline: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cursor(Document):
-    """The last line of each host that a reader has passed on."""
-
-    lines: list[int]
-
-
-# It is saved this often even if nothing happens, which dates a runner's sudden death.
-HEARTBEAT_INTERVAL = 60.0
-
-
-def no_such_input(uri: str) -> ConfigurationError:
-    return ConfigurationError(f"Data({uri!r}) matches no object; create it or correct the URI.")

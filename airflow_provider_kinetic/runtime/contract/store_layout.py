@@ -1,4 +1,4 @@
-"""Where a job's files lie in the store."""
+"""The keys of a job's files in the store, and methods that read and write those files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from airflow_provider_kinetic.runtime.contract.store import Store
 
 DocumentT = TypeVar("DocumentT", bound=Document)
 
-# Other files, such as a file manager's .DS_Store, are passed over.
+# The keys of records and log chunks. Other files, such as a .DS_Store, are ignored.
 _RECORD_KEY = re.compile(r".*/\d+\.json")
 _LOG_KEY = re.compile(r".*/\d+\.log")
 
@@ -33,19 +33,24 @@ def job_ids(store: Store) -> set[str]:
 
 
 def source_key(digest: str) -> str:
+    """Return the key of a source zip. Jobs with the same code share one zip."""
     return f"sources/{digest}.zip"
 
 
 def data_prefix(digest: str) -> str:
+    """Return the folder of an uploaded input. Jobs with the same data share one copy."""
     return f"data/{digest}"
 
 
 def image_prefix(tag: str) -> str:
+    """Return the folder with an image's build leases, source and logs."""
     return f"images/{tag}"
 
 
 @dataclass(frozen=True)
 class JobFiles:
+    """One job's files in the store: records, results, logs, metrics and commits."""
+
     store: Store
     job_id: str
 
@@ -63,35 +68,44 @@ class JobFiles:
 
     @property
     def published_prefix(self) -> str:
+        """The folder with the lists of files that attempts put in the output location."""
         return self._key("published")
 
     def attempt_key(self, attempt: int, name: str) -> str:
+        """Return the key of a file or folder in one attempt's folder."""
         return self._key(f"attempt-{attempt}/{name}")
 
     def kept_prefix(self, attempt: int, host: int) -> str:
-        """Return the folder that has a host's files until, or unless, the attempt succeeds."""
+        """Return the folder that holds a host's final files unless the attempt succeeds."""
         return self.attempt_key(attempt, f"files/{host}")
 
     def export_key(self, attempt: int) -> str:
+        """Return the key of the attempt's ``CommitExport``."""
         return self.attempt_key(attempt, "last-commit.json")
 
     def mark_used(self, shared_key: str) -> None:
-        """Note that the job needs a source zip or an input that other jobs may share."""
+        """Record that the job needs a source zip or an input, which other jobs may share."""
         self.store.write(self._key(f"uses/{shared_key}"), b"")
 
     def used(self) -> set[str]:
+        """Return the shared keys that were passed to ``mark_used``."""
         return {key.removeprefix(self._key("uses/")) for key in self.store.list(self._key("uses"))}
 
     def decide(self, key: str, proposal: bytes) -> bytes:
-        """Return the first proposal that anyone made for a key. It is safe to repeat."""
+        """Write ``proposal`` unless the key exists, and return the key's content.
+
+        The first writer wins, so all callers get the same value. It is safe to retry.
+        """
         if self.store.create(key, proposal):
             return proposal
         return self.store.read(key) or b""
 
     def call_key(self, digest: str) -> str:
+        """Return the key of the pickled function and its arguments."""
         return self._key(f"calls/{digest}.pickle")
 
     def write_record(self, record: JobRecord) -> None:
+        """Store an attempt's record, unless the attempt already has one."""
         self.store.create(self._record_key(record.attempt), record.to_json())
 
     def latest_record(self) -> JobRecord | None:
@@ -102,106 +116,107 @@ class JobFiles:
         return self._read_record(self._record_key(attempt))
 
     def write_result(self, attempt: int, host: int, result: Result) -> None:
-        self.store.write(self._result_key(attempt, host), result.to_json())
+        self.store.write(self.attempt_key(attempt, f"result-{host}.json"), result.to_json())
 
     def result(self, attempt: int, host: int) -> Result | None:
-        return self.read(Result, self._result_key(attempt, host))
+        """Return one host's result, or None if the host has written none."""
+        return self.read(Result, self.attempt_key(attempt, f"result-{host}.json"))
 
     def settle(self, attempt: int, outcome: Result) -> Result:
-        """Record how an attempt ended. The first watcher to do so decides for all."""
-        if self.store.create(self._outcome_key(attempt), outcome.to_json()):
+        """Store an attempt's outcome and return the stored one. The first writer wins."""
+        if self.store.create(self.attempt_key(attempt, "outcome.json"), outcome.to_json()):
             return outcome
         return self.outcome(attempt) or outcome
 
     def outcome(self, attempt: int) -> Result | None:
-        return self.read(Result, self._outcome_key(attempt))
+        """Return how the whole attempt ended, or None if no watcher has settled it."""
+        return self.read(Result, self.attempt_key(attempt, "outcome.json"))
 
     def value_key(self, attempt: int) -> str:
-        """Only a script's job writes this, and only a script reads it."""
-        return self._key(f"attempt-{attempt}/value.pickle")
+        """Return the key of the pickled return value, which only a script's job has.
+
+        Only the script reads it.
+        """
+        return self.attempt_key(attempt, "value.pickle")
 
     def all_keys(self) -> list[str]:
-        """Return all that the job keeps but its outputs, with its records last."""
+        """Return all keys in the job's folder, with the records last. Outputs are elsewhere."""
         records = self._key("attempts/")
         return sorted(self.store.list(self.prefix), key=lambda key: key.startswith(records))
 
     def mark_ready(self, attempt: int, host: int) -> None:
-        self.store.write(self._key(f"attempt-{attempt}/ready/{host}"), b"")
+        """Record that a host is ready to call the function."""
+        self.store.write(self.attempt_key(attempt, f"ready/{host}"), b"")
 
     def count_ready(self, attempt: int) -> int:
-        return len(self.store.list(self._key(f"attempt-{attempt}/ready")))
+        return len(self.store.list(self.attempt_key(attempt, "ready")))
 
     def write_log(self, attempt: int, host: int, first_line: int, text: bytes) -> None:
+        """Store a chunk of a host's log, under the number of its first line."""
         self.store.write(f"{self.log_prefix(attempt, host)}/{first_line:012}.log", text)
 
     def read_log(self, attempt: int, host: int, after: int) -> Iterator[tuple[int, list[str]]]:
-        """Yield the stored lines past line ``after``, in runs, each with its first number."""
+        """Yield a host's log after line ``after``, as chunks of (first line number, lines)."""
         keys = sorted(filter(_LOG_KEY.fullmatch, self.store.list(self.log_prefix(attempt, host))))
-        firsts = [int(key.rpartition("/")[2].removesuffix(".log")) for key in keys]
-        for index, (key, first) in enumerate(zip(keys, firsts, strict=True)):
-            if index + 1 < len(keys) and firsts[index + 1] <= after + 1:
-                continue
+        starts = [int(key.rpartition("/")[2].removesuffix(".log")) for key in keys]
+        for index, (key, start) in enumerate(zip(keys, starts, strict=True)):
+            if index + 1 < len(keys) and starts[index + 1] <= after + 1:
+                continue  # The whole chunk is at or before line ``after``.
             lines = (self.store.read(key) or b"").decode(errors="replace").split("\n")[:-1]
-            seen = max(0, after + 1 - first)
-            if lines[seen:]:
-                yield first + seen, lines[seen:]
+            skipped = max(0, after + 1 - start)
+            if lines[skipped:]:
+                yield start + skipped, lines[skipped:]
 
     def log_prefix(self, attempt: int, host: int) -> str:
-        return self._key(f"attempt-{attempt}/log-{host}")
+        return self.attempt_key(attempt, f"log-{host}")
 
     def cursor_key(self, attempt: int, reader: str) -> str:
-        return self._key(f"attempt-{attempt}/cursor-{reader}.json")
+        """Return the key of one reader's position in the log."""
+        return self.attempt_key(attempt, f"cursor-{reader}.json")
 
     def activity(self, attempt: int) -> Activity:
-        return self._read_or_blank(Activity, self.activity_key(attempt))
+        return self._read_or_default(Activity, self.activity_key(attempt))
 
     def activity_key(self, attempt: int) -> str:
-        return self._key(f"attempt-{attempt}/activity.json")
+        return self.attempt_key(attempt, "activity.json")
 
     def points_key(self, attempt: int, chunk: int) -> str:
-        return self._key(f"attempt-{attempt}/metrics/{chunk:09}.json")
+        """Return the key of one chunk of full-resolution metrics."""
+        return self.attempt_key(attempt, f"metrics/{chunk:09}.json")
 
     def write_scheduling_status(self, attempt: int, scheduling_status: SchedulingStatus) -> None:
-        self.store.write(self._scheduling_status_key(attempt), scheduling_status.to_json())
+        self.store.write(self.attempt_key(attempt, "sighting.json"), scheduling_status.to_json())
 
     def scheduling_status(self, attempt: int) -> SchedulingStatus:
-        return self._read_or_blank(SchedulingStatus, self._scheduling_status_key(attempt))
+        return self._read_or_default(SchedulingStatus, self.attempt_key(attempt, "sighting.json"))
 
     def write_final_summary(self, attempt: int, final_summary: FinalSummary) -> None:
-        self.store.write(self._final_summary_key(attempt), final_summary.to_json())
+        self.store.write(self.attempt_key(attempt, "ending.json"), final_summary.to_json())
 
     def final_summary(self, attempt: int) -> FinalSummary:
-        return self._read_or_blank(FinalSummary, self._final_summary_key(attempt))
+        return self._read_or_default(FinalSummary, self.attempt_key(attempt, "ending.json"))
 
     def read(self, kind: type[DocumentT], key: str) -> DocumentT | None:
+        """Return the document at a key, or None if there is none. Raise if it is unreadable."""
         data = self.store.read(key)
         return None if data is None else kind.from_json(data, f"{self.store.uri}/{key}")
 
-    def _final_summary_key(self, attempt: int) -> str:
-        return self._key(f"attempt-{attempt}/ending.json")
-
     def _record_key(self, attempt: int) -> str:
         return self._key(f"attempts/{attempt:06}.json")
-
-    def _scheduling_status_key(self, attempt: int) -> str:
-        return self._key(f"attempt-{attempt}/sighting.json")
-
-    def _result_key(self, attempt: int, host: int) -> str:
-        return self._key(f"attempt-{attempt}/result-{host}.json")
-
-    def _outcome_key(self, attempt: int) -> str:
-        return self._key(f"attempt-{attempt}/outcome.json")
 
     def _key(self, name: str) -> str:
         return f"{self.prefix}/{name}"
 
     def _read_record(self, key: str) -> JobRecord | None:
         record = self.read(JobRecord, key)
-        # Jobs can write to the store, and a record must not lead a watcher to another's job.
+        # Jobs can write to the store, so a stored id could point a watcher at another job.
         return record and dataclasses.replace(record, job_id=self.job_id)
 
-    def _read_or_blank(self, kind: type[DocumentT], key: str) -> DocumentT:
-        """These only describe a job, so a damaged one must not hide the others."""
+    def _read_or_default(self, kind: type[DocumentT], key: str) -> DocumentT:
+        """Return the document at a key, or an empty one if it is missing or unreadable.
+
+        These documents are only informational, so a damaged one must not hide the others.
+        """
         if data := self.store.read(key):
             with suppress(KineticError):
                 return kind.from_json(data)
@@ -209,11 +224,13 @@ class JobFiles:
 
 
 def read_cursor(store: Store, key: str, hosts: int, log: Callable[[str], None]) -> list[int]:
-    """Return each host's last line. A cursor is only a bookmark, so a damaged one is ignored."""
-    if (stored := store.read(key)) is None:
-        return [0] * hosts
-    with suppress(UnreadableDocument):
-        if len(lines := Cursor.from_json(stored).lines) == hosts:
-            return lines
-    log(f"[{store.uri}/{key} is damaged, so the log is shown from its start]")
+    """Return the number of the last line shown for each host.
+
+    A cursor is only a bookmark, so a damaged one is treated as the start of the log.
+    """
+    if (stored := store.read(key)) is not None:
+        with suppress(UnreadableDocument):
+            if len(lines := Cursor.from_json(stored).lines) == hosts:
+                return lines
+        log(f"[{store.uri}/{key} is damaged, so the log is shown from its start]")
     return [0] * hosts
