@@ -1,7 +1,7 @@
-"""Saving ``output_dir()`` when the function has ended.
+"""Uploading ``output_dir()`` after the function has ended.
 
-Only an attempt whose every host succeeded may replace a file in the output location. So each host
-first keeps its files in the job's own folder, and the last to finish publishes those of all.
+An attempt may replace files in the output location only if all of its hosts succeeded. So each
+host first copies its files to the job's own folder, and the last host to finish publishes them all.
 """
 
 from __future__ import annotations
@@ -15,69 +15,74 @@ from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, f
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
-_SAVED_NAME = re.compile(r".*/(\d+)-(succeeded|failed)\.json")
+# The key of a host's final manifest. The groups are the host's rank and its state.
+_MANIFEST_KEY = re.compile(r".*/(\d+)-(succeeded|failed)\.json")
 
 
 @dataclass(frozen=True)
 class FinalUpload:
-    """One host's share of saving an attempt's files. Each method can be repeated after an error."""
+    """Uploads one host's output files at the end of an attempt. Every method is safe to retry."""
 
     folder: OutputFolder
     location: OutputLocation
 
     def after_success(self, owned: Tree) -> None:
-        folder, location, owned = self.folder, self.location, self._without_lost_copies(owned)
-        if folder.hosts == 1:
+        """Save the files that this host made, and publish them if no other host is running."""
+        location = self.location
+        owned = self._without_lost_copies(owned)
+        if self.folder.hosts == 1:
             uri = location.store.uri
-            # A shared bucket gets copies from the store, which replace its files all but at once.
+            # Copies within the service replace a shared bucket's files almost simultaneously.
             if is_bucket_uri(uri) and uri != location.files.default_output_uri:
                 owned = self.keep(owned)
             self._publish([owned])
             return
-        self._announce(self.keep(owned), "succeeded")
-        saved = self._saved()
-        if any(state == "failed" for state, _ in saved.values()):
-            self._publish_failed(saved)
-        elif len(saved) == folder.hosts:
-            self._publish(self._read([key for _, key in saved.values()]))
+        self._write_manifest(self.keep(owned), "succeeded")
+        states = self._host_states()
+        if "failed" in states.values():
+            self._publish_failed(states)
+        elif len(states) == self.folder.hosts:
+            self._publish([self._read_manifest(host, state) for host, state in states.items()])
         elif count := len(files_of(owned)):
             location.log(f"Kept {count} output file(s) in {self.kept_uri} until all hosts finish")
 
     def after_failure(self, owned: Tree, *, may_publish: bool) -> None:
+        """Save the files that this host made and, if allowed, publish them without replacing."""
         if not owned:
             return
-        self._announce(self.keep(self._without_lost_copies(owned)), "failed")
+        self._write_manifest(self.keep(self._without_lost_copies(owned)), "failed")
         self.location.log(f"Kept this attempt's {len(files_of(owned))} file(s) in {self.kept_uri}")
         if may_publish:
-            self._publish_failed(self._saved())
+            self._publish_failed(self._host_states())
 
     @property
     def kept_uri(self) -> str:
+        """The URI of the folder that ``keep`` copies to."""
         return f"{self.location.files.store.uri}/{self._kept_prefix}"
 
     def keep(self, owned: Tree) -> Tree:
-        """Put the files in the job's own folder, under their names, and return them with keys."""
-        files, local = self.location.files, DirectoryStore(self.folder.path)
+        """Copy the files to the job's own folder, by name. Return the tree with their new keys."""
+        files, entries = self.location.files, files_of(owned)
 
-        def keep(name: str, meter: Meter) -> None:
-            source, key = (files.store, f"{files.prefix}/{owned[name].key}")
-            if not owned[name].key:
-                source, key = local, name
+        def copy(name: str, meter: Meter) -> None:
+            source, key = self.location.source_of(owned, name)
             files.store.copy(f"{self._kept_prefix}/{name}", source, key, replace=True, meter=meter)
 
-        transfer(keep, {name: e.size for name, e in files_of(owned).items()}, self.location.log)
+        transfer(copy, {name: entry.size for name, entry in entries.items()}, self.location.log)
         folder = self._kept_prefix.removeprefix(f"{files.prefix}/")
-        return owned | {n: replace(e, key=f"{folder}/{n}") for n, e in files_of(owned).items()}
+        return owned | {name: replace(owned[name], key=f"{folder}/{name}") for name in entries}
 
     @property
     def _kept_prefix(self) -> str:
         return self.location.files.kept_prefix(self.folder.attempt, self.folder.host)
 
     def _without_lost_copies(self, owned: Tree) -> Tree:
-        """Send a file from the disk if its committed copy is gone, as by a lifecycle rule."""
+        """Clear the key of each file whose committed copy is gone, so it is uploaded from disk.
+
+        A bucket's lifecycle rule can delete committed files.
+        """
         files, on_disk = self.location.files, self.folder.last.present
         committed = {name: entry for name, entry in owned.items() if entry.key}
         sizes = files.store.list(f"{files.commits_prefix}/files") if committed else {}
@@ -88,28 +93,33 @@ class FinalUpload:
                 checked[name] = replace(entry, key="")
         return checked
 
-    def _announce(self, kept: Tree, state: str) -> None:
-        files = self.location.files
-        key = files.attempt_key(self.folder.attempt, f"saved/{self.folder.host}-{state}.json")
-        files.store.write(key, Manifest(files=kept).to_json())
+    def _manifest_key(self, host: int, state: str) -> str:
+        return self.location.files.attempt_key(self.folder.attempt, f"saved/{host}-{state}.json")
 
-    def _saved(self) -> dict[int, tuple[str, str]]:
-        """Return how each host ended that has kept its files, and the key of its manifest."""
+    def _write_manifest(self, kept: Tree, state: str) -> None:
+        key = self._manifest_key(self.folder.host, state)
+        self.location.files.store.write(key, Manifest(files=kept).to_json())
+
+    def _read_manifest(self, host: int, state: str) -> Tree:
+        key = self._manifest_key(host, state)
+        return commit_index.read_manifest(self.location.files, key).files
+
+    def _host_states(self) -> dict[int, str]:
+        """Return "succeeded" or "failed" for each host that has written its final manifest."""
         files = self.location.files
         keys = files.store.list(files.attempt_key(self.folder.attempt, "saved"))
-        names = filter(None, map(_SAVED_NAME.fullmatch, keys))
-        return {int(name[1]): (name[2], name[0]) for name in names}
-
-    def _read(self, keys: list[str]) -> list[Tree]:
-        return [commit_index.read_manifest(self.location.files, key).files for key in keys]
+        matches = [_MANIFEST_KEY.fullmatch(key) for key in keys]
+        return {int(match[1]): match[2] for match in matches if match}
 
     def _publish(self, parts: list[Tree]) -> None:
+        """Publish the files of a successful attempt, unless another host is doing so."""
         location = self.location
         tree = manifests.without_links(manifests.merge(parts))
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
         location.check_not_given_up()
         if not location.claim(location.writer):
+            # The winner may be a watcher that has settled this attempt in the meantime.
             location.check_not_given_up()
             return
         if names := manifests.conflicts(parts):
@@ -118,25 +128,26 @@ class FinalUpload:
                 "the one committed last, or else the lowest host's; give each host its own names."
             )
         location.publish(tree)
-        if count := len(files_of(tree)):
-            location.log(f"Saved {count} output file(s) to {location.store.uri}")
+        self._log_saved(tree)
 
-    def _publish_failed(self, saved: dict[int, tuple[str, str]]) -> None:
+    def _publish_failed(self, states: dict[int, str]) -> None:
+        """Publish this host's share of a failed attempt's files, without replacing any file."""
         location = self.location
         location.check_not_given_up()
         if not location.claim("hosts that failed"):
             return
-        # A host that succeeded may be gone by now. Each other one publishes its own.
-        keys = [
-            key
-            for host, (state, key) in saved.items()
-            if host == self.folder.host or state == "succeeded"
-        ]
-        tree = manifests.without_links(manifests.merge(self._read(keys)))
+        # A host that succeeded may have exited already. Each failed host publishes its own files.
+        hosts = [host for host in states if host == self.folder.host or states[host] == "succeeded"]
+        parts = [self._read_manifest(host, states[host]) for host in hosts]
+        tree = manifests.without_links(manifests.merge(parts))
         if taken := location.publish_if_free(tree):
             location.log(
                 f"{location.store.uri} already has {some_of(taken)}, which a failed attempt does "
                 "not replace"
             )
-        elif count := len(files_of(tree)):
-            location.log(f"Saved {count} output file(s) to {location.store.uri}")
+        else:
+            self._log_saved(tree)
+
+    def _log_saved(self, tree: Tree) -> None:
+        if count := len(files_of(tree)):
+            self.location.log(f"Saved {count} output file(s) to {self.location.store.uri}")

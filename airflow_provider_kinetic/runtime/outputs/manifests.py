@@ -1,7 +1,7 @@
-"""Lists of output files, each with the host and attempt that made it, and how they merge.
+"""Manifests, which list output files with the host and attempt that made each, and their merging.
 
-Every host has a folder of its own, and a restart fills each with the files of all. So a host lists
-only what it made or changed, and never the copies that it was given.
+Every host has its own folder, and a restart fills each folder with the files of all hosts. So a
+host lists only the files that it made or changed, and never its restored copies of other files.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ def _read_key(key: str) -> str:
     return _read_path(key) if key else ""
 
 
-# A path that cannot lead out of its folder. Jobs write manifests, so each one is checked.
+# A path that stays inside its folder. Jobs write manifests, so every path is checked on reading.
 RelativePath = Annotated[str, _read_path]
 
 
 class Kind(StrEnum):
-    """What an entry of ``output_dir()`` is."""
+    """The file type of an entry in ``output_dir()``."""
 
     FILE = "file"
     FOLDER = "folder"
@@ -43,28 +43,31 @@ class Entry:
     """A file, folder or symbolic link of ``output_dir()``."""
 
     kind: Kind
-    # Who made it. A round is the time between two commits of all hosts, which share no clock.
+    # The host, attempt and round that made the entry. A round is the time between two commits of
+    # all hosts. Rounds order writes, because hosts share no clock.
     host: int
     attempt: int
     round: int
-    # Whether its content came from another host's restored file, as when a folder is renamed.
+    # Whether the content came from another host's restored file, as when a folder is renamed.
     is_copy: bool = False
     mode: int | None = None
     mtime_ns: int | None = None
     size: int = 0
     digest: str = ""
-    # Where the content is, under the job's folder in the store. It is empty until that is sent.
+    # The content's key, relative to the job's folder in the store. Empty until it is uploaded.
     key: Annotated[str, _read_key] = ""
-    # What a link says, and the name in ``output_dir()`` that it leads to, if there is one.
+    # A symbolic link's text, and the name in ``output_dir()`` that it resolves to, if any.
     link: str = ""
     target: str | None = None
 
     @property
     def content(self) -> tuple[Kind, str, str]:
+        """A value that is equal for entries with the same content, whichever host made them."""
         return self.kind, self.digest, self.link
 
     @property
     def precedence(self) -> tuple[int, int, bool]:
+        """A sort key: a later write is greater, and in one round an original beats a copy."""
         return self.attempt, self.round, not self.is_copy
 
 
@@ -74,16 +77,16 @@ Tree = dict[RelativePath, Entry]
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest(Document):
-    """One host's part of a commit, or of an attempt's final files."""
+    """The list of one host's files in a commit, or at the end of an attempt."""
 
     VERSION = 2
 
     files: Tree
     # The commit's number in the log.
     number: int = 0
-    # A digest of the code that made it.
+    # A digest of the source and requirements that made the commit.
     code: str = ""
-    # The last step of each metric, and its value there.
+    # The last step of each metric, and its value at that step.
     steps: dict[str, int] = field(default_factory=dict)
     values: dict[str, float | str] = field(default_factory=dict)
 
@@ -96,48 +99,55 @@ class Manifest(Document):
 
 
 def _from_version_1(key: str, size: int) -> dict[str, Any]:
-    """Version 1 lists restored copies too, but a file's key tells who sent it."""
-    sender, digest = key.split("/")
-    attempt, host = map(int, sender.split("-"))
+    """Convert a file's entry from version 1 to version 2.
+
+    Version 1 also lists restored copies, but a file's key names the host that uploaded it.
+    """
+    uploader, digest = key.split("/")
+    attempt, host = map(int, uploader.split("-"))
     owner = {"host": host, "attempt": attempt, "round": 0}
     return owner | {"kind": "file", "size": size, "digest": digest, "key": f"commits/files/{key}"}
 
 
 def merge(parts: Iterable[Tree], reader: int = 0) -> Tree:
-    """Return one tree in which the latest write of each name wins.
+    """Merge the hosts' trees into one, in which the latest write of each name wins.
 
-    Of those made in the same round, ``reader`` gets its own, and otherwise the lowest host's.
+    Among writes of the same round, the host ``reader`` wins, and otherwise the lowest host.
     """
     merged: Tree = {}
-    for name, entries in sorted(_by_name(parts).items()):
-        above = (merged.get(parent) for parent in parents(name))
-        if all(parent is None or parent.kind is Kind.FOLDER for parent in above):
+    for name, entries in sorted(_group_by_name(parts).items()):
+        ancestors = (merged.get(parent) for parent in parents(name))
+        if all(parent is None or parent.kind is Kind.FOLDER for parent in ancestors):
             merged[name] = max(entries, key=lambda e: (e.precedence, e.host == reader, -e.host))
     return merged
 
 
 def conflicts(parts: Iterable[Tree]) -> list[str]:
-    """Return the names under which several hosts made different things."""
+    """Return the names for which several hosts wrote different content."""
     return [
         name
-        for name, entries in sorted(_by_name(parts).items())
+        for name, entries in sorted(_group_by_name(parts).items())
         if len({entry.content for entry in entries if not entry.is_copy}) > 1
     ]
 
 
 def without_links(tree: Tree) -> Tree:
-    """Replace each link by what it leads to, as a bucket has none. Drop those that loop."""
+    """Replace each link with a copy of its target, because buckets have no links.
 
-    def expand(name: str, source: str, links_taken: frozenset[str]) -> Iterator[tuple[str, Entry]]:
+    Links that are broken or form a loop are dropped.
+    """
+
+    def expand(name: str, source: str, followed: frozenset[str]) -> Iterator[tuple[str, Entry]]:
+        """Yield ``source`` and all entries below it, renamed to ``name``."""
         entry = tree.get(source)
-        if entry is None or source in links_taken:
+        if entry is None or source in followed:
             return
         if entry.kind is not Kind.LINK:
             yield name, entry
             for child in children[source]:
-                yield from expand(f"{name}/{posixpath.basename(child)}", child, links_taken)
+                yield from expand(f"{name}/{posixpath.basename(child)}", child, followed)
         elif entry.target is not None and not source.startswith(f"{entry.target}/"):
-            yield from expand(name, entry.target, links_taken | {source})
+            yield from expand(name, entry.target, followed | {source})
 
     children: dict[str, list[str]] = defaultdict(list)
     for name in tree:
@@ -149,22 +159,24 @@ def without_links(tree: Tree) -> Tree:
 
 
 def files_of(tree: Tree) -> Tree:
+    """Return only the regular files of a tree."""
     return {name: entry for name, entry in tree.items() if entry.kind is Kind.FILE}
 
 
 def parents(name: str) -> Iterator[str]:
+    """Yield the folders that contain a path, innermost first."""
     while name := posixpath.dirname(name):
         yield name
 
 
 def some_of(names: Iterable[str]) -> str:
-    """Return the first few names, for a line of the log."""
+    """Format up to five names for a log message, with a count of the rest."""
     ordered = sorted(names)
     shown = ", ".join(ordered[:5])
     return shown if len(ordered) <= 5 else f"{shown} and {len(ordered) - 5} more"
 
 
-def _by_name(parts: Iterable[Tree]) -> dict[str, list[Entry]]:
+def _group_by_name(parts: Iterable[Tree]) -> dict[str, list[Entry]]:
     grouped = defaultdict(list)
     for part in parts:
         for name, entry in part.items():

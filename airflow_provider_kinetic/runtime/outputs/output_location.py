@@ -1,7 +1,7 @@
-"""A job's durable output location, which other jobs and the function itself may write to.
+"""Writing to a job's output location, and removing what unsuccessful attempts left there.
 
-Whoever puts files there first lists them in the store. So a later attempt can take back exactly
-what an earlier one left, and nothing else.
+Other jobs and the function itself may write to the same location. So a writer first records the
+names of its files in the store, and a later attempt removes exactly those files.
 """
 
 from __future__ import annotations
@@ -18,18 +18,12 @@ from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs.manifests import (
-    Kind,
-    RelativePath,
-    Tree,
-    files_of,
-    parents,
-    some_of,
-)
+from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.manifests import Kind, RelativePath, Tree, files_of
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
-# A location with fewer objects is listed. In a larger one, each name is looked up.
+# A location with fewer objects than this is listed. In a larger one, each name is looked up.
 _LISTING_LIMIT = 1000
 
 
@@ -38,9 +32,9 @@ class Upload(NamedTuple):
 
     size: int
     digest: str
-    # Whether the attempt's own folder in the store has it too, under its name.
+    # Whether the attempt's own folder in the store also has the file, under the same name.
     is_kept: bool
-    # The object's time of creation, which shows without reading it that nobody has replaced it.
+    # When the object was created. This shows, without a download, whether it was replaced since.
     created_at: float | None = None
 
 
@@ -50,7 +44,7 @@ def _read_upload(values: list[Any]) -> Upload:
 
 @dataclass(frozen=True, kw_only=True)
 class Publication(Document):
-    """What one host or watcher of one attempt put in the output location."""
+    """The list of files that one host or watcher of an attempt put in the output location."""
 
     attempt: int
     uri: str
@@ -60,122 +54,128 @@ class Publication(Document):
 
 @dataclass(frozen=True)
 class OutputLocation:
-    """The output location, as one writer of one attempt uses it."""
+    """Copies one attempt's files to the output location, on behalf of one host or watcher."""
 
     files: JobFiles
+    # The output location itself. The job's own files are in ``files.store``.
     store: Store
     attempt: int
-    # Such as "host-0".
+    # Who is writing, such as "host-0" or "watcher".
     writer: str
     log: LogFn
-    # The folder that has the entries which are not in the store.
+    # The host's ``output_dir()``, for the files that have not been uploaded to the store.
     local: Store | None = None
-    # Called before each file is written. It raises if the attempt was given up.
+    # Called before each file is written. Raises if a watcher has already settled the attempt.
     check_not_given_up: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
     predecessors: Sequence[str] = ()
 
     def claim(self, role: str) -> bool:
-        """Say whether this role is the one that fills the location for the attempt."""
+        """Return whether ``role`` may publish the attempt's files. The first to claim wins."""
         key = self.files.attempt_key(self.attempt, "publisher")
         return self.files.decide(key, role.encode()) == role.encode()
 
     def publish(self, tree: Tree) -> None:
-        """Put a successful attempt's files there, in the place of any of the same name."""
+        """Copy a successful attempt's files to the location, replacing any of the same name."""
         self._withdraw_earlier_attempts()
         self._withdraw_predecessors()
         if self.store.uri == self.files.default_output_uri:  # No other job writes here.
-            self._record(tree)
+            self._write_publication(tree)
             self._copy(tree, files_of(tree), replace=True)
             self._make_empty_folders(tree)
             return
-        taken = self._taken(tree)
-        self._record({name: entry for name, entry in tree.items() if name not in taken})
-        # Another job's files are replaced last, once all else has arrived.
+        taken = self._taken_names(tree)
+        self._write_publication({name: entry for name, entry in tree.items() if name not in taken})
+        # Another job's files are replaced last, once all other files have been copied.
         taken |= self._copy(tree, files_of(tree).keys() - taken, replace=False)
         self._make_empty_folders(tree)
         self._copy(tree, taken, replace=True)
         if taken:
             self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
-                f"{some_of(taken)}. It may now mix two jobs' files; give each run and task its own "
-                "output_dir."
+                f"{manifests.some_of(taken)}. It may now mix two jobs' files; give each run and "
+                "task its own output_dir."
             )
 
     def publish_if_free(self, tree: Tree) -> set[str]:
-        """Put a failed attempt's files there, unless some names are taken. Return those names."""
+        """Copy a failed attempt's files to the location, unless one of their names is taken.
+
+        Return the names that are taken.
+        """
         self._withdraw_earlier_attempts()
-        if taken := self._taken(tree):
-            self._record({})
+        if taken := self._taken_names(tree):
+            self._write_publication({})
             return taken
-        publication = self._record(tree)
+        publication = self._write_publication(tree)
         taken = self._copy(tree, files_of(tree), replace=False)
         self._make_empty_folders(tree)
-        uploads = {}
+        uploads = {name: upload for name, upload in publication.files.items() if name not in taken}
 
-        def describe(name: str, _: Meter) -> None:
-            uploads[name] = publication.files[name]
+        def add_creation_time(name: str, _: Meter) -> None:
             with suppress(AccessDenied):
-                if found := self.store.describe(name):
-                    uploads[name] = uploads[name]._replace(created_at=found.created_at)
+                if info := self.store.describe(name):
+                    uploads[name] = uploads[name]._replace(created_at=info.created_at)
 
-        transfer(describe, dict.fromkeys(publication.files.keys() - taken, 0), self.log)
-        self.files.store.write(self._key, replace(publication, files=uploads).to_json())
+        transfer(add_creation_time, dict.fromkeys(uploads, 0), self.log)
+        self.files.store.write(self._publication_key, replace(publication, files=uploads).to_json())
         return taken
 
     def has(self, tree: Tree) -> bool:
-        """Say whether the job has already put all of a tree's files there."""
-        there = {
+        """Return whether the job has already published every file of a tree."""
+        published = {
             (name, upload.digest)
             for publication in self._publications().values()
             for name, upload in publication.files.items()
             if upload.created_at is not None
         }
-        return there >= {(name, entry.digest) for name, entry in files_of(tree).items()}
+        return published >= {(name, entry.digest) for name, entry in files_of(tree).items()}
+
+    def source_of(self, tree: Tree, name: str) -> tuple[Store, str]:
+        """Return the store and key to copy a file from: the job's store, or else the disk."""
+        if tree[name].key:
+            return self.files.store, f"{self.files.prefix}/{tree[name].key}"
+        assert self.local is not None
+        return self.local, name
 
     @property
-    def _key(self) -> str:
+    def _publication_key(self) -> str:
         return f"{self.files.published_prefix}/{self.attempt}-{self.writer}.json"
 
-    def _record(self, tree: Tree) -> Publication:
-        publication = Publication(
-            attempt=self.attempt,
-            uri=self.store.uri,
-            files={
-                name: Upload(entry.size, entry.digest, entry.key.startswith("attempt-"))
-                for name, entry in files_of(tree).items()
-            },
-            folders=[name for name, entry in tree.items() if entry.kind is Kind.FOLDER],
-        )
-        self.files.store.write(self._key, publication.to_json())
+    def _write_publication(self, tree: Tree) -> Publication:
+        """Record in the store which files this writer is about to copy, and return the record."""
+        uploads = {
+            name: Upload(entry.size, entry.digest, is_kept=entry.key.startswith("attempt-"))
+            for name, entry in files_of(tree).items()
+        }
+        folders = [name for name, entry in tree.items() if entry.kind is Kind.FOLDER]
+        uri = self.store.uri
+        publication = Publication(attempt=self.attempt, uri=uri, files=uploads, folders=folders)
+        self.files.store.write(self._publication_key, publication.to_json())
         return publication
 
     def _copy(self, tree: Tree, names: Collection[str], *, replace: bool) -> set[str]:
-        """Copy files, and return the names that were taken."""
+        """Copy files to the location, and return the names that other files already had."""
         taken = set()
 
         def copy(name: str, meter: Meter) -> None:
             self.check_not_given_up()
-            source, key = self.files.store, f"{self.files.prefix}/{tree[name].key}"
-            if not tree[name].key:
-                assert self.local is not None
-                source, key = self.local, name
+            source, key = self.source_of(tree, name)
             if self.store.copy(name, source, key, replace=replace, meter=meter):
                 return
-            # A call that was cut short by an outage may have copied it already.
-            if not self._still_holds(name, Upload(tree[name].size, tree[name].digest, True)):
+            # The existing object may be this file, from a call that an outage interrupted.
+            if not self._is_unchanged(name, Upload(tree[name].size, tree[name].digest, True)):
                 taken.add(name)
 
         transfer(copy, {name: tree[name].size for name in names}, self.log)
         return taken
 
     def _make_empty_folders(self, tree: Tree) -> None:
-        not_empty = {parent for name in tree for parent in parents(name)}
+        not_empty = {parent for name in tree for parent in manifests.parents(name)}
         for name in tree.keys() - files_of(tree).keys() - not_empty:
             self.store.make_folder(name)
 
-    def _taken(self, tree: Tree) -> set[str]:
-        """Return the names of files that are there, and that this attempt did not put there."""
+    def _taken_names(self, tree: Tree) -> set[str]:
+        """Return the file names that exist in the location, except those this job published."""
         names = set(files_of(tree))
         for publication in self._publications().values():
             names -= publication.files.keys()
@@ -188,7 +188,8 @@ class OutputLocation:
             return set()
 
     def _publications(self) -> dict[str, Publication]:
-        found = {}
+        """Return the job's publications to this location, by their keys in the store."""
+        publications = {}
         for key in self.files.store.list(self.files.published_prefix):
             if not key.endswith(".json"):
                 continue
@@ -198,8 +199,8 @@ class OutputLocation:
                 self.log(f"Files of an earlier attempt may be left in {self.store.uri}: {error}")
                 continue
             if publication and publication.uri == self.store.uri:
-                found[key] = publication
-        return found
+                publications[key] = publication
+        return publications
 
     def _withdraw_earlier_attempts(self) -> None:
         if self.attempt == 1:
@@ -209,6 +210,7 @@ class OutputLocation:
                 self._withdraw(key, publication)
 
     def _withdraw_predecessors(self) -> None:
+        """Withdraw the files that failed attempts of the task's earlier jobs left."""
         for job_id in self.predecessors:
             earlier = replace(self, files=JobFiles(self.files.store, job_id))
             for key, publication in earlier._publications().items():
@@ -219,7 +221,8 @@ class OutputLocation:
 
     def _withdraw(self, key: str, publication: Publication) -> None:
         """Move an unsuccessful attempt's files from the location to the attempt's own folder."""
-        files, attempt, removed = self.files, publication.attempt, []
+        files, attempt = self.files, publication.attempt
+        removed = []
         folder = files.attempt_key(attempt, "files/removed")
         export = None
         with suppress(UnreadableDocument):
@@ -228,7 +231,7 @@ class OutputLocation:
 
         def withdraw(name: str, _: Meter) -> None:
             upload = publication.files[name]
-            if self._still_holds(name, upload):
+            if self._is_unchanged(name, upload):
                 if is_commit or not upload.is_kept:
                     files.store.copy(f"{folder}/{name}", self.store, name, replace=True)
                 self.store.delete(name)
@@ -247,18 +250,19 @@ class OutputLocation:
                 f"{files.store.uri}/{files.attempt_key(attempt, 'files')}"
             )
         files.store.delete(key)
-        # Not before the last of the attempt's publications, each of which has a part of it.
-        others = (each for each in self._publications().values() if each.attempt == attempt)
-        if export and is_commit and not any(others):
+        # Each publication has part of the commit, so the commit has moved only when none is left.
+        attempts_left = {other.attempt for other in self._publications().values()}
+        if export and is_commit and attempt not in attempts_left:
             moved = replace(export, uri=f"{files.store.uri}/{folder}")
             files.store.write(files.export_key(attempt), moved.to_json())
 
-    def _still_holds(self, name: str, upload: Upload) -> bool:
-        found = self.store.describe(name)
-        if found is None or found.size != upload.size:
+    def _is_unchanged(self, name: str, upload: Upload) -> bool:
+        """Return whether the object with this name is still the file that was uploaded."""
+        info = self.store.describe(name)
+        if info is None or info.size != upload.size:
             return False
         if upload.created_at is not None:
-            return found.created_at == upload.created_at
+            return info.created_at == upload.created_at
         with tempfile.TemporaryDirectory() as folder:
-            self.store.download(name, Path(folder, "file"), Meter(found.size))
+            self.store.download(name, Path(folder, "file"), Meter(info.size))
             return digest_of(Path(folder, "file")) == upload.digest
