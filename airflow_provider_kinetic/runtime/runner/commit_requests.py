@@ -1,4 +1,7 @@
-"""Serving the function's calls of ``commit()``, so that its environment needs no storage client."""
+"""The runner's side of ``kinetic.commit()``.
+
+The runner makes the commits, so that the function's environment needs no storage client.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,12 @@ from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 
+# Seconds between checks for new requests.
 _POLL_INTERVAL = 0.05
 
 
 class CommitRequestHandler:
-    """A thread of the runner that answers the requests which ``commit()`` leaves as files."""
+    """A runner thread that makes a commit for each request file that ``commit()`` writes."""
 
     def __init__(
         self, commits: Commits, scratch: Scratch, log: LogFn, metrics_uploader: MetricsUploader
@@ -32,33 +36,34 @@ class CommitRequestHandler:
         self._scratch = scratch
         self._log = log
         self._metrics_uploader = metrics_uploader
-        self._busy = threading.Lock()
+        self._commit_lock = threading.Lock()
 
     def start(self) -> None:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def stop(self) -> None:
-        """Wait for a commit that is under way, whose pruning could take what the upload copies."""
-        self._busy.acquire()
+        """Wait for any commit in progress, and allow no more.
+
+        A commit's pruning could delete files that the final upload is copying.
+        """
+        self._commit_lock.acquire()
 
     def _serve(self) -> None:
         while True:
-            with self._busy:
+            with self._commit_lock:
                 for request in self._scratch.commit_requests.glob("*.request"):
-                    problem = self._commit(all_hosts=not request.name.startswith("solo-"))
-                    _answer(request, problem)
+                    all_hosts = not request.name.startswith("solo-")
+                    _answer(request, self._commit(all_hosts=all_hosts))
             time.sleep(_POLL_INTERVAL)
 
     def _commit(self, *, all_hosts: bool) -> str:
-        """Make one commit, and return the error for the function to raise, if any."""
-        commits = self._commits
+        """Make one commit. Return the message of the error for the function to raise, or ""."""
+        commits, uploader = self._commits, self._metrics_uploader
         commits.begin(all_hosts=all_hosts)
 
         def commit() -> None:
-            # A restart logs nothing again from before this commit.
-            metrics = (
-                self._metrics_uploader.save() if all_hosts else self._metrics_uploader.last_points()
-            )
+            # Save the metrics, because a restart does not repeat the steps before this commit.
+            metrics = uploader.save() if all_hosts else uploader.last_points()
             commits.commit(all_hosts=all_hosts, metrics=metrics)
 
         try:
@@ -73,11 +78,14 @@ class CommitRequestHandler:
         return ""
 
 
-def _answer(request: Path, problem: str) -> None:
-    """Answer in a way that works on a full disk: the request's new name says how it went."""
+def _answer(request: Path, error_message: str) -> None:
+    """Reply to a request by renaming its file to ``.done`` or ``.failed``.
+
+    A rename works even on a full disk, where the error message cannot be written.
+    """
     with suppress(OSError):
-        request.write_text(problem, errors="replace")
+        request.write_text(error_message, errors="replace")
     try:
-        request.rename(request.with_suffix(".failed" if problem else ".done"))
+        request.rename(request.with_suffix(".failed" if error_message else ".done"))
     except OSError:
         request.unlink(missing_ok=True)

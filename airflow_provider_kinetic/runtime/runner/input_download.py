@@ -1,4 +1,4 @@
-"""Bringing a job's inputs onto its disk."""
+"""Downloading a job's ``Data`` inputs to the host's disk."""
 
 from __future__ import annotations
 
@@ -20,92 +20,96 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 @dataclass
 class LocalInputs:
-    """Where the inputs are, and what the function's own process has yet to do about them."""
+    """The local paths of a job's inputs, and the set-up that is left to the user process."""
 
+    # The path of each input that is an argument of the function.
     paths: list[str] = field(default_factory=list)
-    # From the path at which something must appear to where it is.
+    # Mounts to make: from the path at which an input must appear to its real path.
     mounts: dict[str, str] = field(default_factory=dict)
-    # From a folder to the data set that is to fill it.
+    # Data sets to download: from the target folder to the data set's URI.
     data_sets: dict[str, str] = field(default_factory=dict)
 
 
 class InputDownloader:
-    """Calling it again after an outage goes on from the first input that is not whole."""
+    """Downloads a job's inputs. A retry continues from the first incomplete input."""
 
     def __init__(self, folder: Path, stores: Stores, log: LogFn) -> None:
         self._folder = folder
-        self._service = stores
+        self._stores = stores
         self._log = log
         self._fetched: dict[Input, Path] = {}
 
     def place(self, inputs: list[Input]) -> LocalInputs:
-        placed = LocalInputs()
-        for wanted in inputs:
-            path = self._fetched[wanted] = self._fetched.get(wanted) or self._fetch(wanted)
-            if hub.is_data_set(wanted.uri):
-                placed.data_sets[str(path)] = wanted.uri
-            if wanted.volume is None:
-                placed.paths.append(str(path))
-            elif not wanted.is_volume_ready:
-                inside = "" if path.is_dir() else f"/{path.name}"
-                placed.mounts[wanted.volume + inside] = str(path)
-        return placed
+        """Download the inputs that are in buckets, and return where every input is."""
+        local = LocalInputs()
+        for source in inputs:
+            if source not in self._fetched:
+                self._fetched[source] = self._fetch(source)
+            path = self._fetched[source]
+            if hub.is_data_set(source.uri):
+                local.data_sets[str(path)] = source.uri
+            if source.volume is None:
+                local.paths.append(str(path))
+            elif not source.is_volume_ready:
+                suffix = "" if path.is_dir() else f"/{path.name}"
+                local.mounts[source.volume + suffix] = str(path)
+        return local
 
-    def _fetch(self, wanted: Input) -> Path:
-        is_data_set = hub.is_data_set(wanted.uri)
-        if not is_data_set and not is_bucket_uri(wanted.uri):
-            return Path(wanted.uri)
-        volume = Path(wanted.volume) if wanted.volume and wanted.is_volume_ready else None
+    def _fetch(self, source: Input) -> Path:
+        """Return an input's local path, after downloading it if it is in a bucket."""
+        is_data_set = hub.is_data_set(source.uri)
+        if not is_data_set and not is_bucket_uri(source.uri):
+            return Path(source.uri)
+        volume = Path(source.volume) if source.volume and source.is_volume_ready else None
         folder = volume or self._folder / str(len(self._fetched))
         if is_data_set:
             folder.mkdir(parents=True, exist_ok=True)
             return folder
-        bucket, name = self._service.open_bucket(wanted.uri)
+        bucket, name = self._stores.open_bucket(source.uri)
         target = place_in(folder, name.rpartition("/")[2] or "data")
-        if name and not wanted.uri.endswith("/") and (found := bucket.describe(name)):
-            with _writing(wanted.uri):
-                transfer(
-                    lambda key, meter: bucket.download(key, target, meter),
-                    {name: found.size},
-                    self._log,
-                )
+        if name and not source.uri.endswith("/") and (info := bucket.describe(name)):
+            sizes = {name: info.size}
+            with _disk_errors(source.uri):
+                transfer(lambda key, meter: bucket.download(key, target, meter), sizes, self._log)
             return target
-        count = self._fetch_prefix(wanted.uri, volume or target)
-        if wanted.objects is not None and count != wanted.objects:
+        count = self._fetch_prefix(source.uri, volume or target)
+        if source.objects is not None and count != source.objects:
             raise KineticError(
-                f"{wanted.uri} has {count} of the {wanted.objects} file(s) that were uploaded, as "
+                f"{source.uri} has {count} of the {source.objects} file(s) that were uploaded, as "
                 "when a lifecycle rule removes some; the next try uploads them again."
             )
         if not count:
-            raise no_such_input(wanted.uri)
+            raise no_such_input(source.uri)
         return volume or target
 
     def _fetch_prefix(self, uri: str, target: Path) -> int:
-        bucket, name = self._service.open_bucket(uri)
+        """Download every object under a prefix, and return how many there were."""
+        bucket, name = self._stores.open_bucket(uri)
         prefix = f"{name}/" if name else ""
-        seen_paths: dict[str, str] = {}
+        key_by_path: dict[str, str] = {}
 
         def download(key: str, meter: Meter) -> None:
-            inner = key.removeprefix(prefix)
-            path = place_in(target, inner)
-            with _writing(f"{bucket.uri}/{key}"):
-                if key.endswith("/"):  # Such an object stands for a folder.
+            relative = key.removeprefix(prefix)
+            path = place_in(target, relative)
+            with _disk_errors(f"{bucket.uri}/{key}"):
+                if key.endswith("/"):  # The object is a folder placeholder.
                     path.mkdir(parents=True, exist_ok=True)
                     return
-                # "a//b" and "a/./b" are other objects than "a/b", and the same file.
-                normalized = "/".join(part for part in inner.split("/") if part not in ("", "."))
-                if normalized != inner and (
-                    seen_paths.setdefault(normalized, key) != key
+                # "a//b", "a/./b" and "a/b" are different objects, but the same local file.
+                normalized = "/".join(part for part in relative.split("/") if part not in ("", "."))
+                if normalized != relative and (
+                    key_by_path.setdefault(normalized, key) != key
                     or bucket.exists(prefix + normalized)
                 ):
                     raise FileExistsError(errno.EEXIST, f"another object is also {normalized!r}")
                 bucket.download(key, path, meter)
 
-        return transfer(download, ((o.key, o.size) for o in bucket.scan(name)), self._log)
+        return transfer(download, ((info.key, info.size) for info in bucket.scan(name)), self._log)
 
 
 @contextmanager
-def _writing(uri: str) -> Iterator[None]:
+def _disk_errors(uri: str) -> Iterator[None]:
+    """Turn an ``OSError`` from writing an object to disk into a ``ConfigurationError``."""
     try:
         yield
     except OSError as error:
@@ -113,6 +117,5 @@ def _writing(uri: str) -> Iterator[None]:
             raise ConfigurationError(
                 f"The disk is full at {uri!r}; raise disk=, or mount the input with fuse=True."
             ) from None
-        raise ConfigurationError(
-            f"The object {uri!r} cannot become a file ({error.strerror}); rename it."
-        ) from None
+        message = f"The object {uri!r} cannot become a file ({error.strerror}); rename it."
+        raise ConfigurationError(message) from None

@@ -1,8 +1,7 @@
-"""One host of one attempt: prepare, run the function, keep its outputs, write its result."""
+"""The runner: the process that supervises the user's function on each host of a job."""
 
 from __future__ import annotations
 
-import dataclasses
 import errno
 import functools
 import hashlib
@@ -14,6 +13,7 @@ import traceback
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -54,50 +54,39 @@ from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 T = TypeVar("T")
 
+# The most characters of a failure's message and traceback that are stored.
 MAX_MESSAGE_LENGTH = 4_000
 MAX_TRACEBACK_LENGTH = 32_000
-# How long a runner goes on retrying once it is told to stop, or its time is up.
+# Seconds for which a runner keeps retrying after SIGTERM or after its deadline.
 STOP_RETRY_TIMEOUT = 10.0
-# How often a host that publishes many files checks that it was not given up meanwhile.
+# Seconds between checks, while publishing files, that no watcher has settled the attempt.
 _GIVEN_UP_CHECK_INTERVAL = 2.0
-_SIGTERM = Failure(Cause.PREEMPTED, "its process was told to stop")
+_SIGTERM_FAILURE = Failure(Cause.PREEMPTED, "its process was told to stop")
 
 
 class Runner:
+    """Runs one host of one attempt.
+
+    It installs packages, downloads code and inputs, and runs the function in the user process.
+    Then it saves the outputs and the log, and writes the host's result last.
+    """
+
     def __init__(self, launch: Launch) -> None:
         os.environ.update(launch.runner_env)
         self.launch = launch
-        self.attempt = int(os.environ[protocol.ATTEMPT_VARIABLE])
-        self.host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
-        self.scratch = Scratch.own()
-        self.scratch.create()
+        self.attempt = attempt = int(os.environ[protocol.ATTEMPT_VARIABLE])
+        self.host = host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
+        self.scratch = scratch = Scratch.own()
+        scratch.create()
         self.group = Group.of(os.environ)
-        self.env = {
-            "KERAS_BACKEND": "jax",
-            **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
-            **(self.group.variables(self.host, launch.hosts) if self.group else {}),
-            **os.environ,
-            **launch.function_env,
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8:backslashreplace",
-            "PYTHONFAULTHANDLER": "1",
-            protocol.HOST_COUNT_VARIABLE: str(launch.hosts),
-            protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
-        }
-        self.env |= devices.driver_paths(self.env)
-        secrets = [self.env.get(name, "") for name in launch.masked_names]
-        secrets += url_credentials([*self.env.values(), *launch.requirements, *launch.constraints])
-        self.log = JobLog(sys.stdout.buffer, Masker(secrets), self.scratch.root)
+        self.env = _child_env(launch, self.group, host)
+        self.log = JobLog(sys.stdout.buffer, _secret_masker(launch, self.env), scratch.root)
         self.supervisor = Supervisor(self.log, launch.deadline)
-        self.installer = Installer(self.supervisor, self.env, self.scratch.root)
+        self.installer = Installer(self.supervisor, self.env, scratch.root)
         self.stores = Stores()
         self.files = JobFiles(self.stores.open(launch.store), launch.job_id)
-        self.metrics_uploader = MetricsUploader(
-            self.files, self.attempt, self.host, self.scratch.metrics
-        )
-        self.folder = OutputFolder(
-            self.scratch.outputs, attempt=self.attempt, host=self.host, hosts=launch.hosts
-        )
+        self.metrics = MetricsUploader(self.files, attempt, host, scratch.metrics)
+        self.folder = OutputFolder(scratch.outputs, attempt=attempt, host=host, hosts=launch.hosts)
         self.commits = Commits(
             self.files,
             self.folder,
@@ -105,47 +94,55 @@ class Runner:
             code=_code_digest(launch),
             check_not_given_up=self._check_not_given_up,
         )
-        self.commit_requests = CommitRequestHandler(
-            self.commits, self.scratch, self.log.info, self.metrics_uploader
-        )
-        self._unreachable: KineticError | None = None
+        self.committer = CommitRequestHandler(self.commits, scratch, self.log.info, self.metrics)
+        self._connect_error: KineticError | None = None
         self._has_called_function = False
-        self._last_checked_at = 0.0
+        self._given_up_checked_at = 0.0
 
     def run(self) -> Result:
-        """Return this host's result once it is in the store, or raise why it cannot be."""
+        """Run this host, store its result and return it. Raise if the result cannot be stored."""
         signal.signal(signal.SIGTERM, self._on_sigterm)
         if self.launch.deadline is not None:
             stop_retrying_at(self.launch.deadline + STOP_RETRY_TIMEOUT)
         try:
-            result = self._work()
-        except KineticError as error:
-            result = Result(failure=Failure.of(error))
+            result = self._prepare_and_call()
         except Exception as error:
-            message = f"The job could not be prepared: {type(error).__name__}: {error}"
-            result = Result(failure=Failure(Cause.LOST, message, traceback.format_exc()))
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                result = Result(failure=Failure.disk_full(self.scratch.root))
+            result = Result(failure=self._failure_from(error))
         self.scratch.reserve.unlink(missing_ok=True)
-        result = dataclasses.replace(result, ended_at=result.ended_at or time.time())
+        result = replace(result, ended_at=result.ended_at or time.time())
         self.log.prefix = ""
         try:
             self._connect()
         except KineticError as error:
             raise (result.failure or Failure.of(error)).to_error() from None
+        result = self._final_result(result)
+        self.metrics.enter(Stage.OVER)
+        return self._write_log_and_result(result)
+
+    def _failure_from(self, error: Exception) -> Failure:
+        """Return the failure for the exception that is being handled."""
+        if isinstance(error, KineticError):
+            return Failure.of(error)
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            return Failure.disk_full(self.scratch.root)
+        message = f"The job could not be prepared: {type(error).__name__}: {error}"
+        return Failure(Cause.LOST, message, traceback.format_exc())
+
+    def _final_result(self, result: Result) -> Result:
+        """Apply a timeout or SIGTERM to the result, save the outputs and return the result."""
+        sigterm_at, preemption_seen = self.supervisor.terminated_at, self.scratch.preemption_seen
+        failed_after_sigterm = sigterm_at and result.failure and sigterm_at <= result.ended_at
         if result.failure and self.supervisor.timed_out:
-            result = dataclasses.replace(result, failure=protocol.TIMED_OUT)
-        elif (signalled_at := self.supervisor.terminated_at) and (
-            (result.failure and signalled_at <= result.ended_at)
-            or self.scratch.preemption_seen.exists()
-        ):
-            # The time of the signal tells it from the errors that it provokes on other hosts.
-            result = Result(failure=_SIGTERM, ended_at=signalled_at)
-            if self.scratch.preemption_seen.exists() or not self.scratch.returned.exists():
-                return self._finish(result)
-        if result.failure and self.group:  # It may be killed as it uploads, once others fail.
-            self._record(result)
-        return self._finish(self._with_outputs_saved(result))
+            result = replace(result, failure=protocol.TIMED_OUT)
+        elif sigterm_at and (failed_after_sigterm or preemption_seen.exists()):
+            # The signal's time sorts this failure before the errors it causes on other hosts.
+            result = Result(failure=_SIGTERM_FAILURE, ended_at=sigterm_at)
+            if preemption_seen.exists() or not self.scratch.returned.exists():
+                return result  # The function did not finish, so its files are not saved.
+        if result.failure and self.group:
+            # Report first: once other hosts fail, this one may be killed during its upload.
+            self._write_log_and_result(result)
+        return self._save_outputs(result)
 
     def _on_sigterm(self, *_: object) -> None:
         stop_retrying_at(time.time() + STOP_RETRY_TIMEOUT)
@@ -154,51 +151,47 @@ class Runner:
         # A function that polls preempted() gets the grace period to commit.
         self.supervisor.terminate(pass_on=not self.scratch.polls_preemption.exists())
 
-    def _work(self) -> Result:
+    def _prepare_and_call(self) -> Result:
+        """Install packages, download code and inputs, restore a commit and run the function."""
         launch, scratch = self.launch, self.scratch
         self.log.prefix = SET_UP
-        self.metrics_uploader.enter(Stage.INSTALL)
+        self.metrics.enter(Stage.INSTALL)
         if launch.device:
             self.log.info(f"Found {devices.check(launch.device, launch.chips, self.env)}")
         environment = environments.prepare(launch, self.installer, scratch.packages)
         self._connect()
-        self.metrics_uploader.enter(Stage.DATA)
+        self.metrics.enter(Stage.DATA)
         self._retry(self._check_output_uri, SET_UP_POLICY)
         self._retry(self._fetch_code, SET_UP_POLICY)
-        fetcher = InputDownloader(scratch.inputs, self.stores, self.log.info)
-        inputs = self._retry(lambda: fetcher.place(launch.inputs), SET_UP_POLICY)
+        downloader = InputDownloader(scratch.inputs, self.stores, self.log.info)
+        inputs = self._retry(lambda: downloader.place(launch.inputs), SET_UP_POLICY)
         self.log.prefix = ""
         if self.attempt > 1:
-            self._retry(self._restore, RESTORE_POLICY)
+            self._retry(self._restore_last_commit, RESTORE_POLICY)
         self.log.prefix = SET_UP
         self._retry(self._await_other_hosts, RESTORE_POLICY)
         self.log.prefix = ""
-        self.metrics_uploader.enter(Stage.RUN)
-        self.commit_requests.start()
+        self.metrics.enter(Stage.RUN)
+        self.committer.start()
         self._has_called_function = True
         return run_function(
-            launch,
-            scratch,
-            self.supervisor,
-            environment=environment,
-            env=self.env,
-            inputs=inputs,
+            launch, scratch, self.supervisor, environment=environment, env=self.env, inputs=inputs
         )
 
-    def _restore(self) -> None:
-        log, restored = self.log.info, self.commits.restore()
+    def _restore_last_commit(self) -> None:
+        restored = self.commits.restore()
         if restored:
-            self.metrics_uploader.resume(restored.steps, restored.values)
-            log(f"Restored output_dir() from commit {restored.number}")
+            self.metrics.resume(restored.steps, restored.values)
+            self.log.info(f"Restored output_dir() from commit {restored.number}")
         if self.host > 0:
             return
         if restored and restored.code not in ("", _code_digest(self.launch)):
-            log(
+            self.log.info(
                 f"Commit {restored.number} was made by other code: the DAG's files or requirements "
                 "have changed since. To start afresh, clear the task."
             )
         elif not restored and self.files.store.list(self.files.published_prefix, 1):
-            log(
+            self.log.info(
                 "An earlier attempt left files but no commit, so output_dir() starts empty. To "
                 "resume from them, call kinetic.commit() after each save."
             )
@@ -216,43 +209,49 @@ class Runner:
             )
 
     def _connect(self) -> None:
-        if self._unreachable:
-            raise self._unreachable
+        """Reach the store for the first time, and start uploading the log and metrics.
+
+        A later call does nothing, or raises the first call's error again. The process exits if
+        this host already has a result.
+        """
+        if self._connect_error:
+            raise self._connect_error
         if self.log.is_kept:
             return
-        earlier = functools.partial(self.files.result, self.attempt, self.host)
+        read_result = functools.partial(self.files.result, self.attempt, self.host)
         try:
             uris = self.launch.store, self.launch.output_uri, *(i.uri for i in self.launch.inputs)
             if any(map(is_bucket_uri, uris)):
                 wanted, folder = environments.install_spec(self.launch), self.scratch.storage_client
                 environments.provide_storage_client(wanted, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
-            if result := self._retry(earlier, FIRST_CONTACT_POLICY):
+            if result := self._retry(read_result, FIRST_CONTACT_POLICY):
                 sys.exit(1 if result.failure else 0)
         except KineticError as error:
-            self._unreachable = error
+            self._connect_error = error
             raise
         self.log.keep_with(functools.partial(self.files.write_log, self.attempt, self.host))
-        self.metrics_uploader.start()
+        self.metrics.start()
 
     def _check_output_uri(self) -> None:
-        """Learn before the function runs, and not after, that its outputs cannot be saved."""
+        """Check that a custom output bucket is writable, before the function runs."""
         uri = self.launch.output_uri
         if is_bucket_uri(uri) and uri != self.files.default_output_uri:
-            store, probe = self.stores.open(uri), f".{self.launch.job_id}-{self.host}"
+            store = self.stores.open(uri)
+            probe = f".{self.launch.job_id}-{self.host}"
             store.write(probe, b"")
             with suppress(KineticError):
                 store.delete(probe)
 
     def _fetch_code(self) -> None:
         launch, scratch = self.launch, self.scratch
-        source = scratch.source_zip
-        self._fetch(source_key(launch.source_digest), launch.source_digest, source)
+        self._fetch(source_key(launch.source_digest), launch.source_digest, scratch.source_zip)
         self._fetch(self.files.call_key(launch.call_digest), launch.call_digest, scratch.call)
-        with zipfile.ZipFile(source) as archive:
+        with zipfile.ZipFile(scratch.source_zip) as archive:
             archive.extractall(scratch.source)
 
     def _fetch(self, key: str, digest: str, target: Path) -> None:
+        """Download an object and verify its digest."""
         self.files.store.download(key, target)
         if digest_of(target) != digest:
             raise KineticError(
@@ -261,16 +260,20 @@ class Runner:
             )
 
     def _check_not_given_up(self) -> None:
-        """A host that was cut off and given up must not write over its successor's work."""
+        """Raise if a watcher has already settled this attempt.
+
+        A host that lost contact and was replaced must not overwrite the next attempt's files.
+        """
         if self.files.outcome(self.attempt) is not None:
             raise KineticError("This attempt was given up, so its files are no longer stored.")
 
     def _check_not_given_up_throttled(self) -> None:
-        if time.monotonic() - self._last_checked_at > _GIVEN_UP_CHECK_INTERVAL:
+        if time.monotonic() - self._given_up_checked_at > _GIVEN_UP_CHECK_INTERVAL:
             self._check_not_given_up()
-            self._last_checked_at = time.monotonic()
+            self._given_up_checked_at = time.monotonic()
 
-    def _with_outputs_saved(self, result: Result) -> Result:
+    def _save_outputs(self, result: Result) -> Result:
+        """Upload ``output_dir()``. Return the result, which becomes a failure if that fails."""
         if not self._has_called_function:
             return result
         location = OutputLocation(
@@ -285,47 +288,46 @@ class Runner:
         )
         upload = FinalUpload(self.folder, location)
         try:
-            self.commit_requests.stop()
+            self.committer.stop()
             if any(self.scratch.outputs.glob("*")):
-                self.metrics_uploader.enter(Stage.UPLOAD)
+                self.metrics.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
-            if result.failure is None:
-                self._retry(lambda: upload.after_success(owned), SAVE_POLICY)
-            else:
-                self._retry(
-                    lambda: upload.after_failure(owned, may_publish=self._may_publish()),
-                    SAVE_POLICY,
-                )
+
+            def save() -> None:
+                if result.failure:
+                    upload.after_failure(owned, may_publish=self._may_publish())
+                else:
+                    upload.after_success(owned)
+
+            self._retry(save, SAVE_POLICY)
         except (KineticError, OSError, UnicodeError) as error:
             if self.scratch.is_disk_full():
                 self.scratch.free_space()
-            self.log.info(message := f"The outputs could not be saved: {error}")
-            return dataclasses.replace(
-                result, failure=result.failure or Failure(Cause.LOST, message)
-            )
+            message = f"The outputs could not be saved: {error}"
+            self.log.info(message)
+            return replace(result, failure=result.failure or Failure(Cause.LOST, message))
         return result
 
     def _may_publish(self) -> bool:
-        """A function that was killed may have been saving, so a commit goes before its files."""
+        """Return whether a failed function's files may go to the output location.
+
+        They may if the function raised. If it was killed it may have been in the middle of a
+        save, so its files are published only if there is no commit to publish instead.
+        """
         report = self.scratch.report
         if report.exists() and Result.from_json(report.read_bytes()).failure:
             return True
         commits = commit_index.list_commits(self.files, self.launch.hosts)
         return commit_index.last_complete(commits) is None
 
-    def _finish(self, result: Result) -> Result:
-        self.metrics_uploader.enter(Stage.OVER)
-        return self._record(result)
-
-    def _record(self, result: Result) -> Result:
+    def _write_log_and_result(self, result: Result) -> Result:
+        """Store the log, the metrics and the result. Return the result as it was stored."""
         if result.failure:
-            result = dataclasses.replace(
-                result, value=None, failure=self.clean_failure(result.failure)
-            )
+            result = replace(result, value=None, failure=self.clean_failure(result.failure))
 
         def write_log() -> None:
             self.log.save()
-            self.metrics_uploader.save()
+            self.metrics.save()
 
         def write_result() -> None:
             if not result.failure and self.host == 0 and self.scratch.value.exists():
@@ -333,11 +335,10 @@ class Runner:
             self.files.write_result(self.attempt, self.host, result)
 
         try:
-            self._retry(
-                write_log, SAVE_POLICY
-            )  # First, so that whoever sees the result finds the whole log.
+            # The log goes first, so that a watcher that sees the result finds the whole log.
+            self._retry(write_log, SAVE_POLICY)
         except (KineticError, OSError):
-            if not result.failure:  # The failure may be a full disk, and must still be told.
+            if not result.failure:  # The failure may be a full disk, and must still be reported.
                 raise
         self._retry(write_result, SAVE_POLICY)
         if not result.failure:
@@ -348,20 +349,47 @@ class Runner:
         return retry(action, self.log.info, policy)
 
     def clean_failure(self, failure: Failure) -> Failure:
+        """Return the failure with secrets masked, source paths relative and long text cut."""
+
         def clean(text: str, limit: int) -> str:
             text = self.log.mask(text).replace(f"{self.scratch.source}/", "")
             text = text.encode(errors="replace").decode()
             half = limit // 2
             return text if len(text) <= limit else f"{text[:half]} [...] {text[-half:]}"
 
-        return dataclasses.replace(
-            failure,
-            message=clean(failure.message, MAX_MESSAGE_LENGTH),
-            traceback=clean(failure.traceback, MAX_TRACEBACK_LENGTH),
-        )
+        message = clean(failure.message, MAX_MESSAGE_LENGTH)
+        stack_trace = clean(failure.traceback, MAX_TRACEBACK_LENGTH)
+        return replace(failure, message=message, traceback=stack_trace)
+
+
+def _child_env(launch: Launch, group: Group | None, host: int) -> dict[str, str]:
+    """Return the environment variables of the installer and the user process. Later entries win."""
+    env = {
+        "KERAS_BACKEND": "jax",
+        **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
+        **(group.variables(host, launch.hosts) if group else {}),
+        **os.environ,
+        **launch.function_env,
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+        "PYTHONFAULTHANDLER": "1",
+        protocol.HOST_COUNT_VARIABLE: str(launch.hosts),
+        protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
+    }
+    return env | devices.driver_paths(env)
+
+
+def _secret_masker(launch: Launch, env: dict[str, str]) -> Masker:
+    """Return a masker for the secret variables' values and for credentials in URLs."""
+    secrets = [env.get(name, "") for name in launch.masked_names]
+    secrets += url_credentials([*env.values(), *launch.requirements, *launch.constraints])
+    return Masker(secrets)
 
 
 def _code_digest(launch: Launch) -> str:
-    """The pickled call is left out, as it differs between two tries of the same code."""
+    """Return a digest of the job's source files and requirements.
+
+    The pickled call is left out, because it differs between two tries of the same code.
+    """
     parts = [launch.source_digest, *launch.requirements]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
