@@ -1,4 +1,4 @@
-"""A store in a directory of this machine."""
+"""The store implementation for a local directory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 
-_DRAFT_PREFIX = ".kinetic-draft-"
+# The name prefix of temporary files, which listings skip.
+_TEMP_PREFIX = ".kinetic-draft-"
 
 
 @dataclass(frozen=True)
@@ -36,23 +37,22 @@ class DirectoryStore:
         return (self.root / key).is_file()
 
     def describe(self, key: str) -> ObjectInfo | None:
-        if not self.exists(key):
-            return None
-        with suppress(FileNotFoundError):
-            status = (self.root / key).stat()
-            return ObjectInfo(key, status.st_size, status.st_mtime)
+        if self.exists(key):
+            with suppress(FileNotFoundError):
+                status = (self.root / key).stat()
+                return ObjectInfo(key, status.st_size, status.st_mtime)
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._draft(key) as draft:
-            draft.write_bytes(data)
-            draft.replace(self.root / key)
+        with self._temp_file(key) as temp:
+            temp.write_bytes(data)
+            temp.replace(self.root / key)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._draft(key) as draft:
-            draft.write_bytes(data)
+        with self._temp_file(key) as temp:
+            temp.write_bytes(data)
             try:
-                (self.root / key).hardlink_to(draft)
+                (self.root / key).hardlink_to(temp)
             except FileExistsError:
                 return False
         return True
@@ -61,7 +61,7 @@ class DirectoryStore:
         sizes = {}
         for parent, _, names in os.walk(self.root / folder):
             for name in names:
-                if not name.startswith(_DRAFT_PREFIX):
+                if not name.startswith(_TEMP_PREFIX):
                     path = Path(parent, name)
                     with suppress(FileNotFoundError):
                         sizes[path.relative_to(self.root).as_posix()] = path.stat().st_size
@@ -73,40 +73,40 @@ class DirectoryStore:
         return filter(None, map(self.describe, sorted(self.list(folder))))
 
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
-        inside = (self.root / folder).glob("*")
+        children = (self.root / folder).glob("*")
         if with_empty:
-            return {path.name for path in inside if path.is_dir()}
-        return {path.name for path in inside if any(p.is_file() for p in path.rglob("*"))}
+            return {path.name for path in children if path.is_dir()}
+        return {path.name for path in children if any(p.is_file() for p in path.rglob("*"))}
 
     def make_folder(self, key: str) -> None:
-        with self._draft(f"{key}/any"):
+        with self._temp_file(f"{key}/any"):  # This creates the parent folder.
             pass
 
     def remove_empty_folders(self, key: str) -> None:
         for folder, _, _ in os.walk(self.root / key, topdown=False):
-            with suppress(OSError):  # It is not empty.
+            with suppress(OSError):  # The folder is not empty.
                 Path(folder).rmdir()
 
     def copy(
         self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
     ) -> bool:
         target = self.root / key
-        with self._draft(key) as draft:
-            source.download(source_key, draft, meter)
+        with self._temp_file(key) as temp:
+            source.download(source_key, temp, meter)
             if not replace:
                 try:
-                    target.hardlink_to(draft)
+                    target.hardlink_to(temp)
                     return True
                 except OSError:  # The name is taken, or this file system has no hard links.
                     if target.exists():
                         return False
-            draft.replace(target)
+            temp.replace(target)
         return True
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
-        with self._draft(key) as draft:
-            shutil.copyfile(source, draft)
-            draft.replace(self.root / key)
+        with self._temp_file(key) as temp:
+            shutil.copyfile(source, temp)
+            temp.replace(self.root / key)
 
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -119,12 +119,15 @@ class DirectoryStore:
         (self.root / key).unlink(missing_ok=True)
 
     @contextmanager
-    def _draft(self, key: str) -> Iterator[Path]:
-        """Yield a temporary path beside the object, so that nobody reads a half-written one."""
-        draft = (self.root / key).with_name(f"{_DRAFT_PREFIX}{uuid.uuid4().hex}")
+    def _temp_file(self, key: str) -> Iterator[Path]:
+        """Yield a temporary path beside an object, so that no reader sees a partial write.
+
+        This also creates the parent folders, and turns an ``OSError`` into a ``KineticError``.
+        """
+        temp = (self.root / key).with_name(f"{_TEMP_PREFIX}{uuid.uuid4().hex}")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            yield draft
+            temp.parent.mkdir(parents=True, exist_ok=True)
+            yield temp
         except OSError as error:
             raise KineticError(
                 f"Cannot write {self.uri}/{key} ({error.strerror}); check that the directory is "
@@ -132,4 +135,4 @@ class DirectoryStore:
             ) from error
         finally:
             with suppress(OSError):
-                draft.unlink()
+                temp.unlink()

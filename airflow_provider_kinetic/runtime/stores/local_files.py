@@ -1,4 +1,4 @@
-"""Hashing a job's files, and placing objects in a folder."""
+"""Helpers for local files: content digests, and safe paths for downloaded objects."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 
 
 def digest_of(path: Path) -> str:
+    """Return the SHA-256 digest of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def place_in(folder: Path, name: str) -> Path:
-    """Return where an object belongs. Its name comes from a bucket, and may be anything."""
+    """Return the path for an object in ``folder``, and raise if the path would leave it.
+
+    The name comes from a bucket, so it may contain anything.
+    """
     parts = name.split("/")
     if ".." in parts or "\0" in name:
         raise ConfigurationError(f"The object {name!r} would land outside its folder; rename it.")

@@ -1,4 +1,4 @@
-"""Moving many files between a disk and a store."""
+"""Running many uploads, downloads, copies or deletes in parallel, with retries and progress."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 
 T = TypeVar("T")
 
+# How many files are transferred at once.
 PARALLEL_TRANSFERS = 8
+# Seconds between progress messages.
 PROGRESS_INTERVAL = 15.0
 
 
@@ -24,47 +26,52 @@ def transfer(
     *,
     total: int | None = None,
 ) -> int:
-    """Call ``move`` for each item, several at once, report progress, and return how many moved.
+    """Call ``move`` for each item in parallel, log progress, and return the number of items.
 
-    Items are taken only as they are needed, so memory does not grow with their number.
+    :param sizes: Each item with its size in bytes. An iterable is consumed lazily, so memory
+        does not grow with the number of items.
+    :param total: The sum of an iterable's sizes, if known, for the progress messages.
     """
     if isinstance(sizes, Mapping):
         total = sum(sizes.values())
         sizes = sizes.items()
-    items, taking, stopped = iter(sizes), threading.Lock(), threading.Event()
-    # One of each for a thread, so that none needs a lock.
-    counts, done = [0] * PARALLEL_TRANSFERS, [0] * PARALLEL_TRANSFERS
+    items = iter(sizes)
+    items_lock, stopped = threading.Lock(), threading.Event()
+    # Each thread has its own element in these lists, so they need no lock.
+    files_done, bytes_done = [0] * PARALLEL_TRANSFERS, [0] * PARALLEL_TRANSFERS
     meters = [Meter()] * PARALLEL_TRANSFERS
     # Each file is retried by itself, so that a short outage does not send the others again.
     policy = inherited_policy()
+    # All threads hit the same outage, so a repeated message is dropped.
     log_once = functools.lru_cache(1)(log)
 
-    def work(slot: int) -> None:
+    def work(thread: int) -> None:
         try:
             while not stopped.is_set():
-                with taking:
+                with items_lock:
                     if (item := next(items, None)) is None:
                         return
-                meters[slot] = meter = Meter(item[1])
+                meters[thread] = meter = Meter(item[1])
                 retry(functools.partial(move, item[0], meter), log_once, policy)
-                meters[slot] = Meter()
-                counts[slot], done[slot] = counts[slot] + 1, done[slot] + meter.size
+                meters[thread] = Meter()
+                files_done[thread] += 1
+                bytes_done[thread] += meter.size
         except BaseException:
             stopped.set()
             raise
 
     with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
         try:
-            workers = [pool.submit(work, slot) for slot in range(PARALLEL_TRANSFERS)]
+            workers = [pool.submit(work, thread) for thread in range(PARALLEL_TRANSFERS)]
             while wait(workers, PROGRESS_INTERVAL).not_done:
-                moved = sum(done) + sum(min(meter.moved, meter.size) for meter in meters)
-                of_all = "" if total is None else f" of {total >> 20}"
-                log(f"Moved {moved >> 20}{of_all} MiB so far; {sum(counts)} file(s) are done")
+                moved = sum(bytes_done) + sum(min(meter.moved, meter.size) for meter in meters)
+                of_total = "" if total is None else f" of {total >> 20}"
+                log(f"Moved {moved >> 20}{of_total} MiB so far; {sum(files_done)} file(s) are done")
         finally:
             stopped.set()
     for worker in workers:
         worker.result()
-    return sum(counts)
+    return sum(files_done)
 
 
 def delete_all(store: Store, keys: Iterable[str], log: LogFn) -> None:

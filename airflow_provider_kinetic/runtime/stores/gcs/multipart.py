@@ -1,4 +1,4 @@
-"""Moving one large object over several connections."""
+"""Uploading and downloading one large object in parts, over several connections."""
 
 from __future__ import annotations
 
@@ -13,18 +13,25 @@ from typing import Any
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter
 
+# The size of one part, in bytes.
 PART_BYTES = 8 * 2**20
+# An object of at least this many bytes is transferred in parts.
 LARGE_BYTES = 64 * 2**20
-_CONNECTIONS = 8
+# The transfer manager's pool, with one connection for each thread.
+_POOL = {"worker_type": "thread", "max_workers": 8}
+# Cloud Storage's limit on the parts of one upload.
 _MAX_PARTS = 10_000
-# Each connection holds a part in memory, so large objects go one after another.
-_one_at_a_time = threading.Lock()
+# Each connection holds a part in memory, so only one large object is transferred at a time.
+_transfer_lock = threading.Lock()
 
 
 def upload(
     blob: Any, source: Path, content_type: str, meter: Meter | None, options: Mapping[str, Any]
 ) -> bool:
-    """Return False if the service takes no parts, as emulators and some roles do not."""
+    """Upload a file in parts, and return whether that was possible.
+
+    Emulators and some IAM roles do not allow multipart uploads.
+    """
     from google.cloud.storage import transfer_manager
     from google.cloud.storage.exceptions import InvalidResponse
 
@@ -32,13 +39,7 @@ def upload(
     try:
         with _metered(blob, meter or Meter(), part_bytes):
             transfer_manager.upload_chunks_concurrently(
-                str(source),
-                blob,
-                content_type,
-                part_bytes,
-                worker_type=transfer_manager.THREAD,
-                max_workers=_CONNECTIONS,
-                **options,
+                str(source), blob, content_type, part_bytes, **_POOL, **options
             )
     except InvalidResponse as error:
         if (status := error.response.status_code) in (408, 429, 500, 502, 503, 504):
@@ -48,38 +49,42 @@ def upload(
 
 
 def download(blob: Any, target: Path, meter: Meter, options: Mapping[str, Any]) -> bool:
-    """Return False for an object that the service unpacks as it sends, which has no ranges."""
+    """Download an object in parts, and return whether that was possible.
+
+    An object that the service decompresses as it sends cannot be read in ranges.
+    """
     from google.cloud.storage import transfer_manager
 
     blob.reload(**options)
     if blob.content_encoding:
         return False
-    # Otherwise a part is read 8 KiB at a time. The option came with version 3.2.
-    at_once = {"single_shot_download"} & inspect.signature(blob.download_to_file).parameters.keys()
+    download_options = dict(options)
+    # Without this option, which needs version 3.2 of the library, a part is read 8 KiB at a time.
+    if "single_shot_download" in inspect.signature(blob.download_to_file).parameters:
+        download_options["single_shot_download"] = True
     with _metered(blob, meter, PART_BYTES):
         transfer_manager.download_chunks_concurrently(
-            blob,
-            str(target),
-            PART_BYTES,
-            {**options, **dict.fromkeys(at_once, True)},
-            worker_type=transfer_manager.THREAD,
-            max_workers=_CONNECTIONS,
+            blob, str(target), PART_BYTES, download_options, **_POOL
         )
     return True
 
 
 @contextmanager
 def _metered(blob: Any, meter: Meter, part_bytes: int) -> Iterator[None]:
-    """The transfer manager tells of no progress, so its parts are counted as they are answered."""
+    """Hold the transfer lock, and add each finished part to ``meter``.
 
-    def count(response: Any, **_: object) -> None:
+    Google's transfer manager reports no progress, so this counts its HTTP responses.
+    """
+
+    def count_part(response: Any, **_: object) -> None:
         if response.status_code == HTTPStatus.PARTIAL_CONTENT or "partNumber=" in response.url:
             meter.moved += part_bytes
 
-    with _one_at_a_time:
-        hooks, meter.moved = blob.client._http.hooks["response"], 0
-        hooks.append(count)
+    with _transfer_lock:
+        meter.moved = 0
+        hooks = blob.client._http.hooks["response"]
+        hooks.append(count_part)
         try:
             yield
         finally:
-            hooks.remove(count)
+            hooks.remove(count_part)

@@ -1,4 +1,4 @@
-"""A store in a Cloud Storage bucket."""
+"""The store implementation for Google Cloud Storage."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.gcs.errors import brief, google_errors
 
-# Google's client retries one request this long. A longer outage is left to the retry policy.
+# How long Google's client retries one request. The caller's retry policy covers longer outages.
 RETRY_SECONDS = 10.0
-# For a call whose failure would undo much work: a part of a large file, or a page of a listing.
+# The same, where a failure would undo much work: a part of a large file, or a page of a listing.
 LONG_RETRY_SECONDS = 300.0
 _CONNECT_AND_READ_SECONDS = (10, 60)
+_LISTING_FIELDS = "items(name,size,timeCreated),nextPageToken"
+# Advice for error messages.
 _IF_DENIED = "grant roles/storage.objectUser on the bucket to Airflow and the job's service account"
 _IF_INVALID = "check the bucket's settings and policies, or use another bucket"
 
@@ -46,46 +48,46 @@ class GcsStore:
         return f"gs://{self.bucket}/{self.prefix}".rstrip("/")
 
     def read(self, key: str) -> bytes | None:
-        with suppress(_NotFound), self._calling("read") as options:
+        with suppress(_NotFound), self._request("read") as options:
             return bytes(self._blob(key).download_as_bytes(**options))
         return None
 
     def exists(self, key: str) -> bool:
-        with self._calling("read") as options:
+        with self._request("read") as options:
             return bool(self._blob(key).exists(**options))
 
     def write(self, key: str, data: bytes) -> None:
-        with self._calling("write") as options:
+        with self._request("write") as options:
             self._blob(key).upload_from_string(data, _content_type(key), **options)
 
     def create(self, key: str, data: bytes) -> bool:
         if self.exists(key):  # Emulators ignore the precondition.
             return False
-        with self._calling("write") as options, self._suppress_exists(key):
+        with self._request("write") as options, self._suppress_exists(key):
             blob = self._blob(key)
             blob.upload_from_string(data, _content_type(key), if_generation_match=0, **options)
             return True
         return False
 
     def describe(self, key: str) -> ObjectInfo | None:
-        with suppress(_NotFound), self._calling("read") as options:
-            (blob := self._blob(key)).reload(**options)
+        with suppress(_NotFound), self._request("read") as options:
+            blob = self._blob(key)
+            blob.reload(**options)
             return ObjectInfo(key, int(blob.size), blob.time_created.timestamp())
         return None
 
     def list(self, folder: str, limit: int | None = None) -> dict[str, int]:
-        return {found.key: found.size for found in self._listing(folder, limit, long_retry=False)}
+        return {info.key: info.size for info in self._listing(folder, limit, long_retry=False)}
 
     def scan(self, folder: str) -> Iterator[ObjectInfo]:
         return self._listing(folder, None, long_retry=True)
 
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
-        prefix = self._name(f"{folder}/")
-        with self._calling("list") as options:
-            found = self.client.get().list_blobs(
-                self.bucket, prefix=prefix, delimiter="/", **options
-            )
-            return {name[len(prefix) : -1] for page in found.pages for name in page.prefixes}
+        prefix = self._object_name(f"{folder}/")
+        with self._request("list") as options:
+            client = self.client.get()
+            listing = client.list_blobs(self.bucket, prefix=prefix, delimiter="/", **options)
+            return {name[len(prefix) : -1] for page in listing.pages for name in page.prefixes}
 
     def copy(
         self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
@@ -96,8 +98,8 @@ class GcsStore:
         if replace:
             self.upload(key, source.root / source_key, meter)
             return True
-        # An upload in parts takes no precondition.
-        with self._calling("write") as options, self._suppress_exists(key):
+        # A multipart upload accepts no precondition, so this one uses a single connection.
+        with self._request("write") as options, self._suppress_exists(key):
             blob, path = self._blob(key), source.root / source_key
             blob.chunk_size = multipart.PART_BYTES
             blob.upload_from_filename(path, _content_type(key), if_generation_match=0, **options)
@@ -112,21 +114,21 @@ class GcsStore:
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
         with source.open("rb") as file:
-            size, kind = os.fstat(file.fileno()).st_size, _content_type(key)
+            size, content_type = os.fstat(file.fileno()).st_size, _content_type(key)
             is_large = size >= multipart.LARGE_BYTES
-            with self._calling("write", long_retry=is_large) as options:
+            with self._request("write", long_retry=is_large) as options:
                 blob = self._blob(key)
-                if is_large and multipart.upload(blob, source, kind, meter, options):
+                if is_large and multipart.upload(blob, source, content_type, meter, options):
                     return
                 blob.chunk_size = multipart.PART_BYTES
-                blob.upload_from_file(file, size=size, content_type=kind, **options)
+                blob.upload_from_file(file, size=size, content_type=content_type, **options)
 
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         meter = meter or Meter()
         is_large = meter.size >= multipart.LARGE_BYTES
         try:
-            with self._calling("read", long_retry=is_large) as options:
+            with self._request("read", long_retry=is_large) as options:
                 if is_large and multipart.download(self._blob(key), target, meter, options):
                     return
                 with target.open("wb") as file:
@@ -135,17 +137,18 @@ class GcsStore:
             raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
 
     def delete(self, key: str) -> None:
-        with suppress(_NotFound), self._calling("delete from") as options:
+        with suppress(_NotFound), self._request("delete from") as options:
             self._blob(key).delete(**options)
 
     def _rewrite(self, key: str, source: GcsStore, source_key: str, replace: bool) -> bool:
-        """Copy inside the service, which takes several calls for a large object."""
-        blob, original, token = self._blob(key), source._blob(source_key), None
+        """Copy an object within Cloud Storage. A large object takes several requests."""
+        blob, source_blob = self._blob(key), source._blob(source_key)
+        token = None
         blob.content_type = _content_type(key)
         condition = {} if replace else {"if_generation_match": 0}
         try:
-            with self._calling("write") as options, self._suppress_exists(key):
-                while token := blob.rewrite(original, token, **condition, **options)[0]:
+            with self._request("write") as options, self._suppress_exists(key):
+                while token := blob.rewrite(source_blob, token, **condition, **options)[0]:
                     pass
                 return True
         except _NotFound:
@@ -166,35 +169,31 @@ class GcsStore:
                 raise
 
     def _listing(self, folder: str, limit: int | None, *, long_retry: bool) -> Iterator[ObjectInfo]:
-        with self._calling("list", long_retry=long_retry) as options:
+        prefix = self._object_name(f"{folder}/" if folder else "")
+        with self._request("list", long_retry=long_retry) as options:
             blobs = self.client.get().list_blobs(
-                self.bucket,
-                prefix=self._name(f"{folder}/" if folder else ""),
-                max_results=limit,
-                fields="items(name,size,timeCreated),nextPageToken",
-                **options,
+                self.bucket, prefix=prefix, max_results=limit, fields=_LISTING_FIELDS, **options
             )
-            blobs.item_to_value = lambda _, item: item  # A Blob takes long to make.
+            blobs.item_to_value = lambda _, item: item  # Building a Blob for each is slow.
             for item in blobs:
                 created_at = datetime.fromisoformat(item["timeCreated"]).timestamp()
-                yield ObjectInfo(
-                    item["name"].removeprefix(self._name("")), int(item["size"]), created_at
-                )
+                key = item["name"].removeprefix(self._object_name(""))
+                yield ObjectInfo(key, int(item["size"]), created_at)
 
-    def _name(self, key: str) -> str:
+    def _object_name(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key
 
     def _blob(self, key: str) -> Any:
-        return self.client.get().bucket(self.bucket).blob(self._name(key))
+        return self.client.get().bucket(self.bucket).blob(self._object_name(key))
 
     @contextmanager
-    def _calling(self, verb: str, *, long_retry: bool = False) -> Iterator[dict[str, Any]]:
+    def _request(self, verb: str, *, long_retry: bool = False) -> Iterator[dict[str, Any]]:
         """Yield the options for a call of Google's client, and translate its exceptions."""
         from google.api_core import exceptions as api
         from google.cloud.storage.exceptions import DataCorruption
 
         action = f"{verb} {self.uri}"
-        retry = _retry(LONG_RETRY_SECONDS if long_retry else RETRY_SECONDS)
+        retry = _client_retry(LONG_RETRY_SECONDS if long_retry else RETRY_SECONDS)
         try:
             with google_errors(action, if_denied=_IF_DENIED, if_invalid=_IF_INVALID):
                 try:
@@ -220,7 +219,8 @@ class GcsStore:
 
 
 @functools.cache
-def _retry(seconds: float) -> Any:
+def _client_retry(seconds: float) -> Any:
+    """Return the library's retry settings with this timeout. They obey ``stop_retrying_at``."""
     from google.cloud.storage.retry import DEFAULT_RETRY
 
     retry = DEFAULT_RETRY.with_timeout(seconds).with_delay(0.25, 2.0, 2.0)
