@@ -1,1 +1,1 @@
-"""The places where a job can run."""
+"""Backends, which run jobs on this machine or on Kubernetes."""

@@ -1,12 +1,12 @@
-"""The backend protocol, on a Kubernetes namespace."""
+"""The Kubernetes backend, which runs jobs in one namespace."""
 
 from __future__ import annotations
 
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any, ClassVar
@@ -36,7 +36,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     backoff_delays,
 )
 
-# What deploy/rbac.yaml grants.
+# The verbs that Airflow needs on each resource. deploy/rbac.yaml grants them.
 PERMISSIONS = {
     "jobs": ("create", "get", "list", "watch", "patch", "delete"),
     "pods": ("list", "watch"),
@@ -45,9 +45,9 @@ PERMISSIONS = {
     "secrets": ("create", "patch", "delete"),
     "services": ("create", "patch", "delete"),
 }
-# A quiet job and a dead connection look alike, so a silent log is opened again.
+# A log stream is reopened after this long without data, in case its connection is dead.
 LOG_SILENCE_SECONDS = 300.0
-_SECOND_LOOK_SECONDS = 3.0
+_RECHECK_SECONDS = 3.0
 _REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "check the connection's credentials",
     HTTPStatus.FORBIDDEN: "grant Airflow the role in deploy/rbac.yaml",
@@ -81,130 +81,122 @@ class KubernetesBackend:
     async def submit(self, submission: Submission) -> None:
         secret = manifest.secret(submission, await in_thread(bootstrap_zip))
         service = manifest.service(submission)
-        async with self._api.session.use():
-            with _api_errors():
-                job = await self._job_for(submission)
-                # The Job comes first, so that no Secret is ever without an owner.
-                held = await self._create_job(job)
-                await self._create("secrets", manifest.owned(secret, held))
-                if service:
-                    await self._create("services", manifest.owned(service, held))
-                if manifest.held_for(held):
-                    awaits_image = submission.record.build is not None
-                    patch = manifest.hold("image") if awaits_image else manifest.release(held)
-                    await self._api.call("PATCH", self._path_of(submission.record), patch)
+        async with self._session():
+            # The Job is created first, so that the Secret always has an owner.
+            job = await self._create_job(await self._job_manifest(submission))
+            await self._create("secrets", manifest.owned(secret, job))
+            if service:
+                await self._create("services", manifest.owned(service, job))
+            if manifest.held_for(job):
+                awaits_image = submission.record.build is not None
+                patch = manifest.hold("image") if awaits_image else manifest.release(job)
+                await self._api.call("PATCH", self._job_path(submission.record), patch)
 
     async def release(self, record: JobRecord) -> None:
-        path, gone = self._path_of(record), HTTPStatus.NOT_FOUND
-        async with self._api.session.use():
-            with _api_errors():
-                job = await self._api.call("GET", path, tolerate=gone)
-                if job and manifest.held_for(job) == "image":
-                    await self._api.call("PATCH", path, manifest.release(job), tolerate=gone)
+        async with self._session():
+            job = await self._call_if_exists("GET", self._job_path(record))
+            if job and manifest.held_for(job) == "image":
+                await self._call_if_exists("PATCH", self._job_path(record), manifest.release(job))
 
     async def restart(self, record: JobRecord) -> None:
         path = self._api.path("jobs", names.job(record, attempts_back=1))
-        async with self._api.session.use():
-            with _api_errors():
-                if previous := await self._api.call("GET", path, tolerate=HTTPStatus.NOT_FOUND):
-                    used = time.time() - timestamp(previous["metadata"]["creationTimestamp"])
-                    job = await self._create_job(manifest.next_job(previous, record, used))
-                    await self._hand_over(record, job)
-                    await self._delete("jobs", previous["metadata"]["name"])
+        async with self._session():
+            if previous := await self._call_if_exists("GET", path):
+                elapsed = time.time() - timestamp(previous["metadata"]["creationTimestamp"])
+                job = await self._create_job(manifest.next_job(previous, record, elapsed))
+                await self._add_owner(record, job)
+                await self._delete("jobs", previous["metadata"]["name"])
 
     async def watch(self, record: JobRecord) -> AsyncGenerator[Status]:
         last: Status | None = None
         refused_at: float | None = None
         async with self._watch.use() as watch:
-            with watch.subscribe(names.job(record)) as (view, changed), _api_errors():
+            with watch.subscribe(names.job(record)) as (cache, changed), _api_errors():
                 while last is None or last.phase is not Phase.ENDED:
                     changed.clear()
                     try:
-                        status, refused_at = await self._status(record, watch, view), None
+                        status = await self._status(record, watch, cache)
+                        refused_at = None
                     except KineticError as error:
                         if not isinstance(error, Unavailable):
                             refused_at = refused_at or time.monotonic()
                             if time.monotonic() > refused_at + KEY_ROTATION_TIMEOUT:
                                 raise
-                        status = last if last and last.phase is Phase.UNKNOWN else _unknown(error)
+                        was_unknown = last is not None and last.phase is Phase.UNKNOWN
+                        status = last if was_unknown else _unknown_status(error)
                     if status is not None and status != last:
-                        yield (last := status)
+                        last = status
+                        yield status
                     else:
-                        await _wait(changed, _second_look(last, view))
+                        await _wait(changed, _recheck_delay(last, cache))
 
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         query = {"container": names.CONTAINER, "follow": "true", "timestamps": "true"}
-        waits = backoff_delays()
+        delays = backoff_delays()
         async with self._watch.use() as watch:
-            with watch.subscribe(names.job(record)) as (view, changed):
+            with watch.subscribe(names.job(record)) as (cache, changed):
                 while True:
                     changed.clear()
-                    pods = _pods(view.pods.values(), view)
-                    if not (
-                        pod := next((p for p in pods if p.host == host and p.has_started), None)
-                    ):
+                    pods = _pods(cache.pods.values(), cache)
+                    pod = next((p for p in pods if p.host == host and p.has_started), None)
+                    if pod is None:
                         await changed.wait()
                         continue
                     path = self._api.path("pods", f"{pod.name}/log")
-                    with suppress(KineticError):  # The store has whatever this misses.
+                    with suppress(KineticError):  # Missed lines are read from the store.
                         stream = self._api.stream(path, LOG_SILENCE_SECONDS, **query)
                         async with aclosing(stream):
                             async for lines in stream:
                                 yield b"".join(line.partition(b" ")[2] + b"\n" for line in lines)
-                                # By whole seconds only, so the relay drops what comes twice.
+                                # sinceTime has whole seconds. The relay drops repeated lines.
                                 since = _whole_second(lines[-1])
                                 if since != query.get("sinceTime"):
-                                    query["sinceTime"], waits = since, backoff_delays()
+                                    query["sinceTime"] = since
+                                    delays = backoff_delays()
                     if pod.is_over(time.time()):
                         return
-                    await _wait(changed, next(waits))
+                    await _wait(changed, next(delays))
 
     async def cancel(self, record: JobRecord) -> None:
-        # The attempt before goes first, or a watcher could make this one again from it.
-        jobs = [names.job(record, attempts_back=1)] * bool(record.preemptions) + [names.job(record)]
-        doomed = [("jobs", name) for name in jobs]
-        doomed += [(resource, names.shared(record)) for resource in ("secrets", "services")]
-        async with self._api.session.use():
-            with _api_errors():
-                for resource, name in doomed:
-                    await self._delete(resource, name)
+        async with self._session():
+            # Delete the previous attempt first, or a watcher could recreate this one from it.
+            if record.preemptions:
+                await self._delete("jobs", names.job(record, attempts_back=1))
+            await self._delete("jobs", names.job(record))
+            await self._delete("secrets", names.shared(record))
+            await self._delete("services", names.shared(record))
 
     async def cancel_all(self, job_id: str) -> None:
         with _api_errors():
-            # The Secret and the Service go with their owner.
-            for job in await self._jobs_of(job_id):
+            # Kubernetes deletes the Secret and the Service with the Job that owns them.
+            for job in await self._list_jobs({names.JOB_ID_LABEL: job_id}):
                 await self._delete("jobs", job["metadata"]["name"])
 
     async def find(self, slot: str | None) -> set[str]:
-        labels = names.selector({names.SLOT_LABEL: slot} if slot else names.MANAGED_BY)
-        with _api_errors():
-            jobs, _ = await self._api.list_all("jobs", labelSelector=labels)
+        jobs = await self._list_jobs({names.SLOT_LABEL: slot} if slot else names.MANAGED_BY)
         return {job["metadata"]["labels"][names.JOB_ID_LABEL] for job in jobs}
 
     async def holds(self, record: JobRecord) -> bool:
-        wanted = {names.job(record)}
+        job_names = {names.job(record)}
         if record.preemptions:
-            wanted.add(names.job(record, attempts_back=1))
-        with _api_errors():
-            jobs = await self._jobs_of(record.job_id)
-        return any(job["metadata"]["name"] in wanted for job in jobs)
+            job_names.add(names.job(record, attempts_back=1))
+        jobs = await self._list_jobs({names.JOB_ID_LABEL: record.job_id})
+        return any(job["metadata"]["name"] in job_names for job in jobs)
 
     async def fingerprint(self) -> str:
         return await self._api.fingerprint()
 
     async def output_uri(self, job_id: str) -> str | None:
-        with _api_errors():
-            jobs = await self._jobs_of(job_id)
+        jobs = await self._list_jobs({names.JOB_ID_LABEL: job_id})
         annotations = jobs[-1]["metadata"].get("annotations", {}) if jobs else {}
         uri: str | None = annotations.get(names.OUTPUTS_ANNOTATION)
         return uri
 
     async def check(self) -> dict[str, str]:
-        wanted = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
+        required = [(verb, resource) for resource, verbs in PERMISSIONS.items() for verb in verbs]
         try:
-            async with self._api.session.use():
-                with _api_errors():
-                    missing = [" ".join(each) for each in wanted if not await self._may(*each)]
+            async with self._session():
+                missing = [" ".join(pair) for pair in required if not await self._is_allowed(*pair)]
         except KineticError as error:
             return {"cluster": str(error)}
         problem = (
@@ -213,37 +205,49 @@ class KubernetesBackend:
         )
         return {"cluster": "", "permissions": problem if missing else ""}
 
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[None]:
+        """Share one HTTP session among the block's requests, and translate their errors."""
+        async with self._api.session.use():
+            with _api_errors():
+                yield
+
+    async def _call_if_exists(self, method: str, path: str, body: object = None) -> Any:
+        """Send a request and return the response, or None if the object does not exist."""
+        return await self._api.call(method, path, body, tolerate=HTTPStatus.NOT_FOUND)
+
     async def _status(
-        self, record: JobRecord, watch: NamespaceWatch, view: JobCache
+        self, record: JobRecord, watch: NamespaceWatch, cache: JobCache
     ) -> Status | None:
+        """Return the attempt's status, or None until the watch has synced."""
         if error := watch.error:
             raise error.with_traceback(None)
         if not watch.has_synced:
             return None
 
         def diagnose(job: Any, pods: Iterable[Any]) -> Status:
-            events = list(view.events.values())
-            return diagnosis.diagnose(record, job, _pods(pods, view), events, time.time())
+            events = list(cache.events.values())
+            return diagnosis.diagnose(record, job, _pods(pods, cache), events, time.time())
 
-        status = diagnose(next(iter(view.jobs.values()), None), view.pods.values())
+        status = diagnose(next(iter(cache.jobs.values()), None), cache.pods.values())
         if status.failure is None:
             return status
-        # The watches of Jobs and of pods may each lag, and a failure must not rest on that.
-        job = await self._api.call("GET", self._path_of(record), tolerate=HTTPStatus.NOT_FOUND)
-        own = names.selector({names.JOB_NAME_LABEL: names.job(record)})
-        pods, _ = await self._api.list_all("pods", labelSelector=own)
+        # The Job watch and the pod watch may each lag, so confirm a failure with fresh reads.
+        job = await self._call_if_exists("GET", self._job_path(record))
+        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
+        pods, _ = await self._api.list_all("pods", labelSelector=labels)
         return diagnose(job, pods)
 
-    async def _jobs_of(self, job_id: str) -> list[Any]:
-        labels = names.selector({names.JOB_ID_LABEL: job_id})
-        jobs, _ = await self._api.list_all("jobs", labelSelector=labels)
+    async def _list_jobs(self, labels: dict[str, str]) -> list[Any]:
+        with _api_errors():
+            jobs, _ = await self._api.list_all("jobs", labelSelector=names.selector(labels))
         return jobs
 
-    def _path_of(self, record: JobRecord) -> str:
+    def _job_path(self, record: JobRecord) -> str:
         return self._api.path("jobs", names.job(record))
 
-    async def _job_for(self, submission: Submission) -> manifest.Manifest:
-        """Return the Job, made for the queue that Kueue would put it in if it names none."""
+    async def _job_manifest(self, submission: Submission) -> manifest.Manifest:
+        """Return the Job's manifest. A dry run reveals whether Kueue assigns a default queue."""
         is_autopilot = (await self._api.endpoint()).is_autopilot
         job, options = manifest.job(submission, is_autopilot=is_autopilot), submission.options
         if options.kueue_queue or (options.hardware.kind == "cpu" and not submission.record.build):
@@ -255,18 +259,19 @@ class KubernetesBackend:
         return job
 
     async def _create_job(self, job: manifest.Manifest) -> Any:
+        """Create a Job, and return it as the API server stores it, even if it already existed."""
         path = self._api.path("jobs", job["metadata"]["name"])
         return await self._create("jobs", job) or await self._api.call("GET", path)
 
-    async def _hand_over(self, record: JobRecord, job: manifest.Manifest) -> None:
-        """Make a restart's Job an owner of the Secret and the Service."""
-        in_group = "subdomain" in job["spec"]["template"]["spec"]
-        for resource in ("secrets", "services")[: 1 + in_group]:
-            shared, patch = self._api.path(resource, names.shared(record)), manifest.owned({}, job)
-            await self._api.call("PATCH", shared, patch, tolerate=HTTPStatus.NOT_FOUND)
+    async def _add_owner(self, record: JobRecord, job: manifest.Manifest) -> None:
+        """Make a restart's Job an owner of the Secret and, for a group, of the Service."""
+        name, patch = names.shared(record), manifest.owned({}, job)
+        await self._call_if_exists("PATCH", self._api.path("secrets", name), patch)
+        if "subdomain" in job["spec"]["template"]["spec"]:
+            await self._call_if_exists("PATCH", self._api.path("services", name), patch)
 
     async def _create(self, resource: str, body: manifest.Manifest, **query: str) -> Any:
-        """Return the new object, or None if it exists."""
+        """Create an object and return it, or return None if it already exists."""
         path = self._api.path(resource)
         try:
             query["fieldValidation"] = "Strict"
@@ -274,19 +279,20 @@ class KubernetesBackend:
         except ApiError as error:
             if quota := pending.exceeded_quota(str(error)):
                 raise _quota_error(quota) from None
-            if "status unknown for quota" in str(error):  # It was only just made.
+            is_conflict = error.status == HTTPStatus.CONFLICT
+            # Two creations raced to update a quota, or the quota has just been created.
+            is_race = is_conflict and "already exists" not in str(error)
+            if is_race or "status unknown for quota" in str(error):
                 raise Unavailable(f"The cluster is busy ({error}).") from None
-            if error.status != HTTPStatus.CONFLICT:
+            if not is_conflict:
                 raise
-            if "already exists" not in str(error):  # Two creations raced to update a quota.
-                raise Unavailable(f"The cluster is busy ({error}).") from None
         return None
 
     async def _delete(self, resource: str, name: str) -> None:
-        path, with_pods = self._api.path(resource, name), {"propagationPolicy": "Background"}
-        await self._api.call("DELETE", path, with_pods, tolerate=HTTPStatus.NOT_FOUND)
+        options = {"propagationPolicy": "Background"}  # Also deletes a Job's pods.
+        await self._call_if_exists("DELETE", self._api.path(resource, name), options)
 
-    async def _may(self, verb: str, resource: str) -> bool:
+    async def _is_allowed(self, verb: str, resource: str) -> bool:
         resource, _, subresource = resource.partition("/")
         attributes = {
             "namespace": self._api.namespace,
@@ -301,35 +307,40 @@ class KubernetesBackend:
 
 
 def _whole_second(line: bytes) -> str:
-    """Return a log line's time without its fraction. It is in the node's own time zone."""
+    """Return a log line's timestamp, in the node's time zone, without fractions of a second."""
     return re.sub(r"\.\d+", "", line.partition(b" ")[0].decode(errors="replace"))
 
 
-def _pods(present: Iterable[Any], view: JobCache) -> list[Pod]:
-    deleted_pods = {uid: Pod(pod, is_gone=True) for uid, pod in view.deleted_pods.items()}
-    return list(({pod["metadata"]["uid"]: Pod(pod) for pod in present} | deleted_pods).values())
+def _pods(present: Iterable[Any], cache: JobCache) -> list[Pod]:
+    """Return the given pods, plus those that the watch saw being deleted."""
+    pods = {pod["metadata"]["uid"]: Pod(pod) for pod in present}
+    pods |= {uid: Pod(pod, is_gone=True) for uid, pod in cache.deleted_pods.items()}
+    return list(pods.values())
 
 
 def _quota_error(quota: pending.Quota) -> KineticError:
     if quota.can_fit:
-        return QuotaInUse(
-            f"Other jobs have used up the {quota.resources} of the quota {quota.name}."
-        )
+        message = f"Other jobs have used up the {quota.resources} of the quota {quota.name}."
+        return QuotaInUse(message)
     return ConfigurationError(f"The quota {quota.name} allows no {quota.resources}; raise it.")
 
 
-def _second_look(last: Status | None, view: JobCache) -> float | None:
-    """Return when to look again though nothing has changed, which costs no request."""
+def _recheck_delay(last: Status | None, cache: JobCache) -> float | None:
+    """Return the seconds until the status may change without an event, or None for never.
+
+    A recheck reads only the watch's cache, so it costs no request.
+    """
     is_unknown = last is not None and last.phase is Phase.UNKNOWN
-    may_change = is_unknown or diagnosis.can_change_with_time(_pods(view.pods.values(), view))
-    return _SECOND_LOOK_SECONDS if may_change else None
+    may_change = is_unknown or diagnosis.can_change_with_time(_pods(cache.pods.values(), cache))
+    return _RECHECK_SECONDS if may_change else None
 
 
-def _unknown(error: KineticError) -> Status:
+def _unknown_status(error: KineticError) -> Status:
     return Status(Phase.UNKNOWN, f"The job cannot be seen for now, and is left alone: {error}")
 
 
 async def _wait(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the event is set or the timeout expires."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -337,9 +348,10 @@ async def _wait(event: asyncio.Event, seconds: float | None) -> None:
 
 @contextmanager
 def _api_errors() -> Iterator[None]:
+    """Turn an ``ApiError`` into ``AccessDenied`` or ``ConfigurationError``, with a remedy."""
     try:
         yield
     except ApiError as error:
         remedy = _REMEDIES.get(error.status, "correct the task's options or pod_override")
-        kind = AccessDenied if error.status in (401, 403) else ConfigurationError
-        raise kind(f"The cluster refused a request ({error}); {remedy}.") from None
+        error_class = AccessDenied if error.status in (401, 403) else ConfigurationError
+        raise error_class(f"The cluster refused a request ({error}); {remedy}.") from None

@@ -1,4 +1,4 @@
-"""Jobs as detached processes of this machine."""
+"""The local backend, which runs jobs as detached processes on this machine."""
 
 from __future__ import annotations
 
@@ -41,14 +41,17 @@ from airflow_provider_kinetic.runtime.install.environments import cache_root
 from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
+# Seconds between checks of a runner's lock and output.
 POLL_INTERVAL = 0.1
+# Seconds from SIGTERM to SIGKILL when a job is cancelled.
 STOP_GRACE = 3.0
+# The same, for the remaining hosts after one host has failed.
 GROUP_STOP_GRACE = 30.0
-# Of the room for a process's environment, this much is left for the machine's and the runner's own.
+# Bytes of a process's environment that are reserved for inherited and runner variables.
 _ENVIRONMENT_MARGIN = 64 * 1024
 
-# A job gets the settings of the machine and nothing else of the worker's, as on a cluster.
-_MACHINE_SETTINGS = (
+# A job inherits only these machine settings. As on a cluster, it gets no other worker variables.
+_INHERITED_VARIABLES = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "TMPDIR", "XDG_*"),
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_*", "NVIDIA_*", "JAX_PLATFORMS"),
     *("OMP_*", "MKL_*", "OPENBLAS_*", "UV_*", "PIP_*", "*_PROXY", "*_proxy", "NO_GCE_CHECK"),
@@ -59,7 +62,11 @@ _MACHINE_SETTINGS = (
 
 @dataclass(frozen=True)
 class _Host:
-    """A runner holds its lock for as long as it lives, which no reused process id can fake."""
+    """The folder and runner process of one host of a local job.
+
+    The runner holds a lock on its pid file for as long as it lives. Unlike a check of the process
+    id, the lock is not fooled when an id is reused.
+    """
 
     folder: Path
 
@@ -89,21 +96,23 @@ class _Host:
             pass
         return False
 
-    def send(self, number: signal.Signals) -> None:
+    def send_signal(self, number: signal.Signals) -> None:
+        """Send a signal to the runner, if it is alive and on this machine."""
         with suppress(FileNotFoundError, ProcessLookupError, ValueError):
             pid, machine = self.lock.read_text().split()
             if machine == socket.gethostname() and self.is_alive():
-                if number == signal.SIGKILL:  # The runner will have no chance to do so.
+                if number == signal.SIGKILL:  # A killed runner cannot stop its own children.
                     descendants.kill_all(lambda: descendants.descendants(int(pid)))
                 os.kill(int(pid), number)
 
     def kill_orphans(self) -> None:
-        """Kill what a runner left that was itself killed."""
+        """Kill any processes left behind by a runner that was killed."""
         if not self.succeeded:
             marker = protocol.SCRATCH_VARIABLE, str(self.scratch.root)
             descendants.kill_all(lambda: descendants.started_with(*marker))
 
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
+        """Return the last 2,000 bytes of the runner's output."""
         with suppress(OSError), self.output.open("rb") as file:
             file.seek(max(0, self.output.stat().st_size - 2000))
             return file.read().decode(errors="replace")
@@ -151,12 +160,12 @@ class LocalBackend:
         while not self._has_ended(hosts):  # noqa: ASYNC110 - files send no events
             await asyncio.sleep(POLL_INTERVAL)
         failed = next((h for h in hosts if not h.is_alive() and not h.succeeded), hosts[0])
-        # As a Job's controller would. A host that had already failed still says why.
+        # Stop the other hosts, as Kubernetes would. One that is failing can still save its error.
         await _stop(hosts, GROUP_STOP_GRACE)
         message = (
             "The job's process ended without a result; it was killed, or the machine restarted."
         )
-        failure = Failure(Cause.LOST, message, failed.last_words())
+        failure = Failure(Cause.LOST, message, failed.output_tail())
         if failed.scratch.is_disk_full():
             failure = Failure.disk_full(self.home)
             for host in hosts:  # The store may be on the same disk, and needs room for the outcome.
@@ -166,11 +175,11 @@ class LocalBackend:
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         process = self._hosts(record)[host]
         with suppress(FileNotFoundError), process.output.open("rb") as file:
-            torn = b""
+            partial_line = b""
             while True:
                 alive = process.is_alive()
                 if data := file.read(1 << 16):
-                    lines, newline, torn = (torn + data).rpartition(b"\n")
+                    lines, newline, partial_line = (partial_line + data).rpartition(b"\n")
                     yield lines + newline
                 elif alive:
                     await asyncio.sleep(POLL_INTERVAL)
@@ -178,10 +187,10 @@ class LocalBackend:
                     return
 
     async def release(self, record: JobRecord) -> None:
-        """A local job needs no image, so none is held."""
+        """Do nothing: a local job never waits for an image."""
 
     async def restart(self, record: JobRecord) -> None:
-        """Nothing preempts a local job, so no status allows this."""
+        """Do nothing: a local job is never preempted."""
 
     async def cancel(self, record: JobRecord) -> None:
         await _remove(self._folder(record))
@@ -216,12 +225,14 @@ class LocalBackend:
 
     @staticmethod
     def _has_ended(hosts: list[_Host]) -> bool:
+        """Return whether every host has exited, or any host has failed."""
         dead = [host for host in hosts if not host.is_alive()]
         return len(dead) == len(hosts) or not all(host.succeeded for host in dead)
 
     def _start(self, submission: Submission) -> None:
+        """Start a runner for each host, unless the attempt already exists."""
         record = submission.record
-        _refuse_what_cannot_run_here(submission)
+        _check_can_run_locally(submission)
         folder = self._folder(record)
         try:
             folder.mkdir(mode=0o700, parents=True)
@@ -229,23 +240,23 @@ class LocalBackend:
             return
         (folder / "bootstrap.zip").write_bytes(bootstrap_zip())
         (folder / "output_uri").write_bytes(os.fsencode(record.output_uri))
-        env = {k: v for k, v in os.environ.items() if matches_any(k, _MACHINE_SETTINGS)}
+        env = {k: v for k, v in os.environ.items() if matches_any(k, _INHERITED_VARIABLES)}
         if submission.launch.packages is Packages.PRESENT and "PYTHONPATH" in os.environ:
             env["PYTHONPATH"] = os.environ["PYTHONPATH"]
         if submission.is_group:
             env |= emulation.group_variables(record.hosts)
-        else:  # Hosts that found different entries could disagree on a program.
+        else:  # A group gets no cache: hosts with different cache hits could run different code.
             env |= compilation_cache.variables()
-        own_env = submission.launch.runner_env | submission.launch.function_env
-        function_env = emulation.with_devices(submission.options.hardware, own_env)
+        job_env = submission.launch.runner_env | submission.launch.function_env
+        function_env = emulation.with_devices(submission.options.hardware, job_env)
         launch = dataclasses.replace(submission.launch, function_env=function_env)
         for index, host in enumerate(self._hosts(record)):
-            identity = {
+            host_env = {
                 protocol.ATTEMPT_VARIABLE: str(record.attempt),
                 protocol.HOST_INDEX_VARIABLE: str(index),
                 protocol.SCRATCH_VARIABLE: str(host.scratch.root),
             }
-            _spawn(host, folder / "bootstrap.zip", env | identity, launch.to_json())
+            _spawn(host, folder / "bootstrap.zip", env | host_env, launch.to_json())
 
 
 async def _remove(folder: Path) -> None:
@@ -255,17 +266,19 @@ async def _remove(folder: Path) -> None:
 
 
 async def _stop(hosts: list[_Host], grace: float) -> None:
+    """Send SIGTERM and then SIGKILL, waiting up to ``grace`` seconds after each."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         for host in hosts:
-            await in_thread(host.send, number)
-        give_up_at = time.monotonic() + grace
-        while any(h.is_alive() for h in hosts) and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await in_thread(host.send_signal, number)
+        deadline = time.monotonic() + grace
+        while any(h.is_alive() for h in hosts) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL / 5)
     for host in hosts:
         await in_thread(host.kill_orphans)
 
 
 def _spawn(host: _Host, bootstrap: Path, env: dict[str, str], launch: bytes) -> None:
+    """Start a detached runner, which inherits the lock on the host's pid file."""
     host.folder.mkdir()
     with host.lock.open("w") as lock, host.output.open("wb") as output:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -281,22 +294,21 @@ def _spawn(host: _Host, bootstrap: Path, env: dict[str, str], launch: bytes) -> 
         )
         lock.write(f"{runner.pid} {socket.gethostname()}")
     assert runner.stdin is not None
-    # Through a pipe, so that secrets never touch the disk.
+    # The launch document has secrets, so it goes through a pipe and never touches the disk.
     with suppress(BrokenPipeError), runner.stdin:
         runner.stdin.write(launch)
     threading.Thread(target=runner.wait, daemon=True).start()
 
 
-def _refuse_what_cannot_run_here(submission: Submission) -> None:
-    for name in submission.variables.from_cluster:
+def _check_can_run_locally(submission: Submission) -> None:
+    if submission.variables.from_cluster:
+        name = next(iter(submission.variables.from_cluster))
         raise ConfigurationError(
             f"env_vars[{name!r}] refers to a Kubernetes Secret and this job runs on the local "
             "machine; use SecretRef.variable or SecretRef.connection."
         )
     variables = submission.launch.runner_env | submission.launch.function_env
-    size = sum(
-        len(f"{name}={value} ".encode(errors="replace")) for name, value in variables.items()
-    )
+    size = sum(len(f"{k}={v} ".encode(errors="replace")) for k, v in variables.items())
     if size > (limit := os.sysconf("SC_ARG_MAX") - _ENVIRONMENT_MARGIN):
         raise ConfigurationError(
             f"The job's variables take {size >> 10} KiB together, and a process on this machine "

@@ -1,7 +1,7 @@
-"""JAX's compiled programs, kept between the jobs of this machine.
+"""A cache of JAX's compiled programs, shared by the local jobs on this machine.
 
-A cluster gets none: an entry is machine code that is run unchecked, so through a shared bucket one
-job could run code in another, or hand it code for another kind of CPU.
+Cluster jobs have no such cache. An entry is machine code that runs unchecked, so a shared bucket
+would let one job run code in another, or give it code built for a different CPU.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ KEPT_SECONDS = 30 * 24 * 3600
 
 
 def variables() -> dict[str, str]:
-    """Return what points a job at the cache, having dropped its old entries."""
-    folder = cache_root() / "jax" / socket.gethostname()  # Machines may share a home.
+    """Delete old cache entries, and return the environment variables that enable the cache."""
+    folder = cache_root() / "jax" / socket.gethostname()  # Machines may share a home directory.
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError:

@@ -1,4 +1,4 @@
-"""Standing in for an accelerator on this machine."""
+"""Emulates an accelerator on this machine, with virtual CPU devices or the machine's own GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
 
 MAX_HOSTS = 16
-# A process that has loaded a framework and a tiny model takes about this much.
+# The approximate memory, in bytes, of a process with a framework and a tiny model loaded.
 BYTES_A_HOST = 2**30
 _LOOPBACK = "127.0.0.1"
 
@@ -24,7 +24,10 @@ def has_gpu() -> bool:
 
 
 def uses_gpu(hardware: Accelerator) -> bool:
-    """Hosts that shared one GPU could not form a group."""
+    """Return whether a local job runs on this machine's real GPU.
+
+    Only single-host jobs do, because hosts that shared one GPU could not form a group.
+    """
     return hardware.kind == "gpu" and hardware.hosts == 1 and has_gpu()
 
 
@@ -38,15 +41,18 @@ def describe(hardware: Accelerator) -> list[str]:
 
 
 def refuse_too_large(hardware: Accelerator) -> None:
+    """Raise ``ConfigurationError`` if this machine cannot emulate that many hosts."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if hardware.hosts > (most := min(MAX_HOSTS, max(1, memory // BYTES_A_HOST))):
+    max_hosts = min(MAX_HOSTS, max(1, memory // BYTES_A_HOST))
+    if hardware.hosts > max_hosts:
         raise ConfigurationError(
             f"{hardware} is too large to rehearse on a machine with {memory >> 30} GiB of memory; "
-            f"choose a slice of at most {most} host(s)."
+            f"choose a slice of at most {max_hosts} host(s)."
         )
 
 
 def with_devices(hardware: Accelerator, env: dict[str, str]) -> dict[str, str]:
+    """Return ``env`` plus the variables that give JAX one virtual CPU device for each chip."""
     if hardware.kind == "cpu" or uses_gpu(hardware):
         return env
     devices = f"--xla_force_host_platform_device_count={hardware.chips_per_host}"
@@ -60,14 +66,16 @@ def with_devices(hardware: Accelerator, env: dict[str, str]) -> dict[str, str]:
 
 
 def group_variables(hosts: int) -> dict[str, str]:
-    """Give a group ports of its own, so that two can run at once."""
-    with ExitStack() as held:
-        probes = [
-            held.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(hosts + 2)
-        ]
-        jax, torch, *tensorflow = (probe.getsockname()[1] for probe in probes)
-    group = Group(
-        names=_LOOPBACK, jax_port=jax, torch_port=torch, tensorflow_ports=tuple(tensorflow)
-    )
+    """Return the variables with which the hosts of a local group find each other.
+
+    Each group gets its own free ports, so that several can run at once.
+    """
+    ports = []
+    with ExitStack() as stack:  # All sockets stay open until the end, so that the ports differ.
+        for _ in range(hosts + 2):
+            server = stack.enter_context(socket.create_server((_LOOPBACK, 0)))
+            ports.append(server.getsockname()[1])
+    jax, torch, *others = ports
+    group = Group(names=_LOOPBACK, jax_port=jax, torch_port=torch, tensorflow_ports=tuple(others))
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {protocol.GROUP_VARIABLE: group.to_json().decode(), "GLOO_SOCKET_IFNAME": interface}
