@@ -1,4 +1,4 @@
-"""Google's clients, with their errors in our terms."""
+"""Creates Google Cloud API clients, and translates their errors into the provider's."""
 
 from __future__ import annotations
 
@@ -14,25 +14,26 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.stores.gcs.errors import google_errors
 
 T = TypeVar("T")
-# Outages are the caller's to ride out.
+# Call options that turn off the library's retries, because callers have their own retry policy.
 ONE_TRY: dict[str, Any] = {"retry": None, "timeout": 30.0}
 
 
-def _options(service: str, ending: str = "") -> dict[str, str] | None:
-    # gcloud's own setting, for Private Service Connect and for tests.
+def _options(service: str, suffix: str = "") -> dict[str, str] | None:
+    """Return client options with gcloud's endpoint override for a service, if one is set."""
+    # Private Service Connect and the tests use this variable.
     override = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}", "").rstrip("/")
-    return {"api_endpoint": override + ending} if override else None
+    return {"api_endpoint": override + suffix} if override else None
 
 
 def discover(service: str, version: str, credentials: Any) -> Any:
-    """Return a client for an API for which the Google provider installs none of its own."""
+    """Return a discovery-based client, for an API whose library the Google provider lacks."""
     from googleapiclient.discovery import build
 
     return build(service, version, credentials=credentials, client_options=_options(service, "/"))
 
 
 def execute(request: Any) -> Any:
-    """Run a request of a discovered client, and raise what the other clients would."""
+    """Run a discovery-based client's request, raising ``google.api_core`` exceptions on failure."""
     from googleapiclient.errors import HttpError
     from httplib2 import HttpLib2Error
 
@@ -45,14 +46,16 @@ def execute(request: Any) -> Any:
 
 
 def connect(kind: Callable[..., T], service: str, credentials: Any) -> T:
-    # REST, as gRPC does not survive the forks of Airflow's workers.
+    """Create a Cloud client of the class ``kind``."""
+    # Use REST, because gRPC does not survive the forks of Airflow's workers.
     return kind(credentials=credentials, transport="rest", client_options=_options(service))
 
 
-def out_of_quota(action: str, said: str) -> ConfigurationError:
+def out_of_quota(action: str, message: str) -> ConfigurationError:
+    """Return the error to raise when ``action`` failed for lack of quota."""
     return ConfigurationError(
-        f"Google could not {action} ({said.rstrip('.')}); ask for more quota under IAM & Admin in "
-        "the Cloud console, or choose another zone, and run this again."
+        f"Google could not {action} ({message.rstrip('.')}); ask for more quota under IAM & Admin "
+        "in the Cloud console, or choose another zone, and run this again."
     )
 
 

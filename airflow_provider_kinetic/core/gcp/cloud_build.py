@@ -1,4 +1,4 @@
-"""Building with Cloud Build, into Artifact Registry."""
+"""The image builder for GKE, which uses Cloud Build and Artifact Registry."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from google.api_core.exceptions import BadRequest, NotFound
-from google.cloud import artifactregistry_v1, secretmanager_v1
-from google.cloud.devtools import cloudbuild_v1
-from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions
+from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
+from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildClient, Secrets
+from google.cloud.secretmanager_v1 import Secret, SecretManagerServiceClient, SecretPayload
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
@@ -38,18 +38,17 @@ from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
 from airflow_provider_kinetic.runtime.stores import parse_bucket_uri
 
-# For the queue, and again for the build.
+T = TypeVar("T")
+_ClientClass = Callable[..., AbstractContextManager[T]]
+
+# The timeout for a build's time in the queue, and separately for the build itself.
 TIME_LIMIT = timedelta(hours=1)
-# All who follow a build share one look at it in this time, to stay inside the API's quota.
+# Watchers of a build share one status request per this many seconds, to stay in the API's quota.
 LOOK_SECONDS = 3.0
 
 _BUILD_ROLE = "roles/cloudbuild.builds.editor, and roles/iam.serviceAccountUser on the builder"
-_UNDER_WAY = (
-    Build.Status.STATUS_UNKNOWN,
-    Build.Status.PENDING,
-    Build.Status.QUEUED,
-    Build.Status.WORKING,
-)
+_Status = Build.Status
+_UNFINISHED = (_Status.STATUS_UNKNOWN, _Status.PENDING, _Status.QUEUED, _Status.WORKING)
 _REPOSITORY = re.compile(
     r"(?P<location>[a-z0-9-]+)-docker\.[\w.]+/(?P<project>[^/.]+|[^/]+/[^/]+?)/(?P<name>[^/]+)"
     r"(?P<folder>/.+)?"
@@ -57,11 +56,13 @@ _REPOSITORY = re.compile(
 
 
 class CloudBuilder:
+    """Builds images with Cloud Build, which pushes them to Artifact Registry."""
+
     def __init__(self, site: Site, credentials: Callable[[], Any], store: Store) -> None:
         self._site = site
         self._credentials = functools.cache(credentials)
         self._store = store
-        self._looks: dict[tuple[object, ...], asyncio.Task[BuildProgress]] = {}
+        self._polls: dict[tuple[object, ...], asyncio.Task[BuildProgress]] = {}
 
     async def has(self, recipe: Recipe) -> bool:
         return await in_thread(self._has, recipe)
@@ -70,33 +71,31 @@ class CloudBuilder:
         return await in_thread(self._start, recipe, log)
 
     async def progress(self, build: str) -> BuildProgress:
-        moment = time.monotonic() // LOOK_SECONDS
-        if (key := (moment, asyncio.get_running_loop(), build)) not in self._looks:
-            self._looks = {old: look for old, look in self._looks.items() if old[0] == moment}
-            self._looks[key] = asyncio.create_task(in_thread(self._look, build))
-        return await asyncio.shield(self._looks[key])
+        interval = time.monotonic() // LOOK_SECONDS
+        key = (interval, asyncio.get_running_loop(), build)
+        if key not in self._polls:
+            self._polls = {old: poll for old, poll in self._polls.items() if old[0] == interval}
+            self._polls[key] = asyncio.create_task(in_thread(self._fetch_progress, build))
+        return await asyncio.shield(self._polls[key])
 
     def _has(self, recipe: Recipe) -> bool:
-        place = _place(recipe)
-        project, package = place["project"].replace("/", ":"), f"{place['folder'] or ''}/kinetic"
-        repository = (
-            f"projects/{project}/locations/{place['location']}/repositories/{place['name']}"
-        )
-        tag = f"{repository}/packages/{package[1:].replace('/', '%2F')}/tags/{recipe.tag}"
-        kind = artifactregistry_v1.ArtifactRegistryClient
-        with (
-            self._api_errors(f"read {recipe.repository}", "roles/artifactregistry.reader"),
-            connect(kind, "artifactregistry", self._credentials()) as registry,
-        ):
+        parts = _parse_repository(recipe)
+        parent = f"projects/{parts['project'].replace('/', ':')}/locations/{parts['location']}"
+        repository = f"{parent}/repositories/{parts['name']}"
+        package = f"{parts['folder'] or ''}/kinetic".removeprefix("/").replace("/", "%2F")
+        tag = f"{repository}/packages/{package}/tags/{recipe.tag}"
+        action, role = f"read {recipe.repository}", "roles/artifactregistry.reader"
+        with self._connect(ArtifactRegistryClient, "artifactregistry", action, role) as registry:
             try:
                 registry.get_tag(name=tag, **ONE_TRY)
             except NotFound:
-                # Or a missing repository would show only at the end of the build.
+                # Fail early if the repository is missing, and not at the end of the build.
                 registry.get_repository(name=repository, **ONE_TRY)
                 return False
         return True
 
     def _start(self, recipe: Recipe, log: LogFn) -> str:
+        """Upload the build context, start the build, and return its name: ``tag/build id``."""
         site, folder = self._site, image_prefix(recipe.tag)
         self._store.write(f"{folder}/context.zip", zip_contents(recipe.context()))
         source = parse_bucket_uri(f"{self._store.uri}/{folder}/context.zip")
@@ -116,15 +115,16 @@ class CloudBuilder:
                 log_streaming_option=BuildOptions.LogStreamingOption.STREAM_ON,
             ),
         )
-        if _place(recipe)["name"] == gcp_names.repository(site.cluster):  # Made with its builder.
+        # The cluster's default repository is created together with a service account for builds.
+        if _parse_repository(recipe)["name"] == gcp_names.repository(site.cluster):
             account = gcp_names.account(site.project, site.cluster, "builds")
             build.service_account = f"projects/{site.project}/serviceAccounts/{account}"
         if recipe.secrets:
-            held = {"version_name": self._keep_secret(recipe), "env": SECRET_VARIABLE}
-            build.available_secrets = cloudbuild_v1.Secrets(secret_manager=[held])
+            secret = {"version_name": self._create_secret(recipe), "env": SECRET_VARIABLE}
+            build.available_secrets = Secrets(secret_manager=[secret])
             build.steps[0].secret_env.append(SECRET_VARIABLE)
             build.steps[0].args.insert(1, SECRET_OPTION)
-        with self._api_errors("start a build", _BUILD_ROLE), self._builds() as builds:
+        with self._connect(CloudBuildClient, "cloudbuild", "start a build", _BUILD_ROLE) as builds:
             try:
                 started = builds.create_build(project_id=site.project, build=build, **ONE_TRY)
             except BadRequest as error:
@@ -135,59 +135,56 @@ class CloudBuilder:
         log(f"Cloud Build has taken it up: {started.metadata.build.log_url}")
         return f"{recipe.tag}/{started.metadata.build.id}"
 
-    def _keep_secret(self, recipe: Recipe) -> str:
-        """Whoever sees a build sees its fields, so credentials go by a secret that expires."""
-        kind = secretmanager_v1.SecretManagerServiceClient
-        with (
-            self._api_errors(
-                "keep the index's credentials for a build", "roles/secretmanager.admin"
-            ),
-            connect(kind, "secretmanager", self._credentials()) as manager,
-        ):
+    def _create_secret(self, recipe: Recipe) -> str:
+        """Put the index's credentials in an expiring secret, and return the version's name.
+
+        They cannot go in the build itself, because anyone who can see a build sees its fields.
+        """
+        action, role = "keep the index's credentials for a build", "roles/secretmanager.admin"
+        with self._connect(SecretManagerServiceClient, "secretmanager", action, role) as manager:
             secret = manager.create_secret(
                 parent=f"projects/{self._site.project}",
                 secret_id=f"kinetic-build-{uuid.uuid4().hex}",
-                secret=secretmanager_v1.Secret(replication={"automatic": {}}, ttl=2 * TIME_LIMIT),
+                secret=Secret(replication={"automatic": {}}, ttl=2 * TIME_LIMIT),
                 **ONE_TRY,
             )
-            payload = secretmanager_v1.SecretPayload(data=recipe.secret.encode())
+            payload = SecretPayload(data=recipe.secret.encode())
             return manager.add_secret_version(parent=secret.name, payload=payload, **ONE_TRY).name
 
-    def _look(self, name: str) -> BuildProgress:
+    def _fetch_progress(self, name: str) -> BuildProgress:
         tag, _, build_id = name.partition("/")
-        with self._api_errors("follow a build", _BUILD_ROLE), self._builds() as builds:
+        with self._connect(CloudBuildClient, "cloudbuild", "follow a build", _BUILD_ROLE) as builds:
             try:
                 build = builds.get_build(project_id=self._site.project, id=build_id, **ONE_TRY)
             except NotFound:
                 return BuildProgress(True, Failure(Cause.LOST, f"The build {build_id} is gone."))
-        # After the status, so that the log of a build that is over is whole.
-        written = self._store.read(f"{image_prefix(tag)}/log-{build_id}.txt") or b""
-        is_over = build.status not in _UNDER_WAY
+        # Read the log after the status, so that a finished build's log is complete.
+        raw_log = self._store.read(f"{image_prefix(tag)}/log-{build_id}.txt") or b""
+        is_over = build.status not in _UNFINISHED
+        if not is_over:  # The last line may be incomplete.
+            raw_log = raw_log[: raw_log.rfind(b"\n") + 1]
         terminal = Terminal(Masker())
-        log = terminal.feed(written[: None if is_over else written.rfind(b"\n") + 1])
-        log += terminal.close()
-        if not is_over or build.status == Build.Status.SUCCESS:
+        log = terminal.feed(raw_log) + terminal.close()
+        if not is_over or build.status == _Status.SUCCESS:
             ended: Any = build.finish_time
             return BuildProgress(is_over, log=log, ended_at=ended.timestamp() if ended else 0.0)
-        why = (
-            f"{Build.Status(build.status).name} {build.failure_info.detail or build.status_detail}"
-        )
-        return BuildProgress(True, parse_build_failure(log, f"Cloud Build says {why.strip()}"), log)
-
-    def _builds(self) -> cloudbuild_v1.CloudBuildClient:
-        return connect(cloudbuild_v1.CloudBuildClient, "cloudbuild", self._credentials())
+        detail = build.failure_info.detail or build.status_detail
+        reason = f"Cloud Build says {_Status(build.status).name} {detail}".strip()
+        return BuildProgress(True, parse_build_failure(log, reason), log)
 
     @contextmanager
-    def _api_errors(self, action: str, role: str) -> Iterator[None]:
+    def _connect(self, kind: _ClientClass[T], service: str, action: str, role: str) -> Iterator[T]:
+        """Yield a client for calls that do ``action`` and need ``role``, and translate errors."""
         try:
-            with api_errors(action, role):
-                yield
+            with api_errors(action, role), connect(kind, service, self._credentials()) as client:
+                yield client
         except AccessDenied:
             self._credentials.cache_clear()  # The connection may have a new key.
             raise
 
 
-def _place(recipe: Recipe) -> re.Match[str]:
+def _parse_repository(recipe: Recipe) -> re.Match[str]:
+    """Split an Artifact Registry repository into its location, project, name and folder."""
     if match := _REPOSITORY.fullmatch(recipe.repository):
         return match
     raise ConfigurationError(

@@ -1,4 +1,4 @@
-"""Finding a GKE cluster's API server, with no gcloud."""
+"""Looks up a GKE cluster's API server without gcloud."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 
 
 def endpoint(site: Site, credentials: Any) -> Endpoint:
+    """Return the cluster's endpoint: its DNS name if that is public, or else its IP address."""
     gke = Gke(site, credentials)
     cluster = gke.existing_cluster()
 
@@ -25,15 +26,14 @@ def endpoint(site: Site, credentials: Any) -> Endpoint:
                 credentials.refresh(Request())
         return f"Bearer {credentials.token}"
 
-    at = functools.partial(
-        Endpoint, authorization=authorization, is_autopilot=cluster.autopilot.enabled
-    )
+    is_autopilot = cluster.autopilot.enabled
+    build = functools.partial(Endpoint, authorization=authorization, is_autopilot=is_autopilot)
     dns = cluster.control_plane_endpoints_config.dns_endpoint_config
-    if dns.allow_external_traffic and dns.endpoint:  # It has a public certificate.
-        return at(f"https://{dns.endpoint}", ssl.create_default_context())
+    if dns.allow_external_traffic and dns.endpoint:  # A public CA signs its certificate.
+        return build(f"https://{dns.endpoint}", ssl.create_default_context())
     if not cluster.endpoint:
         raise Unavailable(f"The cluster {gke.name} has no address yet.")
     authority = base64.b64decode(cluster.master_auth.cluster_ca_certificate).decode()
     tls = ssl.create_default_context(cadata=authority)
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return at(f"https://{cluster.endpoint}", tls)
+    return build(f"https://{cluster.endpoint}", tls)

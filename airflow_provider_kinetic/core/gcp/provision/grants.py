@@ -1,4 +1,4 @@
-"""Roles on a project, a bucket or a repository."""
+"""Grants and revokes IAM roles on a project, a bucket or an image repository."""
 
 from __future__ import annotations
 
@@ -17,54 +17,66 @@ Policy = dict[str, Any]
 
 @dataclass(frozen=True)
 class Grant:
+    """One IAM role for one member, with an optional condition."""
+
     role: str
     member: str
-    # An IAM condition's expression.
+    # The expression of an IAM condition, or '' for an unconditional grant.
     only_if: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.role} to {self.member.rpartition('/')[2].partition('@')[0]}"
 
     def is_in(self, policy: Policy) -> bool:
         return any(self.member in binding["members"] for binding in self._bindings(policy))
 
     def add_to(self, policy: Policy) -> None:
         if not self._bindings(policy):
-            limit = {"condition": {"title": "kinetic", "expression": self.only_if}}
-            new = {"role": self.role, "members": [], **(limit if self.only_if else {})}
-            policy.setdefault("bindings", []).append(new)
+            binding: dict[str, Any] = {"role": self.role, "members": []}
+            if self.only_if:
+                binding["condition"] = {"title": "kinetic", "expression": self.only_if}
+            policy.setdefault("bindings", []).append(binding)
         if not self.is_in(policy):
             self._bindings(policy)[0]["members"].append(self.member)
 
     def _bindings(self, policy: Policy) -> list[Any]:
-        return [
-            binding
-            for binding in policy.get("bindings", ())
-            if (binding["role"], binding.get("condition", {}).get("expression", ""))
-            == (self.role, self.only_if)
-        ]
+        """Return the policy's bindings that have this role and condition."""
+        return [binding for binding in policy.get("bindings", ()) if self._matches(binding)]
+
+    def _matches(self, binding: dict[str, Any]) -> bool:
+        condition = binding.get("condition", {}).get("expression", "")
+        return (binding["role"], condition) == (self.role, self.only_if)
 
 
 @dataclass(frozen=True)
 class IamResource:
-    """Something with a policy. A policy is written with its etag, so no other change is lost."""
+    """A resource with an IAM policy, and the functions that read and write that policy.
+
+    A policy is written with its etag, so a concurrent change is never lost.
+    """
 
     title: str
     read: Callable[[], Policy]
     write: Callable[[Policy], object]
 
-    def granting(self, grants: Sequence[Grant], *, exists: bool) -> list[Step]:
+    def grant_steps(self, grants: Sequence[Grant], *, exists: bool) -> list[Step]:
+        """Return a step that adds the missing grants, or no step if none is missing.
+
+        ``exists`` is False if the policy cannot be read until earlier steps have run.
+        """
         policy = self._read() if exists else {}
-        if not (lacking := [grant for grant in grants if not grant.is_in(policy)]):
+        if not (missing := [grant for grant in grants if not grant.is_in(policy)]):
             return []
 
         def add(policy: Policy) -> None:
-            for grant in lacking:
+            for grant in missing:
                 grant.add_to(policy)
 
-        listed = ", ".join(
-            f"{g.role} to {g.member.rpartition('/')[2].partition('@')[0]}" for g in lacking
-        )
+        listed = ", ".join(map(str, missing))
         return [Step(f"Grant on {self.title}: {listed}", lambda _: self._change(add))]
 
-    def revoking(self, members: Sequence[str]) -> list[Step]:
+    def revoke_steps(self, members: Sequence[str]) -> list[Step]:
+        """Return a step that removes every role of these members, or no step if they have none."""
         if not any(set(b["members"]) & set(members) for b in self._read().get("bindings", ())):
             return []
 
@@ -80,7 +92,8 @@ class IamResource:
             return self.read()
 
     def _change(self, edit: Callable[[Policy], None]) -> None:
-        edit(policy := self._read())
+        policy = self._read()
+        edit(policy)
         with api_errors(f"change the policy of {self.title}", "roles/owner"):
             try:
                 self.write({**policy, "version": 3})

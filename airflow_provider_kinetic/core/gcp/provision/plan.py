@@ -1,4 +1,4 @@
-"""Changes that are shown before they are made."""
+"""Plans: lists of provisioning steps that are shown to the user and then applied."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     retry,
 )
 
-# What init makes carries this, and down removes nothing without it.
+# The label on resources that `init` creates. `down` deletes only resources that have it.
 MADE_BY_INIT = {"made-by": "airflow-kinetic-init"}
+# The same marker as a description, for things that have no labels.
 MADE_BY_INIT_TEXT = "Made by airflow kinetic init"
 POLL_SECONDS = 2.0
-# An upgrade of a large cluster takes hours, and a stuck operation much longer.
+# Seconds to wait for another operation. A large upgrade takes hours; a stuck one, far longer.
 BUSY_TIMEOUT = 6 * 3600.0
 _PROGRESS_SECONDS = 30.0
 
@@ -31,7 +32,7 @@ class ApiDisabled(AccessDenied):
 
 
 class Busy(Unavailable):
-    """A cluster takes no change until another has ended."""
+    """The cluster rejects changes until another operation has ended."""
 
     def __init__(self, operation: str) -> None:
         super().__init__(f"The cluster is busy with another change ({operation}).")
@@ -40,7 +41,10 @@ class Busy(Unavailable):
 
 @dataclass(frozen=True)
 class Step:
-    """A plan holds only what is still to do, so one made after a failure goes on from there."""
+    """One change in a plan, with its description for the user.
+
+    A plan has only the steps that remain, so planning again after a failure resumes the work.
+    """
 
     description: str
     apply: Callable[[LogFn], object]
@@ -52,7 +56,10 @@ def is_made_by_init(labels: Mapping[str, str]) -> bool:
 
 
 def carry_out(steps: Iterable[Step], log: LogFn) -> None:
-    steps, apis_ready_at = list(steps), 0.0
+    """Apply the steps in order, retrying each through outages."""
+    steps = list(steps)
+    # A newly enabled API takes a while to respond, so ApiDisabled is retried until this time.
+    apis_ready_at = 0.0
 
     def apply(step: Step) -> None:
         try:
@@ -70,6 +77,7 @@ def carry_out(steps: Iterable[Step], log: LogFn) -> None:
 
 
 def wait_until(is_done: Callable[[], object], log: LogFn, timeout: float = math.inf) -> None:
+    """Poll ``is_done`` until it is true, logging progress. ``timeout`` is in seconds."""
     began = reported = time.monotonic()
     while not retry(is_done, log, REQUEST_POLICY):
         if time.monotonic() - began > timeout:

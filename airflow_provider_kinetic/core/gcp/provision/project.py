@@ -1,4 +1,4 @@
-"""What a cluster needs around it: APIs, accounts, the bucket and the image repository."""
+"""The Google Cloud resources around a cluster: APIs, service accounts, bucket and repository."""
 
 from __future__ import annotations
 
@@ -36,14 +36,21 @@ APIS = (
     *("artifactregistry", "cloudbuild", "cloudresourcemanager", "compute", "container", "iam"),
     *("secretmanager", "storage"),
 )
+# The age in days at which the bucket deletes an object.
 KEPT_DAYS = 30
+# The age in days at which the repository deletes an image, except for the newest KEPT_IMAGES.
 IMAGE_DAYS = 90
 KEPT_IMAGES = 10
+# The IAM policy version that supports conditions.
 _POLICY_VERSION = 3
 
 
 class Project:
-    """A look-up returns None for what is not there, and else whether init made it."""
+    """Looks up, creates and deletes the resources that a cluster needs in its project.
+
+    ``account_is_ours``, ``bucket_is_ours`` and ``repository_is_ours`` return None if the resource
+    does not exist, and otherwise whether ``init`` created it.
+    """
 
     def __init__(self, site: Site, credentials: Any) -> None:
         store = parse_bucket_uri(site.store)
@@ -62,6 +69,7 @@ class Project:
         self._buckets = discover("storage", "v1", credentials).buckets()
 
     def _call(self, action: str, request: Any, *tolerated: type[Exception]) -> Any:
+        """Run a request and return its response, or None if it raises a ``tolerated`` error."""
         with api_errors(action, "roles/owner"), suppress(*tolerated):
             return execute(request)
         return None
@@ -70,56 +78,56 @@ class Project:
         """Return the project's number, and the APIs that are not enabled."""
         names = [f"{self.name}/services/{api}.googleapis.com" for api in APIS]
         request = self._usage.services().batchGet(parent=self.name, names=names)
-        found = self._call(f"list the APIs of {self.name}", request)["services"]
-        disabled = [each["name"] for each in found if each["state"] != "ENABLED"]
-        return found[0]["name"].split("/")[1], [
-            n.rpartition("/")[2].split(".")[0] for n in disabled
-        ]
+        services = self._call(f"list the APIs of {self.name}", request)["services"]
+        number = services[0]["name"].split("/")[1]
+        disabled = [service["name"] for service in services if service["state"] != "ENABLED"]
+        return number, [name.rpartition("/")[2].split(".")[0] for name in disabled]
 
     def enable(self, apis: list[str], log: LogFn) -> None:
+        """Enable APIs, and wait for the operation to finish."""
         body = {"serviceIds": [f"{api}.googleapis.com" for api in apis]}
-        started = self._call(
-            "enable APIs", self._usage.services().batchEnable(parent=self.name, body=body)
-        )
+        request = self._usage.services().batchEnable(parent=self.name, body=body)
+        started = self._call("enable APIs", request)
 
         def is_done() -> bool:
             request = self._usage.operations().get(name=started["name"])
-            found = started if started.get("done") else self._call("enable APIs", request)
-            if "error" in found:
-                said = found["error"].get("message", "").rstrip(".")
+            operation = started if started.get("done") else self._call("enable APIs", request)
+            if "error" in operation:
+                message = operation["error"].get("message", "").rstrip(".")
                 raise KineticError(
-                    f"Google could not enable APIs ({said}); check the project's billing."
+                    f"Google could not enable APIs ({message}); check the project's billing."
                 )
-            return bool(found.get("done"))
+            return bool(operation.get("done"))
 
         wait_until(is_done, log)
 
     def email(self, purpose: str) -> str:
+        """Return the email of the cluster's service account for "nodes" or "builds"."""
         return gcp_names.account(self.site.project, self.site.cluster, purpose)
 
-    def account(self, purpose: str) -> bool | None:
+    def account_is_ours(self, purpose: str) -> bool | None:
         request = self._accounts.get(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
-        found = self._call("look for a service account", request, NotFound)
-        return None if found is None else bool(found.get("description") == MADE_BY_INIT_TEXT)
+        account = self._call("look for a service account", request, NotFound)
+        return None if account is None else bool(account.get("description") == MADE_BY_INIT_TEXT)
 
     def create_account(self, purpose: str, _: LogFn) -> None:
         account_id = self.email(purpose).partition("@")[0]
         body = {"accountId": account_id, "serviceAccount": {"description": MADE_BY_INIT_TEXT}}
-        self._call(
-            f"create {account_id}", self._accounts.create(name=self.name, body=body), Conflict
-        )
+        request = self._accounts.create(name=self.name, body=body)
+        self._call(f"create {account_id}", request, Conflict)
 
     def delete_account(self, purpose: str, _: LogFn) -> None:
         request = self._accounts.delete(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
         self._call("delete a service account", request, NotFound)
 
     def describe_bucket(self) -> Any:
+        """Return the bucket's metadata, or None if it does not exist."""
         request = self._buckets.get(bucket=self.bucket)
         return self._call(f"describe gs://{self.bucket}", request, NotFound)
 
-    def has_bucket(self) -> bool | None:
-        found = self.describe_bucket()
-        return None if found is None else is_made_by_init(found.get("labels", {}))
+    def bucket_is_ours(self) -> bool | None:
+        bucket = self.describe_bucket()
+        return None if bucket is None else is_made_by_init(bucket.get("labels", {}))
 
     def create_bucket(self, _: LogFn) -> None:
         body = {
@@ -130,7 +138,7 @@ class Project:
                 "uniformBucketLevelAccess": {"enabled": True},
                 "publicAccessPrevention": "enforced",
             },
-            # Or every commit that is pruned would be billed for seven more days.
+            # With soft delete, every pruned commit would be billed for seven more days.
             "softDeletePolicy": {"retentionDurationSeconds": "0"},
             "lifecycle": {
                 "rule": [
@@ -140,15 +148,13 @@ class Project:
             },
         }
         request = self._buckets.insert(project=self.site.project, body=body)
-        if (
-            not self._call(f"create gs://{self.bucket}", request, Conflict)
-            and not self.has_bucket()
-        ):
-            raise ConfigurationError(
-                f"The name gs://{self.bucket} is taken; choose another --cluster."
-            )
+        created = self._call(f"create gs://{self.bucket}", request, Conflict)
+        if not created and not self.bucket_is_ours():
+            message = f"The name gs://{self.bucket} is taken; choose another --cluster."
+            raise ConfigurationError(message)
 
     def delete_bucket(self, log: LogFn) -> None:
+        """Delete every object in the bucket, and then the bucket."""
         client = GcsClient(lambda: self._credentials, self.site.storage_emulator)
         store = GcsStore(client, self.bucket, "")
         transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), log)
@@ -160,7 +166,7 @@ class Project:
 
         return connect(ArtifactRegistryClient, "artifactregistry", self._credentials)
 
-    def has_repository(self) -> bool | None:
+    def repository_is_ours(self) -> bool | None:
         with api_errors("describe the image repository", "roles/owner"), suppress(NotFound):
             labels = self._registry.get_repository(name=self.repository, **ONE_TRY).labels
             return is_made_by_init(labels)
@@ -168,24 +174,17 @@ class Project:
 
     def create_repository(self, log: LogFn) -> None:
         old = {"tag_state": "ANY", "older_than": timedelta(days=IMAGE_DAYS)}
-        policies = [
-            {"id": "delete-old", "action": "DELETE", "condition": old},
-            {
-                "id": "keep-last",
-                "action": "KEEP",
-                "most_recent_versions": {"keep_count": KEPT_IMAGES},
-            },
-        ]
-        cleanup = {policy["id"]: policy for policy in policies}
+        newest = {"keep_count": KEPT_IMAGES}
+        policies = {
+            "delete-old": {"id": "delete-old", "action": "DELETE", "condition": old},
+            "keep-last": {"id": "keep-last", "action": "KEEP", "most_recent_versions": newest},
+        }
+        repository = {"format_": "DOCKER", "labels": MADE_BY_INIT, "cleanup_policies": policies}
         with api_errors("create the image repository", "roles/owner"), suppress(Conflict):
             self._registry.create_repository(
                 parent=self._repositories,
                 repository_id=self.repository.rpartition("/")[2],
-                repository={
-                    "format_": "DOCKER",
-                    "labels": MADE_BY_INIT,
-                    "cleanup_policies": cleanup,
-                },
+                repository=repository,
                 **ONE_TRY,
             ).result(timeout=600)
 
@@ -194,25 +193,23 @@ class Project:
             self._registry.delete_repository(name=self.repository, **ONE_TRY).result(timeout=600)
 
     @property
-    def own_policy(self) -> IamResource:
-        project, newest = (
-            self.site.project,
-            {"options": {"requestedPolicyVersion": _POLICY_VERSION}},
-        )
-        return IamResource(
-            "the project",
-            lambda: execute(self._projects.getIamPolicy(resource=project, body=newest)),
-            lambda policy: execute(
-                self._projects.setIamPolicy(resource=project, body={"policy": policy})
-            ),
-        )
+    def project_policy(self) -> IamResource:
+        def read() -> Any:
+            body = {"options": {"requestedPolicyVersion": _POLICY_VERSION}}
+            return execute(self._projects.getIamPolicy(resource=self.site.project, body=body))
+
+        def write(policy: dict[str, Any]) -> None:
+            body = {"policy": policy}
+            execute(self._projects.setIamPolicy(resource=self.site.project, body=body))
+
+        return IamResource("the project", read, write)
 
     @property
     def bucket_policy(self) -> IamResource:
-        newest = {"optionsRequestedPolicyVersion": _POLICY_VERSION}
+        version = {"optionsRequestedPolicyVersion": _POLICY_VERSION}
         return IamResource(
             "the bucket",
-            lambda: execute(self._buckets.getIamPolicy(bucket=self.bucket, **newest)),
+            lambda: execute(self._buckets.getIamPolicy(bucket=self.bucket, **version)),
             lambda policy: execute(self._buckets.setIamPolicy(bucket=self.bucket, body=policy)),
         )
 
@@ -222,10 +219,8 @@ class Project:
         from google.protobuf.json_format import MessageToDict, ParseDict
 
         def read() -> dict[str, Any]:
-            request = {
-                "resource": self.repository,
-                "options": {"requested_policy_version": _POLICY_VERSION},
-            }
+            options = {"requested_policy_version": _POLICY_VERSION}
+            request = {"resource": self.repository, "options": options}
             return dict(MessageToDict(self._registry.get_iam_policy(request, **ONE_TRY)))
 
         def write(policy: dict[str, Any]) -> None:

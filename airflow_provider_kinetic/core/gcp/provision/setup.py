@@ -1,4 +1,4 @@
-"""The plans of ``init`` and ``down``."""
+"""Plans the ``init`` and ``down`` commands, which create and delete a cluster and its resources."""
 
 from __future__ import annotations
 
@@ -31,154 +31,153 @@ from airflow_provider_kinetic.core.gcp.provision.project import (
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 
-# A service account's id has 30 characters, and holds the cluster's name.
+# In characters. A service account's id includes the cluster's name and is limited to 30.
 MAX_CLUSTER_NAME = 20
 SYSTEM_MACHINE = "e2-standard-4"
+# A cluster has one Google service account for each of these.
 _PURPOSES = ("nodes", "builds")
 _FUSE = {"gcs_fuse_csi_driver_config": {"enabled": True}}
 
 
 class Setup:
+    """Compares a project's resources with what a site needs, and returns the steps to apply."""
+
     def __init__(self, site: Site, pods_account: str, credentials: Any) -> None:
         self._site = site
         self._gke = Gke(site, credentials)
         self._project = Project(site, credentials)
         self._kubernetes = Api(site.namespace, lambda: endpoints.endpoint(site, credentials))
         self._pods_account = pods_account
+        self._account_path = self._kubernetes.path("serviceaccounts", pods_account)
         self._identity_pool = f"{site.project}.svc.id.goog"
         self._nodes, self._builds = (f"serviceAccount:{self._project.email(p)}" for p in _PURPOSES)
 
     def init(self) -> list[Step]:
-        project, steps = self._project, []
+        """Return the steps that create whatever is missing."""
         if len(self._site.cluster or "") > MAX_CLUSTER_NAME:
-            raise ConfigurationError(
-                f"Give the cluster a name of at most {MAX_CLUSTER_NAME} characters."
-            )
+            message = f"Give the cluster a name of at most {MAX_CLUSTER_NAME} characters."
+            raise ConfigurationError(message)
+        project, steps = self._project, []
         number, disabled = project.services()
         if disabled:
-            steps.append(
-                Step(
-                    f"Enable the APIs {', '.join(disabled)}",
-                    functools.partial(project.enable, disabled),
-                    enables_apis=True,
-                )
-            )
+            enable = functools.partial(project.enable, disabled)
+            steps.append(Step(f"Enable the APIs {', '.join(disabled)}", enable, enables_apis=True))
         for purpose in _PURPOSES:
-            if "iam" in disabled or project.account(purpose) is None:
+            if "iam" in disabled or project.account_is_ours(purpose) is None:
                 create = functools.partial(project.create_account, purpose)
                 steps.append(Step(f"Create the service account {project.email(purpose)}", create))
-        if not (has_bucket := project.has_bucket() is not None):
+        has_bucket = project.bucket_is_ours() is not None
+        if not has_bucket:
             rule = f"it deletes everything, outputs too, after {KEPT_DAYS} days"
-            steps.append(
-                Step(f"Create the bucket gs://{project.bucket}: {rule}", project.create_bucket)
-            )
-        has_repository = "artifactregistry" not in disabled and project.has_repository() is not None
+            description = f"Create the bucket gs://{project.bucket}: {rule}"
+            steps.append(Step(description, project.create_bucket))
+        has_registry = "artifactregistry" not in disabled
+        has_repository = has_registry and project.repository_is_ours() is not None
         if not has_repository:
             rule = f"it deletes an image after {IMAGE_DAYS} days, but for the last {KEPT_IMAGES}"
             description = f"Create the image repository {project.repository}: {rule}"
             steps.append(Step(description, project.create_repository))
 
-        own_secrets = f'resource.name.startsWith("projects/{number}/secrets/kinetic-build-")'
-        steps += project.own_policy.granting(
-            [
-                Grant("roles/container.defaultNodeServiceAccount", self._nodes),
-                Grant("roles/logging.logWriter", self._builds),
-                Grant("roles/secretmanager.secretAccessor", self._builds, own_secrets),
-            ],
-            exists="cloudresourcemanager" not in disabled,
-        )
+        build_secrets = f'resource.name.startsWith("projects/{number}/secrets/kinetic-build-")'
+        project_grants = [
+            Grant("roles/container.defaultNodeServiceAccount", self._nodes),
+            Grant("roles/logging.logWriter", self._builds),
+            Grant("roles/secretmanager.secretAccessor", self._builds, build_secrets),
+        ]
+        can_read = "cloudresourcemanager" not in disabled
+        steps += project.project_policy.grant_steps(project_grants, exists=can_read)
         cluster = None if "container" in disabled else self._gke.cluster()
-        accounts = (
-            {pool.config.service_account for pool in cluster.node_pools} if cluster else set()
-        )
+        pools = cluster.node_pools if cluster else ()
+        accounts = {pool.config.service_account for pool in pools}
         nodes = {self._nodes, *(f"serviceAccount:{email}" for email in accounts if "@" in email)}
         pulls = [Grant("roles/artifactregistry.reader", member) for member in sorted(nodes)]
         pushes = Grant("roles/artifactregistry.writer", self._builds)
-        steps += project.repository_policy.granting([*pulls, pushes], exists=has_repository)
+        steps += project.repository_policy.grant_steps([*pulls, pushes], exists=has_repository)
 
         steps += self._cluster_steps(cluster)
-        # After the cluster, with which the pool of identities comes to be.
+        # These grants come after the cluster, because creating it creates the identity pool.
         pods = (
             f"principal://iam.googleapis.com/projects/{number}/locations/global/workloadIdentityPools/"
             f"{self._identity_pool}/subject/ns/{self._site.namespace}/sa/{self._pods_account}"
         )
-        users = [
+        bucket_grants = [
             Grant("roles/storage.objectUser", pods),
             # Orbax reads the bucket's own metadata.
             Grant("roles/storage.legacyBucketReader", pods),
             Grant("roles/storage.admin", self._builds),
         ]
-        steps += project.bucket_policy.granting(users, exists=has_bucket)
-        if not _is_up(cluster) or self._in_cluster("GET", self._account_path) is None:
+        steps += project.bucket_policy.grant_steps(bucket_grants, exists=has_bucket)
+        if not _is_up(cluster) or self._kube_call("GET", self._account_path) is None:
             where = f"{self._pods_account} in the namespace {self._site.namespace}"
             steps.append(Step(f"Create the pods' account {where}", self._create_pods_account))
         return steps
 
     def down(self) -> list[Step]:
+        """Return the steps that delete what ``init`` created. Other resources are kept."""
         gke, project, steps = self._gke, self._project, []
         _, disabled = project.services()
         cluster = None if "container" in disabled else gke.cluster()
         if cluster and is_made_by_init(cluster.resource_labels):
             steps.append(self._cluster_removal("its pools and running jobs go with it"))
-        elif _is_up(cluster) and self._made_pods_account():
-            delete_account = functools.partial(self._in_cluster, "DELETE", self._account_path)
+        elif _is_up(cluster) and self._pods_account_is_ours():
             description = f"Delete the pods' account {self._pods_account}"
-            steps.append(Step(description, lambda _: delete_account()))
+            steps.append(Step(description, lambda _: self._kube_call("DELETE", self._account_path)))
 
-        if "container" not in disabled and (zones := gke.namesakes()):
+        if "container" not in disabled and (zones := gke.other_zones_with_name()):
             if not steps:
                 raise ConfigurationError(
                     f"The bucket, repository and accounts of {self._site.cluster} serve the "
                     f"cluster in {zones[0]}, so they are kept; give --zone {zones[0]} to remove it."
                 )
             return steps
-        purposes = [p for p in _PURPOSES if "iam" not in disabled and project.account(p)]
+        purposes = [p for p in _PURPOSES if "iam" not in disabled and project.account_is_ours(p)]
         members = [f"serviceAccount:{project.email(purpose)}" for purpose in purposes]
-        bucket = project.has_bucket()
-        if bucket and project.bucket == gcp_names.bucket(self._site.project, self._site.cluster):
+        bucket_is_ours = project.bucket_is_ours()
+        default_bucket = gcp_names.bucket(self._site.project, self._site.cluster)
+        if bucket_is_ours and project.bucket == default_bucket:
             warning = "EVERY JOB'S OUTPUTS, such as trained weights, ARE DELETED WITH IT"
-            steps.append(
-                Step(f"Delete the bucket gs://{project.bucket}: {warning}", project.delete_bucket)
-            )
-        elif bucket is not None:
-            steps += project.bucket_policy.revoking(members)
-        if repository := None if "artifactregistry" in disabled else project.has_repository():
-            steps.append(
-                Step(f"Delete the image repository {project.repository}", project.delete_repository)
-            )
-        elif repository is not None:
-            steps += project.repository_policy.revoking(members)
-        steps += project.own_policy.revoking(members) if members else []
+            description = f"Delete the bucket gs://{project.bucket}: {warning}"
+            steps.append(Step(description, project.delete_bucket))
+        elif bucket_is_ours is not None:
+            steps += project.bucket_policy.revoke_steps(members)
+        is_ours = None if "artifactregistry" in disabled else project.repository_is_ours()
+        if is_ours:
+            description = f"Delete the image repository {project.repository}"
+            steps.append(Step(description, project.delete_repository))
+        elif is_ours is not None:
+            steps += project.repository_policy.revoke_steps(members)
+        if members:
+            steps += project.project_policy.revoke_steps(members)
         for purpose in purposes:
             delete = functools.partial(project.delete_account, purpose)
             steps.append(Step(f"Delete the service account {project.email(purpose)}", delete))
         return steps
 
     def _cluster_steps(self, cluster: Cluster | None) -> list[Step]:
-        gke = self._gke
+        """Return the steps that create, replace or update the cluster, as needed."""
         if cluster is None:
             return [self._cluster_creation()]
-        is_broken = cluster.status == Cluster.Status.ERROR and is_made_by_init(
-            cluster.resource_labels
-        )
+        is_ours = is_made_by_init(cluster.resource_labels)
+        is_broken = is_ours and cluster.status == Cluster.Status.ERROR
         if is_broken or cluster.status == Cluster.Status.STOPPING:
             return [self._cluster_removal("it is unusable"), self._cluster_creation()]
         steps = []
         if cluster.status == Cluster.Status.PROVISIONING:
-            steps.append(
-                Step("Wait for the cluster", lambda log: wait_until(self._is_provisioned, log))
-            )
-        changes: dict[str, dict[str, Any]] = {}
+            wait = functools.partial(wait_until, self._is_provisioned)
+            steps.append(Step("Wait for the cluster", wait))
         if not cluster.workload_identity_config.workload_pool:
-            changes["Enable Workload Identity: only pools made from now on will use it"] = {
-                "desired_workload_identity_config": {"workload_pool": self._identity_pool}
-            }
+            description = "Enable Workload Identity: only pools made from now on will use it"
+            config = {"workload_pool": self._identity_pool}
+            steps.append(self._cluster_update(description, desired_workload_identity_config=config))
         if not cluster.addons_config.gcs_fuse_csi_driver_config.enabled:
-            changes["Enable the Cloud Storage FUSE driver"] = {"desired_addons_config": _FUSE}
-        for description, update in changes.items():
-            begin = functools.partial(gke.begin, "update_cluster", name=gke.name, update=update)
-            steps.append(gke.step(description, begin))
+            description = "Enable the Cloud Storage FUSE driver"
+            steps.append(self._cluster_update(description, desired_addons_config=_FUSE))
         return steps
+
+    def _cluster_update(self, description: str, **update: object) -> Step:
+        gke = self._gke
+        begin = functools.partial(gke.begin, "update_cluster", name=gke.name, update=update)
+        return gke.step(description, begin)
 
     def _is_provisioned(self) -> bool:
         return self._gke.existing_cluster().status != Cluster.Status.PROVISIONING
@@ -204,39 +203,31 @@ class Setup:
 
     def _cluster_removal(self, why: str) -> Step:
         if self._gke.existing_cluster().status == Cluster.Status.STOPPING:
-            is_gone = functools.partial(wait_until, lambda: self._gke.cluster() is None)
-            return Step("Wait until the cluster is gone", is_gone)
+            wait = functools.partial(wait_until, lambda: self._gke.cluster() is None)
+            return Step("Wait until the cluster is gone", wait)
         begin = functools.partial(self._gke.begin, "delete_cluster", name=self._gke.name)
         return self._gke.step(f"Delete the cluster {self._gke.name}: {why}", begin)
 
-    @property
-    def _account_path(self) -> str:
-        return self._kubernetes.path("serviceaccounts", self._pods_account)
-
-    def _made_pods_account(self) -> bool:
-        account = self._in_cluster("GET", self._account_path)
+    def _pods_account_is_ours(self) -> bool:
+        account = self._kube_call("GET", self._account_path)
         return bool(account) and is_made_by_init(account["metadata"].get("labels", {}))
 
     def _create_pods_account(self, _: LogFn) -> None:
-        for path, name in (
-            ("/api/v1/namespaces", self._site.namespace),
-            (self._kubernetes.path("serviceaccounts"), self._pods_account),
-        ):
-            self._in_cluster("POST", path, {"metadata": {"name": name, "labels": MADE_BY_INIT}})
+        namespace = {"name": self._site.namespace, "labels": MADE_BY_INIT}
+        self._kube_call("POST", "/api/v1/namespaces", {"metadata": namespace})
+        account = {"name": self._pods_account, "labels": MADE_BY_INIT}
+        self._kube_call("POST", self._kubernetes.path("serviceaccounts"), {"metadata": account})
 
-    def _in_cluster(self, method: str, path: str, body: object = None) -> Any:
-        usual = HTTPStatus.CONFLICT if method == "POST" else HTTPStatus.NOT_FOUND
+    def _kube_call(self, method: str, path: str, body: object = None) -> Any:
+        """Call the Kubernetes API. Return None for a POST's conflict or another method's 404."""
+        tolerated = HTTPStatus.CONFLICT if method == "POST" else HTTPStatus.NOT_FOUND
         try:
-            return run_blocking(self._kubernetes.call(method, path, body, tolerate=usual))
+            return run_blocking(self._kubernetes.call(method, path, body, tolerate=tolerated))
         except ApiError as error:
-            raise ConfigurationError(
-                f"The cluster refused ({error}); get roles/container.admin."
-            ) from None
+            message = f"The cluster refused ({error}); get roles/container.admin."
+            raise ConfigurationError(message) from None
 
 
 def _is_up(cluster: Cluster | None) -> bool:
-    return cluster is not None and cluster.status not in (
-        Cluster.Status.PROVISIONING,
-        Cluster.Status.ERROR,
-        Cluster.Status.STOPPING,
-    )
+    unusable = (Cluster.Status.PROVISIONING, Cluster.Status.ERROR, Cluster.Status.STOPPING)
+    return cluster is not None and cluster.status not in unusable
