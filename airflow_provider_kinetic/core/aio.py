@@ -1,4 +1,4 @@
-"""Waiting on an event loop without ever blocking it."""
+"""Asyncio helpers: thread pools for blocking calls, retries, shared resources and timeouts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -30,27 +30,32 @@ T = TypeVar("T")
 
 
 def threads(name: str, count: int = 24) -> ThreadPoolExecutor:
-    """Our own pools, so that a slow store cannot starve a triggerer's other triggers."""
+    """Return this process's thread pool with the given name.
+
+    The provider has its own pools, so that a slow store cannot starve a triggerer's other triggers.
+    """
     return _threads(os.getpid(), name, count)
 
 
 @functools.cache
 def _threads(_process_id: int, name: str, count: int) -> ThreadPoolExecutor:
+    """Create a pool. The process id is in the cache key because threads do not survive a fork."""
     return ThreadPoolExecutor(count, thread_name_prefix=name)
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Run a blocking function in the provider's main thread pool."""
     return await _run_in_pool("kinetic", functools.partial(function, *args, **kwargs))
 
 
 async def in_reserved_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Offload what must not queue behind the calls to a store that is down."""
+    """Run a blocking function in a second pool, which calls to a failing store cannot fill."""
     return await _run_in_pool("kinetic-apart", functools.partial(function, *args, **kwargs))
 
 
 async def _run_in_pool(pool: str, call: Callable[[], T]) -> T:
-    # Before 3.2.2, Airflow's triggerer dies of a call to its API from any other kind of thread,
-    # and of one that is cancelled halfway.
+    # Before Airflow 3.2.2, the triggerer crashes if its API is called from a thread that
+    # sync_to_async did not start, or if such a call is cancelled halfway.
     run = sync_to_async(call, thread_sensitive=False, executor=threads(pool))
     return await asyncio.shield(run())
 
@@ -69,50 +74,52 @@ async def retry_async(action: Callable[[], Awaitable[T]], log: LogFn, policy: Re
 class _Shared(Generic[T]):
     value: T
     exits: AsyncExitStack
-    users: int = field(default=0)
+    users: int = 0
 
 
 class PerLoop(Generic[T]):
-    """A resource that a loop's tasks share, open for as long as any of them uses it.
+    """A reference-counted async resource, with one instance for each event loop.
 
-    Opening it must not suspend, or two tasks could each open one.
+    Opening the resource must not suspend, or two tasks could each open one.
     """
 
-    def __init__(self, open_it: Callable[[], AbstractAsyncContextManager[T]]) -> None:
-        self._open_it = open_it
-        self._open: dict[asyncio.AbstractEventLoop, _Shared[T]] = {}
+    def __init__(self, factory: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        self._factory = factory
+        self._instances: dict[asyncio.AbstractEventLoop, _Shared[T]] = {}
 
     @asynccontextmanager
     async def use(self) -> AsyncIterator[T]:
+        """Yield the running loop's instance. The first user opens it and the last closes it."""
         loop = asyncio.get_running_loop()
-        if loop not in self._open:
+        if loop not in self._instances:
             exits = AsyncExitStack()
-            self._open[loop] = _Shared(await exits.enter_async_context(self._open_it()), exits)
-        shared = self._open[loop]
+            self._instances[loop] = _Shared(await exits.enter_async_context(self._factory()), exits)
+        shared = self._instances[loop]
         shared.users += 1
         try:
             yield shared.value
         finally:
             shared.users -= 1
             if not shared.users:
-                del self._open[loop]
+                del self._instances[loop]
                 await shared.exits.aclose()
 
 
+# Seconds to wait for cancelled tasks to finish.
 _CANCEL_TIMEOUT = 10.0
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on a loop in another thread, and wait for it.
+    """Run a coroutine on a new event loop in another thread, and return its result.
 
-    What a signal handler raises, as Airflow's timeout does, then reaches the caller and cannot
-    be swallowed by the loop; and the caller may itself be inside a running loop.
+    The loop cannot then swallow an exception from a signal handler, such as Airflow's timeout, and
+    the caller may itself be inside a running loop.
     """
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine, context=contextvars.copy_context())
     done = threading.Event()
 
-    def serve() -> None:
+    def run_loop() -> None:
         try:
             loop.run_until_complete(asyncio.wait([task]))
             leftovers = asyncio.all_tasks(loop)
@@ -125,7 +132,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
             loop.close()
             done.set()
 
-    threading.Thread(target=serve, name="kinetic", daemon=True).start()
+    threading.Thread(target=run_loop, name="kinetic", daemon=True).start()
     try:
         done.wait()
     except BaseException:

@@ -1,4 +1,4 @@
-"""Starting jobs at one site, and finding them again."""
+"""The client that submits jobs to one site and finds them again."""
 
 from __future__ import annotations
 
@@ -52,10 +52,13 @@ from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 
 @dataclass(frozen=True)
 class Client:
+    """Submits and finds jobs, using one site's store, backend and image builder."""
+
     site: Site
     stores: Stores
     store: Store
     backend: Backend
+    # Creates the builder on first use, because it may need the gke extra.
     builder: Callable[[], Builder]
     credentials: Credentials
 
@@ -69,12 +72,14 @@ class Client:
         return cls(site, stores, store, backend, builder, credentials)
 
     def job(self, job_id: str) -> Job:
+        """Return a handle for the job with this id, which need not exist."""
         return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.stores)
 
     async def at(self, record: JobRecord) -> Client:
-        """Return the client for where an attempt runs, as the connection may have changed since.
+        """Return a client for the site where an attempt runs.
 
-        It raises ``ConfigurationError`` if that place can no longer be reached.
+        The connection may have changed since the attempt was submitted. Raises
+        ``ConfigurationError`` if the attempt's site is unreachable.
         """
         try:
             site = self.site.moved_to(record)
@@ -84,19 +89,19 @@ class Client:
             raise
         if site == self.site or await self.backend.holds(record):
             return self
-        there = Client.connect(site, self.credentials)
-        await there.backend.holds(record)
-        return there
+        other_client = Client.connect(site, self.credentials)
+        await other_client.backend.holds(record)
+        return other_client
 
     async def locate(self, job_id: str) -> Client:
-        """Return the client for where a job runs, or this one if that cannot be reached."""
+        """Return a client for the site where a job runs, or this client if that is unreachable."""
         with suppress(ConfigurationError):
             if record := await in_thread(self.job(job_id).files.latest_record):
                 return await self.at(record)
         return self
 
     async def claim(self, identity: Identity, log: LogFn) -> Job:
-        """Return the one job that an identity may use, having stopped any other in its slot."""
+        """Return the job that a task instance must use, and stop any other job in its slot."""
 
         async def claim() -> Job:
             for retired in itertools.count():
@@ -104,8 +109,8 @@ class Client:
                 if not await in_thread(_needs_new_id, job.files, identity):
                     break
             slots = filter(None, {identity.slot, identity.former_slot})
-            found = await asyncio.gather(*map(self.backend.find, slots))
-            for other in set().union(*found) - {job.files.job_id}:
+            ids_by_slot = await asyncio.gather(*map(self.backend.find, slots))
+            for other in set().union(*ids_by_slot) - {job.files.job_id}:
                 log(f"Stopping {other}, which an earlier try of this task left behind")
                 await self.job(other).stop(log=log)
             return job
@@ -113,21 +118,20 @@ class Client:
         return await retry_async(claim, log, REQUEST_POLICY)
 
     def last_job(self, identity: Identity) -> Job:
-        """Return the job that an identity last submitted. It blocks."""
+        """Return the job that a task instance submitted last. This call blocks."""
         jobs = (self.job(identity.job_id(retired)) for retired in itertools.count())
-        return next(
-            job for job, later in itertools.pairwise(jobs) if not later.files.latest_record()
-        )
+        pairs = itertools.pairwise(jobs)
+        return next(job for job, next_job in pairs if not next_job.files.latest_record())
 
     async def start(self, job: Job, request: Request, log: LogFn) -> JobRecord:
         """Adopt the job if it is alive or has succeeded; otherwise submit its next attempt.
 
-        A job that is adopted stays where it is, so watch it through ``locate``.
+        An adopted job stays at its original site, so watch it through ``locate``.
         """
 
         async def plan() -> Submission | JobRecord:
             earlier = await in_thread(job.files.latest_record)
-            if earlier and await self._goes_on(earlier, log):
+            if earlier and await self._can_adopt(earlier, log):
                 return earlier
             attempt = earlier.attempt + 1 if earlier else 1
             submission = await in_thread(prepare, request, job.files, attempt, self.stores, log)
@@ -149,23 +153,26 @@ class Client:
         except KineticError as error:
             try:
                 await job.stop(Failure.of(error))
-            finally:  # What refused the job may refuse to remove it, and the first error says more.
+            finally:  # The cleanup may fail for the same reason. The first error is more useful.
                 raise error from None
         return planned.record
 
-    async def _goes_on(self, record: JobRecord, log: LogFn) -> bool:
-        """Say whether an earlier try's job is alive or has succeeded. If not, remove it."""
+    async def _can_adopt(self, record: JobRecord, log: LogFn) -> bool:
+        """Return whether an earlier try's job is alive or has succeeded. If not, cancel it."""
         try:
             job = (await self.at(record)).job(record.job_id)
         except ConfigurationError as error:
-            return await self._give_up(record, error, log)
+            return await self._mark_lost(record, error, log)
         if not await job.has_failed(record):
             return True
         await job.backend.cancel(record)
         return False
 
-    async def _give_up(self, record: JobRecord, error: ConfigurationError, log: LogFn) -> bool:
-        """Settle an attempt that is out of reach, so that it can store no commit or output."""
+    async def _mark_lost(self, record: JobRecord, error: ConfigurationError, log: LogFn) -> bool:
+        """Mark an unreachable attempt as lost, and return whether it had already succeeded.
+
+        Once it has an outcome, the attempt can store no more commits or outputs.
+        """
         job = self.job(record.job_id)
         lost = Failure(Cause.LOST, f"The job is in {record.place}, which is out of reach: {error}")
         outcome = await job.settle(record, Status(Phase.ENDED, failure=lost))
@@ -174,7 +181,9 @@ class Client:
         return outcome.failure is None
 
     async def _submit(self, files: JobFiles, submission: Submission, log: LogFn) -> None:
-        record, has_waited = submission.record, False
+        """Write the attempt's record and submit it, retrying while a quota is in use."""
+        record = submission.record
+        has_waited = False
 
         async def submit() -> None:
             nonlocal has_waited
@@ -185,10 +194,9 @@ class Client:
                 if timeout := error.timeout_error(record):
                     raise timeout from None
                 has_waited = True
-                seen = SchedulingStatus(
-                    reason=str(error), submitting_until=time.time() + 6 * MAX_BACKOFF
-                )
-                await in_thread(files.write_scheduling_status, record.attempt, seen)
+                until = time.time() + 6 * MAX_BACKOFF
+                status = SchedulingStatus(reason=str(error), submitting_until=until)
+                await in_thread(files.write_scheduling_status, record.attempt, status)
                 raise
             if has_waited:
                 await in_thread(files.write_scheduling_status, record.attempt, SchedulingStatus())
@@ -196,24 +204,26 @@ class Client:
         await retry_async(submit, log, REQUEST_POLICY)
 
     async def _with_image(self, submission: Submission, log: LogFn) -> Submission:
+        """Build the image, or start its build, if needed. Return the updated submission."""
         if submission.recipe is None:
             return submission
         builder = await in_thread(self.builder)
         build = await build_lease.provide(submission.recipe, builder, self.store, log)
-        # The wait for a node begins now.
+        # Reset submitted_at so that the time spent here does not count as waiting for a node.
         record = dataclasses.replace(submission.record, build=build, submitted_at=time.time())
         return dataclasses.replace(submission, record=record)
 
     async def check(self) -> dict[str, str]:
-        """Return each thing that jobs need, with what is wrong with it or else ''."""
-        findings, probe = await self.backend.check(), f"probes/{uuid.uuid4().hex}"
+        """Check the backend and store. Map each check's name to its problem, or '' if it passed."""
+        problems = await self.backend.check()
+        probe = f"probes/{uuid.uuid4().hex}"
         try:
             await in_thread(self.store.write, probe, b"")
             await in_thread(self.store.list, "probes")
             await in_thread(self.store.delete, probe)
         except KineticError as error:
-            return {**findings, "store": str(error)}
-        return {**findings, "store": ""}
+            return {**problems, "store": str(error)}
+        return {**problems, "store": ""}
 
 
 def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
@@ -227,10 +237,11 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
 
 
 def _needs_new_id(files: JobFiles, identity: Identity) -> bool:
+    """Return whether a job id cannot be reused: its job was stopped, or succeeded in this try."""
     record = files.latest_record()
     if record is None or (outcome := files.outcome(record.attempt)) is None:
         return False
     if outcome.failure:
         return outcome.failure.cause is Cause.STOPPED
-    # The same try run again, as by `airflow tasks test`, wants a new result.
+    # Running the same try again, as `airflow tasks test` does, must produce a new result.
     return record.try_number >= identity.try_number

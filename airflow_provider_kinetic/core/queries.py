@@ -1,4 +1,4 @@
-"""Looking at jobs without changing anything."""
+"""Read-only queries: find a job, list jobs with their states, and replay a job's log."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ FINAL_STATES = ("success", "failed", "stopped")
 
 @dataclass(frozen=True)
 class Summary:
+    """A job's latest attempt, with its state and the reason for that state."""
+
     record: JobRecord
     # waiting, running, preempted (and due to restart), or one of FINAL_STATES.
     state: str
@@ -33,10 +35,14 @@ class Summary:
 
 
 async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
+    """Return a job and its latest record.
+
+    Raises ``ConfigurationError`` if the job does not exist or this client cannot watch it.
+    """
     if re.fullmatch(JOB_ID, job_id):
         job = client.job(job_id)
         if record := await in_thread(job.files.latest_record):
-            if await _is_out_of_sight(client, job, record):
+            if await _runs_elsewhere(client, job, record):
                 raise ConfigurationError(
                     f"{job_id} is in {_describe_location(record)}, and this connection does not "
                     f"find it in {client.site.place}; name its connection, or set KINETIC_ZONE, "
@@ -50,47 +56,53 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
 
 
 async def summarise(job: Job, record: JobRecord) -> Summary:
+    """Return an attempt's state, from its stored outcome or else from the backend."""
     if (outcome := await job.observer.outcome(record)) is None:
         if (status := await job.observer.status(record)).phase is not Phase.ENDED:
             return Summary(record, status.phase.name.lower(), status.reason)
         if reason := await job.observer.why_not_submitted(record):
             return Summary(record, "waiting", reason)
-        likely = await job.observer.expected_outcome(record, status)
-        # A watcher may have settled and removed it meanwhile.
-        outcome = await job.observer.outcome(record) or likely
-    return Summary(
-        record, state_of(record, outcome), outcome.failure.message if outcome.failure else ""
-    )
+        expected = await job.observer.expected_outcome(record, status)
+        # A watcher may have stored the outcome and removed the job in the meantime.
+        outcome = await job.observer.outcome(record) or expected
+    reason = outcome.failure.message if outcome.failure else ""
+    return Summary(record, state_of(record, outcome), reason)
 
 
 async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list[Summary]:
-    """Return the newest first. Jobs of another store, and live ones elsewhere, are left out."""
+    """Return summaries of the site's jobs, newest first.
+
+    Jobs that use another store, and jobs that are running at another site, are left out.
+    """
     ids = await client.backend.find(None)
     if with_finished:
         ids |= await in_thread(job_ids, client.store)
 
-    async def look(job: Job) -> Summary | None:
+    async def summary_of(job: Job) -> Summary | None:
         try:
             record = await in_thread(job.files.latest_record)
-            if record is None or await _is_out_of_sight(client, job, record):
+            if record is None or await _runs_elsewhere(client, job, record):
                 return None
             return await summarise(job, record)
         except UnreadableDocument as error:
             warn(f"Skipping {job.files.job_id}: {error}")
             return None
 
-    found = filter(None, await asyncio.gather(*(look(client.job(job_id)) for job_id in ids)))
-    return sorted(found, key=lambda summary: -summary.record.submitted_at)
+    results = await asyncio.gather(*(summary_of(client.job(job_id)) for job_id in ids))
+    return sorted(filter(None, results), key=lambda summary: -summary.record.submitted_at)
 
 
-async def _is_out_of_sight(client: Client, job: Job, record: JobRecord) -> bool:
-    """From elsewhere a live job looks like a lost one, and following it would settle it as that."""
+async def _runs_elsewhere(client: Client, job: Job, record: JobRecord) -> bool:
+    """Return whether a job may still be running at a site that this client cannot see.
+
+    Such a job looks lost from here, so watching it would wrongly mark it as lost.
+    """
     if record.location and record.location.fingerprint == await client.backend.fingerprint():
         return False
     outcome = await job.observer.outcome(record)
     if outcome is not None and not should_restart(record, outcome):
         return False
-    # A record with no location has only its words, which can be trusted for a store on this disk.
+    # An older record has only the text in `place`, which is enough if the store is on this disk.
     is_on_this_disk = record.location is None and not is_bucket_uri(client.site.store)
     if is_on_this_disk and record.place in (None, client.site.place):
         return False
@@ -109,8 +121,7 @@ def _describe_location(record: JobRecord) -> str:
 
 
 async def replay(job: Job, record: JobRecord, emit: Callable[[str], None], *, last: int) -> None:
-    """Pass on the stored log of each attempt up to ``last``."""
+    """Send the stored log of attempts 1 to ``last`` to ``emit``."""
     for attempt in range(1, last + 1):
-        await LogRelay(
-            job.backend, job.files, replace(record, attempt=attempt), None, emit
-        ).finish()
+        relay = LogRelay(job.backend, job.files, replace(record, attempt=attempt), None, emit)
+        await relay.finish()

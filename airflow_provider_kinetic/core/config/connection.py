@@ -1,4 +1,4 @@
-"""Where jobs run: the settings of a connection."""
+"""A Kinetic connection's settings, and the parsing and validation of its fields."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Locati
 from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_uri
 
 TARGETS = ("local", "kubernetes", "gke")
-# What a task, a script or a command may override.
+# The fields that a task, a script or a command may override.
 PLACE = ("project", "zone", "cluster", "namespace")
 _SITE_FIELDS = (
     "target",
@@ -33,7 +33,8 @@ _SITE_FIELDS = (
 )
 FIELDS = (*_SITE_FIELDS, "service_account", "base_image", "image_repository", "env")
 _PLACE_TEXT = re.compile(r"the namespace (\S+)(?: of (\S+))?")
-_IMAGE_NAMES = {
+# For each image field, the pattern that it must match and an example for the error message.
+_IMAGE_FIELDS = {
     "base_image": (r"(?!.*://)\w[\w.:/@-]*", "python:3.11-slim"),
     "image_repository": (r"[\w.-]+(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "registry.example.com/team"),
 }
@@ -41,7 +42,10 @@ _IMAGE_NAMES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Site(Document):
-    """Enough to find a job again. It holds no secret, so a trigger's arguments may carry it."""
+    """Where jobs run and where their files are stored: all that is needed to find a job again.
+
+    A site holds no secrets, so it is safe in a trigger's arguments.
+    """
 
     target: str
     store: str
@@ -59,10 +63,12 @@ class Site(Document):
 
     @property
     def place(self) -> str:
+        """The site in words. Job records store this text and compare it, so it must not change."""
         cluster = f" of {self.cluster}" if self.target == "gke" else ""
         return "the local machine" if self.is_local else f"the namespace {self.namespace}{cluster}"
 
     def location(self, fingerprint: str = "") -> Location:
+        """Return the ``Location`` to store in the record of a job that runs at this site."""
         if self.is_local:
             return Location(target="local", fingerprint=fingerprint)
         return Location(
@@ -76,11 +82,11 @@ class Site(Document):
         )
 
     def moved_to(self, record: JobRecord) -> Site:
-        """Return the site at which an attempt runs, with this one's store and credentials."""
-        location = replace(record.location or self._location_in(record.place), fingerprint="")
+        """Return the site where an attempt runs, keeping this site's store and credentials."""
+        location = replace(record.location or self._parse_place(record.place), fingerprint="")
         if location == self.location():
             return self
-        # A pod can rewrite its record, and must not lead Airflow to a cluster of its own.
+        # A pod can rewrite its record, so it must not be able to point Airflow at any cluster.
         is_other_project = location.target == "gke" and location.project != self.project
         if location.target not in TARGETS or is_other_project:
             raise ConfigurationError("it is not in the connection's project")
@@ -90,8 +96,8 @@ class Site(Document):
             self, target=location.target, kubernetes_conn_id=location.kubernetes_conn_id, **place
         )
 
-    def _location_in(self, place: str | None) -> Location:
-        """Read a record that says only in English where it runs."""
+    def _parse_place(self, place: str | None) -> Location:
+        """Parse the ``place`` text of an older record, which has no ``location``."""
         if place in (None, self.place):
             return self.location()
         if not (match := _PLACE_TEXT.fullmatch(str(place))):
@@ -102,36 +108,42 @@ class Site(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class ConnectionConfig:
+    """A validated connection: its site, and the defaults for jobs that run there."""
+
     site: Site
     service_account: str | None = None
     base_image: str | None = None
     image_repository: str | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
-    # Whether the connection has them as text, in which Airflow's API masks nothing.
+    # Whether env is stored as a JSON string, in which Airflow's API masks no secrets.
     is_env_text: bool = False
+    # Whether this is the built-in config that is used when there is no connection.
     is_embedded: bool = False
 
     @classmethod
     def embedded(cls, home: Path) -> ConnectionConfig:
+        """Return the config to use with no connection: local jobs, stored in ``home``."""
         return cls(site=Site(target="local", store=str(home.absolute())), is_embedded=True)
 
     @classmethod
     def from_fields(cls, conn_id: str, fields: Mapping[str, Any], home: Path) -> ConnectionConfig:
-        """Read a connection's extra. A form saves the fields left empty as '' or null."""
+        """Parse and validate a connection's extra.
+
+        Values of '' and None count as unset, because Airflow's form saves empty fields that way.
+        """
         stripped = {k: v.strip() if isinstance(v, str) else v for k, v in fields.items()}
-        given: dict[str, Any] = {
-            name: value for name, value in stripped.items() if value not in (None, "")
-        }
+        given: dict[str, Any] = {k: v for k, v in stripped.items() if v not in (None, "")}
         try:
-            env = _variables(given.pop("env", {}))
+            env = _parse_env(given.pop("env", {}))
             _check_fields(given)
             given["target"] = given.get("target", "").lower()
             if given["target"] not in TARGETS:
-                raise ValueError(f"has target {given['target']!r}; set it to {_either(TARGETS)}")
+                choices = " or ".join(map(repr, TARGETS))
+                raise ValueError(f"has target {given['target']!r}; set it to {choices}")
             if given["target"] == "gke":
                 given = _gke_defaults(given) | given
-            given["store"] = _store(given, home)
-            given |= _image_names(given)
+            given["store"] = _parse_store(given, home)
+            given |= _parse_image_fields(given)
             options.check({name: given.get(name) for name in PLACE})
         except ConfigurationError as problem:
             raise ConfigurationError(f"In the connection {conn_id!r}, {problem}") from None
@@ -140,10 +152,6 @@ class ConnectionConfig:
         place = {name: given.pop(name) for name in _SITE_FIELDS if name in given}
         site = Site(**place, storage_emulator=env.get("STORAGE_EMULATOR_HOST"))
         return cls(site=site, env=env, is_env_text=isinstance(fields.get("env"), str), **given)
-
-
-def _either(choices: tuple[str, ...]) -> str:
-    return " or ".join(map(repr, choices))
 
 
 def _check_fields(given: Mapping[str, object]) -> None:
@@ -155,16 +163,18 @@ def _check_fields(given: Mapping[str, object]) -> None:
             raise ValueError(f"has a {type(value).__name__} for {name}; give text")
 
 
-def _image_names(given: Mapping[str, str]) -> dict[str, str]:
-    found = {name: given[name].rstrip("/") for name in _IMAGE_NAMES if name in given}
-    for name, value in found.items():
-        if not re.fullmatch(_IMAGE_NAMES[name][0], value):
-            raise ValueError(f"has {value!r} for {name}; write it like {_IMAGE_NAMES[name][1]!r}")
-    return found
+def _parse_image_fields(given: Mapping[str, str]) -> dict[str, str]:
+    """Return the validated image fields, without trailing slashes."""
+    images = {name: given[name].rstrip("/") for name in _IMAGE_FIELDS if name in given}
+    for name, value in images.items():
+        pattern, example = _IMAGE_FIELDS[name]
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"has {value!r} for {name}; write it like {example!r}")
+    return images
 
 
 def _gke_defaults(given: Mapping[str, str]) -> dict[str, str]:
-    """Return what a cluster has that Kinetic's own tool made."""
+    """Return the default fields for a cluster that Kinetic's own tool created."""
     if missing := [name for name in ("project", "zone", "cluster") if name not in given]:
         raise ValueError(f"has the target 'gke' and no {' or '.join(missing)}; fill that in")
     return {
@@ -174,7 +184,8 @@ def _gke_defaults(given: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _store(given: Mapping[str, str], home: Path) -> str:
+def _parse_store(given: Mapping[str, str], home: Path) -> str:
+    """Return the validated store: a bucket URI, or an absolute path for the local target."""
     store = given.get("store", "")
     if is_bucket_uri(store):
         return store.rstrip("/")
@@ -190,7 +201,7 @@ def _store(given: Mapping[str, str], home: Path) -> str:
     return os.path.normpath(store)
 
 
-def _variables(env: object) -> dict[str, str]:
+def _parse_env(env: object) -> dict[str, str]:
     try:
         parsed = json.loads(env) if isinstance(env, str) else env
     except ValueError:

@@ -1,4 +1,4 @@
-"""Taking turns through the store, so that tasks that need one image cause one build."""
+"""A lease in the store, so that tasks that need the same image start only one build."""
 
 from __future__ import annotations
 
@@ -17,51 +17,62 @@ from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
 
+# How often the holder renews its lease.
 HEARTBEAT_SECONDS = 10.0
-# A task that has been silent for this long is taken to be dead.
+# A lease expires if it is not renewed for this long.
 LEASE_SECONDS = 60.0
 POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildLease(Document):
-    # Until when the task that builds, or starts the build, is sure to be at it.
+    """A task's exclusive right to build an image and, once released, the build's result."""
+
+    # When the lease expires, as a Unix time. 0 means released.
     held_until: float = 0.0
+    # The name of the remote build that the holder started.
     build: str | None = None
+    # Why the holder's build failed. Tasks that waited for this lease raise the same error.
     failure: Failure | None = None
 
 
 async def provide(recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:
-    """Return once the image exists or, with the build's name, once it is being built elsewhere."""
-    folder, awaited = f"{image_prefix(recipe.tag)}/turns", None
+    """Make sure that an image exists or is being built.
+
+    Return None once the image exists, or the name of the remote build that is making it.
+    """
+    folder = f"{image_prefix(recipe.tag)}/turns"
+    awaited_number = None
     while True:
         number, lease = await in_thread(_latest, store, folder)
         if time.time() < lease.held_until:
-            if awaited is None:
+            if awaited_number is None:
                 log(f"Waiting for another task that builds {recipe.image}")
-            awaited = number
+            awaited_number = number
             await asyncio.sleep(POLL_SECONDS)
             continue
-        # Asked before the registry, which a build may fill just as it ends.
+        # Check the build before the registry, or a build that ends in between would be missed.
         if lease.build and not (await builder.progress(lease.build)).is_over:
             return lease.build
         if await builder.has(recipe):
             log(f"Using the image {recipe.image}, which is already built")
             return None
-        if lease.failure and number == awaited:
+        if lease.failure and number == awaited_number:
             raise lease.failure.to_error()
         key = f"{folder}/{number + 1:06}.json"
-        if await in_thread(store.create, key, _held()):
+        if await in_thread(store.create, key, _fresh_lease()):
             log(f"Building the image {recipe.image} on {recipe.base}")
-            return await _take(key, recipe, builder, store, log)
+            return await _hold(key, recipe, builder, store, log)
 
 
-async def _take(key: str, recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:
-    building, released = asyncio.ensure_future(builder.build(recipe, log)), BuildLease()
+async def _hold(key: str, recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:
+    """Hold the lease at ``key`` while running or starting the build, then store the result."""
+    building = asyncio.ensure_future(builder.build(recipe, log))
+    released = BuildLease()
     try:
         while not (await asyncio.wait([building], timeout=HEARTBEAT_SECONDS))[0]:
             with suppress(KineticError):
-                await in_thread(store.write, key, _held())
+                await in_thread(store.write, key, _fresh_lease())
         released = BuildLease(build=building.result())
         return released.build
     except EnvironmentSetupError as error:
@@ -69,19 +80,19 @@ async def _take(key: str, recipe: Recipe, builder: Builder, store: Store, log: L
         raise
     finally:
         building.cancel()
-        with suppress(KineticError):  # The lease runs out by itself.
+        with suppress(KineticError):  # If this write fails, the lease expires anyway.
             await in_thread(store.write, key, released.to_json())
 
 
-def _held() -> bytes:
+def _fresh_lease() -> bytes:
     return BuildLease(held_until=time.time() + LEASE_SECONDS).to_json()
 
 
 def _latest(store: Store, folder: str) -> tuple[int, BuildLease]:
+    """Return the newest lease and its number, or 0 and an expired lease if there is none."""
     key = max(store.list(folder), default=None)
     if key is None:
         return 0, BuildLease()
     data = store.read(key)
-    return int(key.rpartition("/")[2].removesuffix(".json")), BuildLease.from_json(
-        data
-    ) if data else BuildLease()
+    number = int(key.rpartition("/")[2].removesuffix(".json"))
+    return number, BuildLease.from_json(data) if data else BuildLease()

@@ -1,4 +1,4 @@
-"""Leaving the last commit of a job that failed or was stopped where a person can get it."""
+"""Exports the last commit of a failed or stopped job, so that the user can get its files."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
 def exported(files: JobFiles, record: JobRecord) -> CommitExport | None:
+    """Return where an attempt's last commit was exported, or None if it was not."""
     return files.read(CommitExport, files.export_key(record.attempt))
 
 
 def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn) -> None:
-    """Copy it to the outputs or, if they have other files of its names, to the job's own folder.
+    """Copy the last commit to the output location, or else to the job's own folder.
+
+    Existing outputs with the same names are never overwritten.
 
     :param outputs: The output location, if it is known from a source that the job cannot rewrite.
     """
@@ -33,22 +36,24 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", log), tree):
         uri = outputs.uri
     else:
-        uri = _copy_aside(files, record, tree, log)
-    done = CommitExport(number=parts[0].number, uri=uri)
-    files.store.write(files.export_key(record.attempt), done.to_json())
-    log(str(done))
+        uri = _copy_to_job_folder(files, record, tree, log)
+    exported_to = CommitExport(number=parts[0].number, uri=uri)
+    files.store.write(files.export_key(record.attempt), exported_to.to_json())
+    log(str(exported_to))
 
 
 def _publish(location: OutputLocation, tree: Tree) -> bool:
-    with suppress(AccessDenied):  # The job may be allowed what Airflow is not.
+    """Try to put the files in the output location, and return whether they are all there."""
+    with suppress(AccessDenied):  # The job may have access that Airflow lacks.
         if location.claim("watcher"):
             return not location.publish_if_free(tree)
         return location.has(tree)
     return False
 
 
-def _copy_aside(files: JobFiles, record: JobRecord, tree: Tree, log: LogFn) -> str:
-    # Among the commits, so that it is deleted with them if a later attempt succeeds.
+def _copy_to_job_folder(files: JobFiles, record: JobRecord, tree: Tree, log: LogFn) -> str:
+    """Copy the files to a folder of the job in the store, and return its URI."""
+    # The folder is under the commits, so it is deleted with them if a later attempt succeeds.
     folder = f"{files.commits_prefix}/after-attempt-{record.attempt}"
 
     def copy(name: str, meter: Meter) -> None:

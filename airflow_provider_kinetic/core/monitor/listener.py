@@ -15,9 +15,12 @@ def ignore(_: object) -> None:
 
 @dataclass(frozen=True)
 class Listener:
+    """Callbacks that receive a job's progress. By default, each does nothing."""
+
+    # Receives the watcher's own status messages.
     note: Callable[[str], None] = ignore
-    # Given a line of the job's, or those that ``pace`` put together, joined by newlines.
+    # Receives one line of the job's log, or several that the pacer joined with newlines.
     line: Callable[[str], None] = ignore
     pacer: LogPacer = UNPACED
-    # Told of each attempt as it is taken up. It may block.
+    # Called when the watcher starts to watch an attempt. May block.
     attempt: Callable[[JobRecord], None] = ignore

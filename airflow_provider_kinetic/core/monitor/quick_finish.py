@@ -1,4 +1,4 @@
-"""Staying with a job for its first seconds, as deferring would take longer than a short job."""
+"""Waits a few seconds for a job before deferring, because deferring is slower than a short job."""
 
 from __future__ import annotations
 
@@ -14,24 +14,29 @@ from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
+# Seconds that the worker waits before it defers.
 QUICK_FINISH_TIMEOUT = 5.0
-# The store has a result a second or two before Kubernetes reports that its pod has ended.
+# How often to poll the store, which has a result a second or two before Kubernetes reports it.
 _POLL_SECONDS = 0.15
 
 
 async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader: str) -> bool:
-    """Settle a job that succeeds within seconds. Leave at once if it has anything to wait for."""
+    """Return whether the job succeeds within a few seconds, and if so store its outcome.
+
+    Return False at once if the job has several hosts, or must wait for an image, a node or a queue.
+    """
     if record.build or record.hosts > 1:
         return False
     relay = LogRelay(job.backend, job.files, record, reader, listener.line)
-    status_recorder = StatusRecorder(job.files, record, record.submitted_at)
-    watching = asyncio.create_task(_watch(job, record, relay, status_recorder))
+    recorder = StatusRecorder(job.files, record, record.submitted_at)
+    watching = asyncio.create_task(_watch(job, record, relay, recorder))
     try:
-        with suppress(KineticError, TimeoutError):  # A trigger has the patience for these.
+        with suppress(KineticError, TimeoutError):  # The trigger takes over, and retries errors.
             async with asyncio.timeout(QUICK_FINISH_TIMEOUT):
                 while True:
-                    is_over = bool((await asyncio.wait([watching], timeout=_POLL_SECONDS))[0])
-                    if (result := await in_thread(job.files.result, record.attempt, 0)) or is_over:
+                    done, _ = await asyncio.wait([watching], timeout=_POLL_SECONDS)
+                    result = await in_thread(job.files.result, record.attempt, 0)
+                    if result or done:
                         break
                 if result and not result.failure:
                     await job.settle(record, Status(Phase.ENDED))
@@ -39,19 +44,16 @@ async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader:
         return False
     finally:
         watching.cancel()
-        await asyncio.gather(
-            watching, relay.close(), status_recorder.finish(), return_exceptions=True
-        )
+        await asyncio.gather(watching, relay.close(), recorder.finish(), return_exceptions=True)
 
 
-async def _watch(
-    job: Job, record: JobRecord, relay: LogRelay, status_recorder: StatusRecorder
-) -> None:
+async def _watch(job: Job, record: JobRecord, relay: LogRelay, recorder: StatusRecorder) -> None:
+    """Relay the log and record statuses, until the attempt ends or reports a reason to wait."""
     await relay.load_cursor()
     async with aclosing(job.backend.watch(record)) as statuses:
         async for status in statuses:
             if status.reason:
                 return
-            status_recorder.add(status)
+            recorder.add(status)
             if status.phase is Phase.RUNNING:
                 relay.follow()

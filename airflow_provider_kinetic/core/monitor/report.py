@@ -1,4 +1,4 @@
-"""The story of a job, from the store alone: its attempts, times, cost, curves and outputs."""
+"""Builds a job's report from the store alone: attempts, stage times, cost, metrics and outputs."""
 
 from __future__ import annotations
 
@@ -30,23 +30,30 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
+# The most output files and attempts that a report lists.
 MAX_OUTPUTS = 1000
 MAX_ATTEMPTS = 100
 
 
 class Span(NamedTuple):
+    """The time that an attempt spent in one stage."""
+
     stage: Stage
     began_at: float
     seconds: float
 
 
 class Line(NamedTuple):
+    """One metric's curve across all attempts, with the steps at which the job restarted."""
+
     points: list[Point]
     restarts: list[int]
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """One attempt in a report: its state, stage times, cost and metrics."""
+
     record: JobRecord
     # waiting, running, finishing (its runner is done), preempted, success, failed or stopped.
     state: str
@@ -59,7 +66,9 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Report:
-    # The oldest first.
+    """A job's attempts, and its metrics by name."""
+
+    # Oldest first.
     attempts: list[Attempt]
     metrics: dict[str, Line]
 
@@ -77,18 +86,20 @@ class Report:
 
 
 def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
+    """Return the total seconds that the attempts spent in each stage, in stage order."""
     totals: dict[Stage, float] = defaultdict(float)
-    for span in (span for attempt in attempts for span in attempt.spans):
-        totals[span.stage] += span.seconds
+    for attempt in attempts:
+        for span in attempt.spans:
+            totals[span.stage] += span.seconds
     return {stage: totals[stage] for stage in Stage if stage in totals}
 
 
 async def save_final_summary(job: Job, record: JobRecord, failure: Failure | None) -> None:
-    """Leave an ended job's outputs, and its failure as users may see it, for its report."""
+    """Store the list of a finished job's outputs, and its masked failure, for the report."""
     listed = None
-    # A pod can write its record, and must not have this machine's own folders listed.
+    # A pod can rewrite its record, so it must not be able to have this machine's folders listed.
     if is_bucket_uri(record.output_uri) or job.backend.capabilities.shares_worker_files:
-        with suppress(KineticError):  # The job may be allowed what Airflow is not.
+        with suppress(KineticError):  # The job may have access that Airflow lacks.
             outputs = job.stores.open(record.output_uri)
             listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
     shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
@@ -97,13 +108,15 @@ async def save_final_summary(job: Job, record: JobRecord, failure: Failure | Non
 
 
 async def report(files: JobFiles, latest: JobRecord) -> Report:
+    """Read the report of a job's last ``MAX_ATTEMPTS`` attempts, up to ``latest``."""
     numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
     earlier = await asyncio.gather(*(in_thread(files.record, number) for number in numbers))
-    attempts = await asyncio.gather(*(_read(files, each) for each in (*earlier, latest) if each))
-    return Report(attempts, await in_thread(_lines, attempts))
+    records = filter(None, (*earlier, latest))
+    attempts = await asyncio.gather(*(_read_attempt(files, record) for record in records))
+    return Report(attempts, await in_thread(_metric_lines, attempts))
 
 
-async def _read(files: JobFiles, record: JobRecord) -> Attempt:
+async def _read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
     outcome, scheduling_status, activity, final_summary = await asyncio.gather(
         in_thread(files.outcome, record.attempt),
         in_thread(files.scheduling_status, record.attempt),
@@ -117,58 +130,64 @@ async def _read(files: JobFiles, record: JobRecord) -> Attempt:
 def describe(
     record: JobRecord,
     outcome: Result | None,
-    seen: SchedulingStatus,
+    scheduling: SchedulingStatus,
     activity: Activity,
     now: float,
 ) -> Attempt:
-    own = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
-    # A runner can store nothing until it has installed, so at first only the watcher knows.
-    started_at = own.pop(Stage.INSTALL, seen.running_at)
-    ended_at = own.pop(Stage.OVER, 0.0)
-    is_building = bool(record.build and not (seen.built_at or started_at))
-    marks = [(Stage.IMAGE if record.build else Stage.QUEUE, record.submitted_at)]
-    marks += [(Stage.QUEUE, seen.built_at), (Stage.IMAGE, seen.placed_at)]
-    marks += [(Stage.INSTALL, started_at), *own.items()]
-    marks = [(stage, at) for stage, at in marks if at]
+    """Work out an attempt's state, stage times and chip hours from its stored documents."""
+    runner_stages = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
+    # A runner stores nothing until its packages are installed. Until then, use the watcher's time.
+    started_at = runner_stages.pop(Stage.INSTALL, scheduling.running_at)
+    ended_at = runner_stages.pop(Stage.OVER, 0.0)
+    is_building = bool(record.build and not (scheduling.built_at or started_at))
+    starts = [(Stage.IMAGE if record.build else Stage.QUEUE, record.submitted_at)]
+    starts += [(Stage.QUEUE, scheduling.built_at), (Stage.IMAGE, scheduling.placed_at)]
+    starts += [(Stage.INSTALL, started_at), *runner_stages.items()]
+    starts = [(stage, at) for stage, at in starts if at]
     end = ended_at or (outcome and outcome.ended_at) or now
-    if activity.saved_at:  # It may have died long before anyone looked.
+    if activity.saved_at:  # The runner may have died long before a watcher noticed.
         end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
-    # They come from several clocks, and Kubernetes rounds its own down.
-    times = list(itertools.accumulate([*(at for _, at in marks), end], max))
+    # Keep the times in order: they come from several clocks, and Kubernetes rounds its own down.
+    times = list(itertools.accumulate([*(at for _, at in starts), end], max))
     spans = [
         Span(stage, at, until - at)
-        for (stage, _), (at, until) in zip(marks, itertools.pairwise(times), strict=True)
+        for (stage, _), (at, until) in zip(starts, itertools.pairwise(times), strict=True)
     ]
-    held_from = max(times[0], seen.placed_at or started_at or times[-1])
+    nodes_held_from = max(times[0], scheduling.placed_at or started_at or times[-1])
     if outcome:
         state = state_of(record, outcome)
-        # A failure may quote a secret, so it is told only from the worker's ending.
+        # A failure may quote a secret, so it is shown only from the masked final summary.
         reason = outcome.failure.message if outcome.failure and state != "failed" else ""
     elif started_at:
-        state, reason = "finishing" if ended_at else "running", seen.reason
+        state = "finishing" if ended_at else "running"
+        reason = scheduling.reason
     else:
         state = "waiting"
-        reason = "Waiting for its image to be built" if is_building else seen.reason
-    chip_hours = record.chips * (times[-1] - held_from) / 3600
+        reason = "Waiting for its image to be built" if is_building else scheduling.reason
+    chip_hours = record.chips * (times[-1] - nodes_held_from) / 3600
     return Attempt(record, state, reason, spans, chip_hours, activity, FinalSummary())
 
 
-def _lines(attempts: list[Attempt]) -> dict[str, Line]:
-    all_told = [attempt.activity for attempt in attempts]
-    names = dict.fromkeys(name for told in all_told for name in told.curves if told.curves[name])
+def _metric_lines(attempts: list[Attempt]) -> dict[str, Line]:
+    """Join each metric's curves from all attempts into one line."""
+    activities = [attempt.activity for attempt in attempts]
+    names = [name for activity in activities for name, points in activity.curves.items() if points]
     lines = {}
-    for name in names:
-        parts = ((told.curves.get(name, []), told.restored.get(name, -1)) for told in all_told)
+    for name in dict.fromkeys(names):
+        parts = ((a.curves.get(name, []), a.restored.get(name, -1)) for a in activities)
         line = Line(*curves.joined(parts))
         if attempts[-1].state == "success":
-            line = _as_far_as_reached(line, name, all_told[-1])
+            line = _trim_to_last_step(line, name, activities[-1])
         if line.points:
             lines[name] = line
     return lines
 
 
-def _as_far_as_reached(line: Line, name: str, activity: Activity) -> Line:
-    """Drop what only a failed attempt logged: all past what this one logged or restored."""
+def _trim_to_last_step(line: Line, name: str, activity: Activity) -> Line:
+    """Drop the points past the last step that the successful attempt logged or restored.
+
+    Only a failed attempt can have logged them.
+    """
     own_steps = [step for step, _ in activity.curves.get(name, [])]
     last = max([activity.restored.get(name, -1), *own_steps])
     points = [point for point in line.points if point[0] <= last]

@@ -1,6 +1,6 @@
-"""Which earlier jobs of a task had the same output location, as after the task is cleared.
+"""Tracks which jobs of a task used the same output location, as happens after a clear.
 
-What they left there without succeeding must not pass for a later job's outputs.
+Files that an unsuccessful earlier job left there must not be mistaken for a later job's outputs.
 """
 
 from __future__ import annotations
@@ -13,14 +13,15 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
-_SAME_TASK = ("dag_id", "task_id", "map_index", "script", "function")
+# The keys of a record's owner that identify a task across runs.
+_TASK_KEYS = ("dag_id", "task_id", "map_index", "script", "function")
 
 
 def register(files: JobFiles, record: JobRecord) -> list[str]:
-    """Note that a job uses its location, and return the earlier ones that have not succeeded."""
+    """Record that a job uses its output location, and return earlier unsuccessful jobs' ids."""
     if record.output_uri == files.default_output_uri:
         return []
-    found = []
+    unsuccessful = []
     for key in files.store.list(_folder(record)):
         other = JobFiles(files.store, key.rpartition("/")[2])
         if other.job_id == record.job_id:
@@ -28,12 +29,13 @@ def register(files: JobFiles, record: JobRecord) -> list[str]:
         if _has_succeeded(other):
             files.store.delete(key)
         else:
-            found.append(other.job_id)
+            unsuccessful.append(other.job_id)
     files.store.write(f"{_folder(record)}/{record.job_id}", b"")
-    return found
+    return unsuccessful
 
 
 def forget(store: Store, record: JobRecord) -> None:
+    """Delete the marker that ``register`` wrote for a job."""
     store.delete(f"{_folder(record)}/{record.job_id}")
     store.remove_empty_folders(_folder(record))
 
@@ -47,5 +49,6 @@ def _has_succeeded(files: JobFiles) -> bool:
 
 
 def _folder(record: JobRecord) -> str:
-    task = [record.owner.get(name) for name in _SAME_TASK]
+    """Return the store folder with one marker for each job of this task and output location."""
+    task = [record.owner.get(name) for name in _TASK_KEYS]
     return f"locations/{digest(record.output_uri, *task)[:32]}"

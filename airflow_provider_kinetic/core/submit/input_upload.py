@@ -1,4 +1,4 @@
-"""Copies of local inputs in a bucket, named by their content."""
+"""Uploads local inputs to the store, under a hash of their content."""
 
 # Paths are strings here: over many small files, making a Path takes longer than the work.
 # ruff: noqa: PTH112, PTH116, PTH123
@@ -22,10 +22,11 @@ from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import data_prefix
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
 
-# Kinetic's buckets delete at 30 days, and a job may need its input again days after it starts.
+# Older objects are renewed. Kinetic's buckets delete objects after 30 days, and a job may need
+# its input again days after it starts.
 RENEW_AFTER_SECONDS = 20 * 24 * 3600
 MAX_NAME_BYTES = 800
-_NOT_IN_NAMES = re.compile(r"[\r\n\ud800-\udfff]")
+_FORBIDDEN_CHARACTERS = re.compile(r"[\r\n\ud800-\udfff]")
 
 
 class _Entry(NamedTuple):
@@ -34,23 +35,26 @@ class _Entry(NamedTuple):
     name: str
     path: str
     size: int
-    # It changes whenever the content may have.
+    # A hash of the name, size and times, which changes whenever the content may have changed.
     stamp: int
 
 
 def will_last(store: Store, key: str) -> bool:
-    """Say whether an object is there, and too new for a lifecycle rule to take it soon."""
-    found = store.describe(key)
-    return found is not None and found.created_at > time.time() - RENEW_AFTER_SECONDS
+    """Return whether an object exists and is too new for a lifecycle rule to delete it soon."""
+    stored = store.describe(key)
+    return stored is not None and stored.created_at > time.time() - RENEW_AFTER_SECONDS
 
 
 def upload(
     path: Path, store: Store, log: LogFn, mark_used: Callable[[str], None] = lambda _: None
 ) -> Input:
-    """Send only what the bucket lacks. Neither the folder nor its copy is ever held in memory."""
+    """Upload a file or folder, skipping files that the store already has.
+
+    Both the folder and the store's listing are streamed, so neither is ever held in memory.
+    """
     name = path.name or "data"
     try:
-        digest, stamps, size = _survey(path, name, log)
+        digest, stamps, size = _hash_tree(path, name, log)
         prefix = data_prefix(digest)
         mark_used(prefix)
 
@@ -58,40 +62,41 @@ def upload(
             entry, is_stored = work
             key = f"{prefix}/{entry.name}"
             if is_stored:
-                store.copy(key, store, key, replace=True)  # A lifecycle rule then sees it as new.
+                store.copy(key, store, key, replace=True)  # This resets the object's age.
             elif key.endswith("/"):
                 store.make_folder(key[:-1])
             else:
                 store.upload(key, Path(entry.path), meter)
-                if _entry(entry.name, entry.path).stamp != entry.stamp:
-                    store.delete(key)  # Or later jobs would take it for what was hashed.
-                    raise _changed(entry.path)
+                if _file_entry(entry.name, entry.path).stamp != entry.stamp:
+                    store.delete(key)  # Its content may not match the hash in its key.
+                    raise _changed_error(entry.path)
 
-        lacking = _lacking(_unchanged(_walk(str(path), name), stamps, path), store, prefix)
-        sent = transfers.transfer(send, lacking, log, total=size)
+        entries = _verify_stamps(_walk(str(path), name), stamps, path)
+        sent = transfers.transfer(send, _to_send(entries, store, prefix), log, total=size)
     except OSError as error:
         raise ConfigurationError(
             f"{error.filename} cannot be read ({error.strerror}); make it readable to the worker."
         ) from None
-    did = f"{sent} uploaded or renewed" if sent else "all are in the store already"
-    log(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {did}")
-    return Input(f"{store.uri}/{prefix}/{name}" + "/" * path.is_dir(), objects=len(stamps))
+    summary = f"{sent} uploaded or renewed" if sent else "all are in the store already"
+    log(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {summary}")
+    slash = "/" if path.is_dir() else ""
+    return Input(f"{store.uri}/{prefix}/{name}{slash}", objects=len(stamps))
 
 
-def _survey(path: Path, name: str, log: LogFn) -> tuple[str, array[int], int]:
-    """Return the digest of all names and contents, each entry's stamp, and the size."""
-    whole, stamps, size = hashlib.sha256(), array("q"), 0
+def _hash_tree(path: Path, name: str, log: LogFn) -> tuple[str, array[int], int]:
+    """Return the digest of all names and contents, each entry's stamp, and the total size."""
+    hasher, stamps, size = hashlib.sha256(), array("q"), 0
     report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
     for entry in _walk(str(path), name):
         stamps.append(entry.stamp)
-        whole.update(f"{entry.name}\n{entry.size}\n".encode())
+        hasher.update(f"{entry.name}\n{entry.size}\n".encode())
         for block in _blocks(entry):
-            whole.update(block)
+            hasher.update(block)
             size += len(block)
             if time.monotonic() > report_at:
                 log(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
                 report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
-    return whole.hexdigest(), stamps, size
+    return hasher.hexdigest(), stamps, size
 
 
 def _blocks(entry: _Entry) -> Iterator[bytes]:
@@ -101,64 +106,69 @@ def _blocks(entry: _Entry) -> Iterator[bytes]:
                 yield block
 
 
-def _unchanged(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Iterator[_Entry]:
+def _verify_stamps(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Iterator[_Entry]:
+    """Yield the entries, and raise if one has changed since it was hashed."""
     for stamp in stamps:
         if (entry := next(entries, None)) is None or entry.stamp != stamp:
-            raise _changed(entry.path if entry else str(path))
+            raise _changed_error(entry.path if entry else str(path))
         yield entry
 
 
-def _lacking(
+def _to_send(
     entries: Iterator[_Entry], store: Store, prefix: str
 ) -> Iterator[tuple[tuple[_Entry, bool], int]]:
-    """Yield each entry that is missing or old, with whether it is stored. Both sides are sorted."""
+    """Yield ``((entry, is_stored), size)`` for each entry to upload or renew.
+
+    The entries and the store's listing are both sorted, so one pass compares them.
+    """
     listing, oldest = store.scan(prefix), time.time() - RENEW_AFTER_SECONDS
-    found = next(listing, None)
+    stored = next(listing, None)
     for entry in entries:
         key = f"{prefix}/{entry.name}"
-        while found and found.key < key:
-            found = next(listing, None)
-        if found is None or (found.key, found.size) != (key, entry.size):
+        while stored and stored.key < key:
+            stored = next(listing, None)
+        if stored is None or (stored.key, stored.size) != (key, entry.size):
             yield (entry, False), entry.size
-        elif found.created_at < oldest:
+        elif stored.created_at < oldest:
             yield (entry, True), entry.size
 
 
-def _walk(path: str, name: str, above: tuple[str, ...] = ()) -> Iterator[_Entry]:
+def _walk(path: str, name: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Entry]:
     """Yield entries in the order in which a bucket lists their names. Links are followed."""
-    if _NOT_IN_NAMES.search(name):
-        raise _refusal(path, "has a line break or a byte that is no UTF-8 in its name; rename it")
+    if _FORBIDDEN_CHARACTERS.search(name):
+        problem = "has a line break or a byte that is no UTF-8 in its name; rename it"
+        raise _input_error(path, problem)
     if len(name.encode()) > MAX_NAME_BYTES:
-        raise _refusal(path, f"has a name of over {MAX_NAME_BYTES} bytes; shorten it")
+        raise _input_error(path, f"has a name of over {MAX_NAME_BYTES} bytes; shorten it")
     if not os.path.isdir(path):
-        yield _entry(name, path)
+        yield _file_entry(name, path)
         return
-    if (real := os.path.realpath(path)) in above:
-        raise _refusal(path, "is a link to a folder that holds it; remove it")
-    with os.scandir(path) as found:
-        children = sorted(child.name + "/" * os.path.isdir(child) for child in found)
+    if (real := os.path.realpath(path)) in ancestors:
+        raise _input_error(path, "is a link to a folder that holds it; remove it")
+    with os.scandir(path) as entries:
+        children = sorted(f"{e.name}/" if os.path.isdir(e) else e.name for e in entries)
     if not children:
         yield _Entry(f"{name}/", path, 0, hash(name))
     for child in (child.rstrip("/") for child in children):
-        yield from _walk(f"{path}/{child}", f"{name}/{child}", (*above, real))
+        yield from _walk(f"{path}/{child}", f"{name}/{child}", (*ancestors, real))
 
 
-def _entry(name: str, path: str) -> _Entry:
+def _file_entry(name: str, path: str) -> _Entry:
     try:
         status = os.stat(path)
     except OSError:
         if Path(path).is_symlink():
-            raise _refusal(path, "is a link to nothing; correct or remove it") from None
+            raise _input_error(path, "is a link to nothing; correct or remove it") from None
         raise
     if not stat.S_ISREG(status.st_mode):
-        raise _refusal(path, "is neither a file nor a folder; move it away")
+        raise _input_error(path, "is neither a file nor a folder; move it away")
     stamp = hash((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return _Entry(name, path, status.st_size, stamp)
 
 
-def _refusal(path: str, problem: str) -> ConfigurationError:
+def _input_error(path: str, problem: str) -> ConfigurationError:
     return ConfigurationError(f"The input {path[:1000]!r} {problem}.")
 
 
-def _changed(path: str) -> KineticError:
+def _changed_error(path: str) -> KineticError:
     return KineticError(f"{path} changed while it was uploaded; finish writing it before the task.")

@@ -1,4 +1,4 @@
-"""Checking a job's inputs, and deciding how each reaches the job."""
+"""Validates a job's inputs, and decides whether each is uploaded, mounted or read in place."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ _MOUNTS_DIR = "/run/kinetic/mounts"
 
 @dataclass
 class Staged:
+    """A job's inputs as the runner receives them, and the volumes that its pods need."""
+
     inputs: list[Input] = field(default_factory=list)
     mounts: list[Mount] = field(default_factory=list)
-    # The URI or path that each had before it was staged.
+    # The distinct URIs and paths of the inputs before staging.
     origins: list[str] = field(default_factory=list)
 
 
@@ -40,19 +42,20 @@ def stage(
     log: LogFn,
     mark_used: Callable[[str], None] = lambda _: None,
 ) -> Staged:
-    """Check every input before any is uploaded. A job on this machine reads local ones in place."""
+    """Validate all inputs, then upload local ones and work out the mounts.
+
+    ``cluster_store`` is None for a local job, which reads local inputs in place.
+    """
     given: list[tuple[str | None, Data]] = [(None, data) for data in arguments]
     given += [(posixpath.normpath(path), data) for path, data in volumes.items()]
-    places = [_locate(data, base, stores) for _, data in given]
-    sources = {
-        place: input_upload.upload(Path(place), cluster_store, log, mark_used)
-        if cluster_store and place.startswith("/")
-        else Input(place)
-        for place in dict.fromkeys(places)
-    }
+    origins = [_locate(data, base, stores) for _, data in given]
+    sources = {origin: Input(origin) for origin in origins}
+    for origin in sources:
+        if cluster_store and origin.startswith("/"):
+            sources[origin] = input_upload.upload(Path(origin), cluster_store, log, mark_used)
     staged = Staged(origins=list(sources))
-    for (volume, data), place in zip(given, places, strict=True):
-        source = dataclasses.replace(sources[place], volume=volume)
+    for (volume, data), origin in zip(given, origins, strict=True):
+        source = dataclasses.replace(sources[origin], volume=volume)
         if cluster_store and data.fuse:
             _mount(source, staged, stores)
         elif cluster_store and volume:
@@ -66,15 +69,15 @@ def stage(
 def likely_mounts(
     arguments: Sequence[Data], volumes: Mapping[str, Data], store: str
 ) -> list[Mount]:
-    """Ask no bucket. An input that is not yet in one stands as ``data/HASH``."""
+    """Predict a job's mounts for a preview, without any request to a bucket.
+
+    An input that is not yet in a bucket appears as ``data/HASH``.
+    """
     staged = Staged()
+    placeholder = f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
     for volume, data in [*((None, data) for data in arguments), *volumes.items()]:
-        is_known = isinstance(data.source, str) and is_bucket_uri(data.source)
-        uri = (
-            data.source
-            if is_known
-            else f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
-        )
+        is_in_bucket = isinstance(data.source, str) and is_bucket_uri(data.source)
+        uri = data.source if is_in_bucket else placeholder
         if data.fuse:
             _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, Stores())
         elif volume:
@@ -83,7 +86,7 @@ def likely_mounts(
 
 
 def _mount(source: Input, staged: Staged, stores: Stores) -> None:
-    """Only a folder can be mounted, so an object comes with its neighbours."""
+    """Add an input's FUSE mount to ``staged``. For a single object, its whole folder is mounted."""
     bucket, name = stores.open_bucket(source.uri)
     bucket_name = bucket.uri.partition("://")[2]
     may_be_object = bool(name) and not source.uri.endswith("/")
@@ -91,7 +94,7 @@ def _mount(source: Input, staged: Staged, stores: Stores) -> None:
         may_be_object = False
         with suppress(AccessDenied):
             may_be_object = bucket.exists(name)
-    folder, _, inside = name.rpartition("/") if may_be_object else (name, "", "")
+    folder, _, object_name = name.rpartition("/") if may_be_object else (name, "", "")
     if "," in folder or ":" in folder or ".." in name.split("/"):
         raise ConfigurationError(
             f"{source.uri!r} cannot be mounted, as the driver would misread ',', ':' or '..' in "
@@ -99,15 +102,15 @@ def _mount(source: Input, staged: Staged, stores: Stores) -> None:
         )
     mount = Mount(source.volume or f"{_MOUNTS_DIR}/{len(staged.mounts)}", bucket_name, folder)
     if source.volume is None:
-        twins = (m for m in staged.mounts if (m.bucket, m.folder) == (mount.bucket, folder))
-        mount = next(twins, mount)
-        staged.inputs.append(Input(f"{mount.path}/{inside}".rstrip("/")))
+        same_folder = (m for m in staged.mounts if (m.bucket, m.folder) == (mount.bucket, folder))
+        mount = next(same_folder, mount)
+        staged.inputs.append(Input(f"{mount.path}/{object_name}".rstrip("/")))
     if mount not in staged.mounts:
         staged.mounts.append(mount)
 
 
 def _locate(data: Data, base: Path, stores: Stores) -> str:
-    """Return the URI or absolute path of an input that exists."""
+    """Return an input's URI or absolute path, and raise if the input does not exist."""
     text = _source_text(data.source).removeprefix("file://")
     if hub.is_data_set(text):
         hub.arguments(text)
@@ -116,7 +119,7 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
         return text
     if is_bucket_uri(text):
         bucket, name = stores.open_bucket(text)
-        with suppress(AccessDenied):  # The job may be allowed what Airflow is not.
+        with suppress(AccessDenied):  # The job may have access that Airflow lacks.
             is_object = name and not text.endswith("/") and bucket.exists(name)
             if not is_object and not bucket.list(name, limit=1):
                 raise no_such_input(text)
@@ -136,6 +139,7 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
 
 
 def _source_text(source: object) -> str:
+    """Return the source of a ``Data`` as a string, and raise unless it is one path."""
     if source is None:
         problem = "got None for a path; make the upstream task return the path of its output"
     elif hasattr(source, "iter_references"):

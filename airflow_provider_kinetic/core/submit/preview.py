@@ -1,4 +1,4 @@
-"""A job's manifests as far as they are known before it runs. Nothing is read or uploaded."""
+"""Previews a job's Kubernetes manifests, without reading or uploading anything."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.submit.inputs import likely_mounts
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch
 
-_UNREAD = env_vars.SecretReaders(lambda _: "", lambda *_: "")
+_BLANK_SECRETS = env_vars.SecretReaders(lambda _: "", lambda *_: "")
 
 
 def manifests(
@@ -27,9 +27,10 @@ def manifests(
     owner: dict[str, str],
     seconds: float | None,
 ) -> list[manifest.Manifest]:
-    hardware, job_id = options.hardware, f"job-{'0' * 16}"
+    """Return the Job and, for a group, the Service. Values not yet known are placeholders."""
+    hardware = options.hardware
     record = JobRecord(
-        job_id=job_id,
+        job_id=f"job-{'0' * 16}",
         attempt=1,
         slot="0" * 32,
         accelerator=hardware.name,
@@ -43,7 +44,7 @@ def manifests(
     image = choice.image_mode(options, profile)
     if image == "bundled":
         image = f"{choice.image_repository(profile)}/kinetic:HASH"
-    # The manifests hold nothing of the launch but its deadline.
+    # The deadline is the only field of the launch document that the manifests use.
     blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Launch))
     previewed = Submission(
         record=record,
@@ -51,7 +52,7 @@ def manifests(
         image=choice.base_image(options, profile) if image == "prebuilt" else image,
         options=options,
         profile=profile,
-        variables=env_vars.gather(options.env_vars or {}, (), {}, _UNREAD),
+        variables=env_vars.gather(options.env_vars or {}, (), {}, _BLANK_SECRETS),
         mounts=likely_mounts(inputs, options.volumes or {}, profile.site.store),
     )
-    return [each for each in (manifest.job(previewed), manifest.service(previewed)) if each]
+    return [item for item in (manifest.job(previewed), manifest.service(previewed)) if item]

@@ -1,4 +1,4 @@
-"""What a task's log says as its job is submitted."""
+"""The messages that a task logs when its job is submitted."""
 
 from __future__ import annotations
 
@@ -13,10 +13,8 @@ def start_messages(submission: Submission, backend: Backend) -> list[str]:
     where, notes = backend.describe(submission)
     messages = [f"Starting {record.job_id}{attempt} on {where}; outputs: {record.output_uri}"]
     messages += notes
-    messages += [
-        f"capture_env_vars: nothing on this worker matches {pattern}"
-        for pattern in submission.variables.unmatched
-    ]
+    for pattern in submission.variables.unmatched:
+        messages.append(f"capture_env_vars: nothing on this worker matches {pattern}")
     launch = submission.launch
     messages += [
         f"Warning: {name} is masked as a secret, and is so short that it may hide ordinary words "
