@@ -1,4 +1,7 @@
-"""A task's links to the Cloud console."""
+"""Operator extra links to a job's outputs and workload in the cloud console.
+
+Imports inside functions keep the parsing of a DAG file quick.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,20 @@ _CONSOLE = "https://console.cloud.google.com"
 
 
 class _JobLink(BaseOperatorLink):
+    """A link whose URL is built from the record of the task's job."""
+
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         execution = getattr(operator, "_execution", None)
         return self.url(execution.site, execution.record) if execution and execution.record else ""
 
     def url(self, site: Site, record: JobRecord) -> str:
+        """Return the link's URL, or '' if the link does not apply to this job."""
         raise NotImplementedError
 
 
 class OutputsLink(_JobLink):
+    """Links to the job's output folder, if that is in a bucket."""
+
     name = "Outputs"
 
     def url(self, site: Site, record: JobRecord) -> str:
@@ -36,6 +44,8 @@ class OutputsLink(_JobLink):
 
 
 class WorkloadLink(_JobLink):
+    """Links to the job's Kubernetes Job in the Google Cloud console."""
+
     name = "Workload"
 
     def url(self, site: Site, record: JobRecord) -> str:
@@ -44,23 +54,23 @@ class WorkloadLink(_JobLink):
 
         if not (capabilities(site).has_nodes and site.project and site.zone and site.cluster):
             return ""
-        place = quote(f"{site.zone}/{site.cluster}/{site.namespace}/{names.job(record)}")
-        return f"{_CONSOLE}/kubernetes/job/{place}/details?{urlencode({'project': site.project})}"
+        path = quote(f"{site.zone}/{site.cluster}/{site.namespace}/{names.job(record)}")
+        return f"{_CONSOLE}/kubernetes/job/{path}/details?{urlencode({'project': site.project})}"
 
 
 LINKS = (OutputsLink(), WorkloadLink())
 
 
 def publish(ti: Any, site: Site, record: JobRecord) -> None:
-    """Show the links now; Airflow itself would do so only when the worker exits."""
+    """Save the links while the job runs. Airflow itself saves them only when the worker exits."""
     for link in LINKS:
         if url := link.url(site, record):
             save_for_ui(ti, link.xcom_key, url)
 
 
 def save_for_ui(ti: Any, key: str, value: object) -> None:
-    # The base class, as the UI reads these from the database whatever the XCom backend.
+    """Save an XCom in Airflow's database, where the UI reads it, bypassing any XCom backend."""
     from airflow.sdk.bases.xcom import BaseXCom
 
-    place = {name: getattr(ti, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
-    BaseXCom.set(key, value, **place)
+    task_key = {name: getattr(ti, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
+    BaseXCom.set(key, value, **task_key)

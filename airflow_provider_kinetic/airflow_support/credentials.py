@@ -1,4 +1,4 @@
-"""Credentials borrowed from the Kubernetes and Google providers' connections."""
+"""Gets credentials from the connections of Airflow's Kubernetes and Google providers."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.backends.kubernetes.api import Endpoint
 
-# Without it, GKE knows a service account by its number and not by its e-mail address.
+# Without this OAuth scope, GKE identifies a service account by its number, not its e-mail address.
 EMAIL_SCOPE = "https://www.googleapis.com/auth/userinfo.email"
 
 
 class ConnectionCredentials:
+    """Provides a site's Google and Kubernetes credentials from its Airflow connections."""
+
     def google(self, site: Site) -> Any:
+        """Return Google credentials, or None if the site has no Google connection."""
         if site.gcp_conn_id is None:
             return None
         try:
@@ -35,9 +38,10 @@ class ConnectionCredentials:
         try:
             return Hook(gcp_conn_id=site.gcp_conn_id).get_credentials()
         except Exception as error:
-            raise _unusable("gcp_conn_id", site.gcp_conn_id, error) from None
+            raise _connection_error("gcp_conn_id", site.gcp_conn_id, error) from None
 
     def cluster(self, site: Site) -> Endpoint:
+        """Return the address and credentials of the site's Kubernetes API server."""
         if site.target == "gke":
             credentials = self.google(site)
             from airflow_provider_kinetic.core.gcp import gke_endpoint
@@ -50,28 +54,29 @@ class ConnectionCredentials:
 
         from airflow_provider_kinetic.core.backends.kubernetes.api import endpoint_from
 
-        # Our own, as the default one is shared by every trigger of a triggerer.
+        # A separate configuration, as all triggers in a triggerer share the default one.
         configuration = Configuration()
         try:
             hook = KubernetesHook(
                 kubernetes_conn_id=site.kubernetes_conn_id, client_configuration=configuration
             )
-            if hook.is_in_cluster:  # The hook loads these into the default one alone.
+            if hook.is_in_cluster:  # The hook loads in-cluster settings only into the default.
                 load_incluster_config(client_configuration=configuration)
             return endpoint_from(hook.api_client.configuration)
         except Exception as error:
-            raise _unusable("kubernetes_conn_id", site.kubernetes_conn_id, error) from None
+            raise _connection_error("kubernetes_conn_id", site.kubernetes_conn_id, error) from None
 
 
-def _unusable(field: str, conn_id: str | None, error: Exception) -> ConfigurationError:
+def _connection_error(field: str, conn_id: str | None, error: Exception) -> ConfigurationError:
+    """Return the error to raise when the connection named by ``field`` gives no credentials."""
     if conn_id is None:
         return ConfigurationError(
             f"Airflow is not in a cluster and has no usable KUBECONFIG ({error}); set {field}."
         )
     if isinstance(error, AirflowNotFoundException):
         missing = ConfigurationError(f"{field} {conn_id!r} names no connection; create it.")
-        missing.retryable = True  # Airflow says the same when its API is down.
+        missing.retryable = True  # Airflow raises the same exception when its API is down.
         return missing
-    # A parser's message would quote the credentials.
-    said = type(error).__name__ if "yaml" in type(error).__module__ else str(error)[:200]
-    return ConfigurationError(f"The connection {conn_id!r} cannot be used ({said}); correct it.")
+    # A YAML parser's message would quote the credentials.
+    detail = type(error).__name__ if "yaml" in type(error).__module__ else str(error)[:200]
+    return ConfigurationError(f"The connection {conn_id!r} cannot be used ({detail}); correct it.")

@@ -1,4 +1,4 @@
-"""How the tab and the sweeper find a task's job."""
+"""The XCom through which the UI tab and the sweeper find a task's job."""
 
 from __future__ import annotations
 
@@ -12,26 +12,28 @@ from airflow_provider_kinetic.runtime.contract.documents import Document
 POINTER_KEY = "_kinetic_job"
 
 
-def _read_overrides(given: dict[str, Any]) -> dict[str, str | None]:
+def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:
     # An edited XCom must not override any other field of the connection.
-    return {name: given.get(name) for name in PLACE}
+    return {name: stored.get(name) for name in PLACE}
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobPointer(Document):
-    """The XCom that says which job a task has and at which connection.
+    """A task's job id and connection, stored as an XCom.
 
     Users can edit an XCom, so it holds no address and no credentials.
     """
 
     job_id: str
     conn_id: str
+    # The task's project, zone, cluster and namespace, each None if the task does not set it.
     overrides: Annotated[dict[str, str | None], _read_overrides]
-    # The task's max_tries when it claimed the job. A clear raises that, and a retry does not.
+    # The task's max_tries when it claimed the job. Clearing raises it; a retry does not.
     generation: int | None = None
-    # Which pass of a loop the task is, if it is in one.
+    # Identifies the iteration, if the task is in a task group's loop.
     region: str | None = None
 
     @classmethod
     def from_xcom(cls, saved: object) -> JobPointer:
+        """Parse an XCom value, which is either a dict or its JSON text."""
         return cls.from_json(saved if isinstance(saved, str) else json.dumps(saved))

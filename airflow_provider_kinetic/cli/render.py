@@ -17,10 +17,10 @@ from airflow_provider_kinetic.cli.console import echo
 from airflow_provider_kinetic.core.config.connection import PLACE
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
-from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
+from airflow_provider_kinetic.core.config.options import OPTION_NAMES, TEMPLATED_OPTIONS, JobOptions
 from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import KineticOperator, validation
+from airflow_provider_kinetic.operators import KineticOperator
 from airflow_provider_kinetic.standalone import settings
 
 
@@ -30,7 +30,7 @@ def render(args: Namespace) -> None:
     given = dict(getattr(task, "partial_kwargs", None) or vars(task))
     context = {"params": dag.params.dump()}
     not_rendered = {"env_vars", "volumes", "output_dir"}
-    for name in {"kinetic_conn_id", *validation.TEMPLATED_OPTIONS} - not_rendered:
+    for name in {"kinetic_conn_id", *TEMPLATED_OPTIONS} - not_rendered:
         if given.get(name) is not None:
             try:
                 given[name] = task.render_template(given[name], context)
@@ -45,10 +45,11 @@ def render(args: Namespace) -> None:
         # Plain values never appear in a manifest; only references to Kubernetes Secrets do.
         chosen["env_vars"] = {k: v for k, v in variables.items() if isinstance(v, SecretRef)}
     options = JobOptions(**chosen)
-    conn_id = given.get("kinetic_conn_id") or args.conn_id
-    conn_id = args.conn_id if args.conn_id != DEFAULT_ID else conn_id
-    place = {name: vars(args)[name] or given.get(name) for name in PLACE}
-    profile = settings.load_settings(conn_id, place).profile
+    conn_id = args.conn_id
+    if conn_id == DEFAULT_ID:  # Any other --conn-id overrides the task's connection.
+        conn_id = given.get("kinetic_conn_id") or DEFAULT_ID
+    overrides = {name: vars(args)[name] or given.get(name) for name in PLACE}
+    profile = settings.load_settings(conn_id, overrides).profile
     timeout = task.execution_timeout
     objects = preview.manifests(
         options,

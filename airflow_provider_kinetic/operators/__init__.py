@@ -1,4 +1,4 @@
-"""Operators that run a function as a job, and that make and remove its node pool."""
+"""The operators: one runs a function as a job, and two create and delete a GKE node pool."""
 
 from airflow_provider_kinetic.operators.job import KineticOperator
 from airflow_provider_kinetic.operators.pools import (

@@ -1,4 +1,4 @@
-"""Failing as Airflow expects."""
+"""Converts the provider's errors so that Airflow retries only the retryable ones."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from airflow_provider_kinetic.exceptions import KineticError
 
 @contextmanager
 def airflow_errors() -> Iterator[None]:
-    """Make an error that no retry can cure one that Airflow does not retry, keeping its type."""
+    """Re-raise a non-retryable ``KineticError`` so that Airflow fails the task without a retry.
+
+    The new exception subclasses both the original class and ``AirflowFailException``.
+    """
     try:
         yield
     except KineticError as error:
@@ -18,6 +21,7 @@ def airflow_errors() -> Iterator[None]:
             raise error from None
         from airflow.providers.common.compat.sdk import AirflowFailException
 
-        kind = type(error)
-        members = {"__module__": kind.__module__, "retryable": False}
-        raise type(kind.__name__, (kind, AirflowFailException), members)(*error.args) from None
+        original = type(error)
+        bases = (original, AirflowFailException)
+        members = {"__module__": original.__module__, "retryable": False}
+        raise type(original.__name__, bases, members)(*error.args) from None

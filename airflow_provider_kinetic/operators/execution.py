@@ -1,4 +1,4 @@
-"""One try of a task: the worker's side of the job's life cycle."""
+"""The worker's side of a ``KineticOperator`` task, imported only when the task runs."""
 
 from __future__ import annotations
 
@@ -47,21 +47,26 @@ T = TypeVar("T")
 
 
 class Execution:
-    """One try of a task, on the worker: it starts or finds the job, waits, and reports."""
+    """One try of a task on the worker: starts or finds the job, waits, and reports the outcome.
+
+    Call ``start``, ``attach`` or ``recover`` first, which set ``client`` and ``job``.
+    """
 
     client: Client
     job: Job
 
     def __init__(self, operator: BaseOperator, conn_id: str, context: Context) -> None:
         self.ti = context["ti"]
+        # The record of the job's current attempt, once known.
         self.record: JobRecord | None = None
-        limit = operator.execution_timeout
-        self.deadline = (self.ti.start_date + limit).timestamp() if limit else None
+        timeout = operator.execution_timeout
+        # When execution_timeout expires, in seconds since the epoch.
+        self.deadline = (self.ti.start_date + timeout).timestamp() if timeout else None
         self._quick_finish_seconds = 0.0
         self._operator = operator
         self._conn_id = conn_id
         self._context = context
-        # Each try has a log of its own, and gets the job's from its first line.
+        # Names the log cursor. Each try has its own, so its log shows the job's whole output.
         self._reader = f"try-{self.ti.try_number}"
 
     @property
@@ -86,78 +91,81 @@ class Execution:
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
             keep_value=self._operator.do_xcom_push,
         )
+        profile = self._profile()
+        identity = task_identity.identity(self._context)
         request = Request(
             call=call,
             options=options,
-            profile=self._profile(),
-            identity=task_identity.with_former_slot(
-                task_identity.identity(self._context), self._context
-            ),
+            profile=profile,
+            identity=task_identity.with_former_slot(identity, self._context),
             secrets=SECRET_READERS,
             deadline=self.deadline,
         )
-        client = self._connect(request.profile.site)
+        client = self._connect(profile.site)
 
-        async def start(log: LogFn) -> JobRecord:
+        async def claim_and_start(log: LogFn) -> JobRecord:
             self.job = await client.claim(request.identity, log)
             await in_thread(task_identity.remember_slot, request.identity, self._context)
-            await in_thread(self._point_to_job, request.identity)
+            await in_thread(self._save_job_pointer, request.identity)
             record = await client.start(self.job, request, log)
             if self.ti.try_number > 1:
-                await retry_async(self._go_to_job, log, REQUEST_POLICY)
+                await retry_async(self._reconnect_to_job, log, REQUEST_POLICY)
             return record
 
         with self._listening() as listener:
-            self.record = self._within_timeout(start(listener.note))
+            self.record = self._run_or_time_out(claim_and_start(listener.note))
 
     def attach(self, job_id: str, site: dict[str, Any]) -> None:
+        """Connect to the job that the trigger's event names."""
         self.job = self._connect(Site.from_dict(site)).job(job_id)
 
     def recover(self) -> None:
-        """Find the job when the trigger failed, and so did not say which it was."""
-        client, identity = (
-            self._connect(self._profile().site),
-            task_identity.identity(self._context),
-        )
+        """Find the task's job after its trigger failed, when there is no event with the job id."""
+        client = self._connect(self._profile().site)
+        identity = task_identity.identity(self._context)
 
         async def find() -> None:
             self.job = await in_thread(client.last_job, identity)
-            await self._go_to_job()
+            await self._reconnect_to_job()
 
-        self._within_timeout(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
+        self._run_or_time_out(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
 
     def is_worth_deferring(self) -> bool:
-        """Return whether a triggerer can watch the job, and it does not succeed within seconds."""
+        """Return whether to wait in the triggerer. This may block for a few seconds.
+
+        The answer is False if a triggerer cannot see the job, or if the job succeeds meanwhile.
+        """
         if not self.job.backend.capabilities.visible_to_triggerer:
             return False
         assert self.record is not None
-        began = time.monotonic()
+        started_at = time.monotonic()
         with self._listening() as listener:
             listener.attempt(self.record)
-            done = self._within_timeout(
-                succeeds_soon(self.job, self.record, listener, self._reader)
-            )
-        self._quick_finish_seconds = time.monotonic() - began
-        return not done
+            quick_finish = succeeds_soon(self.job, self.record, listener, self._reader)
+            has_succeeded = self._run_or_time_out(quick_finish)
+        self._quick_finish_seconds = time.monotonic() - started_at
+        return not has_succeeded
 
     def trigger(self) -> KineticJobTrigger:
+        """Return the trigger that waits for the job while the task is deferred."""
+        elapsed = time.time() - self.ti.start_date.timestamp()
         return KineticJobTrigger(
             job_id=self.job.files.job_id,
             site=self.site.to_dict(),
             reader=self._reader,
-            worker_seconds=time.time()
-            - self.ti.start_date.timestamp()
-            - self._quick_finish_seconds,
+            worker_seconds=elapsed - self._quick_finish_seconds,
             deadline=self.deadline,
         )
 
     def wait(self) -> Any:
+        """Stream the job's log until the job ends, then return its value or raise its error."""
         try:
             with self._listening() as listener:
-                outcome = self._within_timeout(self.job.wait(listener, self._reader, self.deadline))
+                waiting = self.job.wait(listener, self._reader, self.deadline)
+                outcome = self._run_or_time_out(waiting)
         except KineticError as error:
             if not error.retryable or self.ti.try_number > self.ti.max_tries:
-                with suppress(KineticError):  # No retry will come to adopt the job.
+                with suppress(KineticError):  # No retry will follow and take over the job.
                     self.stop(Failure.of(error))
             raise
         self._report(outcome)
@@ -168,34 +176,38 @@ class Execution:
         raise outcome.failure.to_error()
 
     def stop(self, why: Failure = STOPPED) -> None:
+        """Stop the job, if this try has claimed or found one."""
         if hasattr(self, "job"):
             run_blocking(self.job.stop(why, log=self._operator.log.info))
 
     def stop_if_abandoned(self) -> None:
+        """Stop the job if its task was cleared, marked as finished or deleted."""
         if task_state.is_abandoned(self.ti):
             self.stop()
 
     def _report(self, outcome: Result) -> None:
-        log, record, story = self._operator.log, self.record, None
+        """Save and log the job's summary, and emit its metrics, lineage and asset events."""
+        record, job_report = self.record, None
         assert record is not None
         with self._best_effort("summary"):
-            failure = outcome.failure and reporting.masked(outcome.failure)
+            failure = reporting.masked(outcome.failure) if outcome.failure else None
             run_blocking(save_final_summary(self.job, record, failure))
-            story = run_blocking(report(self.job.files, record))
-            reporting.log_summary(log, story)
-            reporting.emit_stats(self.ti, story)
+            job_report = run_blocking(report(self.job.files, record))
+            reporting.log_summary(self._operator.log, job_report)
+            reporting.emit_stats(self.ti, job_report)
         with self._best_effort("lineage"):
             reporting.collect_lineage(KineticHook(self._conn_id), record)
         if outcome.failure is None:
-            reporting.describe_outlets(self._context, record, outcome.value, story)
+            reporting.describe_outlets(self._context, record, outcome.value, job_report)
 
-    async def _go_to_job(self) -> None:
-        """Watch an earlier try's job where it runs, which the connection may no longer say."""
+    async def _reconnect_to_job(self) -> None:
+        """Connect to where the job runs, as the connection may have changed since it started."""
         job_id = self.job.files.job_id
         self.client = await self.client.locate(job_id)
         self.job = self.client.job(job_id)
 
-    def _point_to_job(self, identity: Identity) -> None:
+    def _save_job_pointer(self, identity: Identity) -> None:
+        """Save the XCom through which the UI tab and the sweeper find the job."""
         pointer = JobPointer(
             job_id=self.job.files.job_id,
             conn_id=self._conn_id,
@@ -207,13 +219,15 @@ class Execution:
             links.save_for_ui(self.ti, POINTER_KEY, pointer.to_dict())
 
     @contextmanager
-    def _best_effort(self, what: str) -> Iterator[None]:
+    def _best_effort(self, feature: str) -> Iterator[None]:
+        """Log any exception as a warning, so that an optional feature cannot fail the task."""
         try:
             yield
         except Exception as error:
-            self._operator.log.warning("The task goes on without its %s: %r", what, error)
+            self._operator.log.warning("The task goes on without its %s: %r", feature, error)
 
     def _overrides(self) -> dict[str, str | None]:
+        """Return the task's project, zone, cluster and namespace, which override the connection."""
         return {name: getattr(self._operator, name) for name in PLACE}
 
     def _profile(self) -> ConnectionConfig:
@@ -225,15 +239,17 @@ class Execution:
 
     @contextmanager
     def _listening(self) -> Iterator[Listener]:
+        """Yield a listener that writes to the task's log and keeps ``self.record`` current."""
         with task_log.task_listener(self._operator.log, self.ti, self.site) as listener:
 
-            def remember(record: JobRecord) -> None:
+            def on_attempt(record: JobRecord) -> None:
                 self.record = record
                 listener.attempt(record)
 
-            yield dataclasses.replace(listener, attempt=remember)
+            yield dataclasses.replace(listener, attempt=on_attempt)
 
-    def _within_timeout(self, work: Coroutine[Any, Any, T]) -> T:
+    def _run_or_time_out(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine to its end. If ``execution_timeout`` expires, stop the job and raise."""
         try:
             return run_blocking(work)
         except AirflowTaskTimeout:

@@ -30,8 +30,10 @@ if TYPE_CHECKING:
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.operators.execution import Execution
 
+# The method name with which Airflow resumes a task whose trigger failed or timed out.
 _TRIGGER_FAILED = "__fail__"
-# The trigger keeps the deadline. Airflow's, this much later, is for when no triggerer runs.
+# Seconds between the deadline, which the trigger enforces, and Airflow's own deferral timeout,
+# which is the fallback for when no triggerer runs.
 _TRIGGER_TIMEOUT_MARGIN = 15
 
 
@@ -133,7 +135,7 @@ class KineticOperator(BaseOperator):
         self.kinetic_conn_id = kinetic_conn_id
         self.deferrable = deferrable
         self._execution: Execution | None = None
-        # A mapped task is built when it runs, where a wrong option must not be retried.
+        # A mapped task is constructed at run time, and an invalid option must not cause a retry.
         with airflow_errors():
             if not callable(python_callable):
                 raise ConfigurationError("python_callable is not callable; give it a function.")
@@ -144,55 +146,60 @@ class KineticOperator(BaseOperator):
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
-        """Check the options now, as Airflow builds a mapped task only when it runs."""
+        """Check the options at parse time, as Airflow constructs a mapped task only to run it."""
         from airflow.sdk.bases import operator
 
         validation.check_options(kwargs)
         return operator.partial(cls, **kwargs)
 
     def execute(self, context: Context) -> Any:
+        """Start the job, then defer or wait for its result."""
         from airflow_provider_kinetic.operators import upstream_paths
 
         with airflow_errors():
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             upstream_paths.check(self, context, KineticOperator)
-            execution = self._begin(context)
+            execution = self._new_execution(context)
             execution.start(self.python_callable, tuple(self.op_args), self.op_kwargs, options)
-            defers = self.deferrable
-            if defers is None:
-                defers = execution.is_worth_deferring()
-            # A task that was marked during its start may defer before Airflow gets to kill it.
+            should_defer = self.deferrable
+            if should_defer is None:
+                should_defer = execution.is_worth_deferring()
+            # A task that was marked as finished meanwhile could defer before Airflow kills it.
             execution.stop_if_abandoned()
-            if defers:
+            if should_defer:
                 self._defer(execution)
             return execution.wait()
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        """Collect the job's result, once the trigger has seen it end."""
+        """Return the job's result, after the trigger has reported that the job ended."""
         with airflow_errors():
-            execution = self._begin(context)
+            execution = self._new_execution(context)
             execution.attach(event["job_id"], event["site"])
             return execution.wait()
 
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
     ) -> Any:
-        """Take the job over from a trigger that failed or timed out; Airflow would orphan it."""
+        """Resume a deferred task. If the trigger failed or timed out, wait in this worker.
+
+        By default Airflow would fail the task and leave the job running.
+        """
         if next_method != _TRIGGER_FAILED:
             return super().resume_execution(next_method, next_kwargs, context)
-        problem = next_kwargs or {}
-        details = "".join(problem.get("traceback") or ())
-        self.log.warning("%s; waiting in this worker instead\n%s", problem.get("error"), details)
+        failure = next_kwargs or {}
+        traceback = "".join(failure.get("traceback") or ())
+        self.log.warning("%s; waiting in this worker instead\n%s", failure.get("error"), traceback)
         with airflow_errors():
-            execution = self._begin(context)
+            execution = self._new_execution(context)
             execution.recover()
             return execution.wait()
 
     def on_kill(self) -> None:
+        """Stop the job if the task was cleared, marked or deleted, but not on worker shutdown."""
         if self._execution is not None:
             self._execution.stop_if_abandoned()
 
-    def _begin(self, context: Context) -> Execution:
+    def _new_execution(self, context: Context) -> Execution:
         # Imported here, so that parsing a DAG file stays quick.
         from airflow_provider_kinetic.operators.execution import Execution
 

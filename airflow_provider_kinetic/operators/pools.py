@@ -1,11 +1,14 @@
-"""Operators that make a GKE node pool for one DAG run, and remove it."""
+"""Operators that create and delete a GKE node pool for one DAG run.
+
+Imports inside methods keep the parsing of a DAG file quick.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
 
@@ -22,8 +25,11 @@ if TYPE_CHECKING:
 
 
 class _NodePoolOperator(BaseOperator):
+    """Starts a GKE operation on the run's pool, and waits for it in the triggerer or worker."""
+
     template_fields: Sequence[str] = ("accelerator", "kinetic_conn_id")
     ui_color = "#e4f0ff"
+    # What the operator does to the pool: "create" or "delete".
     _verb: str
 
     def __init__(
@@ -41,101 +47,100 @@ class _NodePoolOperator(BaseOperator):
         validation.check_options({"accelerator": accelerator})
 
     def execute(self, context: Context) -> str | None:
+        """Create or delete the pool, and return its name, or None on a ``local`` connection."""
         from airflow_provider_kinetic.airflow_support import connections
         from airflow_provider_kinetic.core.backends.registry import capabilities
         from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy
         from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, retry
-        from airflow_provider_kinetic.triggers import node_pool
+        from airflow_provider_kinetic.triggers.node_pool import KineticNodePoolTrigger, connect_gke
 
         with airflow_errors():
-            site, name = connections.read(self.kinetic_conn_id).site, self._name(context)
+            site, name = connections.read(self.kinetic_conn_id).site, self._pool_name(context)
             if not capabilities(site).has_nodes:
                 self.log.info("On the local machine there is no pool to %s", self._verb)
                 return None
-            gke, action = node_pool.gke_of(site), f"{self._verb} the pool {name}"
-            self.log.info("Asking GKE to %s", action)
+            gke, action = connect_gke(site), f"{self._verb} the pool {name}"
+            log = self.log.info
+            log("Asking GKE to %s", action)
+
+            def defer(operation: str, method_name: str, timeout: timedelta | None = None) -> None:
+                elapsed = time.time() - context["ti"].start_date.timestamp()
+                trigger = KineticNodePoolTrigger(
+                    site=site.to_dict(), operation=operation, worker_seconds=elapsed
+                )
+                self.defer(trigger=trigger, method_name=method_name, timeout=timeout)
 
             def begin() -> str:
                 try:
-                    return self._begin(gke, context, action)
+                    return self._begin_operation(gke, context, action)
                 except Busy as busy:
-                    if not self.deferrable:
-                        raise
-                    self.log.info("%s Waiting for it to end.", busy)
-                    timeout = timedelta(seconds=BUSY_TIMEOUT)
-                    self._wait_for(busy.operation, gke, context, "_execute_again", timeout)
+                    if self.deferrable:
+                        log("%s Waiting for it to end.", busy)
+                        defer(busy.operation, "_execute_again", timedelta(seconds=BUSY_TIMEOUT))
+                    raise  # Without deferral, begin_when_free waits in this worker.
 
-            operation = retry(
-                lambda: gke.begin_when_free(begin, self.log.info), self.log.info, REQUEST_POLICY
-            )
+            operation = retry(lambda: gke.begin_when_free(begin, log), log, REQUEST_POLICY)
             if self.deferrable and operation:
-                self._wait_for(operation, gke, context, "execute_complete")
+                defer(operation, "execute_complete")
             return self._finish(gke, operation, name)
 
     def _execute_again(self, context: Context, event: dict[str, Any]) -> str | None:
-        """Go on once the change that kept the cluster busy has ended."""
+        """Start over, after the operation that kept the cluster busy has ended."""
         return self.execute(context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
+        """Check the operation's result after the trigger has fired, and return the pool's name."""
         from airflow_provider_kinetic.core.config.connection import Site
-        from airflow_provider_kinetic.triggers import node_pool
+        from airflow_provider_kinetic.triggers.node_pool import connect_gke
 
         with airflow_errors():
-            gke = node_pool.gke_of(Site.from_dict(event["site"]))
-            return self._finish(gke, event["operation"], self._name(context))
-
-    def _wait_for(
-        self,
-        operation: str,
-        gke: Gke,
-        context: Context,
-        then: str,
-        timeout: timedelta | None = None,
-    ) -> NoReturn:
-        from airflow_provider_kinetic.triggers.node_pool import KineticNodePoolTrigger
-
-        trigger = KineticNodePoolTrigger(
-            site=gke.site.to_dict(),
-            operation=operation,
-            worker_seconds=time.time() - context["ti"].start_date.timestamp(),
-        )
-        self.defer(trigger=trigger, method_name=then, timeout=timeout)
+            gke = connect_gke(Site.from_dict(event["site"]))
+            return self._finish(gke, event["operation"], self._pool_name(context))
 
     def _finish(self, gke: Gke, operation: str, name: str) -> str:
+        """Wait for the operation to end, raise if it failed, and return the pool's name."""
         from airflow_provider_kinetic.core.gcp.provision.plan import wait_until
 
         wait_until(lambda: gke.is_done(operation, f"{self._verb} the pool {name}"), self.log.info)
-        self._confirm(gke, name)
+        if self._verb == "create":  # An earlier try may have started creating the pool.
+            wait_until(lambda: gke.is_ready(name), self.log.info)
         return name
 
-    def _name(self, context: Context) -> str:
-        """Name a pool that is the run's own, so that its teardown takes no other run's nodes."""
+    def _pool_name(self, context: Context) -> str:
+        """Return a name unique to the DAG run, so that a teardown deletes no other run's nodes."""
         ti = context["ti"]
         return f"{accelerators.parse(self.accelerator).name}-{run_digest(ti.dag_id, ti.run_id)}"
 
-    def _begin(self, gke: Gke, context: Context, action: str) -> str:
+    def _begin_operation(self, gke: Gke, context: Context, action: str) -> str:
+        """Start the GKE operation and return its name, or '' if there is nothing to do."""
         raise NotImplementedError
-
-    def _confirm(self, gke: Gke, name: str) -> None:
-        """Wait for what an earlier try began."""
 
 
 class KineticCreateNodePoolOperator(_NodePoolOperator):
-    """Makes a node pool for this DAG run, and returns its name. On ``local`` it does nothing.
+    """Creates a GKE node pool for this DAG run, and returns its name.
 
-    Kinetic jobs of other runs stay off its nodes.
+    .. code-block:: python
 
-    :param accelerator: What its nodes have. Templated.
-    :param hosts: Settles a TPU shape that exists with two host counts.
-    :param min_nodes: How many nodes it keeps when idle.
-    :param max_nodes: How many it may grow to. By default a slice's hosts, or else four.
+        create = KineticCreateNodePoolOperator(task_id="create_pool", accelerator="gpu-l4")
+        delete = KineticDeleteNodePoolOperator(task_id="delete_pool", accelerator="gpu-l4")
+        create >> train() >> delete.as_teardown(setups=create)
+
+    Kinetic jobs of other runs are not scheduled on the pool. A run can have one pool for each
+    accelerator. On a ``local`` connection the operator does nothing and returns None.
+
+    :param accelerator: The nodes' GPU or TPU, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
+    :param hosts: For a TPU that is sold as one host or as two, which of them to use.
+    :param min_nodes: How many nodes the pool keeps when idle.
+    :param max_nodes: The pool's maximum size. By default, the hosts of a multi-host TPU slice, and
+        otherwise the largest of 4, ``min_nodes`` and ``hosts``.
     :param spot: Whether the nodes are spot VMs.
-    :param reservation: The reservation that they use, by its name or its path.
-    :param flex_start: Whether they are flex-start VMs.
-    :param disk_size: Each node's disk in GB. By default 300.
-    :param node_zone: Their zone. By default one of the cluster's region that has the machine.
-    :param kinetic_conn_id: The connection. Templated.
-    :param deferrable: Whether to wait in the triggerer.
+    :param reservation: A Compute Engine reservation for the nodes, by its name or its path.
+    :param flex_start: Whether the nodes are flex-start VMs.
+    :param disk_size: The size of each node's boot disk in GB. By default 300.
+    :param node_zone: The nodes' zone. By default, a zone of the cluster's region that offers the
+        machine type.
+    :param kinetic_conn_id: The connection that names the GKE cluster. Templated.
+    :param deferrable: Whether to wait in the triggerer, which frees the worker.
     """
 
     _verb = "create"
@@ -164,10 +169,10 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
         self.node_zone = node_zone
         validation.check_options(vars(self))
 
-    def _begin(self, gke: Gke, context: Context, action: str) -> str:
+    def _begin_operation(self, gke: Gke, context: Context, action: str) -> str:
         from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 
-        ti, name = context["ti"], self._name(context)
+        ti, name = context["ti"], self._pool_name(context)
         options = JobOptions(accelerator=self.accelerator, hosts=self.hosts, spot=self.spot)
         request = PoolRequest(
             name=name,
@@ -184,21 +189,24 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
             gke.pool_removal(name, "an earlier try left it unusable").apply(self.log.info)
         return gke.begin_pool(request, gke.zone_for(request), action)
 
-    def _confirm(self, gke: Gke, name: str) -> None:
-        from airflow_provider_kinetic.core.gcp.provision.plan import wait_until
-
-        wait_until(lambda: gke.is_ready(name), self.log.info)
-
 
 class KineticDeleteNodePoolOperator(_NodePoolOperator):
-    """Removes the pool that this DAG run made for an accelerator, if there is one.
+    """Deletes the node pool that this DAG run created for an accelerator, and returns its name.
 
-    :param accelerator: As given to ``KineticCreateNodePoolOperator``. Templated.
-    :param kinetic_conn_id: The connection. Templated.
-    :param deferrable: Whether to wait in the triggerer.
+    .. code-block:: python
+
+        delete = KineticDeleteNodePoolOperator(task_id="delete_pool", accelerator="gpu-l4")
+        create >> train() >> delete.as_teardown(setups=create)
+
+    It also succeeds if there is no such pool. On a ``local`` connection it does nothing and
+    returns None.
+
+    :param accelerator: The accelerator given to ``KineticCreateNodePoolOperator``. Templated.
+    :param kinetic_conn_id: The connection that names the GKE cluster. Templated.
+    :param deferrable: Whether to wait in the triggerer, which frees the worker.
     """
 
     _verb = "delete"
 
-    def _begin(self, gke: Gke, context: Context, action: str) -> str:
-        return gke.begin_pool_removal(self._name(context), action)
+    def _begin_operation(self, gke: Gke, context: Context, action: str) -> str:
+        return gke.begin_pool_removal(self._pool_name(context), action)

@@ -1,4 +1,4 @@
-"""Telling Airflow how a job went: its log, asset events, lineage and metrics."""
+"""Reports a finished job to Airflow: a summary in the log, asset events, lineage and metrics."""
 
 from __future__ import annotations
 
@@ -20,42 +20,48 @@ from airflow_provider_kinetic.core.monitor.report import Report, seconds_by_stag
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Stage
 
+# The largest return value, as JSON, that is copied into an asset event.
 MAX_EVENT_VALUE_BYTES = 4096
+# How many metrics the log's summary lists.
 _METRICS_IN_SUMMARY = 12
 
 
 def masked(failure: Failure) -> Failure:
-    """Hide what Airflow hides in the log, such as a password that a template gave the function."""
+    """Return the failure with Airflow's secrets masked, such as a password from a template."""
     message, traceback = (str(redact(text)) for text in (failure.message, failure.traceback))
     return dataclasses.replace(failure, message=message, traceback=traceback)
 
 
 def log_summary(log: Any, report: Report) -> None:
-    for line in _summary(report):
+    """Write the job's state, stage times, last metrics and outputs to the task's log."""
+    for line in _summary_lines(report):
         log.info("%s", escape_group_markers(line))
 
 
 def describe_outlets(
     context: Context, record: JobRecord, value: Any, report: Report | None
 ) -> None:
+    """Add the job's id, output URI, metrics and value to the extra of the task's asset events.
+
+    Keys that are already set are kept.
+    """
     last_values = report.last_values if report else {}
-    facts: dict[str, Any] = {
+    extra: dict[str, Any] = {
         "job_id": record.job_id,
         "output_uri": record.output_uri,
         "metrics": {name: to_json_number(number) for name, number in last_values.items()},
     }
-    if (
-        getattr(context["task"], "do_xcom_push", True)
-        and len(json.dumps(value)) <= MAX_EVENT_VALUE_BYTES
-    ):
-        facts["value"] = value
+    pushes_xcom = getattr(context["task"], "do_xcom_push", True)
+    if pushes_xcom and len(json.dumps(value)) <= MAX_EVENT_VALUE_BYTES:
+        extra["value"] = value
     for outlet in context["outlets"]:
         if isinstance(outlet, Asset | AssetRef):
             event = context["outlet_events"][outlet]
-            event.extra = facts | event.extra
+            event.extra = extra | event.extra
 
 
 def collect_lineage(hook: BaseHook, record: JobRecord) -> None:
+    """Register the job's inputs and output location with Airflow's lineage collector."""
     collector = get_hook_lineage_collector()
     for origin in record.inputs:
         collector.add_input_asset(hook, uri=_as_uri(origin))
@@ -63,8 +69,9 @@ def collect_lineage(hook: BaseHook, record: JobRecord) -> None:
 
 
 def emit_stats(ti: Any, report: Report) -> None:
+    """Emit this try's queue time, run time and preemption count as Airflow metrics."""
     record = report.last.record
-    # Those of earlier tries were counted when they ended.
+    # Only this try's attempts, as each earlier try emitted its own.
     seconds = seconds_by_stage(report.attempts[-record.preemptions - 1 :])
     tags = {"dag_id": ti.dag_id, "task_id": ti.task_id, "accelerator": record.accelerator}
     for name, stage in (("queue_time", Stage.QUEUE), ("run_time", Stage.RUN)):
@@ -73,7 +80,7 @@ def emit_stats(ti: Any, report: Report) -> None:
         Stats.incr("kinetic.preemptions", record.preemptions, tags=tags)
 
 
-def _summary(report: Report) -> Iterator[str]:
+def _summary_lines(report: Report) -> Iterator[str]:
     record = report.last.record
     cost = f", {report.chip_hours:.3f} chip-hours" if record.chips else ""
     yield (
@@ -83,19 +90,19 @@ def _summary(report: Report) -> Iterator[str]:
     times = seconds_by_stage(report.attempts).items()
     yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)
     if values := [f"{name} {value:.4g}" for name, value in report.last_values.items()]:
-        more = len(values) - _METRICS_IN_SUMMARY
-        yield (
-            "Metrics: " + ", ".join(values[:_METRICS_IN_SUMMARY]) + f" and {more} more" * (more > 0)
-        )
-    if outputs := (final_summary := report.last.final_summary).outputs:
-        amount = f"{len(outputs)} file(s), {decimal(sum(outputs.values()))}"
-        yield f"Outputs: {'over ' * final_summary.has_more_outputs}{amount}, in {record.output_uri}"
+        omitted = len(values) - _METRICS_IN_SUMMARY
+        suffix = f" and {omitted} more" if omitted > 0 else ""
+        yield "Metrics: " + ", ".join(values[:_METRICS_IN_SUMMARY]) + suffix
+    if outputs := report.last.final_summary.outputs:
+        over = "over " if report.last.final_summary.has_more_outputs else ""
+        size = decimal(sum(outputs.values()))
+        yield f"Outputs: {over}{len(outputs)} file(s), {size}, in {record.output_uri}"
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def _as_uri(place: str) -> str:
-    """An asset's URI must be ASCII."""
-    return Path(place).as_uri() if place.startswith("/") else quote(place, safe=":/?=&")
+def _as_uri(location: str) -> str:
+    """Return a path or URI as a percent-encoded URI, as an asset's URI must be ASCII."""
+    return Path(location).as_uri() if location.startswith("/") else quote(location, safe=":/?=&")

@@ -1,4 +1,4 @@
-"""What a job takes from its task's context: who it is, and where its DAG lies."""
+"""Derives a job's identity and source folders from its task's Airflow context."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from airflow.sdk import Context
 
 from airflow_provider_kinetic.core.config.identity import Identity, digest
 
+# The key of the task instance's last slot in Airflow's task state store.
 _SLOT_KEY = "kinetic_slot"
 
 
 def owner_of(context: Context) -> dict[str, str]:
-    """Return what tells the task instance from all others of this Airflow."""
+    """Return the fields that identify the task instance within this Airflow."""
     ti: Any = context["ti"]
     owner = {
         "dag_id": ti.dag_id,
@@ -31,7 +32,8 @@ def owner_of(context: Context) -> dict[str, str]:
 
 
 def slot_of(owner: Mapping[str, str], run: Any) -> str:
-    # The start time tells a re-created run, or another Airflow's, from this one.
+    """Return the slot: the hash that identifies a task instance of the DAG run ``run``."""
+    # The start time distinguishes this run from a re-created one, and from another Airflow's.
     started = (run.start_date or run.run_after).timestamp()
     parts = [owner["dag_id"], owner["task_id"], owner["run_id"], int(owner["map_index"]), started]
     if "region" in owner:
@@ -40,17 +42,18 @@ def slot_of(owner: Mapping[str, str], run: Any) -> str:
 
 
 def identity(context: Context) -> Identity:
+    """Return the identity from which the task's job ids are derived."""
     ti, owner = context["ti"], owner_of(context)
-    return Identity(
-        slot=slot_of(owner, context["dag_run"]),
-        generation=ti.max_tries,
-        try_number=ti.try_number,
-        owner=owner,
-    )
+    slot = slot_of(owner, context["dag_run"])
+    return Identity(slot=slot, generation=ti.max_tries, try_number=ti.try_number, owner=owner)
 
 
 def with_former_slot(identity: Identity, context: Context) -> Identity:
-    """Clearing a finished run resets its start time. Airflow 3.3 has a store that outlasts that."""
+    """Return the identity with the slot that an earlier try saved, if any.
+
+    Clearing a finished run resets its start time, which changes the slot. The task state store,
+    which Airflow has from 3.3, survives the clear.
+    """
     if (state := context.get("task_state_store")) is None or identity.try_number == 1:
         return identity
     former = state.get(_SLOT_KEY)
@@ -58,6 +61,7 @@ def with_former_slot(identity: Identity, context: Context) -> Identity:
 
 
 def remember_slot(identity: Identity, context: Context) -> None:
+    """Save the slot in the task state store, where ``with_former_slot`` reads it."""
     if (state := context.get("task_state_store")) and identity.former_slot != identity.slot:
         state.set(_SLOT_KEY, identity.slot)
 

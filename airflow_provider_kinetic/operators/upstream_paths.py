@@ -1,9 +1,12 @@
-"""Keeping a job on a cluster from choosing which of the worker's files the next task reads."""
+"""Rejects a local ``Data`` path that an upstream job returned from a cluster.
+
+Otherwise code on the cluster could choose which of the worker's files the next task reads.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
@@ -14,26 +17,28 @@ from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-_ARGUMENTS = ("op_args", "op_kwargs", "volumes")
+# The operator's arguments that can contain a Data.
+_DATA_ARGUMENTS = ("op_args", "op_kwargs", "volumes")
 
 
 def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
-    """Refuse a ``Data`` whose local path an upstream job returned from a cluster.
+    """Raise ``ConfigurationError`` if a ``Data`` has a local path from a job on a cluster.
 
-    It goes by the value, as a result can arrive through a template, a mapping or another task.
+    Paths are compared by value, as a result can arrive through a template, a mapping or another
+    task. Paths written in the DAG file or given in the run's params are allowed.
 
     :param job_operator: The class of the tasks that run jobs.
     """
     declared = context["dag"].get_task(operator.task_id)
-    authors_own = {*_sources(_as_declared(declared)), *_texts(dict(context["params"]))}
-    given = _sources([getattr(operator, name) for name in _ARGUMENTS])
-    paths = {source for source in given if _is_worker_path(source)} - authors_own
+    trusted = {*_data_sources(_declared_arguments(declared)), *_strings(dict(context["params"]))}
+    sources = _data_sources([getattr(operator, name) for name in _DATA_ARGUMENTS])
+    paths = {source for source in sources if _is_worker_path(source)} - trusted
     if not paths:
         return
     for task in declared.get_flat_relatives(upstream=True):
         if not issubclass(getattr(task, "operator_class", type(task)), job_operator):
             continue
-        returned = set(_texts(context["ti"].xcom_pull(task_ids=task.task_id)))
+        returned = set(_strings(context["ti"].xcom_pull(task_ids=task.task_id)))
         for path in paths:
             if _comes_from(path, returned) and _ran_on_a_cluster(task.task_id, context):
                 raise ConfigurationError(
@@ -43,11 +48,14 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
                 )
 
 
-def _as_declared(task: Any) -> list[Any]:
+def _declared_arguments(task: Any) -> list[Any]:
     """Return the arguments as the DAG file has them, before any template or XCom is resolved."""
-    given = getattr(task, "partial_kwargs", None) or vars(task)
-    mapped = (getattr(task, name, None) for name in ("expand_input", "op_kwargs_expand_input"))
-    return [*map(given.get, _ARGUMENTS), *(each.value for each in mapped if each is not None)]
+    arguments = getattr(task, "partial_kwargs", None) or vars(task)
+    values = [arguments.get(name) for name in _DATA_ARGUMENTS]
+    for name in ("expand_input", "op_kwargs_expand_input"):
+        if (mapped := getattr(task, name, None)) is not None:
+            values.append(mapped.value)
+    return values
 
 
 def _is_worker_path(source: str) -> bool:
@@ -55,39 +63,42 @@ def _is_worker_path(source: str) -> bool:
 
 
 def _comes_from(path: str, returned: set[str]) -> bool:
-    """A template may have added a name to a folder that was returned."""
+    """Return whether the path was returned, or is inside a folder that was returned.
+
+    The second case covers a template that appends a file name to the folder.
+    """
     folders = (text for text in returned if text.startswith(("/", "~", ".", "file://")))
     return path in returned or any(path.startswith(f"{text.rstrip('/')}/") for text in folders)
 
 
 def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
+    """Return whether any job of the task ran on a cluster, or True if that is unknown."""
     saved = context["ti"].xcom_pull(task_ids=task_id, key=POINTER_KEY)
     if saved is None:
         return True
     pointers = map(JobPointer.from_xcom, [saved] if isinstance(saved, dict | str) else saved)
-    places = {(each.conn_id, tuple(each.overrides.items())) for each in pointers}
+    places = {(pointer.conn_id, tuple(pointer.overrides.items())) for pointer in pointers}
     sites = (connections.read(conn_id, dict(overrides)).site for conn_id, overrides in places)
     return not all(capabilities(site).shares_worker_files for site in sites)
 
 
-def _sources(value: object) -> Iterator[str]:
+def _data_sources(value: object) -> Iterator[str]:
+    """Yield the path or URI of every ``Data`` in a nested value."""
     for leaf in _leaves(value):
         if isinstance(leaf, Data) and isinstance(leaf.source, str | os.PathLike):
             yield str(leaf.source)
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings(value: object) -> Iterator[str]:
     return (leaf for leaf in _leaves(value) if isinstance(leaf, str))
 
 
 def _leaves(value: object) -> Iterator[object]:
-    children: Iterable[object]
+    """Yield every item of nested mappings, sequences and sets that is not itself a container."""
     if isinstance(value, Mapping):
-        children = value.values()
+        yield from _leaves(list(value.values()))
     elif isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range | Data):
-        children = value
+        for child in value:
+            yield from _leaves(child)
     else:
         yield value
-        return
-    for child in children:
-        yield from _leaves(child)

@@ -1,4 +1,4 @@
-"""Waiting for a job without a worker."""
+"""The trigger that waits for a job while its task is deferred."""
 
 from __future__ import annotations
 
@@ -26,22 +26,26 @@ if TYPE_CHECKING:
 # Deferred tasks store this path, so it stays the same when the module moves.
 _CLASSPATH = "airflow_provider_kinetic.triggers.KineticJobTrigger"
 
+# Bounds, in seconds, of the margin that worker_exit_time adds to the heartbeat interval.
 _SHORTEST_MARGIN, _LONGEST_MARGIN = 2.0, 25.0
+# Seconds to wait for Airflow's API to return a task's state.
 _TASK_STATE_TIMEOUT = 30.0
 # Triggers at one site share a client, and through it one watch and one pool of connections.
 _clients: WeakValueDictionary[Site, Client] = WeakValueDictionary()
-_connecting = threading.Lock()
-# Taking up a job costs a TLS handshake and several requests, and a restart brings all at once.
-_arrivals = RateLimiter(20, burst=5)
-# The loop holds its tasks weakly.
-_stopping: set[asyncio.Task[None]] = set()
+_clients_lock = threading.Lock()
+# Limits how many triggers start per second. Each start costs a TLS handshake and several requests,
+# and a restarted triggerer starts all of its triggers at once.
+_start_limiter = RateLimiter(20, burst=5)
+# References to the tasks that are stopping jobs, as the event loop keeps only weak ones.
+_stop_tasks: set[asyncio.Task[None]] = set()
 
 
 def worker_exit_time(trigger: BaseTrigger, worker_seconds: float) -> float:
-    """Return how long the worker that deferred may still take to report its exit.
+    """Return how many seconds the worker that deferred may still take to report its exit.
 
-    A report that lands after the task has resumed gets it marked failed (apache/airflow#67287).
-    A busy machine delays the report, and shows in how long the worker took to get to deferring.
+    A trigger must not fire sooner: if the report arrives after the task has resumed, Airflow marks
+    the task as failed (apache/airflow#67287). A busy machine delays the report, so the margin
+    grows with ``worker_seconds``, the time that the worker took to defer.
     """
     if trigger.trigger_id is None:  # dag.test() runs triggers inline.
         return 0.0
@@ -52,11 +56,11 @@ def worker_exit_time(trigger: BaseTrigger, worker_seconds: float) -> float:
 class KineticJobTrigger(BaseTrigger):
     """Streams a job's log until it ends, and stops it if its task is cleared, marked or deleted.
 
-    :param job_id: The job.
-    :param site: Where it runs, as the operator passes it. It is versioned and holds no secret.
-    :param reader: Whose place in the log to continue from.
+    :param job_id: The job's id.
+    :param site: Where the job runs, from ``Site.to_dict``. It is versioned and holds no secret.
+    :param reader: The name of the log cursor to resume from.
     :param deadline: When to stop the job, in seconds since the epoch.
-    :param worker_seconds: How long the task ran before it deferred.
+    :param worker_seconds: How many seconds the task ran before it deferred.
     """
 
     def __init__(
@@ -75,7 +79,8 @@ class KineticJobTrigger(BaseTrigger):
         self.deadline = deadline
         self.worker_seconds = worker_seconds
         self._is_waiting = False
-        # Before Airflow 3.3, nothing tells a user's action from the triggerer's own shutdown.
+        # From Airflow 3.3, on_kill signals a user's action. Earlier versions do not distinguish
+        # that from a triggerer shutdown, so cleanup must always check the task's state.
         self._may_be_abandoned = not hasattr(BaseTrigger, "on_kill")
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -91,43 +96,46 @@ class KineticJobTrigger(BaseTrigger):
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         self._is_waiting = True
         client = await in_reserved_thread(self._connect)
-        await _arrivals.take()
-        job, ti, writing = client.job(self.job_id), self.task_instance, TriggerLog()
+        await _start_limiter.take()
+        job, ti = client.job(self.job_id), self.task_instance
+        trigger_log = TriggerLog()
         try:
-            with task_log.task_listener(self.log, ti, client.site, writing.write) as listener:
-                await job.wait(replace(listener, pacer=writing), self.reader, self.deadline)
+            with task_log.task_listener(self.log, ti, client.site, trigger_log.write) as listener:
+                await job.wait(replace(listener, pacer=trigger_log), self.reader, self.deadline)
             self._is_waiting = False
         finally:
-            await writing.drain()
+            await trigger_log.drain()
         await asyncio.sleep(fire_after - time.monotonic())
         # Events are logged, so the result stays in the store for the worker to read.
         yield TriggerEvent({"job_id": self.job_id, "site": self.site})
 
     async def on_kill(self) -> None:
+        """Record that a user's action ended the trigger, so that ``cleanup`` checks the task."""
         self._may_be_abandoned = True
 
     async def cleanup(self) -> None:
-        """Stop an abandoned job. Unlike ``on_kill``, this is called on every Airflow version."""
+        """Stop the job if its task was abandoned. Every Airflow version calls this method."""
         if self._is_waiting and self._may_be_abandoned and self.task_instance is not None:
-            stopping = asyncio.create_task(self._stop_if_abandoned())
-            _stopping.add(stopping)
-            stopping.add_done_callback(_stopping.discard)
-            await asyncio.shield(stopping)  # Airflow cancels a trigger again after a second.
+            stop_task = asyncio.create_task(self._stop_if_abandoned())
+            _stop_tasks.add(stop_task)
+            stop_task.add_done_callback(_stop_tasks.discard)
+            await asyncio.shield(stop_task)  # Airflow cancels a trigger again after a second.
 
     def _connect(self) -> Client:
+        """Return the site's shared client, creating it if necessary. This blocks."""
         # Imported here, as Airflow imports this module on its event loop.
         from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
         from airflow_provider_kinetic.core.client import Client
         from airflow_provider_kinetic.core.config.connection import Site
 
         site = Site.from_dict(self.site)
-        with _connecting:
+        with _clients_lock:
             client = _clients.get(site) or Client.connect(site, ConnectionCredentials())
             return _clients.setdefault(site, client)
 
     async def _stop_if_abandoned(self) -> None:
-        asking = in_reserved_thread(task_state.is_abandoned, self.task_instance)
-        if await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT):
+        is_abandoned = in_reserved_thread(task_state.is_abandoned, self.task_instance)
+        if await asyncio.wait_for(is_abandoned, _TASK_STATE_TIMEOUT):
             self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
             client = await in_reserved_thread(self._connect)
             await client.job(self.job_id).stop(policy=ABANDONED_POLICY, log=self.log.info)

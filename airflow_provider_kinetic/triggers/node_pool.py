@@ -1,4 +1,4 @@
-"""Waiting for GKE to make or remove a node pool, without a worker."""
+"""The trigger that waits for GKE to create or delete a node pool."""
 
 from __future__ import annotations
 
@@ -25,19 +25,26 @@ _CLASSPATH = "airflow_provider_kinetic.pool_triggers.KineticNodePoolTrigger"
 _POLL_SECONDS = 5.0
 
 
-def gke_of(site: Site) -> Gke:
+def connect_gke(site: Site) -> Gke:
+    """Return a client for the site's GKE cluster, using the site's Google connection."""
     from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 
     if site.target != "gke":
         raise ConfigurationError("Node pools need a connection with the target 'gke'; name one.")
-    credentials = ConnectionCredentials().google(site)  # It names the extra if that is missing.
+    # Before the import below, because this raises a helpful error if the gke extra is missing.
+    credentials = ConnectionCredentials().google(site)
     from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
     return Gke(site, credentials)
 
 
 class KineticNodePoolTrigger(BaseTrigger):
-    """Fires when an operation has ended. The worker then asks how."""
+    """Fires when a GKE operation has ended or cannot be polled. The worker checks the result.
+
+    :param site: The cluster, from ``Site.to_dict``.
+    :param operation: The name of the GKE operation.
+    :param worker_seconds: How many seconds the task ran before it deferred.
+    """
 
     def __init__(self, *, site: dict[str, Any], operation: str, worker_seconds: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -55,9 +62,9 @@ class KineticNodePoolTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         gke = await in_thread(self._connect)
-        look = functools.partial(in_thread, gke.is_done, self.operation, "follow an operation")
+        poll = functools.partial(in_thread, gke.is_done, self.operation, "follow an operation")
         with suppress(KineticError):
-            while not await retry_async(look, self.log.info, LOOKUP_POLICY):  # noqa: ASYNC110
+            while not await retry_async(poll, self.log.info, LOOKUP_POLICY):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
         await asyncio.sleep(fire_after - time.monotonic())
         yield TriggerEvent(self.serialize()[1])
@@ -65,4 +72,4 @@ class KineticNodePoolTrigger(BaseTrigger):
     def _connect(self) -> Gke:
         from airflow_provider_kinetic.core.config.connection import Site
 
-        return gke_of(Site.from_dict(self.site))
+        return connect_gke(Site.from_dict(self.site))
