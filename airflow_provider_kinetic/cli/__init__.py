@@ -1,1 +1,1 @@
-"""``airflow kinetic``."""
+"""The ``airflow kinetic`` commands."""

@@ -1,7 +1,8 @@
-"""``doctor``."""
+"""The ``doctor`` command, which checks what jobs need and suggests a fix for each problem."""
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from argparse import Namespace
@@ -22,61 +23,72 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
+_ListPools = Callable[[], list[Capacity]]
+
 
 def doctor(args: Namespace) -> None:
-    found = settings(args)
-    site, wanted = found.profile.site, args.accelerator and accelerators.parse(args.accelerator)
+    """Run the checks, print one row for each, and exit with 1 if any failed."""
+    config = settings(args)
+    site = config.profile.site
+    requested = accelerators.parse(args.accelerator) if args.accelerator else None
+    # Cached, as both the pools check and the trial job need the list.
+    list_pools = functools.cache(lambda: _matching_pools(site, requested))
     has_nodes = capabilities(site).has_nodes
-    findings = {"credentials": _attempt(lambda: _credentials(site))} if has_nodes else {}
-    if findings.get("credentials", ("ok",))[0] == "ok":
-        for name, problem in run_blocking(found.connect().check()).items():
+    findings = {"credentials": _run_check(lambda: _check_credentials(site))} if has_nodes else {}
+    if not _has_failure(findings):
+        for name, problem in run_blocking(config.connect().check()).items():
             findings[name] = ("failed", problem) if problem else ("ok", "")
     if has_nodes:
-        if findings.get("cluster", ("failed",))[0] == "ok":
-            findings["pools"] = _attempt(lambda: _pools(site, wanted))
+        if findings.get("cluster", NOT_CHECKED)[0] == "ok":
+            findings["pools"] = _run_check(lambda: _check_pools(site, requested, list_pools))
         for name in ("cluster", "permissions", "store", "pools"):
             findings.setdefault(name, NOT_CHECKED)
         is_on_google = site.target == "gke" and not site.storage_emulator
         if is_on_google and findings["credentials"][0] == "ok":
-            findings["bucket"] = _attempt(lambda: _bucket(site))
-        findings["python"] = _python(found.profile)
+            findings["bucket"] = _run_check(lambda: _check_bucket(site))
+        findings["python"] = _check_python(config.profile)
     if args.run:
-        if not wanted and findings.get("pools", NOT_CHECKED)[0] == "failed":
-            findings["pools"] = "warning", findings["pools"][1]  # The job needs none.
-        findings |= _trial(found, args, wanted, findings)
-    rows = [
-        {"check": n, "result": result, "detail": said} for n, (result, said) in findings.items()
-    ]
+        if not requested and findings.get("pools", NOT_CHECKED)[0] == "failed":
+            findings["pools"] = "warning", findings["pools"][1]  # A CPU job needs no pool.
+        if _has_failure(findings):
+            findings["job"] = NOT_CHECKED
+        else:
+            findings |= _run_trial_job(config, args, list_pools)
+    rows = []
+    for name, (result, detail) in findings.items():
+        rows.append({"check": name, "result": result, "detail": detail})
     show(rows, args.output)
-    if any(result == "failed" for result, _ in findings.values()):
+    if _has_failure(findings):
         sys.exit(1)
 
 
-def _trial(
-    found: Settings, args: Namespace, wanted: Accelerator | None, findings: dict[str, Finding]
-) -> dict[str, Finding]:
-    if any(result == "failed" for result, _ in findings.values()):
-        return {"job": NOT_CHECKED}
+def _has_failure(findings: dict[str, Finding]) -> bool:
+    return any(result == "failed" for result, _ in findings.values())
+
+
+def _run_trial_job(config: Settings, args: Namespace, list_pools: _ListPools) -> dict[str, Finding]:
+    """Ask for confirmation, run the job of ``--run``, and return its findings."""
     options = {"accelerator": args.accelerator or "cpu"}
-    if wanted and capabilities(found.profile.site).has_nodes:
+    if args.accelerator and capabilities(config.profile.site).has_nodes:
         with suppress(AccessDenied):
-            if fitting := _fitting(found.profile.site, wanted):
-                options |= fitting[0].options
-    trial = DoctorJob(found, options)
-    with redirect_stdout(sys.stderr):  # The report alone goes there, as it may be JSON.
+            if matching := list_pools():
+                options |= matching[0].options
+    trial = DoctorJob(config, options)
+    with redirect_stdout(sys.stderr):  # Only the report goes to stdout, as it may be JSON.
         if confirm([trial.description], args):
             trial.run(echo)
     return trial.findings
 
 
-def _attempt(check: Callable[[], Finding]) -> Finding:
+def _run_check(check: Callable[[], Finding]) -> Finding:
+    """Return a check's finding, or a failed finding if the check raises ``KineticError``."""
     try:
         return check()
     except KineticError as error:
         return "failed", str(error)
 
 
-def _credentials(site: Site) -> Finding:
+def _check_credentials(site: Site) -> Finding:
     credentials = TerminalCredentials()
     if site.target == "kubernetes":
         credentials.cluster(site)
@@ -90,35 +102,39 @@ def _credentials(site: Site) -> Finding:
     return "ok", getattr(google, "service_account_email", "")
 
 
-def _fitting(site: Site, wanted: Accelerator | None) -> list[Capacity]:
-    """Return the pools that can run it, those that need no option first."""
-    fitting = [c for c in capacity(site) if not wanted or machines.can_run(c.hardware, wanted)]
-    if wanted and wanted.spot:
-        fitting = [each for each in fitting if each.options.get("spot")]
-    return sorted(fitting, key=lambda each: len(each.options))
+def _matching_pools(site: Site, requested: Accelerator | None) -> list[Capacity]:
+    """Return the pools that can run the accelerator, sorted by how many task options they need."""
+    matching = capacity(site)
+    if requested:
+        matching = [pool for pool in matching if machines.can_run(pool.hardware, requested)]
+        if requested.spot:
+            matching = [pool for pool in matching if pool.options.get("spot")]
+    return sorted(matching, key=lambda pool: len(pool.options))
 
 
-def _pools(site: Site, wanted: Accelerator | None) -> Finding:
+def _check_pools(site: Site, requested: Accelerator | None, list_pools: _ListPools) -> Finding:
+    """Check that a pool has the requested accelerator, or any accelerator if none is requested."""
     if site.target == "gke" and TerminalCredentials().cluster(site).is_autopilot:
         return "warning", "Autopilot makes its own nodes, and has never been tried; set disk=."
     try:
-        fitting = _fitting(site, wanted)
+        matching = list_pools()
     except AccessDenied as error:
         return "unknown", str(error)
-    if wanted and fitting and fitting[0].options and not wanted.spot:
-        options = ", ".join(f"{name}={value!r}" for name, value in fitting[0].options.items())
-        return "warning", f"Only a task with {options} can use the pool {fitting[0].name}."
-    if fitting or (wanted and wanted.kind == "cpu"):
-        return "ok", ", ".join(sorted({each.hardware.name for each in fitting}))
-    name = f"{wanted.name}{':spot' if wanted.spot else ''}" if wanted else None
-    adding = f"run: airflow kinetic pool add --accelerator {name or 'NAME'}"
-    if wanted and not wanted.spot and not pools.is_sold_on_demand(wanted):
-        adding += " --spot (or --flex-start, or --reservation NAME)"
-    remedy = adding if site.target == "gke" else "add nodes with GKE's labels for it."
+    if requested and matching and matching[0].options and not requested.spot:
+        options = ", ".join(f"{name}={value!r}" for name, value in matching[0].options.items())
+        return "warning", f"Only a task with {options} can use the pool {matching[0].name}."
+    if matching or (requested and requested.kind == "cpu"):
+        return "ok", ", ".join(sorted({pool.hardware.name for pool in matching}))
+    name = f"{requested.name}{':spot' if requested.spot else ''}" if requested else None
+    add_pool = f"run: airflow kinetic pool add --accelerator {name or 'NAME'}"
+    if requested and not requested.spot and not pools.is_sold_on_demand(requested):
+        add_pool += " --spot (or --flex-start, or --reservation NAME)"
+    remedy = add_pool if site.target == "gke" else "add nodes with GKE's labels for it."
     return "failed", f"No pool has {name or 'an accelerator'}; {remedy}"
 
 
-def _bucket(site: Site) -> Finding:
+def _check_bucket(site: Site) -> Finding:
+    """Check that the bucket has uniform bucket-level access, and no soft delete."""
     from airflow_provider_kinetic.core.gcp.provision.project import Project
 
     project = Project(site, TerminalCredentials().google(site))
@@ -129,28 +145,21 @@ def _bucket(site: Site) -> Finding:
         return "unknown", "These credentials may not read the bucket's settings."
     access = bucket.get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
     if not access.get("enabled"):
-        return "warning", (
-            "Pods cannot use it through a Workload Identity principal; run: "
-            f"{update} --uniform-bucket-level-access"
-        )
+        problem = "Pods cannot use it through a Workload Identity principal"
+        return "warning", f"{problem}; run: {update} --uniform-bucket-level-access"
     if int(bucket.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
-        return (
-            "warning",
-            f"Soft delete bills every pruned commit; run: {update} --clear-soft-delete",
-        )
+        problem = "Soft delete bills every pruned commit"
+        return "warning", f"{problem}; run: {update} --clear-soft-delete"
     return "ok", ""
 
 
-def _python(profile: ConnectionConfig) -> Finding:
+def _check_python(profile: ConnectionConfig) -> Finding:
+    """Compare Airflow's Python version with the version in the default image's name."""
     image = default_image(profile)
-    if not (named := re.search(r"python[:-]?(3\.\d+)", image)):
-        return (
-            "unknown",
-            f"The name {image} does not say; a job checks that it has Python {PYTHON}.",
-        )
-    if named[1] != PYTHON:
-        return (
-            "failed",
-            f"{image} has Python {named[1]} and Airflow has {PYTHON}; change base_image.",
-        )
+    if not (version := re.search(r"python[:-]?(3\.\d+)", image)):
+        detail = f"The name {image} does not say; a job checks that it has Python {PYTHON}."
+        return "unknown", detail
+    if version[1] != PYTHON:
+        detail = f"{image} has Python {version[1]} and Airflow has {PYTHON}; change base_image."
+        return "failed", detail
     return "ok", PYTHON

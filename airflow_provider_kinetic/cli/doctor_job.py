@@ -1,4 +1,4 @@
-"""The tiny real job of ``doctor --run``, and what its end says of each thing that jobs need."""
+"""Runs the trial job of ``doctor --run``, and turns its outcome into a finding per check."""
 
 from __future__ import annotations
 
@@ -27,19 +27,20 @@ from airflow_provider_kinetic.runtime.install.probe import probe
 from airflow_provider_kinetic.runtime.runner import devices
 from airflow_provider_kinetic.standalone.settings import Settings
 
-# A result, which is ok, warning, failed or unknown, and what there is to say of it.
+# A check's result ("ok", "warning", "failed" or "unknown") and its detail text.
 Finding = tuple[str, str]
 NOT_CHECKED = "unknown", "Mend what failed above first."
 
+# The longest wait for a node, and for the whole job.
 CAPACITY_TIMEOUT = timedelta(minutes=20)
 TIMEOUT = timedelta(minutes=40)
-# In the order in which a job comes to need them.
+# The checks, in the order in which a job reaches them.
 _CHECKS = ("job: node", "job: image", "job: store", "job: device", "job: index")
 _NODE, _IMAGE, _STORE, _DEVICE, _INDEX = _CHECKS
 
 
 class DoctorJob:
-    """One run of the probe, with the connection's own image, account and variables."""
+    """A short job that tests a connection with its own image, service account and variables."""
 
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
         self._settings = settings
@@ -49,27 +50,33 @@ class DoctorJob:
 
     @property
     def description(self) -> str:
+        """The line that describes this job in the plan that the user confirms."""
         options, site = self._options, self._settings.profile.site
-        sources = {"spot": options.hardware.spot, "flex-start": options.flex_start}
-        sources["reserved"] = bool(options.reservation)
-        hardware = " ".join([*(name for name in sources if sources[name]), str(options.hardware)])
+        capacity_types = {
+            "spot": options.hardware.spot,
+            "flex-start": options.flex_start,
+            "reserved": options.reservation,
+        }
+        words = [name for name, is_used in capacity_types.items() if is_used]
+        hardware = " ".join([*words, str(options.hardware)])
         cost = ""
         if capabilities(site).has_nodes:
             cost = ": its nodes cost money until they have scaled down"
         return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
 
     def run(self, log: LogFn) -> None:
+        """Run the job and fill ``findings``. The job is stopped however this method ends."""
         client = self._settings.connect()
         identity = Identity(slot=uuid.uuid4().hex, owner={"script": "doctor", "function": "probe"})
         job = client.job(identity.job_id())
 
-        def show(line: str) -> None:
+        def on_line(line: str) -> None:
             self._lines.append(line)
             log(line)
 
-        listener = Listener(note=log, line=show)
-        # As for Ctrl-C, or the job would go on waiting for a node that costs money.
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        listener = Listener(note=log, line=on_line)
+        # Treat SIGTERM like Ctrl-C, or the job would keep waiting for a node that costs money.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 request = self._request(identity, Path(folder))
@@ -80,9 +87,9 @@ class DoctorJob:
         except KineticError as error:
             self.findings = {"job": ("failed", str(error))}
         else:
-            self.findings = self._read(job, outcome)
+            self.findings = self._findings_from(job, outcome)
         finally:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, previous_handler)
             run_blocking(job.stop(CANCELLED))
 
     def _request(self, identity: Identity, folder: Path) -> Request:
@@ -95,25 +102,25 @@ class DoctorJob:
             deadline=time.time() + TIMEOUT.total_seconds(),
         )
 
-    def _read(self, job: Job, outcome: Result) -> dict[str, Finding]:
-        found = [line.partition("Found ")[2] for line in self._lines if "] Found " in line]
+    def _findings_from(self, job: Job, outcome: Result) -> dict[str, Finding]:
+        detected = [line.partition("Found ")[2] for line in self._lines if "] Found " in line]
         findings: dict[str, Finding] = dict.fromkeys(_CHECKS, ("ok", ""))
-        findings[_DEVICE] = "ok", found[0] if found else "No accelerator was used."
+        findings[_DEVICE] = "ok", detected[0] if detected else "No accelerator was used."
         if outcome.failure is None:
             if outcome.value:
                 findings[_INDEX] = "failed", str(outcome.value)
             return findings
-        failed = _blame(job, outcome.failure)
+        failed = _failed_check(job, outcome.failure)
         for later in _CHECKS[_CHECKS.index(failed) :]:
             findings[later] = NOT_CHECKED
-        if failed == _INDEX:  # The image needed it for the storage client.
+        if failed == _INDEX:  # The store was never reached.
             findings[_STORE] = "unknown", "The job needs the index to install the storage client."
         findings[failed] = "failed", outcome.failure.message
         return findings
 
 
-def _blame(job: Job, failure: Failure) -> str:
-    """Return the check at which a job that failed had arrived."""
+def _failed_check(job: Job, failure: Failure) -> str:
+    """Return the name of the check at which the job failed."""
     if failure.message.startswith(devices.NO_DEVICE):
         return _DEVICE
     if failure.cause is Cause.ENVIRONMENT:
@@ -121,7 +128,7 @@ def _blame(job: Job, failure: Failure) -> str:
     record = job.files.latest_record()
     if record is None or failure.cause is Cause.PREEMPTED:
         return _NODE
-    seen = job.files.scheduling_status(record.attempt)
+    scheduling = job.files.scheduling_status(record.attempt)
     if failure.cause is Cause.CAPACITY:
-        return _IMAGE if seen.placed_at else _NODE
-    return _STORE if seen.placed_at or seen.running_at else _NODE
+        return _IMAGE if scheduling.placed_at else _NODE
+    return _STORE if scheduling.placed_at or scheduling.running_at else _NODE

@@ -1,4 +1,4 @@
-"""``accelerators`` and ``config``."""
+"""The ``accelerators`` and ``config`` commands, and the listing of a cluster's accelerators."""
 
 from __future__ import annotations
 
@@ -22,14 +22,16 @@ from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
 class Capacity(NamedTuple):
-    # A pool's or, outside GKE, a node's.
+    """A node pool with an accelerator or, outside GKE, a single node with one."""
+
     name: str
     hardware: Accelerator
-    # What a task must set to run there, such as spot=True.
+    # The options that a task must set to run there, such as spot=True.
     options: dict[str, Any]
 
 
 def capacity(site: Site) -> list[Capacity]:
+    """Return the cluster's usable accelerator pools or, outside GKE, its accelerator nodes."""
     credentials = TerminalCredentials()
     if not capabilities(site).has_nodes:
         raise ConfigurationError("A local connection has no nodes; it rehearses any accelerator.")
@@ -39,26 +41,23 @@ def capacity(site: Site) -> list[Capacity]:
         gke = Gke(site, credentials.google(site))
         pools = [pool for pool in gke.existing_cluster().node_pools if not gke.broken(pool)]
         return [
-            Capacity(pool.name, found, _options_for_pool(pool.config))
+            Capacity(pool.name, hardware, _options_for_pool(pool.config))
             for pool in pools
-            if (found := machines.of_pool(pool))
+            if (hardware := machines.of_pool(pool))
         ]
     api = Api(site.namespace, functools.partial(credentials.cluster, site))
     try:
         nodes = run_blocking(api.call("GET", "/api/v1/nodes"))["items"]
     except ApiError:
-        raise AccessDenied(
-            "These credentials may not list nodes; use an administrator's."
-        ) from None
-    return [
-        Capacity(node["metadata"]["name"], found, _options_for_node(node["metadata"]["labels"]))
-        for node in nodes
-        if (
-            found := machines.of_node(
-                node["metadata"].get("labels", {}), node["status"]["capacity"]
-            )
-        )
-    ]
+        message = "These credentials may not list nodes; use an administrator's."
+        raise AccessDenied(message) from None
+    available = []
+    for node in nodes:
+        labels = node["metadata"].get("labels", {})
+        if hardware := machines.of_node(labels, node["status"]["capacity"]):
+            options = _options_for_node(labels)
+            available.append(Capacity(node["metadata"]["name"], hardware, options))
+    return available
 
 
 def _options_for_pool(config: Any) -> dict[str, Any]:
@@ -77,8 +76,10 @@ def _options_for_node(labels: dict[str, str]) -> dict[str, Any]:
 
 
 def list_accelerators(args: Namespace) -> None:
-    available, rows = capacity(settings(args).profile.site) if args.live else [], []
-    for hardware in map(accelerators.parse, accelerators.names()[1:]):
+    """Print every GPU and TPU name or, with ``--live``, those that the cluster can run."""
+    available = capacity(settings(args).profile.site) if args.live else []
+    rows = []
+    for hardware in map(accelerators.parse, accelerators.names()[1:]):  # The first is "cpu".
         row = {
             "accelerator": hardware.name,
             "hosts": hardware.hosts,
@@ -86,28 +87,24 @@ def list_accelerators(args: Namespace) -> None:
             "topology": hardware.topology,
             "machine_type": machines.machine_type(hardware),
         }
+        pools = [pool.name for pool in available if machines.can_run(pool.hardware, hardware)]
         if not args.live:
             rows.append(row)
-        elif where := [
-            each.name for each in available if machines.can_run(each.hardware, hardware)
-        ]:
-            rows.append(row | {"on": " ".join(where)})
-    show(
-        rows,
-        args.output,
-        "The cluster has no accelerators; add some with: airflow kinetic pool add",
-    )
+        elif pools:
+            rows.append(row | {"on": " ".join(pools)})
+    when_empty = "The cluster has no accelerators; add some with: airflow kinetic pool add"
+    show(rows, args.output, when_empty)
 
 
 def config(args: Namespace) -> None:
-    found = settings(args)
-    profile = found.profile
+    """Print each setting and its source. For ``env``, print only the variables' names."""
+    loaded = settings(args)
+    profile = loaded.profile
     values = {**vars(profile.site), **vars(profile), "env": " ".join(profile.env) or None}
-    values["base_image"] = (
-        default_image(profile) if capabilities(profile.site).runs_images else None
-    )
+    runs_images = capabilities(profile.site).runs_images
+    values["base_image"] = default_image(profile) if runs_images else None
     rows = [
-        {"setting": name, "value": values[name], "source": found.sources.get(name, "default")}
+        {"setting": name, "value": values[name], "source": loaded.sources.get(name, "default")}
         for name in FIELDS
         if values[name] is not None
     ]

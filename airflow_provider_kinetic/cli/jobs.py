@@ -1,4 +1,4 @@
-"""``jobs list``, ``status``, ``logs`` and ``cancel``."""
+"""The commands ``jobs list``, ``jobs status``, ``jobs logs`` and ``jobs cancel``."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
 def list_jobs(args: Namespace) -> None:
-    found = run_blocking(queries.summaries(settings(args).connect(), warn, with_finished=args.all))
+    """Print the live jobs or, with ``--all``, every job in the store."""
+    jobs = run_blocking(queries.summaries(settings(args).connect(), warn, with_finished=args.all))
     empty = "There are no jobs." if args.all else "No job is live; --all lists the finished ones."
-    show([_row(summary) for summary in found], args.output, empty)
+    show([_row(summary) for summary in jobs], args.output, empty)
 
 
 def status(args: Namespace) -> None:
+    """Print a job's state, its output location, and why it is waiting or has failed."""
     job, record = _find(args)
     summary = run_blocking(queries.summarise(job, record))
     reason = summary.reason
@@ -32,13 +34,16 @@ def status(args: Namespace) -> None:
     elif summary.state == "failed" and job.files.store.list(job.files.commits_prefix, 1):
         reason = f"{reason} To copy its last commit to its outputs, run: jobs cancel {args.job_id}"
     row = _row(summary) | {"outputs": record.output_uri, "reason": reason}
-    sideways = [{"field": name, "value": value} for name, value in row.items()]
-    show(sideways if args.output == "table" else [row], args.output)
+    row_per_field = [{"field": name, "value": value} for name, value in row.items()]
+    show(row_per_field if args.output == "table" else [row], args.output)
 
 
 def logs(args: Namespace) -> None:
+    """Print the log of every attempt. With ``--follow``, wait for the job and fail if it fails."""
     job, record = _find(args)
-    run_blocking(queries.replay(job, record, echo, last=record.attempt - args.follow))
+    # With --follow, job.wait prints the current attempt's log.
+    last_attempt = record.attempt - 1 if args.follow else record.attempt
+    run_blocking(queries.replay(job, record, echo, last=last_attempt))
     if args.follow:
         listener = Listener(note=warn, line=echo)
         if failure := run_blocking(job.wait(listener, None)).failure:
@@ -46,19 +51,20 @@ def logs(args: Namespace) -> None:
 
 
 def cancel(args: Namespace) -> None:
+    """Stop a job, even one whose record cannot be read."""
     try:
         job, record = _find(args)
-        before = run_blocking(queries.summarise(job, record)).state
+        state = run_blocking(queries.summarise(job, record)).state
     except UnreadableDocument as error:
         warn(str(error))
         run_blocking(settings(args).connect().job(args.job_id).stop(CANCELLED))
         echo(f"Whatever ran of {args.job_id} at this connection is stopped.")
         return
     run_blocking(job.stop(CANCELLED, log=echo))
-    ended = before in queries.FINAL_STATES
-    echo(
-        f"{record.job_id} had already ended: {before}" if ended else f"{record.job_id} is stopped."
-    )
+    if state in queries.FINAL_STATES:
+        echo(f"{record.job_id} had already ended: {state}")
+    else:
+        echo(f"{record.job_id} is stopped.")
 
 
 def _find(args: Namespace) -> tuple[Job, JobRecord]:
@@ -67,7 +73,8 @@ def _find(args: Namespace) -> tuple[Job, JobRecord]:
 
 def _row(summary: queries.Summary) -> dict[str, Any]:
     record, owner = summary.record, summary.record.owner
-    index = owner.get("map_index", "-1")
+    task = owner.get("task_id") or owner.get("function", "")
+    map_index = owner.get("map_index", "-1")
     return {
         "job_id": record.job_id,
         "accelerator": record.accelerator,
@@ -75,13 +82,14 @@ def _row(summary: queries.Summary) -> dict[str, Any]:
         "age": _age(time.time() - record.first_submitted_at),
         "restarts": record.preemptions,
         "dag": owner.get("dag_id") or owner.get("script"),
-        "task": (owner.get("task_id") or owner.get("function", ""))
-        + f"[{index}]" * (index != "-1"),
+        "task": task if map_index == "-1" else f"{task}[{map_index}]",
         "run": owner.get("run_id"),
     }
 
 
 def _age(seconds: float) -> str:
-    units = ((86400, "d"), (3600, "h"), (60, "m"))
-    size, unit = next(((size, unit) for size, unit in units if seconds >= 2 * size), (1, "s"))
-    return f"{max(0, seconds) // size:.0f}{unit}"
+    """Format a duration in the largest unit of which it has at least two, as in "90m" or "3d"."""
+    for unit_seconds, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds // unit_seconds:.0f}{unit}"
+    return f"{int(max(0, seconds))}s"

@@ -1,4 +1,4 @@
-"""``pool add``, ``list`` and ``remove``."""
+"""The commands ``pool add``, ``pool list`` and ``pool remove``."""
 
 from __future__ import annotations
 
@@ -19,35 +19,37 @@ from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
 def add(args: Namespace) -> None:
-    request, gke, steps = _request(args), _gke(args), []
-    name = request.name
-    if gke.broken(pool := gke.pool(name)):
+    """Create a node pool unless it exists. A broken pool of the same name is replaced."""
+    request, gke = _request(args), _gke(args)
+    name, pool = request.name, gke.pool(request.name)
+    steps = []
+    if gke.broken(pool):
         steps.append(gke.pool_removal(name, "it is unusable"))
     elif pool and pool.status == NodePool.Status.STOPPING:
-        is_gone = functools.partial(wait_until, lambda: gke.pool(name) is None)
-        steps.append(Step(f"Wait until the old pool {name} is gone", is_gone))
+        wait_until_gone = functools.partial(wait_until, lambda: gke.pool(name) is None)
+        steps.append(Step(f"Wait until the old pool {name} is gone", wait_until_gone))
     if pool is None or steps:
         zone = gke.zone_for(request)
         begin = functools.partial(gke.begin_pool, request, zone)
         steps.append(gke.step(f"Create the pool {name}: {_describe(request, zone)}", begin))
     elif pool.status == NodePool.Status.PROVISIONING:
-        is_ready = functools.partial(wait_until, lambda: gke.is_ready(name))
-        steps.append(Step(f"Wait for the pool {name}", is_ready))
+        wait_until_ready = functools.partial(wait_until, lambda: gke.is_ready(name))
+        steps.append(Step(f"Wait for the pool {name}", wait_until_ready))
     else:
-        least, most = _limits(pool)
-        if (least, most) != (args.min_nodes, args.max_nodes or most):
+        min_nodes, max_nodes = _size_limits(pool)
+        if (min_nodes, max_nodes) != (args.min_nodes, args.max_nodes or max_nodes):
             raise ConfigurationError(f"The pool {name} exists with other limits; remove it first.")
     confirm_and_carry_out(steps, args, f"The pool {name} is there already.")
 
 
 def _request(args: Namespace) -> PoolRequest:
-    wanted = {name: vars(args)[name] for name in ("accelerator", "hosts", "spot", "reservation")}
-    hardware = JobOptions(**wanted).hardware
-    # The same request gives the same name, so running it again adds nothing.
-    kind = [hardware.chips_per_host, hardware.spot, args.reservation]
-    kind += filter(None, [args.flex_start, args.disk_size, args.node_zone])
+    options = {name: vars(args)[name] for name in ("accelerator", "hosts", "spot", "reservation")}
+    hardware = JobOptions(**options).hardware
+    # The same flags give the same name, so repeating the command adds no second pool.
+    name_parts = [hardware.chips_per_host, hardware.spot, args.reservation]
+    name_parts += [value for value in (args.flex_start, args.disk_size, args.node_zone) if value]
     return PoolRequest(
-        name=f"{hardware.name}-{digest(*kind)[:4]}",
+        name=f"{hardware.name}-{digest(*name_parts)[:4]}",
         hardware=hardware,
         min_nodes=args.min_nodes,
         max_nodes=args.max_nodes,
@@ -59,19 +61,20 @@ def _request(args: Namespace) -> PoolRequest:
 
 
 def _describe(request: PoolRequest, zone: str) -> str:
-    kind = machines.machine_type(request.hardware)
+    """Describe the pool's nodes and their cost, for the plan that the user confirms."""
+    machine = machines.machine_type(request.hardware)
     if request.hardware.spot or request.flex_start:
-        kind = f"{'spot' if request.hardware.spot else 'flex-start'} {kind}"
+        machine = f"{'spot' if request.hardware.spot else 'flex-start'} {machine}"
     cost = "paid for even when idle" if request.min_nodes else "paid for only while jobs run"
     if request.reservation:
         cost = f"from the reservation {request.reservation}, which is paid for even when idle"
-    return (
-        f"{request.min_nodes} to {request.effective_max_nodes} {kind} node(s) in {zone}, each with a disk "
-        f"of {request.disk_size or DEFAULT_DISK_GB} GB, {cost}"
-    )
+    nodes = f"{request.min_nodes} to {request.effective_max_nodes} {machine} node(s)"
+    disk_gb = request.disk_size or DEFAULT_DISK_GB
+    return f"{nodes} in {zone}, each with a disk of {disk_gb} GB, {cost}"
 
 
-def _limits(pool: NodePool) -> tuple[int, int]:
+def _size_limits(pool: NodePool) -> tuple[int, int]:
+    """Return the pool's minimum and maximum node count."""
     if pool.autoscaling.enabled:
         return pool.autoscaling.min_node_count, pool.autoscaling.max_node_count
     return pool.initial_node_count, pool.initial_node_count
@@ -98,15 +101,14 @@ def list_pools(args: Namespace) -> None:
 
 
 def remove(args: Namespace) -> None:
+    """Delete a node pool, after a warning about what runs on it."""
     gke = _gke(args)
     if (pool := gke.pool(args.name)) is None:
         raise ConfigurationError(f"There is no pool {args.name!r}; see: airflow kinetic pool list")
-    what = (
-        "jobs on it are preempted"
-        if machines.of_pool(pool)
-        else "THE CLUSTER MAY NEED IT for its own pods"
-    )
-    confirm_and_carry_out([gke.pool_removal(args.name, what)], args, "")
+    warning = "jobs on it are preempted"
+    if not machines.of_pool(pool):
+        warning = "THE CLUSTER MAY NEED IT for its own pods"
+    confirm_and_carry_out([gke.pool_removal(args.name, warning)], args, "")
 
 
 def _gke(args: Namespace) -> Gke:

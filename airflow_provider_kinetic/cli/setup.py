@@ -1,4 +1,4 @@
-"""``init`` and ``down``."""
+"""The ``init`` and ``down`` commands, which set up and remove a GKE cluster and its connection."""
 
 from __future__ import annotations
 
@@ -23,41 +23,41 @@ from airflow_provider_kinetic.standalone.settings import (
     GKE_DEFAULTS,
     TerminalCredentials,
     has_connection,
-    place,
+    read_overrides,
     use_airflows_database,
 )
 
 
 def init(args: Namespace) -> None:
+    """Create whichever of the connection, the cluster and its cloud resources are missing."""
     use_airflows_database()
-    given, _ = place(vars(args))
-    additions: dict[str, dict[str, Any]] = {}
+    overrides, _ = read_overrides(vars(args))
+    new_connections: dict[str, dict[str, Any]] = {}
     if has_connection(args.conn_id):
-        profile = connections.profile(args.conn_id, connections.fields(args.conn_id), {})
-        if profile.site.target != "gke" or any(
-            vars(profile.site)[n] != v for n, v in given.items()
-        ):
+        profile = connections.read(args.conn_id)
+        differs = any(vars(profile.site)[name] != value for name, value in overrides.items())
+        if profile.site.target != "gke" or differs:
             raise ConfigurationError(
                 f"The connection {args.conn_id!r} is for another place; choose a new --conn-id, or "
                 "first undo it with down."
             )
-    elif "project" not in given:
+    elif "project" not in overrides:
         raise ConfigurationError("There is no project; give --project, or set KINETIC_PROJECT.")
     else:
-        extra = GKE_DEFAULTS | given
+        extra = GKE_DEFAULTS | overrides
         profile = connections.profile(args.conn_id, extra, {})
         extra["image_repository"] = image_repository(profile)
-        additions[args.conn_id] = {"conn_type": "kinetic", "extra": json.dumps(extra)}
-    if (google := profile.site.gcp_conn_id) == "google_cloud_default" and not has_connection(
-        google
-    ):
-        additions[google] = {"conn_type": "google_cloud_platform"}
-    if additions:
-        _made_by_init(args.conn_id)  # Fails now, and not after the cluster is paid for.
+        new_connections[args.conn_id] = {"conn_type": "kinetic", "extra": json.dumps(extra)}
+    gcp_conn_id = profile.site.gcp_conn_id
+    if gcp_conn_id == "google_cloud_default" and not has_connection(gcp_conn_id):
+        new_connections[gcp_conn_id] = {"conn_type": "google_cloud_platform"}
+    if new_connections:
+        # Called only to fail on an unusable database before any billable resource is created.
+        _made_by_init(args.conn_id)
     # The connection comes first, so that down can undo an init that failed halfway.
     steps = [
-        Step(f"Add the connection {conn_id}", functools.partial(_add, conn_id, fields))
-        for conn_id, fields in additions.items()
+        Step(f"Add the connection {conn_id}", functools.partial(_add_connection, conn_id, fields))
+        for conn_id, fields in new_connections.items()
     ]
     if confirm_and_carry_out(steps + _setup(profile).init(), args, "Everything is set up already."):
         echo("Next: airflow kinetic pool add --accelerator gpu-l4")
@@ -65,17 +65,16 @@ def init(args: Namespace) -> None:
 
 
 def down(args: Namespace) -> None:
-    found = settings(args)
-    steps = _setup(found.profile).down()
-    stored = connections.profile(args.conn_id, connections.fields(args.conn_id), {}).site
-    is_its_cluster = all(
-        vars(stored)[name] == vars(found.profile.site)[name]
-        for name in ("project", "zone", "cluster")
-    )
-    if is_its_cluster and _made_by_init(args.conn_id):
-        steps.append(
-            Step(f"Remove the connection {args.conn_id}", functools.partial(_remove, args.conn_id))
-        )
+    """Delete the cloud resources and the connection that ``init`` created."""
+    profile = settings(args).profile
+    steps = _setup(profile).down()
+    # Flags and environment variables may point at a cluster other than the connection's.
+    stored = connections.read(args.conn_id).site
+    cluster_fields = ("project", "zone", "cluster")
+    is_same_cluster = all(vars(stored)[name] == vars(profile.site)[name] for name in cluster_fields)
+    if is_same_cluster and _made_by_init(args.conn_id):
+        remove = functools.partial(_remove_connection, args.conn_id)
+        steps.append(Step(f"Remove the connection {args.conn_id}", remove))
     confirm_and_carry_out(steps, args, "Nothing here was made by init, so nothing is removed.")
 
 
@@ -85,16 +84,17 @@ def _setup(profile: ConnectionConfig) -> Setup:
 
 
 def _made_by_init(conn_id: str) -> bool:
+    """Return whether ``init`` added the connection, which its description shows."""
     with database() as session:
-        described = session.scalar(select(Connection.description).filter_by(conn_id=conn_id))
-    return bool(described == MADE_BY_INIT_TEXT)
+        description = session.scalar(select(Connection.description).filter_by(conn_id=conn_id))
+    return bool(description == MADE_BY_INIT_TEXT)
 
 
-def _add(conn_id: str, fields: dict[str, Any], _: LogFn) -> None:
+def _add_connection(conn_id: str, fields: dict[str, Any], _: LogFn) -> None:
     with database() as session:
         session.add(Connection(conn_id=conn_id, description=MADE_BY_INIT_TEXT, **fields))
 
 
-def _remove(conn_id: str, _: LogFn) -> None:
+def _remove_connection(conn_id: str, _: LogFn) -> None:
     with database() as session:
         session.execute(delete(Connection).filter_by(conn_id=conn_id))

@@ -1,4 +1,4 @@
-"""Jobs from a plain script or a notebook."""
+"""The API for scripts and notebooks: ``run``, ``attach``, ``list_jobs`` and job handles."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
@@ -35,15 +35,24 @@ Options = ParamSpec("Options")
 T = TypeVar("T")
 
 
-def _note(text: str) -> None:
+def _print_note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-_PRINTING = Listener(note=_note, line=functools.partial(print, flush=True))
+_PRINT_LISTENER = Listener(note=_print_note, line=functools.partial(print, flush=True))
 
 
 class JobHandle:
-    """A job that runs whether or not this process does. ``run_async`` and ``attach`` give one."""
+    """A handle to a job, which keeps running after this process exits.
+
+    ``RemoteFunction.run_async``, ``attach`` and ``list_jobs`` return handles.
+
+    .. code-block:: python
+
+        job = train.run_async(30)
+        print(job.job_id, job.status())
+        loss = job.result()
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -53,52 +62,85 @@ class JobHandle:
 
     @property
     def job_id(self) -> str:
+        """The job's id, for ``kinetic.attach`` and the ``airflow kinetic jobs`` commands."""
         return self._job.files.job_id
 
     def status(self) -> str:
-        """Return "waiting", "running", "preempted", "success", "failed" or "stopped"."""
-        return run_blocking(queries.summarise(self._job, self._record())).state
+        """Return "waiting", "running", "preempted", "success", "failed" or "stopped".
+
+        A preempted job restarts when a process waits for it, as ``result`` does.
+
+        .. code-block:: python
+
+            if job.status() == "failed":
+                print(job.logs())
+        """
+        return run_blocking(queries.summarise(self._job, self._latest_record())).state
 
     def logs(self) -> str:
-        """Return the stored log, which is up to ten seconds behind while the job runs."""
+        """Return the stored log of all attempts. While the job runs, it is up to 10 s behind.
+
+        .. code-block:: python
+
+            last_lines = job.logs().splitlines()[-10:]
+        """
         lines: list[str] = []
-        record = self._record()
+        record = self._latest_record()
         run_blocking(queries.replay(self._job, record, lines.append, last=record.attempt))
         return "".join(f"{line}\n" for line in lines)
 
     def result(self, timeout: float | None = None) -> Any:
-        """Print the log until the job ends, then return what it returned or raise what it raised.
+        """Print the job's log from its start, wait for the job to end, and return its value.
 
-        Neither Ctrl-C nor the ``TimeoutError`` after ``timeout`` seconds stops the job.
+        Neither Ctrl-C nor the timeout stops the job.
+
+        .. code-block:: python
+
+            try:
+                loss = job.result(timeout=600)
+            except TimeoutError:
+                job.cancel()
+
+        :param timeout: The longest wait, in seconds. By default there is no limit.
+        :raises TimeoutError: If the job has not ended within ``timeout``.
+        :raises KineticError: If the job failed or was stopped. An exception from the function is a
+            ``RemoteError`` and, where possible, also an instance of its original class.
         """
         try:
-            return self._collect(timeout)
+            return self._wait_for_result(timeout)
         except KeyboardInterrupt:
-            _note(f"{self.job_id} goes on; see it again with kinetic.attach({self.job_id!r}).")
+            attach_call = f"kinetic.attach({self.job_id!r})"
+            _print_note(f"{self.job_id} goes on; see it again with {attach_call}.")
             raise
 
     def cancel(self) -> None:
-        """Stop the job, unless it has ended. Its log and its last commit are kept."""
-        run_blocking(self._job.stop(CANCELLED, log=_note))
+        """Stop the job, unless it has ended. Its log and its last commit are kept.
 
-    def _record(self) -> JobRecord:
+        .. code-block:: python
+
+            kinetic.attach("job-1f0c9a7be3d24c58").cancel()
+        """
+        run_blocking(self._job.stop(CANCELLED, log=_print_note))
+
+    def _latest_record(self) -> JobRecord:
         if record := self._job.files.latest_record():
             return record
         raise KineticError(f"The files of {self.job_id} are no longer in the store.")
 
-    def _collect(self, timeout: float | None) -> Any:
-        outcome = run_blocking(asyncio.wait_for(self._job.wait(_PRINTING, None), timeout))
+    def _wait_for_result(self, timeout: float | None) -> Any:
+        outcome = run_blocking(asyncio.wait_for(self._job.wait(_PRINT_LISTENER, None), timeout))
         if outcome.failure:
-            raise _as_raised(outcome.failure)
-        record, files = self._record(), self._job.files
-        if "script" not in record.owner or not (
-            data := files.store.read(files.value_key(record.attempt))
-        ):
+            raise _to_exception(outcome.failure)
+        record, files = self._latest_record(), self._job.files
+        if "script" not in record.owner:  # Only a script's job stores a pickled result.
+            return outcome.value
+        if not (data := files.store.read(files.value_key(record.attempt))):
             return outcome.value
         try:
             return pickled_results.load(data)
         except Exception as error:
-            if outcome.value is not None:  # Such as an array of a library that only the job has.
+            # Fall back to the JSON form, as for an array of a library that only the job has.
+            if outcome.value is not None:
                 return outcome.value
             raise PackagingError(
                 f"The result cannot be loaded here ({error!r}); install what it needs, then call "
@@ -107,6 +149,23 @@ class JobHandle:
 
 
 class RemoteFunction(Generic[P]):
+    """A function that runs as a job when it is called. The ``kinetic.run`` decorator returns one.
+
+    .. code-block:: python
+
+        @kinetic.run(accelerator="gpu-l4")
+        def train(epochs):
+            ...
+
+        loss = train(3)  # Runs a job and waits for its result.
+        job = train.run_async(30)  # Submits a job and returns a JobHandle.
+        loss = train.function(1)  # Calls the plain function in this process.
+
+    :param function: The plain function, which stays available as the attribute ``function``.
+    :param options: The job's options, such as its accelerator.
+    :param conn_id: The connection that says where the job runs.
+    """
+
     def __init__(self, function: Callable[P, Any], options: JobOptions, conn_id: str) -> None:
         functools.update_wrapper(self, function)
         self.function = function
@@ -114,19 +173,34 @@ class RemoteFunction(Generic[P]):
         self._conn_id = conn_id
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Run it as a job and wait. Ctrl-C stops the job."""
+        """Run the function as a job, print its log, and return its value. Ctrl-C stops the job.
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
+        """
         handle = self.run_async(*args, **kwargs)
         try:
-            return handle._collect(None)
+            return handle._wait_for_result(None)
         except KeyboardInterrupt:
             _stop_for_interrupt(handle)
             raise
 
     def run_async(self, *args: P.args, **kwargs: P.kwargs) -> JobHandle:
-        """Start it as a job, and return once the job needs nothing more of this process."""
-        inspect.signature(self.function).bind(*args, **kwargs)
+        """Submit the function as a job, and return a handle without waiting for the result.
+
+        A bundled image is built before this returns. After that, this process may exit.
+
+        .. code-block:: python
+
+            jobs = [train.run_async(epochs) for epochs in (10, 20)]
+            losses = [job.result() for job in jobs]
+
+        :param args: The function's positional arguments.
+        :param kwargs: The function's keyword arguments.
+        """
+        inspect.signature(self.function).bind(*args, **kwargs)  # Wrong arguments fail here.
         settings = load_settings(self._conn_id, vars(self._options))
-        script, name = _file_of(self.function), getattr(self.function, "__name__", "function")
+        script, name = _source_file(self.function), getattr(self.function, "__name__", "function")
         folder = script.parent if script else Path.cwd()
         owner = {"script": script.name if script else "interactive", "function": name}
         call = Call(
@@ -148,10 +222,11 @@ class RemoteFunction(Generic[P]):
         job = client.job(request.identity.job_id())
 
         async def start() -> None:
-            record = await client.start(job, request, _note)
-            if failure := (await job.wait_for_image(record, _PRINTING, None)).failure:
-                await job.stop(failure)
-                raise failure.to_error()
+            record = await client.start(job, request, _print_note)
+            status = await job.wait_for_image(record, _PRINT_LISTENER, None)
+            if status.failure:
+                await job.stop(status.failure)
+                raise status.failure.to_error()
 
         try:
             run_blocking(start())
@@ -169,7 +244,7 @@ class _RunArguments(JobOptions):
 
 
 def _takes_arguments_of(
-    kind: Callable[Options, Any],
+    cls: Callable[Options, Any],
 ) -> Callable[[Callable[..., T]], Callable[Options, T]]:
     """Give ``run`` the types of a class's arguments. It changes nothing at run time."""
     return lambda function: function
@@ -199,53 +274,79 @@ def run(
 
 
 def attach(job_id: str, *, kinetic_conn_id: str = DEFAULT_ID) -> JobHandle:
-    """Return a handle to a job of any script or task."""
+    """Return a handle to an existing job, started by any script or Airflow task.
+
+    .. code-block:: python
+
+        job = kinetic.attach("job-1f0c9a7be3d24c58")
+        loss = job.result()
+
+    :param job_id: The job's id, from ``JobHandle.job_id``, a task's log or
+        ``airflow kinetic jobs list``.
+    :param kinetic_conn_id: The connection at which the job was started.
+    :raises ConfigurationError: If the connection's store has no such job, or if the job is live
+        in another cluster or namespace.
+    """
     client = load_settings(kinetic_conn_id, {}).connect()
     return JobHandle(run_blocking(queries.find(client, job_id))[0])
 
 
 def list_jobs(*, kinetic_conn_id: str = DEFAULT_ID) -> list[JobHandle]:
-    """Return the jobs that are live or have not been collected, the newest first."""
+    """Return a handle for each job that is live or not yet collected, the newest first.
+
+    .. code-block:: python
+
+        for job in kinetic.list_jobs():
+            print(job.job_id, job.status())
+
+    :param kinetic_conn_id: The connection whose jobs are listed.
+    """
     client = load_settings(kinetic_conn_id, {}).connect()
-    found = run_blocking(queries.summaries(client, _note, with_finished=False))
-    return [JobHandle(client.job(summary.record.job_id)) for summary in found]
+    summaries = run_blocking(queries.summaries(client, _print_note, with_finished=False))
+    return [JobHandle(client.job(summary.record.job_id)) for summary in summaries]
 
 
 def _stop_for_interrupt(handle: JobHandle) -> None:
-    _note(f"Stopping {handle.job_id}; press Ctrl-C again to leave it as it is.")
+    """Stop a job after Ctrl-C. A second Ctrl-C leaves the job as it is."""
+    _print_note(f"Stopping {handle.job_id}; press Ctrl-C again to leave it as it is.")
     try:
         handle.cancel()
     except (KeyboardInterrupt, KineticError):
-        _note(f"It may still run; stop it with: airflow kinetic jobs cancel {handle.job_id}")
+        _print_note(f"It may still run; stop it with: airflow kinetic jobs cancel {handle.job_id}")
         raise
-    _note(f"{handle.job_id} is stopped.")
+    _print_note(f"{handle.job_id} is stopped.")
 
 
-def _file_of(function: Callable[..., Any]) -> Path | None:
-    """A notebook's cell has a file name too, but no module that owns it."""
+def _source_file(function: Callable[..., Any]) -> Path | None:
+    """Return the file of the function's module, or None if there is none, as in a notebook.
+
+    The code object's file name would not do, because a notebook's cell has one too.
+    """
     file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
     return Path(file).absolute() if file and Path(file).is_file() else None
 
 
 def _import_root(folder: Path) -> Path:
+    """Return the folder itself, or the parent of its top-level package if it is in a package."""
     return _import_root(folder.parent) if (folder / "__init__.py").exists() else folder
 
 
-def _as_raised(failure: Failure) -> KineticError:
-    """Give the error the function's own type too. It is not pickled, as it may hold a secret."""
+def _to_exception(failure: Failure) -> KineticError:
+    """Return a failure's exception, also subclassing the class that the function raised.
+
+    If that class is unusable here, its nearest usable base class is taken. The exception is
+    rebuilt from class names and not pickled, as it may hold a secret.
+    """
     error = failure.to_error()
-    for module, _, name in (kind.partition(":") for kind in failure.types):
-        kind = getattr(sys.modules.get(module), name, None)
-        if isinstance(kind, type) and issubclass(kind, Exception):
-            if issubclass(kind, SyntaxError) or hasattr(kind, "__getattr__"):
-                continue  # Python would print it from attributes that it lacks.
-            members = {
-                "__module__": module,
-                "__init__": Exception.__init__,
-                "__str__": Exception.__str__,
-            }
-            with suppress(TypeError):
-                text = str(error).removeprefix(f"{name}: ")
-                both: KineticError = type(name, (type(error), kind), members)(text)
-                return both
+    methods = {"__init__": Exception.__init__, "__str__": Exception.__str__}
+    for qualified_name in failure.types:
+        module, _, name = qualified_name.partition(":")
+        original = getattr(sys.modules.get(module), name, None)
+        if not (isinstance(original, type) and issubclass(original, Exception)):
+            continue
+        if issubclass(original, SyntaxError) or hasattr(original, "__getattr__"):
+            continue  # Python would print these from attributes that the rebuilt exception lacks.
+        with suppress(TypeError):
+            combined = type(name, (type(error), original), {"__module__": module, **methods})
+            return cast(KineticError, combined(str(error).removeprefix(f"{name}: ")))
     return error

@@ -1,4 +1,4 @@
-"""The connection as a script or the command line sees it, outside any task."""
+"""Loads connection settings and credentials for scripts and the command line."""
 
 from __future__ import annotations
 
@@ -13,13 +13,18 @@ from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-# Kinetic's own, so that KINETIC_PROJECT alone finds a cluster that it made.
+# The defaults of Kinetic's own tool, so that KINETIC_PROJECT alone finds a cluster made with it.
 GKE_DEFAULTS = {"target": "gke", "zone": "us-central1-a", "cluster": "kinetic-cluster"}
 
 
 class TerminalCredentials(ConnectionCredentials):
+    """Credentials for scripts and commands, which can fall back to the user's own login."""
+
     def google(self, site: Site) -> Any:
-        """With no Google connection, a person at a terminal uses their own login."""
+        """Return the connection's Google credentials, or the application default credentials.
+
+        The latter are used if the site names ``google_cloud_default`` and that does not exist.
+        """
         if site.gcp_conn_id != "google_cloud_default" or has_connection(site.gcp_conn_id):
             return super().google(site)
         import google.auth
@@ -36,8 +41,10 @@ class TerminalCredentials(ConnectionCredentials):
 
 @dataclass(frozen=True)
 class Settings:
+    """A connection's settings after overrides, with the source of each value."""
+
     profile: ConnectionConfig
-    # Where each value that is no default came from.
+    # By setting name: "argument", an environment variable or the connection. Defaults are left out.
     sources: dict[str, str]
 
     def connect(self) -> Client:
@@ -45,7 +52,10 @@ class Settings:
 
 
 def use_airflows_database() -> None:
-    """Outside a task, Airflow looks there for connections only if it takes this for a server."""
+    """Make Airflow look up connections in its database.
+
+    Outside a task, Airflow does that only in a process that is marked as a server.
+    """
     os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
 
 
@@ -53,20 +63,26 @@ def has_connection(conn_id: str) -> bool:
     return secret_lookup.connection(conn_id) is not None
 
 
-def place(given: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
-    """Return what the arguments and the environment say of the cluster, and which said each."""
+def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the overrides of project, zone, cluster and namespace, and the source of each.
+
+    An argument takes precedence over its ``KINETIC_*`` environment variable.
+    """
     values, sources = {}, {}
     for name in PLACE:
         variable = f"KINETIC_{name.upper()}"
-        if value := given.get(name) or os.environ.get(variable, "").strip():
-            values[name], sources[name] = value, "argument" if given.get(name) else variable
+        if value := arguments.get(name) or os.environ.get(variable, "").strip():
+            values[name] = value
+            sources[name] = "argument" if arguments.get(name) else variable
     return values, sources
 
 
-def load_settings(conn_id: str, given: Mapping[str, Any]) -> Settings:
+def load_settings(conn_id: str, arguments: Mapping[str, Any]) -> Settings:
+    """Load a connection's settings, overridden by ``arguments`` and environment variables."""
     use_airflows_database()
-    stored, (overrides, sources) = connections.fields(conn_id), place(given)
-    own = {name: f"connection {conn_id}" for name, value in (stored or {}).items() if value}
-    if stored is None and "project" in overrides:
-        stored = GKE_DEFAULTS
-    return Settings(connections.profile(conn_id, stored, overrides), own | sources)
+    fields = connections.fields(conn_id)
+    overrides, override_sources = read_overrides(arguments)
+    sources = {name: f"connection {conn_id}" for name, value in (fields or {}).items() if value}
+    if fields is None and "project" in overrides:
+        fields = GKE_DEFAULTS
+    return Settings(connections.profile(conn_id, fields, overrides), sources | override_sources)
