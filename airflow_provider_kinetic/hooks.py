@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.provider_info import CONNECTION_FIELDS, HIDDEN_FIELDS, OBJECT_FIELDS
 
@@ -63,9 +63,7 @@ class KineticHook(BaseHook):
 
     def get_conn(self) -> Client:
         """Return the client that runs jobs on the connection's target. Its API is internal."""
-        from airflow_provider_kinetic.core.client import Client
-
-        return Client.connect(connections.read(self.kinetic_conn_id).site, ConnectionCredentials())
+        return connect(connections.read(self.kinetic_conn_id).site)
 
     def test_connection(self) -> tuple[bool, str]:
         """Check the cluster, Airflow's permissions in it, and the store.

@@ -24,7 +24,7 @@ from airflow_provider_kinetic.core.monitor.report import report, save_final_summ
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request, prepare
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.runtime.process.log import SET_UP
+from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 
 
 class Jobs:
@@ -142,7 +142,7 @@ class Jobs:
 
 
 def plain(line):
-    return line.replace(SET_UP, "", 1)
+    return line.replace(SETUP_PREFIX, "", 1)
 
 
 def new_identity(**fields):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException
 
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.extras import needs_gke
+from airflow_provider_kinetic.core.extras import missing_gke_extra
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.backends.credentials import Endpoint
+    from airflow_provider_kinetic.core.client import Client
 
 # Without this OAuth scope, GKE identifies a service account by its number, not its e-mail address.
 EMAIL_SCOPE = "https://www.googleapis.com/auth/userinfo.email"
@@ -28,7 +30,7 @@ class ConnectionCredentials:
         try:
             from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
         except ImportError:
-            raise needs_gke("A Google connection") from None
+            raise missing_gke_extra("A Google connection") from None
 
         class Hook(GoogleBaseHook):
             @property
@@ -80,3 +82,15 @@ def _connection_error(field: str, conn_id: str | None, error: Exception) -> Conf
     # A YAML parser's message would quote the credentials.
     detail = type(error).__name__ if "yaml" in type(error).__module__ else str(error)[:200]
     return ConfigurationError(f"The connection {conn_id!r} cannot be used ({detail}); correct it.")
+
+
+def connect(site: Site) -> Client:
+    """Return a client for a site that takes its credentials from Airflow's connections."""
+    # Imported here, so that an Airflow process that has no jobs does not load the core.
+    from airflow_provider_kinetic.core.client import Client
+
+    return Client.connect(site, ConnectionCredentials())
+
+
+# For the API server and the sweeper, which ask again and again.
+cached_client = functools.lru_cache(32)(connect)

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from airflow_provider_kinetic.core.config.connection import PLACE
+from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
 from airflow_provider_kinetic.runtime.contract.documents import Document
 
 POINTER_KEY = "_kinetic_job"
@@ -14,7 +14,7 @@ POINTER_KEY = "_kinetic_job"
 
 def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:
     # An edited XCom must not override any other field of the connection.
-    return {name: stored.get(name) for name in PLACE}
+    return {name: stored.get(name) for name in LOCATION_FIELDS}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_kinetic import links
-from airflow_provider_kinetic.runtime.process.log import SET_UP
+from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.config.connection import Site
     from airflow_provider_kinetic.core.monitor.listener import Listener
     from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
-_SET_UP_LINE = re.compile(rf"^((?:\[host \d+\] )?){re.escape(SET_UP)}", re.MULTILINE)
+_SET_UP_LINE = re.compile(rf"^((?:\[host \d+\] )?){re.escape(SETUP_PREFIX)}", re.MULTILINE)
 
 
 def escape_group_markers(line: str) -> str:

@@ -1,7 +1,5 @@
 """Checks with Airflow whether a task instance still needs its job."""
 
-from __future__ import annotations
-
 from typing import Any
 
 # States in which a try is running or will follow, and will either use the job or stop it.

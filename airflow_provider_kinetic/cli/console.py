@@ -77,6 +77,6 @@ def confirm_and_carry_out(steps: Sequence[plan.Step], args: Namespace, nothing_t
         return False
     if not confirm([step.description for step in steps], args):
         return False
-    plan.carry_out(steps, echo)
+    plan.apply_steps(steps, echo)
     echo("Done.")
     return True

@@ -95,7 +95,7 @@ def _check_credentials(site: Site) -> Finding:
     if (google := credentials.google(site)) is not None:
         from google.auth.transport.requests import Request
 
-        from airflow_provider_kinetic.core.gcp.clients import api_errors
+        from airflow_provider_kinetic.core.gcp.errors import api_errors
 
         with api_errors("issue a token", "a working key"):
             google.refresh(Request())

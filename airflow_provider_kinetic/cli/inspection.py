@@ -39,11 +39,11 @@ def capacity(site: Site) -> list[Capacity]:
         from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
         gke = Gke(site, credentials.google(site))
-        pools = [pool for pool in gke.existing_cluster().node_pools if not gke.broken(pool)]
+        pools = [pool for pool in gke.existing_cluster().node_pools if not gke.is_broken(pool)]
         return [
             Capacity(pool.name, hardware, _options_for_pool(pool.config))
             for pool in pools
-            if (hardware := machines.of_pool(pool))
+            if (hardware := machines.pool_accelerator(pool))
         ]
     api = Api(site.namespace, functools.partial(credentials.cluster, site))
     try:
@@ -54,7 +54,7 @@ def capacity(site: Site) -> list[Capacity]:
     available = []
     for node in nodes:
         labels = node["metadata"].get("labels", {})
-        if hardware := machines.of_node(labels, node["status"]["capacity"]):
+        if hardware := machines.node_accelerator(labels, node["status"]["capacity"]):
             options = _options_for_node(labels)
             available.append(Capacity(node["metadata"]["name"], hardware, options))
     return available

@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.plan import Step, wait_until
-from airflow_provider_kinetic.core.gcp.provision.pools import DEFAULT_DISK_GB, PoolRequest
+from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
@@ -23,7 +23,7 @@ def add(args: Namespace) -> None:
     request, gke = _request(args), _gke(args)
     name, pool = request.name, gke.pool(request.name)
     steps = []
-    if gke.broken(pool):
+    if gke.is_broken(pool):
         steps.append(gke.pool_removal(name, "it is unusable"))
     elif pool and pool.status == NodePool.Status.STOPPING:
         wait_until_gone = functools.partial(wait_until, lambda: gke.pool(name) is None)
@@ -69,8 +69,7 @@ def _describe(request: PoolRequest, zone: str) -> str:
     if request.reservation:
         cost = f"from the reservation {request.reservation}, which is paid for even when idle"
     nodes = f"{request.min_nodes} to {request.effective_max_nodes} {machine} node(s)"
-    disk_gb = request.disk_size or DEFAULT_DISK_GB
-    return f"{nodes} in {zone}, each with a disk of {disk_gb} GB, {cost}"
+    return f"{nodes} in {zone}, each with a disk of {request.disk_gb} GB, {cost}"
 
 
 def _size_limits(pool: NodePool) -> tuple[int, int]:
@@ -84,7 +83,7 @@ def list_pools(args: Namespace) -> None:
     rows = [
         {
             "name": pool.name,
-            "accelerator": hardware.name if (hardware := machines.of_pool(pool)) else None,
+            "accelerator": hardware.name if (hardware := machines.pool_accelerator(pool)) else None,
             "machine_type": pool.config.machine_type,
             "min_nodes": pool.autoscaling.min_node_count if pool.autoscaling.enabled else None,
             "max_nodes": pool.autoscaling.max_node_count or None,
@@ -106,7 +105,7 @@ def remove(args: Namespace) -> None:
     if (pool := gke.pool(args.name)) is None:
         raise ConfigurationError(f"There is no pool {args.name!r}; see: airflow kinetic pool list")
     warning = "jobs on it are preempted"
-    if not machines.of_pool(pool):
+    if not machines.pool_accelerator(pool):
         warning = "THE CLUSTER MAY NEED IT for its own pods"
     confirm_and_carry_out([gke.pool_removal(args.name, warning)], args, "")
 

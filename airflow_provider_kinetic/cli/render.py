@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.cli.console import echo
-from airflow_provider_kinetic.core.config.connection import PLACE
+from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, TEMPLATED_OPTIONS, JobOptions
@@ -48,7 +48,7 @@ def render(args: Namespace) -> None:
     conn_id = args.conn_id
     if conn_id == DEFAULT_ID:  # Any other --conn-id overrides the task's connection.
         conn_id = given.get("kinetic_conn_id") or DEFAULT_ID
-    overrides = {name: vars(args)[name] or given.get(name) for name in PLACE}
+    overrides = {name: vars(args)[name] or given.get(name) for name in LOCATION_FIELDS}
     profile = settings.load_settings(conn_id, overrides).profile
     timeout = task.execution_timeout
     objects = preview.manifests(

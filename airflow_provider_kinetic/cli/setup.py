@@ -13,6 +13,7 @@ from sqlalchemy import delete, select
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings
 from airflow_provider_kinetic.cli.database import database
+from airflow_provider_kinetic.core.backends.kubernetes.api import Api
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.gcp.provision.plan import MADE_BY_INIT_TEXT, Step
 from airflow_provider_kinetic.core.gcp.provision.setup import Setup
@@ -79,8 +80,9 @@ def down(args: Namespace) -> None:
 
 
 def _setup(profile: ConnectionConfig) -> Setup:
-    credentials = TerminalCredentials().google(profile.site)
-    return Setup(profile.site, profile.service_account or "kinetic", credentials)
+    site, credentials = profile.site, TerminalCredentials()
+    kubernetes = Api(site.namespace, lambda: credentials.cluster(site))
+    return Setup(site, profile.service_account or "kinetic", credentials.google(site), kubernetes)
 
 
 def _made_by_init(conn_id: str) -> bool:

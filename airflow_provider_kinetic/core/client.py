@@ -24,7 +24,7 @@ from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
-from airflow_provider_kinetic.core.extras import needs_gke
+from airflow_provider_kinetic.core.extras import missing_gke_extra
 from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
@@ -75,7 +75,7 @@ class Client:
         """Return a handle for the job with this id, which need not exist."""
         return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.stores)
 
-    async def at(self, record: JobRecord) -> Client:
+    async def for_attempt(self, record: JobRecord) -> Client:
         """Return a client for the site where an attempt runs.
 
         The connection may have changed since the attempt was submitted. Raises
@@ -97,7 +97,7 @@ class Client:
         """Return a client for the site where a job runs, or this client if that is unreachable."""
         with suppress(ConfigurationError):
             if record := await in_thread(self.job(job_id).files.latest_record):
-                return await self.at(record)
+                return await self.for_attempt(record)
         return self
 
     async def claim(self, identity: Identity, log: LogFn) -> Job:
@@ -160,7 +160,7 @@ class Client:
     async def _can_adopt(self, record: JobRecord, log: LogFn) -> bool:
         """Return whether an earlier try's job is alive or has succeeded. If not, cancel it."""
         try:
-            job = (await self.at(record)).job(record.job_id)
+            job = (await self.for_attempt(record)).job(record.job_id)
         except ConfigurationError as error:
             return await self._mark_lost(record, error, log)
         if not await job.has_failed(record):
@@ -208,7 +208,7 @@ class Client:
         if submission.recipe is None:
             return submission
         builder = await in_thread(self.builder)
-        build = await build_lease.provide(submission.recipe, builder, self.store, log)
+        build = await build_lease.ensure_image(submission.recipe, builder, self.store, log)
         # Reset submitted_at so that the time spent here does not count as waiting for a node.
         record = dataclasses.replace(submission.record, build=build, submitted_at=time.time())
         return dataclasses.replace(submission, record=record)
@@ -232,7 +232,7 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     try:
         from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
     except ImportError:
-        raise needs_gke("Cloud Build") from None
+        raise missing_gke_extra("Cloud Build") from None
     return CloudBuilder(site, functools.partial(credentials.google, site), store)
 
 

@@ -3,7 +3,7 @@
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 
-def needs_gke(what: str) -> ConfigurationError:
+def missing_gke_extra(what: str) -> ConfigurationError:
     """Return the error to raise when the feature ``what`` is used without the gke extra."""
     return ConfigurationError(
         f"{what} needs the gke extra; from the provider's source, run: pip install '.[gke]'"

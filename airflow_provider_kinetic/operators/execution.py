@@ -12,12 +12,12 @@ from airflow.providers.common.compat.sdk import AirflowTaskTimeout, conf
 
 from airflow_provider_kinetic import links
 from airflow_provider_kinetic.airflow_support import connections, task_log, task_state
-from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, run_blocking
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -105,7 +105,7 @@ class Execution:
 
         async def claim_and_start(log: LogFn) -> JobRecord:
             self.job = await client.claim(request.identity, log)
-            await in_thread(task_identity.remember_slot, request.identity, self._context)
+            await in_thread(task_identity.save_slot, request.identity, self._context)
             await in_thread(self._save_job_pointer, request.identity)
             record = await client.start(self.job, request, log)
             if self.ti.try_number > 1:
@@ -228,13 +228,13 @@ class Execution:
 
     def _overrides(self) -> dict[str, str | None]:
         """Return the task's project, zone, cluster and namespace, which override the connection."""
-        return {name: getattr(self._operator, name) for name in PLACE}
+        return {name: getattr(self._operator, name) for name in LOCATION_FIELDS}
 
     def _profile(self) -> ConnectionConfig:
         return connections.read(self._conn_id, self._overrides())
 
     def _connect(self, site: Site) -> Client:
-        self.client = Client.connect(site, ConnectionCredentials())
+        self.client = connect(site)
         return self.client
 
     @contextmanager

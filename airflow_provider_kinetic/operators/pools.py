@@ -185,7 +185,7 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
             node_zone=self.node_zone,
             labels={RUN_LABEL: run_digest(ti.dag_id, ti.run_id)},
         )
-        if gke.broken(gke.pool(name)):
+        if gke.is_broken(gke.pool(name)):
             gke.pool_removal(name, "an earlier try left it unusable").apply(self.log.info)
         return gke.begin_pool(request, gke.zone_for(request), action)
 

@@ -60,7 +60,7 @@ def with_former_slot(identity: Identity, context: Context) -> Identity:
     return dataclasses.replace(identity, former_slot=former if isinstance(former, str) else None)
 
 
-def remember_slot(identity: Identity, context: Context) -> None:
+def save_slot(identity: Identity, context: Context) -> None:
     """Save the slot in the task state store, where ``with_former_slot`` reads it."""
     if (state := context.get("task_state_store")) and identity.former_slot != identity.slot:
         state.set(_SLOT_KEY, identity.slot)

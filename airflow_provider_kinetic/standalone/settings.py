@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_kinetic.airflow_support import connections, secret_lookup
 from airflow_provider_kinetic.airflow_support.credentials import EMAIL_SCOPE, ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import PLACE, ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # The defaults of Kinetic's own tool, so that KINETIC_PROJECT alone finds a cluster made with it.
@@ -69,7 +69,7 @@ def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[s
     An argument takes precedence over its ``KINETIC_*`` environment variable.
     """
     values, sources = {}, {}
-    for name in PLACE:
+    for name in LOCATION_FIELDS:
         variable = f"KINETIC_{name.upper()}"
         if value := arguments.get(name) or os.environ.get(variable, "").strip():
             values[name] = value

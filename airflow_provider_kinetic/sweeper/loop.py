@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
 import re
 import time
@@ -12,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.credentials import cached_client
 from airflow_provider_kinetic.core.aio import in_thread, run_blocking
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.sweeper import database
@@ -20,7 +19,6 @@ from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.client import Client
-    from airflow_provider_kinetic.core.config.connection import Site
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +125,7 @@ class Sweeper:
         try:
             async with asyncio.timeout(STOP_TIMEOUT):
                 profile = await in_thread(connections.read, pointer.conn_id, pointer.overrides)
-                client = await in_thread(_client, profile.site)
+                client = await in_thread(cached_client, profile.site)
                 # One request finds which jobs of the whole backlog still exist.
                 live = await client.backend.find(None) if backlog else set()
         except Exception as error:
@@ -182,11 +180,3 @@ def _retry_later(orphans: list[_Orphan], error: Exception) -> None:
         orphan.due_at = now + max(RETRY_DELAY, (now - orphan.since) / 10)
         if now - orphan.since > GIVE_UP_AFTER:
             orphan.stops_left = 0
-
-
-@functools.lru_cache(32)
-def _client(site: Site) -> Client:
-    # Imported lazily, so that a triggerer without Kinetic jobs never loads the client.
-    from airflow_provider_kinetic.core.client import Client
-
-    return Client.connect(site, ConnectionCredentials())

@@ -124,13 +124,12 @@ class KineticJobTrigger(BaseTrigger):
     def _connect(self) -> Client:
         """Return the site's shared client, creating it if necessary. This blocks."""
         # Imported here, as Airflow imports this module on its event loop.
-        from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-        from airflow_provider_kinetic.core.client import Client
+        from airflow_provider_kinetic.airflow_support.credentials import connect
         from airflow_provider_kinetic.core.config.connection import Site
 
         site = Site.from_dict(self.site)
         with _clients_lock:
-            client = _clients.get(site) or Client.connect(site, ConnectionCredentials())
+            client = _clients.get(site) or connect(site)
             return _clients.setdefault(site, client)
 
     async def _stop_if_abandoned(self) -> None:

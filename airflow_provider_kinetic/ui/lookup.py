@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from typing import Any, NamedTuple
 
@@ -13,11 +12,9 @@ from airflow.utils.state import State
 from sqlalchemy import select
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.credentials import cached_client
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.core.monitor.report import Report, report
 from airflow_provider_kinetic.exceptions import KineticError
@@ -69,15 +66,10 @@ def _report(key: TaskKey, xcom: object) -> Report | None:
     if not re.fullmatch(JOB_ID, pointer.job_id):
         return None
     profile = connections.read(pointer.conn_id, pointer.overrides)
-    files = _client(profile.site).job(pointer.job_id).files
+    files = cached_client(profile.site).job(pointer.job_id).files
     record = files.latest_record()
     # An edited pointer must not show the job of a DAG that this user may not see.
     owner = {name: str(part) for name, part in key._asdict().items()}
     if record is None or not owner.items() <= record.owner.items():
         return None
     return run_blocking(report(files, record))
-
-
-@functools.lru_cache(32)
-def _client(site: Site) -> Client:
-    return Client.connect(site, ConnectionCredentials())

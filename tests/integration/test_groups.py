@@ -99,7 +99,7 @@ def test_sigterm_still_reaches_the_function(jobs, start, tmp_path):
 
 
 def test_slice_that_the_machine_cannot_hold_is_refused(jobs, monkeypatch):
-    monkeypatch.setattr(emulation, "BYTES_A_HOST", 2**50)
+    monkeypatch.setattr(emulation, "MEMORY_PER_HOST", 2**50)
     with pytest.raises(ConfigurationError, match=r"too large to rehearse.*at most 1 host"):
         jobs.start("def main(): pass", accelerator="tpu-v6e-16")
 

@@ -32,7 +32,7 @@ def prepare(jobs, server, monkeypatch):
 
 @pytest.fixture
 def google(server, monkeypatch):
-    monkeypatch.setattr(cloud_build, "LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(cloud_build, "POLL_SECONDS", 0.2)
     monkeypatch.setattr(build_lease, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(build_log, "POLL_SECONDS", 0.05)
 
@@ -56,7 +56,7 @@ def google(server, monkeypatch):
 
 
 def provide(google, recipe):
-    return build_lease.provide(recipe, google.builder(), google.store, print)
+    return build_lease.ensure_image(recipe, google.builder(), google.store, print)
 
 
 def build(google, recipe):
@@ -178,7 +178,7 @@ def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google
 
     async def tasks():
         builder = SimpleNamespace(has=lambda _: asyncio.sleep(0, False), build=fail)
-        waits = (build_lease.provide(recipe, builder, google.store, print) for _ in range(5))
+        waits = (build_lease.ensure_image(recipe, builder, google.store, print) for _ in range(5))
         return await asyncio.gather(*waits, return_exceptions=True)
 
     assert list(map(str, asyncio.run(tasks()))) == ["No such package."] * 5

@@ -304,7 +304,7 @@ def test_every_accelerators_pool_is_read_back_as_that_accelerator(kinetic_cli):
     for hardware in map(accelerators.parse, accelerators.names()[1:]):
         if hardware.label != "tpu7x" or hardware.hosts == 1:
             assert (
-                machines.of_pool(
+                machines.pool_accelerator(
                     NodePool(PoolRequest(name="a", hardware=hardware, reservation="mine").fields())
                 )
                 == hardware

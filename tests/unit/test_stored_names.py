@@ -25,7 +25,7 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.provision import plan
 from airflow_provider_kinetic.core.images.build_lease import BuildLease
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.operators.task_identity import identity, remember_slot
+from airflow_provider_kinetic.operators.task_identity import identity, save_slot
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.install import environments
@@ -121,7 +121,7 @@ def test_task_instance_keeps_its_slot_job_ids_and_keys():
         "task_state_store": SimpleNamespace(set=state.__setitem__),
     }
     found = identity(context)
-    remember_slot(found, context)
+    save_slot(found, context)
     assert [found.job_id(), found.job_id(1)] == STORED["job_ids"]
     assert state == {STORED["task_state_key"]: STORED["slot"]}
     assert STORED["xcom_key"] == POINTER_KEY

@@ -1,7 +1,5 @@
 """The credentials that a backend gets from whoever connects to it."""
 
-from __future__ import annotations
-
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -20,7 +20,7 @@ from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_u
 
 TARGETS = ("local", "kubernetes", "gke")
 # The fields that a task, a script or a command may override.
-PLACE = ("project", "zone", "cluster", "namespace")
+LOCATION_FIELDS = ("project", "zone", "cluster", "namespace")
 _SITE_FIELDS = (
     "target",
     "store",
@@ -90,7 +90,7 @@ class Site(Document):
         is_other_project = location.target == "gke" and location.project != self.project
         if location.target not in TARGETS or is_other_project:
             raise ConfigurationError("it is not in the connection's project")
-        place = {name: getattr(location, name) for name in PLACE}
+        place = {name: getattr(location, name) for name in LOCATION_FIELDS}
         options.check(place)
         return replace(
             self, target=location.target, kubernetes_conn_id=location.kubernetes_conn_id, **place
@@ -144,7 +144,7 @@ class ConnectionConfig:
                 given = _gke_defaults(given) | given
             given["store"] = _parse_store(given, home)
             given |= _parse_image_fields(given)
-            options.check({name: given.get(name) for name in PLACE})
+            options.check({name: given.get(name) for name in LOCATION_FIELDS})
         except ConfigurationError as problem:
             raise ConfigurationError(f"In the connection {conn_id!r}, {problem}") from None
         except ValueError as problem:

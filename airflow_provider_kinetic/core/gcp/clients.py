@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from google.api_core import exceptions as api
-
-from airflow_provider_kinetic.core.gcp.provision.plan import ApiDisabled
-from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.stores.gcs.errors import google_errors
 
 T = TypeVar("T")
 # Call options that turn off the library's retries, because callers have their own retry policy.
@@ -49,29 +44,3 @@ def connect(kind: Callable[..., T], service: str, credentials: Any) -> T:
     """Create a Cloud client of the class ``kind``."""
     # Use REST, because gRPC does not survive the forks of Airflow's workers.
     return kind(credentials=credentials, transport="rest", client_options=_options(service))
-
-
-def out_of_quota(action: str, message: str) -> ConfigurationError:
-    """Return the error to raise when ``action`` failed for lack of quota."""
-    return ConfigurationError(
-        f"Google could not {action} ({message.rstrip('.')}); ask for more quota under IAM & Admin "
-        "in the Cloud console, or choose another zone, and run this again."
-    )
-
-
-@contextmanager
-def api_errors(action: str, role: str) -> Iterator[None]:
-    """Translate the exceptions of a call that does ``action`` and needs ``role``."""
-    if_denied = f"grant Airflow's service account {role}"
-    with google_errors(action, if_denied=if_denied, if_invalid="correct the connection"):
-        try:
-            yield
-        except api.Forbidden as error:
-            if "quota" in error.message.lower() and "quota project" not in error.message.lower():
-                raise out_of_quota(action, error.message) from None
-            if "has not been used in project" in error.message:
-                raise ApiDisabled(
-                    f"Google refused to {action} ({error.message}); enable the API or, if you just "
-                    "have, run this again in a few minutes."
-                ) from None
-            raise

@@ -20,7 +20,8 @@ from google.cloud.secretmanager_v1 import Secret, SecretManagerServiceClient, Se
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, api_errors, connect
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect
+from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.images.base import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
@@ -44,7 +45,7 @@ _ClientClass = Callable[..., AbstractContextManager[T]]
 # The timeout for a build's time in the queue, and separately for the build itself.
 TIME_LIMIT = timedelta(hours=1)
 # Watchers of a build share one status request per this many seconds, to stay in the API's quota.
-LOOK_SECONDS = 3.0
+POLL_SECONDS = 3.0
 
 _BUILD_ROLE = "roles/cloudbuild.builds.editor, and roles/iam.serviceAccountUser on the builder"
 _Status = Build.Status
@@ -71,7 +72,7 @@ class CloudBuilder:
         return await in_thread(self._start, recipe, log)
 
     async def progress(self, build: str) -> BuildProgress:
-        interval = time.monotonic() // LOOK_SECONDS
+        interval = time.monotonic() // POLL_SECONDS
         key = (interval, asyncio.get_running_loop(), build)
         if key not in self._polls:
             self._polls = {old: poll for old, poll in self._polls.items() if old[0] == interval}

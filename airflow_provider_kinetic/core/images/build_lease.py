@@ -36,7 +36,7 @@ class BuildLease(Document):
     failure: Failure | None = None
 
 
-async def provide(recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:
+async def ensure_image(recipe: Recipe, builder: Builder, store: Store, log: LogFn) -> str | None:
     """Make sure that an image exists or is being built.
 
     Return None once the image exists, or the name of the remote build that is making it.

@@ -11,7 +11,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import read_cursor
-from airflow_provider_kinetic.runtime.process.log import SET_UP
+from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 
 POLL_SECONDS = 1.0
 
@@ -32,7 +32,7 @@ async def follow(
     while True:
         progress = await builder.progress(build)
         if new_lines := progress.log[shown:]:
-            async for entry in pacer.entries([SET_UP + line for line in new_lines]):
+            async for entry in pacer.entries([SETUP_PREFIX + line for line in new_lines]):
                 log("\n".join(entry))
             await pacer.flush()
             shown += len(new_lines)

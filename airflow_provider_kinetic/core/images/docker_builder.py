@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.images.recipe import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.process.log import SET_UP
+from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
 
@@ -41,7 +41,7 @@ class DockerBuilder:
 
         def show(line: str) -> None:
             last_lines.append(line)
-            log(SET_UP + line)
+            log(SETUP_PREFIX + line)
 
         env = {"DOCKER_BUILDKIT": "1", "BUILDKIT_PROGRESS": "plain", SECRET_VARIABLE: recipe.secret}
         with tempfile.TemporaryDirectory(prefix="kinetic-build-") as parent:

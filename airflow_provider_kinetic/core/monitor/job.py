@@ -4,8 +4,6 @@ Blocking and deferred runs share this code. Its state is in the store and the ba
 step is safe to repeat, so any number of watchers may come and go at any point.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math

@@ -1,7 +1,5 @@
 """The callbacks through which a watcher reports to a task log or a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

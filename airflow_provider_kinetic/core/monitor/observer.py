@@ -1,7 +1,5 @@
 """Observing a job. Nothing here settles, restarts, stops or deletes one."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time

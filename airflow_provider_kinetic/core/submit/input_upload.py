@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     stamp: int
 
 
-def will_last(store: Store, key: str) -> bool:
+def is_fresh(store: Store, key: str) -> bool:
     """Return whether an object exists and is too new for a lifecycle rule to delete it soon."""
     stored = store.describe(key)
     return stored is not None and stored.created_at > time.time() - RENEW_AFTER_SECONDS

@@ -186,7 +186,7 @@ def _store_code(files: JobFiles, attempt: int, source: bytes, call: bytes) -> tu
     call_digest = hashlib.sha256(call).hexdigest()
     files.mark_used(source_key(source_digest))  # First, so that it is not pruned from now on.
     # A retry always writes it, which repairs a damaged copy.
-    if attempt > 1 or not input_upload.will_last(files.store, source_key(source_digest)):
+    if attempt > 1 or not input_upload.is_fresh(files.store, source_key(source_digest)):
         files.store.write(source_key(source_digest), source)
     files.store.write(files.call_key(call_digest), call)
     return source_digest, call_digest

@@ -1,7 +1,5 @@
 """Reading and writing dataclasses as versioned JSON."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
@@ -14,17 +15,56 @@ from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE
 _RESERVE_BYTES = 256 * 1024
 
 
-@dataclass(frozen=True)
 class Scratch:
     """The paths inside one host's scratch directory."""
 
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # A filler file, deleted at the end so that even a full disk has room for the report.
+        self.reserve = root / "reserve"
+        # The folder that output_dir() returns.
+        self.outputs = root / "outputs"
+        # The user's source files, extracted from source_zip.
+        self.source = root / "source"
+        self.source_zip = root / "source.zip"
+        # Where requirements are installed if the image's site-packages is read-only.
+        self.packages = root / "packages"
+        # Where the runner installs a storage client if the image has none.
+        self.storage_client = root / "client"
+        # The root directory of the user process in a local job that has volumes.
+        self.mount_root = root / "root"
+        self.inputs = root / "inputs"
+        # The working directory of the user process.
+        self.work = root / "work"
+        # The pickled function and its arguments.
+        self.call = root / "call.pickle"
+        self.instructions = root / "instructions.json"
+        # Exists once the runner has succeeded. Local jobs use it in place of an exit code.
+        self.success_marker = root / "succeeded"
+        # The pickled return value, for a job that a script started.
+        self.value = root / "value.pickle"
+        # Exists once the function has returned, though its process may wait for other hosts.
+        self.returned = root / "returned"
+        # Exists once Python has joined the threads and processes that the function started.
+        self.threads_joined = root / "joined"
+        # The Result that the user process writes for the runner.
+        self.report = root / "report.json"
+        # The spool file that log_metrics() appends to.
+        self.metrics = root / "metrics.jsonl"
+        # The folder in which commit() creates request files for the runner.
+        self.commit_requests = root / "commits"
+        # Exists once the runner has received SIGTERM.
+        self.preempted = root / "preempted"
+        # Exists once the function has called preempted().
+        self.polls_preemption = root / "listening"
+        # Exists once preempted() has returned True. A return is then not a success.
+        self.preemption_seen = root / "heeded"
 
     @classmethod
     def current(cls) -> Scratch | None:
         """Return the scratch directory of the job that this process is in, or None outside one."""
         root = os.environ.get(SCRATCH_VARIABLE)
-        return cls(Path(root)) if root else None
+        return _scratch_at(root) if root else None
 
     @classmethod
     def own(cls) -> Scratch:
@@ -49,107 +89,23 @@ class Scratch:
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)
 
-    @property
-    def reserve(self) -> Path:
-        """A filler file, deleted at the end so that even a full disk has room for the report."""
-        return self.root / "reserve"
 
-    @property
-    def outputs(self) -> Path:
-        """The folder that ``output_dir()`` returns."""
-        return self.root / "outputs"
+@functools.cache
+def _scratch_at(root: str) -> Scratch:
+    # Cached, as a function may call preempted() at every step.
+    return Scratch(Path(root))
 
-    @property
-    def source(self) -> Path:
-        """The user's source files, extracted from ``source_zip``."""
-        return self.root / "source"
 
-    @property
-    def source_zip(self) -> Path:
-        return self.root / "source.zip"
+@dataclass
+class LocalInputs:
+    """The local paths of a job's inputs, and the set-up that is left to the user process."""
 
-    @property
-    def packages(self) -> Path:
-        """Where requirements are installed if the image's site-packages is read-only."""
-        return self.root / "packages"
-
-    @property
-    def storage_client(self) -> Path:
-        """Where the runner installs a storage client if the image has none."""
-        return self.root / "client"
-
-    @property
-    def mount_root(self) -> Path:
-        """The root directory of the user process in a local job that has volumes."""
-        return self.root / "root"
-
-    @property
-    def inputs(self) -> Path:
-        return self.root / "inputs"
-
-    @property
-    def work(self) -> Path:
-        """The working directory of the user process."""
-        return self.root / "work"
-
-    @property
-    def call(self) -> Path:
-        """The pickled function and its arguments."""
-        return self.root / "call.pickle"
-
-    @property
-    def instructions(self) -> Path:
-        return self.root / "instructions.json"
-
-    @property
-    def success_marker(self) -> Path:
-        """Exists once the runner has succeeded. Local jobs use it in place of an exit code."""
-        return self.root / "succeeded"
-
-    @property
-    def value(self) -> Path:
-        """The pickled return value, for a job that a script started."""
-        return self.root / "value.pickle"
-
-    @property
-    def returned(self) -> Path:
-        """Exists once the function has returned, though its process may wait for other hosts."""
-        return self.root / "returned"
-
-    @property
-    def threads_joined(self) -> Path:
-        """Exists once Python has joined the threads and processes that the function started."""
-        return self.root / "joined"
-
-    @property
-    def report(self) -> Path:
-        """The ``Result`` that the user process writes for the runner."""
-        return self.root / "report.json"
-
-    @property
-    def metrics(self) -> Path:
-        """The spool file that ``log_metrics()`` appends to."""
-        return self.root / "metrics.jsonl"
-
-    @property
-    def commit_requests(self) -> Path:
-        """The folder in which ``commit()`` creates request files for the runner."""
-        return self.root / "commits"
-
-    @property
-    def preempted(self) -> Path:
-        """Exists once the runner has received SIGTERM."""
-        return self.root / "preempted"
-
-    @property
-    def polls_preemption(self) -> Path:
-        """Exists once the function has called ``preempted()``."""
-        return self.root / "listening"
-
-    @property
-    def preemption_seen(self) -> Path:
-        """Exists once ``preempted()`` has returned True. A return is then not a success."""
-        return self.root / "heeded"
+    # The path of each input that is an argument of the function.
+    paths: list[str] = field(default_factory=list)
+    # Mounts to make: from the path at which an input must appear to its real path.
+    mounts: dict[str, str] = field(default_factory=dict)
+    # Data sets to download: from the target folder to the data set's URI.
+    data_sets: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,12 +114,7 @@ class Instructions(Document):
 
     # Folders to add to sys.path, relative to the source folder.
     import_roots: list[str]
-    # The local path of each Data input.
-    input_paths: list[str]
-    # The source path for each mount path.
-    mounts: dict[str, str]
-    # The hf:// URI to download into each folder.
-    data_sets: dict[str, str]
+    inputs: LocalInputs
     output_uri: str
     # Whether to report the function's return value.
     keep_value: bool

@@ -75,7 +75,7 @@ class JobFiles:
         """Return the key of a file or folder in one attempt's folder."""
         return self._key(f"attempt-{attempt}/{name}")
 
-    def kept_prefix(self, attempt: int, host: int) -> str:
+    def final_files_prefix(self, attempt: int, host: int) -> str:
         """Return the folder that holds a host's final files unless the attempt succeeds."""
         return self.attempt_key(attempt, f"files/{host}")
 
@@ -91,7 +91,7 @@ class JobFiles:
         """Return the shared keys that were passed to ``mark_used``."""
         return {key.removeprefix(self._key("uses/")) for key in self.store.list(self._key("uses"))}
 
-    def decide(self, key: str, proposal: bytes) -> bytes:
+    def create_or_read(self, key: str, proposal: bytes) -> bytes:
         """Write ``proposal`` unless the key exists, and return the key's content.
 
         The first writer wins, so all callers get the same value. It is safe to retry.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import importlib.util
+import importlib
 import json
 import os
 import platform
@@ -20,6 +20,7 @@ from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.protocol import Launch, Packages
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
+from airflow_provider_kinetic.runtime.stores import StoreKind
 
 # Variables that change what uv installs, and so are part of a cached environment's key.
 _INDEX_SETTINGS = re.compile(r"UV_(\w*INDEX(_URL)?|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)")
@@ -71,30 +72,23 @@ def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) ->
     return Environment(extra_packages=spare_folder)
 
 
-def _has_storage_client() -> bool:
-    importlib.invalidate_caches()
-    try:
-        module_spec = importlib.util.find_spec("google.cloud")
-    except ImportError:
-        return False
-    places = module_spec.submodule_search_locations if module_spec else None
-    # This module came with version 3.
-    return any(Path(place, "storage", "exceptions.py").exists() for place in places or ())
-
-
-def provide_storage_client(spec: InstallSpec, installer: Installer, folder: Path) -> None:
-    """Install Google's client for the runner alone, unless the image has one that will do."""
-    if _has_storage_client():
+def provide_storage_client(
+    kind: StoreKind, spec: InstallSpec, installer: Installer, folder: Path
+) -> None:
+    """Install a store's client library for the runner alone, unless the image has it."""
+    if kind.is_installed():
         return
     if BUNDLED_CLIENT.is_dir():
         folder = BUNDLED_CLIENT
     else:
-        installer.supervisor.log.info("Installing google-cloud-storage, which the image lacks")
-        origin = "the image, which needs google-cloud-storage or an index"
-        client = spec.from_same_index("google-cloud-storage>=3", origin)
+        project = kind.requirement.partition(">")[0]
+        installer.supervisor.log.info(f"Installing {project}, which the image lacks")
+        origin = f"the image, which needs {project} or an index"
+        client = spec.from_same_index(kind.requirement, origin)
         installer.install_into_image(client, "--quiet", "--target", folder)
     sys.path.insert(1, str(folder))
-    for name in [name for name in sys.modules if name.partition(".")[0] == "google"]:
+    # Looking for the library may have imported the image's own part of its namespace package.
+    for name in [name for name in sys.modules if name.partition(".")[0] == kind.package]:
         del sys.modules[name]
     importlib.invalidate_caches()
 

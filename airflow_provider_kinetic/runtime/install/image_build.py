@@ -17,6 +17,7 @@ from airflow_provider_kinetic.runtime.install.installer import Installer, Instal
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
+from airflow_provider_kinetic.runtime.stores import STORE_KINDS
 
 # The build secret with the index credentials: a JSON object of environment variables.
 SECRET_ID = "kinetic"
@@ -54,7 +55,10 @@ def install(contents: ImageContents) -> None:
         installer = Installer(supervisor, env, Path(workspace))
         try:
             environments.add_to_image(spec, installer, spare_folder)
-            environments.provide_storage_client(spec, installer, environments.BUNDLED_CLIENT)
+            for kind in STORE_KINDS.values():
+                environments.provide_storage_client(
+                    kind, spec, installer, environments.BUNDLED_CLIENT
+                )
         except EnvironmentSetupError as error:
             error.args = (mask(str(error)),)
             raise

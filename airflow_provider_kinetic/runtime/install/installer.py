@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
-from airflow_provider_kinetic.runtime.process.supervisor import Exit, Supervisor
+from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus, Supervisor
 
 # A requirement's --hash option, which packaging's parser does not accept.
 HASH = re.compile(r" --hash[= ]\S+")
@@ -181,7 +181,7 @@ def _split_by_hashes(spec: InstallSpec) -> list[InstallSpec]:
     return [replace(spec, requirements=hashed), replace(spec, requirements=plain)]
 
 
-def _install_error(result: Exit, origin: str) -> EnvironmentSetupError:
+def _install_error(result: ExitStatus, origin: str) -> EnvironmentSetupError:
     """Summarise the installer's output. The error is retryable unless clearly permanent."""
     lines = result.last_lines
     error_lines = (i for i, line in enumerate(lines) if re.match(r"error|ERROR|\s*\xd7", line))

@@ -39,13 +39,13 @@ class Commits:
         log: LogFn,
         *,
         code: str = "",
-        check_not_given_up: Callable[[], None] = lambda: None,
+        raise_if_settled: Callable[[], None] = lambda: None,
     ) -> None:
         self._files = files
         self._folder = folder
         self._log = log
         self._code = code
-        self._check_not_given_up = check_not_given_up
+        self._raise_if_settled = raise_if_settled
         self._own_prefix = f"commits/files/{folder.attempt}-{folder.host}"
         self._restored_keys: set[str] = set()
         # The number of commit() calls on this host, continuing from the restored commit's number.
@@ -92,7 +92,7 @@ class Commits:
         :param metrics: The last point of each metric, from which a restart continues.
         """
         folder = self._folder
-        self._check_not_given_up()
+        self._raise_if_settled()
         snapshot = folder.scan(self.round if all_hosts else self.round + 1)
         if not all_hosts and folder.hosts > 1 and not files_of(snapshot.owned):
             self._log(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
@@ -119,7 +119,7 @@ class Commits:
         """
         files, folder = self._files, self._folder
         # The watcher that abandoned this attempt may be reading its last commit.
-        self._check_not_given_up()
+        self._raise_if_settled()
         commits = self._list()
         latest = last_complete(commits)
         if latest is None or latest.id.attempt != folder.attempt:
@@ -158,7 +158,7 @@ class Commits:
             return latest
         key = self._files.attempt_key(self._folder.attempt, "restores.json")
         proposal = json.dumps(latest.id if latest else None).encode()
-        chosen = json.loads(self._files.decide(key, proposal))
+        chosen = json.loads(self._files.create_or_read(key, proposal))
         return next((commit for commit in self._list() if list(commit.id) == chosen), None)
 
     def _upload_new_files(self, snapshot: Snapshot) -> tuple[Snapshot, int]:

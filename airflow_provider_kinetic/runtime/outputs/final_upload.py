@@ -11,7 +11,12 @@ from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
-from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of, some_of
+from airflow_provider_kinetic.runtime.outputs.manifests import (
+    Manifest,
+    Tree,
+    files_of,
+    format_names,
+)
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
@@ -60,7 +65,7 @@ class FinalUpload:
     @property
     def kept_uri(self) -> str:
         """The URI of the folder that ``keep`` copies to."""
-        return f"{self.location.files.store.uri}/{self._kept_prefix}"
+        return f"{self.location.files.store.uri}/{self._final_files_prefix}"
 
     def keep(self, owned: Tree) -> Tree:
         """Copy the files to the job's own folder, by name. Return the tree with their new keys."""
@@ -68,15 +73,17 @@ class FinalUpload:
 
         def copy(name: str, meter: Meter) -> None:
             source, key = self.location.source_of(owned, name)
-            files.store.copy(f"{self._kept_prefix}/{name}", source, key, replace=True, meter=meter)
+            files.store.copy(
+                f"{self._final_files_prefix}/{name}", source, key, replace=True, meter=meter
+            )
 
         transfer(copy, {name: entry.size for name, entry in entries.items()}, self.location.log)
-        folder = self._kept_prefix.removeprefix(f"{files.prefix}/")
+        folder = self._final_files_prefix.removeprefix(f"{files.prefix}/")
         return owned | {name: replace(owned[name], key=f"{folder}/{name}") for name in entries}
 
     @property
-    def _kept_prefix(self) -> str:
-        return self.location.files.kept_prefix(self.folder.attempt, self.folder.host)
+    def _final_files_prefix(self) -> str:
+        return self.location.files.final_files_prefix(self.folder.attempt, self.folder.host)
 
     def _without_lost_copies(self, owned: Tree) -> Tree:
         """Clear the key of each file whose committed copy is gone, so it is uploaded from disk.
@@ -117,15 +124,16 @@ class FinalUpload:
         tree = manifests.without_links(manifests.merge(parts))
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
-        location.check_not_given_up()
+        location.raise_if_settled()
         if not location.claim(location.writer):
             # The winner may be a watcher that has settled this attempt in the meantime.
-            location.check_not_given_up()
+            location.raise_if_settled()
             return
         if names := manifests.conflicts(parts):
             location.log(
-                f"Several hosts wrote different files named {some_of(names)}. The outputs have "
-                "the one committed last, or else the lowest host's; give each host its own names."
+                f"Several hosts wrote different files named {format_names(names)}. The outputs "
+                "have the one committed last, or else the lowest host's; give each host its own "
+                "names."
             )
         location.publish(tree)
         self._log_saved(tree)
@@ -133,7 +141,7 @@ class FinalUpload:
     def _publish_failed(self, states: dict[int, str]) -> None:
         """Publish this host's share of a failed attempt's files, without replacing any file."""
         location = self.location
-        location.check_not_given_up()
+        location.raise_if_settled()
         if not location.claim("hosts that failed"):
             return
         # A host that succeeded may have exited already. Each failed host publishes its own files.
@@ -142,8 +150,8 @@ class FinalUpload:
         tree = manifests.without_links(manifests.merge(parts))
         if taken := location.publish_if_free(tree):
             location.log(
-                f"{location.store.uri} already has {some_of(taken)}, which a failed attempt does "
-                "not replace"
+                f"{location.store.uri} already has {format_names(taken)}, which a failed attempt "
+                "does not replace"
             )
         else:
             self._log_saved(tree)

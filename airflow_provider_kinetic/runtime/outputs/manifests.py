@@ -169,7 +169,7 @@ def parents(name: str) -> Iterator[str]:
         yield name
 
 
-def some_of(names: Iterable[str]) -> str:
+def format_names(names: Iterable[str]) -> str:
     """Format up to five names for a log message, with a count of the rest."""
     ordered = sorted(names)
     shown = ", ".join(ordered[:5])

@@ -18,7 +18,7 @@ from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Kind, Tree, files_of
 from airflow_provider_kinetic.runtime.process.descendants import may_write_through_memory
-from airflow_provider_kinetic.runtime.stores.local_files import digest_of, place_in
+from airflow_provider_kinetic.runtime.stores.local_files import digest_of, safe_join
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS, transfer
 
 # File timestamps are coarse, so a second write this soon after the first may not change them. The
@@ -75,7 +75,7 @@ class OutputFolder:
         tree = manifests.merge(parts, self.host)
 
         def fetch(name: str, meter: Meter) -> None:
-            path = place_in(self.path, name)
+            path = safe_join(self.path, name)
             download(tree[name].key, path, meter)
             if digest_of(path) != tree[name].digest:
                 raise KineticError(
@@ -84,7 +84,7 @@ class OutputFolder:
 
         transfer(fetch, {name: entry.size for name, entry in files_of(tree).items()}, log)
         for name, entry in tree.items():
-            path = place_in(self.path, name)
+            path = safe_join(self.path, name)
             if entry.kind is Kind.FOLDER:
                 path.mkdir(parents=True, exist_ok=True)
             elif entry.kind is Kind.LINK and not path.is_symlink():

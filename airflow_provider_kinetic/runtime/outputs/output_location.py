@@ -66,14 +66,14 @@ class OutputLocation:
     # The host's ``output_dir()``, for the files that have not been uploaded to the store.
     local: Store | None = None
     # Called before each file is written. Raises if a watcher has already settled the attempt.
-    check_not_given_up: Callable[[], None] = lambda: None
+    raise_if_settled: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
     predecessors: Sequence[str] = ()
 
     def claim(self, role: str) -> bool:
         """Return whether ``role`` may publish the attempt's files. The first to claim wins."""
         key = self.files.attempt_key(self.attempt, "publisher")
-        return self.files.decide(key, role.encode()) == role.encode()
+        return self.files.create_or_read(key, role.encode()) == role.encode()
 
     def publish(self, tree: Tree) -> None:
         """Copy a successful attempt's files to the location, replacing any of the same name."""
@@ -93,8 +93,8 @@ class OutputLocation:
         if taken:
             self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
-                f"{manifests.some_of(taken)}. It may now mix two jobs' files; give each run and "
-                "task its own output_dir."
+                f"{manifests.format_names(taken)}. It may now mix two jobs' files; give each run "
+                "and task its own output_dir."
             )
 
     def publish_if_free(self, tree: Tree) -> set[str]:
@@ -158,7 +158,7 @@ class OutputLocation:
         taken = set()
 
         def copy(name: str, meter: Meter) -> None:
-            self.check_not_given_up()
+            self.raise_if_settled()
             source, key = self.source_of(tree, name)
             if self.store.copy(name, source, key, replace=replace, meter=meter):
                 return

@@ -56,7 +56,7 @@ def descendants(runner: int) -> list[Process]:
     return [process for process in subtree if not process.is_zombie]
 
 
-def started_with(variable: str, value: str) -> list[Process]:
+def find_by_env(variable: str, value: str) -> list[Process]:
     """Return the processes that were started with ``variable=value`` in their environment.
 
     This finds a job's processes after its runner has died.

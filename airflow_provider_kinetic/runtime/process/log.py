@@ -18,7 +18,7 @@ SAVE_INTERVAL = 10.0
 # The size of one uploaded chunk. A full chunk is uploaded without waiting for the interval.
 CHUNK_BYTES = 1024 * 1024
 # Prefix of the lines printed before the function starts. Airflow's log shows them collapsed.
-SET_UP = "[set-up] "
+SETUP_PREFIX = "[set-up] "
 # Comes between a line's number and its text on stdout.
 _SEPARATOR = b"| "
 
@@ -83,11 +83,11 @@ class JobLog:
                 self._chunk_is_full.set()
 
     @property
-    def is_kept(self) -> bool:
+    def is_uploading(self) -> bool:
         """Whether uploading has started."""
         return self._save_chunk is not None
 
-    def keep_with(self, save_chunk: Callable[[int, bytes], None]) -> None:
+    def start_uploading(self, save_chunk: Callable[[int, bytes], None]) -> None:
         """Start uploading the log in the background, from its first line.
 
         :param save_chunk: Stores a chunk, given the number of its first line and its bytes.

@@ -23,7 +23,7 @@ _DRAIN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Exit:
+class ExitStatus:
     """A child's exit code, negative if a signal killed it, and its last lines of output."""
 
     code: int
@@ -55,10 +55,10 @@ class Supervisor:
         """Whether the runner has received SIGTERM or the deadline has passed."""
         return bool(self.terminated_at) or self.timed_out
 
-    def terminate(self, *, pass_on: bool) -> None:
+    def terminate(self, *, forward: bool) -> None:
         """Record that SIGTERM arrived and, if ``pass_on`` is true, forward it to the child."""
         self.terminated_at = self.terminated_at or time.time()
-        if pass_on and self._child is not None:
+        if forward and self._child is not None:
             self._child.terminate()
 
     def run(
@@ -70,7 +70,7 @@ class Supervisor:
         pass_fds: Sequence[int] = (),
         overdue: Callable[[], bool] = lambda: False,
         wait_for_leftovers: Callable[[], bool] = lambda: False,
-    ) -> Exit:
+    ) -> ExitStatus:
         """Run a command until it ends, and then kill every process that it left running.
 
         :param overdue: Polled while the command runs. Returns True to kill the command.
@@ -128,7 +128,7 @@ class Supervisor:
                     break
                 emit(terminal.feed(data))
             emit(terminal.close())
-        return Exit(child.returncode, list(last_lines))
+        return ExitStatus(child.returncode, list(last_lines))
 
 
 def _wait_for_output(pipe: int) -> bool:

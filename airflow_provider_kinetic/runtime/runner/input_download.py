@@ -5,29 +5,17 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.local_files import place_in
+from airflow_provider_kinetic.runtime.stores.local_files import safe_join
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
-
-
-@dataclass
-class LocalInputs:
-    """The local paths of a job's inputs, and the set-up that is left to the user process."""
-
-    # The path of each input that is an argument of the function.
-    paths: list[str] = field(default_factory=list)
-    # Mounts to make: from the path at which an input must appear to its real path.
-    mounts: dict[str, str] = field(default_factory=dict)
-    # Data sets to download: from the target folder to the data set's URI.
-    data_sets: dict[str, str] = field(default_factory=dict)
 
 
 class InputDownloader:
@@ -66,7 +54,7 @@ class InputDownloader:
             folder.mkdir(parents=True, exist_ok=True)
             return folder
         bucket, name = self._stores.open_bucket(source.uri)
-        target = place_in(folder, name.rpartition("/")[2] or "data")
+        target = safe_join(folder, name.rpartition("/")[2] or "data")
         if name and not source.uri.endswith("/") and (info := bucket.describe(name)):
             sizes = {name: info.size}
             with _disk_errors(source.uri):
@@ -90,7 +78,7 @@ class InputDownloader:
 
         def download(key: str, meter: Meter) -> None:
             relative = key.removeprefix(prefix)
-            path = place_in(target, relative)
+            path = safe_join(target, relative)
             with _disk_errors(f"{bucket.uri}/{key}"):
                 if key.endswith("/"):  # The object is a folder placeholder.
                     path.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,7 @@ from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
-from airflow_provider_kinetic.runtime.process.log import SET_UP, JobLog
+from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import devices
@@ -48,7 +48,7 @@ from airflow_provider_kinetic.runtime.runner.input_download import InputDownload
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import run_function
-from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri, store_kinds
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
@@ -60,7 +60,7 @@ MAX_TRACEBACK_LENGTH = 32_000
 # Seconds for which a runner keeps retrying after SIGTERM or after its deadline.
 STOP_RETRY_TIMEOUT = 10.0
 # Seconds between checks, while publishing files, that no watcher has settled the attempt.
-_GIVEN_UP_CHECK_INTERVAL = 2.0
+_SETTLED_CHECK_INTERVAL = 2.0
 _SIGTERM_FAILURE = Failure(Cause.PREEMPTED, "its process was told to stop")
 
 
@@ -92,7 +92,7 @@ class Runner:
             self.folder,
             self.log.info,
             code=_code_digest(launch),
-            check_not_given_up=self._check_not_given_up,
+            raise_if_settled=self._raise_if_settled,
         )
         self.committer = CommitRequestHandler(self.commits, scratch, self.log.info, self.metrics)
         self._connect_error: KineticError | None = None
@@ -149,12 +149,12 @@ class Runner:
         with suppress(OSError):  # A full disk must not keep the job from stopping.
             self.scratch.preempted.touch()
         # A function that polls preempted() gets the grace period to commit.
-        self.supervisor.terminate(pass_on=not self.scratch.polls_preemption.exists())
+        self.supervisor.terminate(forward=not self.scratch.polls_preemption.exists())
 
     def _prepare_and_call(self) -> Result:
         """Install packages, download code and inputs, restore a commit and run the function."""
         launch, scratch = self.launch, self.scratch
-        self.log.prefix = SET_UP
+        self.log.prefix = SETUP_PREFIX
         self.metrics.enter(Stage.INSTALL)
         if launch.device:
             self.log.info(f"Found {devices.check(launch.device, launch.chips, self.env)}")
@@ -168,7 +168,7 @@ class Runner:
         self.log.prefix = ""
         if self.attempt > 1:
             self._retry(self._restore_last_commit, RESTORE_POLICY)
-        self.log.prefix = SET_UP
+        self.log.prefix = SETUP_PREFIX
         self._retry(self._await_other_hosts, RESTORE_POLICY)
         self.log.prefix = ""
         self.metrics.enter(Stage.RUN)
@@ -216,21 +216,21 @@ class Runner:
         """
         if self._connect_error:
             raise self._connect_error
-        if self.log.is_kept:
+        if self.log.is_uploading:
             return
         read_result = functools.partial(self.files.result, self.attempt, self.host)
         try:
             uris = self.launch.store, self.launch.output_uri, *(i.uri for i in self.launch.inputs)
-            if any(map(is_bucket_uri, uris)):
-                wanted, folder = environments.install_spec(self.launch), self.scratch.storage_client
-                environments.provide_storage_client(wanted, self.installer, folder)
+            spec, folder = environments.install_spec(self.launch), self.scratch.storage_client
+            for kind in store_kinds(uris):
+                environments.provide_storage_client(kind, spec, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
             if result := self._retry(read_result, FIRST_CONTACT_POLICY):
                 sys.exit(1 if result.failure else 0)
         except KineticError as error:
             self._connect_error = error
             raise
-        self.log.keep_with(functools.partial(self.files.write_log, self.attempt, self.host))
+        self.log.start_uploading(functools.partial(self.files.write_log, self.attempt, self.host))
         self.metrics.start()
 
     def _check_output_uri(self) -> None:
@@ -259,7 +259,7 @@ class Runner:
                 "delete it, and check who can write to the store."
             )
 
-    def _check_not_given_up(self) -> None:
+    def _raise_if_settled(self) -> None:
         """Raise if a watcher has already settled this attempt.
 
         A host that lost contact and was replaced must not overwrite the next attempt's files.
@@ -267,9 +267,9 @@ class Runner:
         if self.files.outcome(self.attempt) is not None:
             raise KineticError("This attempt was given up, so its files are no longer stored.")
 
-    def _check_not_given_up_throttled(self) -> None:
-        if time.monotonic() - self._given_up_checked_at > _GIVEN_UP_CHECK_INTERVAL:
-            self._check_not_given_up()
+    def _raise_if_settled_throttled(self) -> None:
+        if time.monotonic() - self._given_up_checked_at > _SETTLED_CHECK_INTERVAL:
+            self._raise_if_settled()
             self._given_up_checked_at = time.monotonic()
 
     def _save_outputs(self, result: Result) -> Result:
@@ -283,7 +283,7 @@ class Runner:
             f"host-{self.host}",
             self.log.info,
             local=DirectoryStore(self.scratch.outputs),
-            check_not_given_up=self._check_not_given_up_throttled,
+            raise_if_settled=self._raise_if_settled_throttled,
             predecessors=self.launch.predecessors,
         )
         upload = FinalUpload(self.folder, location)

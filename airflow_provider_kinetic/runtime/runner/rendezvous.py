@@ -1,7 +1,5 @@
 """A barrier at which each host waits until all hosts are ready to call the function."""
 
-from __future__ import annotations
-
 import socket
 import time
 from collections.abc import Callable

@@ -9,11 +9,10 @@ import time
 from collections.abc import Mapping
 
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
-from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import memory
-from airflow_provider_kinetic.runtime.runner.input_download import LocalInputs
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
@@ -38,9 +37,7 @@ def run_function(
     lifeline, _write_end = os.pipe()
     instructions = Instructions(
         import_roots=launch.import_roots,
-        input_paths=inputs.paths,
-        mounts=inputs.mounts,
-        data_sets=inputs.data_sets,
+        inputs=inputs,
         output_uri=launch.output_uri,
         keep_value=launch.keep_value,
         pickles_value=launch.pickles_value,

@@ -1,9 +1,7 @@
 """The stores that hold jobs' files, and the registry that chooses one by a URI's scheme."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +20,9 @@ class StoreKind:
     new_client: Callable[[], Any]
     # Takes a client, a bucket and a prefix.
     new_store: Callable[[Any, str, str], Store]
-    # The client's library, which a runner installs if its image lacks it.
+    # The client's library, which a runner installs if its image lacks it, and its top package.
     requirement: str
+    package: str
     is_installed: Callable[[], bool]
     # The web page of a folder, with {path} for its bucket and name.
     console_url: str
@@ -34,6 +33,7 @@ STORE_KINDS = {
         new_client=GcsClient,
         new_store=GcsStore,
         requirement="google-cloud-storage>=3",
+        package="google",
         is_installed=GcsClient.is_installed,
         console_url="https://console.cloud.google.com/storage/browser/{path}",
     ),
@@ -61,6 +61,11 @@ def parse_bucket_uri(uri: str) -> BucketUri | None:
 
 def is_bucket_uri(uri: str) -> bool:
     return parse_bucket_uri(uri) is not None
+
+
+def store_kinds(uris: Iterable[str]) -> set[StoreKind]:
+    """Return the kinds of object storage that some URIs are in."""
+    return {STORE_KINDS[parts.scheme] for parts in map(parse_bucket_uri, uris) if parts}
 
 
 class Stores:

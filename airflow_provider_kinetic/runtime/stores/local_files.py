@@ -14,7 +14,7 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def place_in(folder: Path, name: str) -> Path:
+def safe_join(folder: Path, name: str) -> Path:
     """Return the path for an object in ``folder``, and raise if the path would leave it.
 
     The name comes from a bucket, so it may contain anything.

@@ -1,7 +1,5 @@
 """Converts an exception that the task's function raised into a ``Failure``."""
 
-from __future__ import annotations
-
 import errno
 import re
 import traceback

@@ -1,7 +1,5 @@
 """Downloads a data set from the Hugging Face Hub."""
 
-from __future__ import annotations
-
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.hub import arguments
 

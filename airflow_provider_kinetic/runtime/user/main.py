@@ -34,7 +34,7 @@ def main() -> None:
     """Run the function, and write its result or failure to the file that the runner reads."""
     scratch = Scratch.own()
     instructions = Instructions.from_json(scratch.instructions.read_bytes())
-    input_paths.extend(instructions.input_paths)
+    input_paths.extend(instructions.inputs.paths)
     # Append, as Airflow does, so that a DAG file named like a package does not shadow it.
     roots = [str(scratch.source / root) for root in instructions.import_roots]
     sys.path.extend(roots)
@@ -85,12 +85,12 @@ def _announce_wait() -> None:
 def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     """Set up mounts and data sets, call the function, and convert its value or exception."""
     try:
-        if instructions.mounts:
+        if instructions.inputs.mounts:
             from airflow_provider_kinetic.runtime.user import mounts
 
-            mounts.mount_volumes(instructions.mounts, scratch.mount_root)
+            mounts.mount_volumes(instructions.inputs.mounts, scratch.mount_root)
         threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()
-        for folder, uri in instructions.data_sets.items():
+        for folder, uri in instructions.inputs.data_sets.items():
             hub_download.save(uri, folder)
         value = _unpickle_and_call(scratch.call)
     except BaseException as error:

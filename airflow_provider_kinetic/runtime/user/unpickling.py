@@ -3,8 +3,6 @@
 The worker's pickler writes references to them in place of objects that it cannot pickle as is.
 """
 
-from __future__ import annotations
-
 import functools
 import types
 from typing import Any

@@ -54,7 +54,7 @@ def endpoint_from(configuration: Any) -> Endpoint:
 class Api:
     """Sends requests to the Kubernetes API for one namespace.
 
-    Requests raise ``Unavailable`` for an outage and ``Rejected`` for any other HTTP error.
+    Requests raise ``Unavailable`` for an outage and ``ApiError`` for any other HTTP error.
     """
 
     def __init__(self, namespace: str, find_endpoint: Callable[[], Endpoint]) -> None:

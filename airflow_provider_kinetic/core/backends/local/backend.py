@@ -104,7 +104,7 @@ class _Host:
         """Kill any processes left behind by a runner that was killed."""
         if not self.succeeded:
             marker = protocol.SCRATCH_VARIABLE, str(self.scratch.root)
-            descendants.kill_all(lambda: descendants.started_with(*marker))
+            descendants.kill_all(lambda: descendants.find_by_env(*marker))
 
     def output_tail(self) -> str:
         """Return the last 2,000 bytes of the runner's output."""

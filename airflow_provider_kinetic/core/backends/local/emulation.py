@@ -15,7 +15,7 @@ from airflow_provider_kinetic.runtime.contract.group import Group
 
 MAX_HOSTS = 16
 # The approximate memory, in bytes, of a process with a framework and a tiny model loaded.
-BYTES_A_HOST = 2**30
+MEMORY_PER_HOST = 2**30
 _LOOPBACK = "127.0.0.1"
 
 
@@ -43,7 +43,7 @@ def describe(hardware: Accelerator) -> list[str]:
 def refuse_too_large(hardware: Accelerator) -> None:
     """Raise ``ConfigurationError`` if this machine cannot emulate that many hosts."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    max_hosts = min(MAX_HOSTS, max(1, memory // BYTES_A_HOST))
+    max_hosts = min(MAX_HOSTS, max(1, memory // MEMORY_PER_HOST))
     if hardware.hosts > max_hosts:
         raise ConfigurationError(
             f"{hardware} is too large to rehearse on a machine with {memory >> 30} GiB of memory; "

@@ -12,7 +12,8 @@ from google.api_core.exceptions import BadRequest, Conflict, NotFound
 from google.cloud.container_v1 import Cluster, ClusterManagerClient, NodePool, Operation
 
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, api_errors, connect, out_of_quota
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect
+from airflow_provider_kinetic.core.gcp.errors import api_errors, out_of_quota
 from airflow_provider_kinetic.core.gcp.provision import zones
 from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy, Step, wait_until
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
@@ -173,7 +174,7 @@ class Gke:
         begin = functools.partial(self.begin_pool_removal, name)
         return self.step(f"Delete the pool {name}: {why}", begin)
 
-    def broken(self, pool: NodePool | None) -> bool:
+    def is_broken(self, pool: NodePool | None) -> bool:
         """Return whether a pool is in the ERROR state.
 
         A pool that could not get its nodes stays in that state, and must be deleted before it can
@@ -192,7 +193,7 @@ class Gke:
     def is_ready(self, name: str) -> bool:
         """Return whether a pool has finished provisioning, and raise if it is broken or gone."""
         pool = self.pool(name)
-        if pool is None or self.broken(pool):
+        if pool is None or self.is_broken(pool):
             reason = " ".join(c.message for c in pool.conditions) if pool else "it is gone"
             raise KineticError(f"The pool {name} is not usable ({reason}); run this again.")
         return pool.status != NodePool.Status.PROVISIONING

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.api_core.exceptions import BadRequest, Conflict, PreconditionFailed
 
-from airflow_provider_kinetic.core.gcp.clients import api_errors
+from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 

@@ -44,7 +44,7 @@ def machine_type(hardware: Accelerator) -> str:
     return machines.format(chips) if isinstance(machines, str) else machines[chips]
 
 
-def of_pool(pool: Any) -> Accelerator | None:
+def pool_accelerator(pool: Any) -> Accelerator | None:
     """Return the accelerator of a GKE ``NodePool``, or None if it has no known one."""
     if gpus := pool.config.accelerators:
         return _find_accelerator(gpus[0].accelerator_type, gpus[0].accelerator_count, "")
@@ -57,7 +57,7 @@ def of_pool(pool: Any) -> Accelerator | None:
     return None
 
 
-def of_node(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerator | None:
+def node_accelerator(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerator | None:
     """Return a node's accelerator from its labels and capacity, or None if it has no known one."""
     for kind, key in accelerators.MODEL_LABELS.items():
         if label := labels.get(key):

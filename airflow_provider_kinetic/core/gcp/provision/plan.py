@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from airflow_provider_kinetic.core.gcp.errors import ApiDisabled
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import (
     REQUEST_POLICY,
-    AccessDenied,
     LogFn,
     Unavailable,
     retry,
@@ -25,10 +25,6 @@ POLL_SECONDS = 2.0
 # Seconds to wait for another operation. A large upgrade takes hours; a stuck one, far longer.
 BUSY_TIMEOUT = 6 * 3600.0
 _PROGRESS_SECONDS = 30.0
-
-
-class ApiDisabled(AccessDenied):
-    """An API is not enabled in the project, or was enabled only minutes ago."""
 
 
 class Busy(Unavailable):
@@ -55,7 +51,7 @@ def is_made_by_init(labels: Mapping[str, str]) -> bool:
     return MADE_BY_INIT.items() <= dict(labels).items()
 
 
-def carry_out(steps: Iterable[Step], log: LogFn) -> None:
+def apply_steps(steps: Iterable[Step], log: LogFn) -> None:
     """Apply the steps in order, retrying each through outages."""
     steps = list(steps)
     # A newly enabled API takes a while to respond, so ApiDisabled is retried until this time.

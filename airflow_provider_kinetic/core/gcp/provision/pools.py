@@ -13,7 +13,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 DEFAULT_MAX_NODES = 4
 # Boot disk size, of which a job can use about 160 GiB. GKE's default of 100 GB leaves 43 GiB, less
 # than a large model's weights.
-DEFAULT_DISK_GB = 300
+_DEFAULT_DISK_GB = 300
 _DISK_SIZES = range(50, 65537)
 # Machine types that Google sells only as spot, flex-start or reserved capacity.
 _NOT_ON_DEMAND = r"a3-highgpu-[124]g|a3-ultragpu|a4-"
@@ -40,6 +40,10 @@ class PoolRequest:
     def __post_init__(self) -> None:
         if problem := self._problem():
             raise ConfigurationError(f"No pool can be made for {self.hardware.name}: {problem}.")
+
+    @property
+    def disk_gb(self) -> int:
+        return self.disk_size or _DEFAULT_DISK_GB
 
     @property
     def is_slice(self) -> bool:
@@ -72,7 +76,7 @@ class PoolRequest:
         hardware = self.hardware
         config: dict[str, Any] = {
             "machine_type": machine_type(hardware),
-            "disk_size_gb": self.disk_size or DEFAULT_DISK_GB,
+            "disk_size_gb": self.disk_gb,
             "spot": hardware.spot,
             "oauth_scopes": SCOPES,
             "labels": self.labels,

@@ -11,13 +11,8 @@ from google.api_core.exceptions import Conflict, NotFound
 
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import (
-    ONE_TRY,
-    api_errors,
-    connect,
-    discover,
-    execute,
-)
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute
+from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.gcp.provision.grants import IamResource
 from airflow_provider_kinetic.core.gcp.provision.plan import (
     MADE_BY_INIT,

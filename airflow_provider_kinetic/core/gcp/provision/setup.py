@@ -12,7 +12,6 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp import gke_endpoint as endpoints
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.grants import Grant
 from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES
@@ -42,11 +41,11 @@ _FUSE = {"gcs_fuse_csi_driver_config": {"enabled": True}}
 class Setup:
     """Compares a project's resources with what a site needs, and returns the steps to apply."""
 
-    def __init__(self, site: Site, pods_account: str, credentials: Any) -> None:
+    def __init__(self, site: Site, pods_account: str, credentials: Any, kubernetes: Api) -> None:
         self._site = site
         self._gke = Gke(site, credentials)
         self._project = Project(site, credentials)
-        self._kubernetes = Api(site.namespace, lambda: endpoints.endpoint(site, credentials))
+        self._kubernetes = kubernetes
         self._pods_account = pods_account
         self._account_path = self._kubernetes.path("serviceaccounts", pods_account)
         self._identity_pool = f"{site.project}.svc.id.goog"

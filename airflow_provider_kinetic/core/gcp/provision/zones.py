@@ -7,7 +7,8 @@ from typing import Any
 
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.gcp.clients import api_errors, discover, execute
+from airflow_provider_kinetic.core.gcp.clients import discover, execute
+from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError
