@@ -1,4 +1,5 @@
 import sys
+import traceback
 
 import pytest
 
@@ -10,7 +11,10 @@ _started_processes = []
 
 
 def _note_process(event, _):
-    if event in _PROCESS_EVENTS:
+    if event not in _PROCESS_EVENTS:
+        return
+    # Importing Airflow runs `file` once, in whichever test comes first.
+    if not any("importlib._bootstrap" in frame.filename for frame in traceback.extract_stack()):
         _started_processes.append(event)
 
 
