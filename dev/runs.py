@@ -71,7 +71,7 @@ class Run:
         """Return what the provider and the job said, without Airflow's own lines."""
         entries = self.log(task_id, try_number, map_index)
         # By the file that logs them, as Airflow 3.1 does not name the logger.
-        said = (e["event"] for e in entries if e.get("filename") == "task_instances.py")
+        said = (e["event"] for e in entries if e.get("filename") == "task_log.py")
         lines = (line for text in said for line in text.split("\n"))
         return [line for line in lines if not line.startswith(("::group::", "::endgroup::"))]
 
