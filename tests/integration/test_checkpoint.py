@@ -8,6 +8,7 @@ import pytest
 from airflow_provider_kinetic.exceptions import KineticError
 from tests.examples import DAGS
 from tests.jobs import new_identity
+from tests.sizes import TINY_MODEL_ENV
 
 REQUIREMENTS = DAGS / "digits" / "requirements.txt"
 
@@ -15,7 +16,7 @@ TRAINING = """
     import hashlib, os, signal, time
     import keras
     import numpy as np
-    from airflow_provider_kinetic.runtime.job import preempted
+    from airflow_provider_kinetic import preempted
 
     random = np.random.default_rng(0)
     x = random.normal(size=(64, 6)).astype("float32")
@@ -80,7 +81,8 @@ def run_tries(jobs, tmp_path_factory):
 
     def run(source, *args, tries=1, **options):
         function, identity = jobs.load(source), new_identity()
-        options = {"requirements": REQUIREMENTS, "env_vars": compilation_cache, **options}
+        env = compilation_cache | TINY_MODEL_ENV
+        options = {"requirements": REQUIREMENTS, "env_vars": env, **options}
 
         def run_try(number):
             this_try = dataclasses.replace(identity, try_number=number)

@@ -10,9 +10,11 @@ from airflow_provider_kinetic import Data
 from dev.runs import Run
 from tests.examples import BUILD_PRESET, DAGS, TAUGHT, TINY_GEMMA_PARAMS
 from tests.jobs import Jobs
+from tests.sizes import TINY_MODEL_ENV
 
+LOCAL = {"target": "local", "env": TINY_MODEL_ENV}
 CONNECTIONS = {
-    "kinetic_default": {"conn_type": "kinetic", "extra": json.dumps({"target": "local"})},
+    "kinetic_default": {"conn_type": "kinetic", "extra": json.dumps(LOCAL)},
     "kaggle_default": {"conn_type": "generic", "login": "nobody", "password": "not-a-key"},
 }
 

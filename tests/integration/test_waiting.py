@@ -9,6 +9,7 @@ import pytest
 
 from dev.runs import Run
 from dev.stack import wait_for
+from tests.sizes import IS_FULL_SIZE
 from tests.stalls import stalled
 
 both_ways = pytest.mark.parametrize("mode", ["blocking", "deferred"])
@@ -90,8 +91,9 @@ def test_last_lines_reach_the_tasks_log_though_the_triggerer_is_slow_to_read_the
     assert [line.split()[0] for line in run.job_lines("talk")[1:]] == list(map(str, range(129)))
 
 
-def test_job_that_ends_just_after_deferring_succeeds_a_hundred_times(airflow):
-    run = Run.trigger(airflow, "brief")
+def test_job_that_ends_just_after_deferring_succeeds_every_time(airflow):
+    count = 100 if IS_FULL_SIZE else 20  # More than the 16 that Airflow runs at once.
+    run = Run.trigger(airflow, "brief", count=count)
     run.wait(timeout=800)
-    assert [task["state"] for task in run.tasks("brief")] == ["success"] * 100
-    assert run.xcom("brief", map_index=99) == 99
+    assert [task["state"] for task in run.tasks("brief")] == ["success"] * count
+    assert run.xcom("brief", map_index=count - 1) == count - 1

@@ -31,7 +31,11 @@ with DAG("brief"):
         time.sleep(number % 5)
         return number
 
-    brief.expand(number=list(range(100)))
+    @task
+    def numbers(params):
+        return list(range(params["count"]))
+
+    brief.expand(number=numbers())
 
 with DAG("last_words"):
 
