@@ -1,19 +1,25 @@
 """The cluster under test, as its administrator sees it."""
 
 import base64
+import functools
 import json
 import os
+import ssl
 import subprocess
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
+from kubernetes.client import Configuration
+from kubernetes.config import load_kube_config
 
 from dev.stack import wait_for
 
 ROOT = Path(__file__).parents[2]
 GKE = "cloud.google.com"
+API_GROUPS = {"jobs": "apis/batch/v1", "roles": "apis/rbac.authorization.k8s.io/v1"}
 HARDWARE = {
     "tpu-v5litepod-8": (
         "google.com/tpu",
@@ -43,6 +49,25 @@ def testbed(*arguments):
     subprocess.run([ROOT / "tests" / "testbed" / "testbed", *map(str, arguments)], check=True)
 
 
+@functools.cache
+def administrator():
+    """Return a client of the API server. Tests poll it, and each kubectl takes 0.13 s of CPU."""
+    settings = Configuration()
+    file = os.environ["KINETIC_TEST_KUBECONFIG"]
+    load_kube_config(file, client_configuration=settings, persist_config=False)
+    tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+    if settings.cert_file:
+        tls.load_cert_chain(settings.cert_file, settings.key_file)
+
+    def authorize(request):
+        for header in settings.auth_settings().values():
+            request.headers[header["key"]] = header["value"]
+        return request
+
+    options = {"verify": tls, "auth": authorize, "timeout": 120, "trust_env": False}
+    return httpx.Client(base_url=settings.host, **options)
+
+
 class Namespace:
     """A new namespace, with an account that holds the documented role and nothing else."""
 
@@ -68,8 +93,18 @@ class Namespace:
         assert ran.returncode == 0 or not check, ran.stderr
         return ran.stdout
 
-    def get(self, kinds, *arguments):
-        return json.loads(self.kubectl("get", kinds, *arguments, "-o", "json"))["items"]
+    def get(self, kinds, labels="", fields=""):
+        return [item for kind in kinds.split(",") for item in self._list(kind, labels, fields)]
+
+    def _list(self, kind, labels, fields=""):
+        group = API_GROUPS.get(kind, "api/v1")
+        scope = "" if kind == "nodes" else f"namespaces/{self.name}/"
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        response = administrator().get(f"/{group}/{scope}{kind}", params=query)
+        items = response.raise_for_status().json()["items"]
+        for item in items:
+            item["metadata"].pop("managedFields", None)
+        return items
 
     def token(self, *options, account="airflow"):
         return self.kubectl("create", "token", account, "--duration", "4h", *options).strip()
@@ -92,8 +127,8 @@ class Namespace:
 
     def pod(self, job_id, phase="Running", attempt=1):
         labels = f"job-id={job_id},kinetic/attempt={attempt}"
-        options = ["-l", labels, "--field-selector", f"status.phase={phase}"]
-        return wait_for(f"a {phase} pod of {job_id}", lambda: self.get("pods", *options), 240)[0]
+        selectors = labels, f"status.phase={phase}"
+        return wait_for(f"a {phase} pod of {job_id}", lambda: self.get("pods", *selectors), 240)[0]
 
     def evict(self, pod):
         name = pod["metadata"]["name"]
@@ -108,10 +143,28 @@ class Namespace:
         finally:
             self.kubectl("uncordon", node)
 
+    @contextmanager
+    def cordoned(self, node):
+        """Keep new pods off a node, and yield a function that ends this early."""
+        uncordon = functools.partial(self.kubectl, "uncordon", node)
+        self.kubectl("cordon", node)
+        try:
+            yield uncordon
+        finally:
+            uncordon()
+
+    def declare_unreachable(self, node):
+        """Say of a node what its controller would after 50 seconds of silence."""
+        unknown = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
+        patch = json.dumps({"status": {"conditions": [unknown]}})
+        self.kubectl("patch", "node", node, "--subresource=status", "-p", patch)
+
     def leftovers(self):
-        return self.kubectl(
-            "get", "jobs,pods,services,secrets", "-l", "job-id", "-o", "name"
-        ).split()
+        return [
+            f"{kind}/{item['metadata']['name']}"
+            for kind in ("jobs", "pods", "services", "secrets")
+            for item in self._list(kind, "job-id")
+        ]
 
     def await_empty(self, timeout=90):
         try:
@@ -120,7 +173,7 @@ class Namespace:
             pytest.fail(f"Left behind: {self.leftovers()}")
 
     def nodes(self):
-        nodes = self.get("nodes", "-l", "!node-role.kubernetes.io/control-plane")
+        nodes = self.get("nodes", labels="!node-role.kubernetes.io/control-plane")
         return [node["metadata"]["name"] for node in nodes]
 
     @contextmanager
@@ -142,7 +195,7 @@ class Namespace:
             self.kubectl("taint", "node", node, f"{resource}-")
 
     def _allocatable(self, node, resource):
-        (found,) = self.get("nodes", "--field-selector", f"metadata.name={node}")
+        (found,) = self.get("nodes", fields=f"metadata.name={node}")
         return found["status"]["allocatable"].get(resource)
 
     def delete(self):

@@ -4,7 +4,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,12 +17,13 @@ from tests.cluster.google import PLACE, Google
 from tests.cluster.proxy import Proxy
 from tests.examples import DAGS, PARSE_ONCE
 from tests.jobs import Jobs, build_wheel
+from tests.sizes import TINY_MODEL_ENV
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 
 
 def pytest_collection_modifyitems(items):
     """Tests under Airflow need the cores that the other suites use at first."""
-    items.sort(key=lambda item: ("long_wait" in item.fixturenames, "stack" in item.fixturenames))
+    items.sort(key=lambda item: "stack" in item.fixturenames)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -170,34 +170,12 @@ def gke_jobs(jobs):
 
 
 @pytest.fixture(scope="session")
-def long_wait(tmp_path_factory, new_namespace, fields):
-    """A job for which there is no node, watched while the other tests run."""
-    namespace = new_namespace()
-    connection = {**fields, "namespace": namespace.name, "kubernetes_conn_id": "patient"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_CONN_PATIENT", namespace.connection())
-        with Jobs(tmp_path_factory.mktemp("patient"), **connection) as patient:
-            job = patient.start("def main(): return 'placed'", accelerator="gpu-b200x8")
-            patient.started.clear()
-        since = time.monotonic()
-        with patient.watching(job) as result:
-            yield SimpleNamespace(
-                namespace=namespace, since=since, result=result, notes=patient.notes
-            )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _start_the_long_wait_early(_cluster, request):
-    if any("long_wait" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("long_wait")
-
-
-@pytest.fixture(scope="session")
 def stack(tmp_path_factory, namespace, fields, connections):
     """A real Airflow whose only way into the cluster is the documented role."""
     folder = tmp_path_factory.mktemp("airflow")
     shutil.copytree(DAGS, folder / "dags")
     shutil.copytree(Path(__file__).parent / "dags", folder / "dags" / "tests")
+    fields = {**fields, "env": fields["env"] | TINY_MODEL_ENV}
     gke = {**fields, **PLACE, "target": "gke", "store": None, "namespace": namespace.name}
     with Stack(folder / "home", folder / "dags", env=connections | PARSE_ONCE) as running:
         for conn_id, extra in {

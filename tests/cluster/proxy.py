@@ -5,7 +5,7 @@ import json
 import ssl
 import threading
 from collections import namedtuple
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -25,6 +25,7 @@ class Proxy:
         self._tls = ssl.create_default_context(cadata=namespace.authority)
         self._port = free_port()
         self._streams = {}
+        self._is_down = False
         self.url = f"http://127.0.0.1:{self._port}"
         self.requests = []
         self.silent_logs = False
@@ -52,6 +53,17 @@ class Proxy:
         for stream in self.open_streams("watch"):
             self._run(stream.response.write(json.dumps(EXPIRED).encode() + b"\n"))
 
+    @contextmanager
+    def outage(self):
+        """End the watches, and answer every request with 503."""
+        self._is_down = True
+        try:
+            for stream in self.open_streams("watch"):
+                self._loop.call_soon_threadsafe(stream.request.protocol.force_close)
+            yield
+        finally:
+            self._is_down = False
+
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
@@ -66,6 +78,8 @@ class Proxy:
             "log" if request.path.endswith("/log") else "watch" if "watch" in request.query else ""
         )
         self.requests.append((request.method, request.path, kind))
+        if self._is_down:
+            return web.Response(status=503)
         kind_of_body = request.headers.get("Content-Type", "application/json")
         headers = {"Authorization": request.headers["Authorization"], "Content-Type": kind_of_body}
         body = await request.read()

@@ -1,5 +1,6 @@
 """A job stops when its task is cleared or marked, at whatever moment and whoever watches."""
 
+import itertools
 import json
 import os
 import random
@@ -17,9 +18,13 @@ from dev.stack import wait_for
 from tests.cluster.obedient import Obedient
 from tests.contracts.backends import FOREVER
 from tests.jobs import new_identity
+from tests.sizes import IS_FULL_SIZE
 
 # The longest random delay after each moment, in seconds.
 MOMENTS = {"submitting": 1.5, "deferring": 0, "waiting": 6, "resuming": 2}
+ACTIONS = ("clear", "failed", "success")
+# So many tasks get a request, and so many more are marked by the database.
+REQUESTED, MARKED = (40, 4) if IS_FULL_SIZE else (len(MOMENTS) * len(ACTIONS), 2)
 TASKS = """
     SELECT ti.map_index, ti.state, ti.next_method, xcom.value, trigger.created_date
     FROM task_instance AS ti
@@ -28,9 +33,9 @@ TASKS = """
     WHERE ti.run_id = ? AND xcom.key = '_kinetic_job'
 """
 # No request can be timed this well: it marks the task in the transaction in which that defers.
-MARK_AS_IT_DEFERS = """
+MARK_AS_IT_DEFERS = f"""
     CREATE TRIGGER mark_as_it_defers AFTER UPDATE OF state ON task_instance
-    WHEN NEW.state = 'deferred' AND NEW.dag_id = 'interrupted' AND NEW.map_index >= 40
+    WHEN NEW.state = 'deferred' AND NEW.dag_id = 'interrupted' AND NEW.map_index >= {REQUESTED}
     BEGIN UPDATE task_instance SET state = 'failed' WHERE id = NEW.id; END
 """
 
@@ -64,15 +69,23 @@ class Victim:
             run.stack.request("PATCH", path, {"new_state": self.action})
 
 
+def choose_cases(chance):
+    """Yield moments with their actions: every pair once, or at full size a random draw."""
+    if IS_FULL_SIZE:
+        moments = ["deferring"] * 16 + ["submitting"] * 12 + ["waiting"] * 6 + ["resuming"] * 6
+        chance.shuffle(moments)
+        for moment in moments:
+            yield moment, chance.choice(["clear", "failed", "failed", "success"])
+    else:
+        yield from chance.sample(list(itertools.product(MOMENTS, ACTIONS)), REQUESTED)
+
+
 def choose_victims(chance):
-    moments = ["deferring"] * 16 + ["submitting"] * 12 + ["waiting"] * 6 + ["resuming"] * 6
-    chance.shuffle(moments)
-    actions = ["clear", "failed", "failed", "success"]
     victims = [
-        Victim(index, moment, chance.choice(actions), chance.uniform(0, MOMENTS[moment]))
-        for index, moment in enumerate(moments)
+        Victim(index, moment, action, chance.uniform(0, MOMENTS[moment]))
+        for index, (moment, action) in enumerate(choose_cases(chance))
     ]
-    return victims + [Victim(index, "deferring", None, 0) for index in range(40, 44)]
+    return victims + [Victim(REQUESTED + index, "deferring", None, 0) for index in range(MARKED)]
 
 
 @contextmanager
@@ -119,7 +132,7 @@ def last_sightings(namespace):
 
     def look():
         while not is_over:
-            for item in namespace.get("jobs,pods,secrets", "-l", "job-id"):
+            for item in namespace.get("jobs,pods,secrets", labels="job-id"):
                 seen[item["metadata"]["labels"]["job-id"]] = time.time()
             time.sleep(3)
 
@@ -142,7 +155,8 @@ def test_tasks_cleared_and_marked_at_random_moments_leave_no_pod(airflow, namesp
         run.wait()
         namespace.await_empty(120)
     lasted = [seen.get(victim.job_id, 0) - victim.hit_at for victim in victims]
-    sent = [each.hit_at - each.deferred_at for each in victims[:40] if each.moment == "deferring"]
+    requested = victims[:REQUESTED]
+    sent = [each.hit_at - each.deferred_at for each in requested if each.moment == "deferring"]
     print(Counter((victim.moment, victim.action) for victim in victims))
     print("Seconds from deferring to the request:", [round(delay, 3) for delay in sorted(sent)])
     print("Seconds until the job was gone:", [round(max(0, each)) for each in sorted(lasted)])

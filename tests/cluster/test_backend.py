@@ -71,7 +71,7 @@ def test_pod_is_placed_on_the_node_with_its_accelerator_and_no_other(jobs, names
             labels = f"job-id={job.files.job_id}"
             wait_for(
                 "the scheduler",
-                lambda on=labels: "Unschedulable" in str(namespace.get("pods", "-l", on)),
+                lambda on=labels: "Unschedulable" in str(namespace.get("pods", labels=on)),
             )
             with pytest.raises(CapacityTimeout, match=f"within 3 s .*none available with {name}"):
                 jobs.result(job)
@@ -122,7 +122,7 @@ def test_secrets_are_in_no_spec_log_error_or_object(jobs, namespace, storage, mo
     env = {"A": SecretRef.variable("name"), "B": SecretRef.kubernetes("mine", "key")}
     job = jobs.start(source, capture_env_vars=["KAGGLE_*"], env_vars=env)
     await_phase(job, Phase.ENDED)
-    (secret,) = namespace.get("secrets", "-l", "job-id")
+    (secret,) = namespace.get("secrets", labels="job-id")
     assert secret["metadata"]["ownerReferences"][0]["name"] == f"kinetic-{job.files.job_id}"
     seen = [namespace.get("jobs,pods,events"), namespace.kubectl("logs", "-l", "job-id")]
     with pytest.raises(RemoteError, match=re.escape("(['***', '***', '***'], 44)")) as raised:
@@ -256,7 +256,7 @@ def test_pod_that_can_never_start_fails_soon(jobs, options, error, expected):
 def test_quota_that_can_never_fit_fails_and_one_in_use_is_waited_for(jobs, namespace):
     namespace.kubectl("create", "quota", "small", "--hard", "requests.memory=1Gi")
     try:
-        wait_for("the quota", lambda: namespace.get("quota")[0]["status"].get("used"))
+        wait_for("the quota", lambda: namespace.get("resourcequotas")[0]["status"].get("used"))
         with pytest.raises(ConfigurationError, match=r"exceeded quota: small.*ask for less"):
             jobs.run(NODE, memory="2Gi")
         holder = jobs.start(FOREVER, memory="1Gi")
@@ -277,7 +277,7 @@ def test_quota_on_jobs_or_secrets_that_is_in_use_is_waited_for(
     jobs.connection["namespace"] = own.name
     monkeypatch.setenv("AIRFLOW_CONN_DIRECT", own.connection())
     own.kubectl("create", "quota", "few", "--hard", f"{resource}=1")
-    wait_for("the quota", lambda: own.get("quota")[0]["status"].get("used"))
+    wait_for("the quota", lambda: own.get("resourcequotas")[0]["status"].get("used"))
     holder = jobs.start(FOREVER)
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(jobs.run, "def main(): return 1")

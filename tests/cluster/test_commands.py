@@ -80,10 +80,9 @@ def test_jobs_of_a_dag_and_of_a_script(airflow, storage, connect, kinetic_cli, t
 
 
 def test_prune_stops_only_the_job_that_nobody_waits_for(airflow, storage, namespace, jobs):
-    wanted, orphan = (
-        Obedient(airflow, storage).ready(),
-        Obedient(airflow, storage, "blocking").ready(),
-    )
+    wanted, orphan = Obedient(airflow, storage), Obedient(airflow, storage, "blocking")
+    wanted.ready()
+    orphan.ready()
     airflow.stop("triggerer")  # Or its sweeper would be first.
     os.kill(orphan.run.task("obey")["pid"], signal.SIGKILL)
     owner = {

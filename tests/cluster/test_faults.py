@@ -3,8 +3,9 @@
 import json
 import os
 import signal
+import sqlite3
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 
 import pytest
@@ -15,7 +16,13 @@ from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster import cluster
 from tests.cluster.obedient import Obedient, job_id_of
+from tests.sizes import IS_FULL_SIZE
 from tests.stalls import stalled
+
+AGE_LAST_HEARTBEAT = """
+    UPDATE job SET latest_heartbeat = datetime('now', '-1 minute')
+    WHERE id = (SELECT max(id) FROM job WHERE job_type = 'TriggererJob')
+"""
 
 
 def restarts(job):
@@ -98,12 +105,18 @@ def test_execution_timeout_stops_the_job_within_seconds(airflow, storage, namesp
     limit = datetime.fromisoformat(job.run.task("obey")["start_date"]).timestamp() + 30
     wait_for(
         "the pod to stop",
-        lambda: not namespace.get("pods", "--field-selector=status.phase=Running"),
+        lambda: not namespace.get("pods", fields="status.phase=Running"),
     )
     print("Seconds past the limit:", late := time.time() - limit)
     assert 0 < late < 10
     assert job.run.wait() == "failed"
     assert job.run.error("obey").startswith("AirflowTaskTimeout")
+
+
+def age_last_heartbeat(airflow):
+    """Make the newest triggerer look long silent, which would take 30 seconds."""
+    with closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as database, database:
+        database.execute(AGE_LAST_HEARTBEAT)
 
 
 def test_triggerers_that_stall_overlap_and_die_leave_the_job_alone(airflow, storage, namespace):
@@ -114,10 +127,12 @@ def test_triggerers_that_stall_overlap_and_die_leave_the_job_alone(airflow, stor
         return sum(text in entry["event"] for entry in job.run.log("obey"))
 
     with stalled(airflow, "triggerer"):
+        age_last_heartbeat(airflow)
         airflow.start("triggerer", name="second")
         wait_for("the second triggerer to take the trigger", lambda: logged(") starting") == 2)
     wait_for("the first to give it up", lambda: logged("trigger completed"))
     airflow.stop("second", signal.SIGKILL)
+    age_last_heartbeat(airflow)
     wait_for("the first to take it back", lambda: job.tell("say back") or "back" in job.lines())
     assert [found["metadata"]["uid"] for found in namespace.get("pods")] == [pod]
     assert job.end()["attempt"] == 1
@@ -180,6 +195,8 @@ def test_job_on_a_lost_node_resumes_on_another(airflow, storage, namespace):
     node = namespace.pod(job.job_id())["spec"]["nodeName"]
     cluster.testbed("cut", node)
     try:
+        if not IS_FULL_SIZE:
+            namespace.declare_unreachable(node)
         wait_for("the function to run again", lambda: job.lines().count("ready") == 2, 240)
         assert job.end()["restored"] == "step 7"
     finally:
@@ -233,7 +250,9 @@ def test_watch_that_gets_410_lists_again(airflow, storage, proxy):
 
 
 def test_tasks_carry_on_through_a_minute_without_api_server_and_store(airflow, storage):
-    ending = [Obedient(airflow, storage, variant).ready() for variant in ("deferred", "blocking")]
+    ending = [Obedient(airflow, storage, variant) for variant in ("deferred", "blocking")]
+    for job in ending:
+        job.ready()
     for job in ending:
         job.tell("end 10")
     for job in ending:

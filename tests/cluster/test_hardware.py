@@ -18,7 +18,7 @@ ONE = "def main(): return 1"
 
 def await_scheduler(namespace, job):
     labels = f"job-id={job.files.job_id}"
-    wait_for("the scheduler", lambda: "Unschedulable" in str(namespace.get("pods", "-l", labels)))
+    wait_for("the scheduler", lambda: "Unschedulable" in str(namespace.get("pods", labels=labels)))
 
 
 @pytest.fixture

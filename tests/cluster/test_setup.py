@@ -85,7 +85,7 @@ def test_init_then_down_leaves_the_project_as_it_was(cloud, kinetic_cli, adminis
     assert roles == {"roles/storage.objectUser", "roles/storage.legacyBucketReader"}
     cleanup = cloud.repositories["kn-my-cluster"]["cleanupPolicies"]
     assert cleanup["delete-old"]["condition"]["olderThan"] == "7776000s"
-    assert len(administrator.get("serviceaccounts", "-l", "made-by")) == 1
+    assert len(administrator.get("serviceaccounts", labels="made-by")) == 1
     assert kinetic_cli("init") == "Everything is set up already.\n"
     settings = {row["setting"]: row["value"] for row in kinetic_cli("config -o json")}
     assert settings["image_repository"] == "us-docker.pkg.dev/my-project/kn-my-cluster"
@@ -123,7 +123,7 @@ def test_joined_cluster_and_bucket_outlast_down(cloud, kinetic_cli, administrato
     kinetic_cli("down --yes")
     assert (made(cloud), len(cloud.objects)) == (["my-cluster", BUCKET], 1)
     assert "-builds@" not in str(cloud.policies)
-    assert administrator.get("serviceaccounts", "-l", "made-by") == []
+    assert administrator.get("serviceaccounts", labels="made-by") == []
 
 
 def test_pools_are_added_listed_and_removed(cloud, kinetic_cli):

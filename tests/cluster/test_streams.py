@@ -95,7 +95,7 @@ def test_stream_that_is_cut_goes_on_though_the_node_is_east_of_utc(jobs, proxy):
 def test_default_queue_cannot_start_a_job_that_waits_for_its_image(jobs, proxy, namespace, named):
     def admit():
         """Do as Kueue does with the Jobs of the queues that it has, and return their queues."""
-        queued = namespace.get("jobs", "-l", f"{QUEUE_LABEL} in (default, team)")
+        queued = namespace.get("jobs", labels=f"{QUEUE_LABEL} in (default, team)")
         for item in queued:
             patch = '{"spec": {"suspend": false}}'
             namespace.kubectl("patch", "job", item["metadata"]["name"], "-p", patch)
