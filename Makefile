@@ -47,8 +47,11 @@ matrix:  ## `make test` on each Python and Airflow, each in an environment of it
 bench: $(INSTALLED)  ## This provider beside Airflow's pod operators, on the testbed
 	tests/testbed/testbed run $(BIN)/pytest tests/benchmarks/bench_*.py -s --no-skips
 
-soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults; SEED chooses them
+soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SEED; then four tests at full size
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
+	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
+		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node' -s --no-skips
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 
 bench-transfers: $(INSTALLED)  ## Move inputs to a bucket and back; SCALE=10 for ten times the size
 	$(BIN)/python tests/benchmarks/transfers.py $(SCALE)
