@@ -6,7 +6,8 @@ Those paths are stored in deferred triggers, XComs, and pickled results and chec
 import functools
 import sys
 from importlib import import_module
-from types import ModuleType
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 # The old module, and where its names are now.
 MOVED = {
@@ -22,7 +23,7 @@ MOVED = {
 def register() -> None:
     """Make the old paths importable. Each imports its new module when a name is first read."""
     for old_path, new_path in MOVED.items():
-        module = ModuleType(f"{__package__}.{old_path}")
+        module = module_from_spec(ModuleSpec(f"{__package__}.{old_path}", None))
         vars(module)["__getattr__"] = functools.partial(_read, new_path)
         sys.modules[module.__name__] = module
 

@@ -94,7 +94,7 @@ class Jobs:
                 base_dir=self.bundle,
             ),
             options=JobOptions(**options),
-            profile=self.profile,
+            conn=self.profile,
             identity=identity or new_identity(),
             secrets=SecretReaders(self.variables.__getitem__, None),
             deadline=deadline,

@@ -39,10 +39,10 @@ def fields(conn_id: str) -> dict[str, Any] | None:
 
 def read(conn_id: str, overrides: Mapping[str, str | None] | None = None) -> ConnectionConfig:
     """Return the connection's settings, with a task's ``overrides`` applied."""
-    return profile(conn_id, fields(conn_id), overrides or {})
+    return build_config(conn_id, fields(conn_id), overrides or {})
 
 
-def profile(
+def build_config(
     conn_id: str, given: Mapping[str, Any] | None, overrides: Mapping[str, str | None]
 ) -> ConnectionConfig:
     """Build the settings from a connection's extra, ``given``, and the non-empty ``overrides``.

@@ -29,7 +29,7 @@ _ListPools = Callable[[], list[Capacity]]
 def doctor(args: Namespace) -> None:
     """Run the checks, print one row for each, and exit with 1 if any failed."""
     config = settings(args)
-    site = config.profile.site
+    site = config.conn.site
     requested = accelerators.parse(args.accelerator) if args.accelerator else None
     # Cached, as both the pools check and the trial job need the list.
     list_pools = functools.cache(lambda: _matching_pools(site, requested))
@@ -46,7 +46,7 @@ def doctor(args: Namespace) -> None:
         is_on_google = site.target == "gke" and not site.storage_emulator
         if is_on_google and findings["credentials"][0] == "ok":
             findings["bucket"] = _run_check(lambda: _check_bucket(site))
-        findings["python"] = _check_python(config.profile)
+        findings["python"] = _check_python(config.conn)
     if args.run:
         if not requested and findings.get("pools", NOT_CHECKED)[0] == "failed":
             findings["pools"] = "warning", findings["pools"][1]  # A CPU job needs no pool.
@@ -69,7 +69,7 @@ def _has_failure(findings: dict[str, Finding]) -> bool:
 def _run_trial_job(config: Settings, args: Namespace, list_pools: _ListPools) -> dict[str, Finding]:
     """Ask for confirmation, run the job of ``--run``, and return its findings."""
     options = {"accelerator": args.accelerator or "cpu"}
-    if args.accelerator and capabilities(config.profile.site).has_nodes:
+    if args.accelerator and capabilities(config.conn.site).has_nodes:
         with suppress(AccessDenied):
             if matching := list_pools():
                 options |= matching[0].options
@@ -153,9 +153,9 @@ def _check_bucket(site: Site) -> Finding:
     return "ok", ""
 
 
-def _check_python(profile: ConnectionConfig) -> Finding:
+def _check_python(conn: ConnectionConfig) -> Finding:
     """Compare Airflow's Python version with the version in the default image's name."""
-    image = default_image(profile)
+    image = default_image(conn)
     if not (version := re.search(r"python[:-]?(3\.\d+)", image)):
         detail = f"The name {image} does not say; a job checks that it has Python {PYTHON}."
         return "unknown", detail

@@ -51,7 +51,7 @@ class DoctorJob:
     @property
     def description(self) -> str:
         """The line that describes this job in the plan that the user confirms."""
-        options, site = self._options, self._settings.profile.site
+        options, site = self._options, self._settings.conn.site
         capacity_types = {
             "spot": options.hardware.spot,
             "flex-start": options.flex_start,
@@ -96,7 +96,7 @@ class DoctorJob:
         return Request(
             call=Call(function=probe, bundle_root=folder, base_dir=folder),
             options=self._options,
-            profile=self._settings.profile,
+            conn=self._settings.conn,
             identity=identity,
             secrets=SECRET_READERS,
             deadline=time.time() + TIMEOUT.total_seconds(),

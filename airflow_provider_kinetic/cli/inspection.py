@@ -77,7 +77,7 @@ def _options_for_node(labels: dict[str, str]) -> dict[str, Any]:
 
 def list_accelerators(args: Namespace) -> None:
     """Print every GPU and TPU name or, with ``--live``, those that the cluster can run."""
-    available = capacity(settings(args).profile.site) if args.live else []
+    available = capacity(settings(args).conn.site) if args.live else []
     rows = []
     for hardware in map(accelerators.parse, accelerators.names()[1:]):  # The first is "cpu".
         row = {
@@ -99,10 +99,10 @@ def list_accelerators(args: Namespace) -> None:
 def config(args: Namespace) -> None:
     """Print each setting and its source. For ``env``, print only the variables' names."""
     loaded = settings(args)
-    profile = loaded.profile
-    values = {**vars(profile.site), **vars(profile), "env": " ".join(profile.env) or None}
-    runs_images = capabilities(profile.site).runs_images
-    values["base_image"] = default_image(profile) if runs_images else None
+    conn = loaded.conn
+    values = {**vars(conn.site), **vars(conn), "env": " ".join(conn.env) or None}
+    runs_images = capabilities(conn.site).runs_images
+    values["base_image"] = default_image(conn) if runs_images else None
     rows = [
         {"setting": name, "value": values[name], "source": loaded.sources.get(name, "default")}
         for name in FIELDS

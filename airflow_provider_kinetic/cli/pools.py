@@ -111,5 +111,5 @@ def remove(args: Namespace) -> None:
 
 
 def _gke(args: Namespace) -> Gke:
-    site = settings(args).profile.site
+    site = settings(args).conn.site
     return Gke(site, TerminalCredentials().google(site))

@@ -49,11 +49,11 @@ def render(args: Namespace) -> None:
     if conn_id == DEFAULT_ID:  # Any other --conn-id overrides the task's connection.
         conn_id = given.get("kinetic_conn_id") or DEFAULT_ID
     overrides = {name: vars(args)[name] or given.get(name) for name in LOCATION_FIELDS}
-    profile = settings.load_settings(conn_id, overrides).profile
+    conn = settings.load_settings(conn_id, overrides).conn
     timeout = task.execution_timeout
     objects = preview.manifests(
         options,
-        profile,
+        conn,
         inputs=list(_data_inputs([given.get("op_args"), given.get("op_kwargs")])),
         owner={"dag_id": dag.dag_id, "task_id": task.task_id},
         seconds=timeout.total_seconds() if timeout else None,

@@ -35,9 +35,9 @@ def init(args: Namespace) -> None:
     overrides, _ = read_overrides(vars(args))
     new_connections: dict[str, dict[str, Any]] = {}
     if has_connection(args.conn_id):
-        profile = connections.read(args.conn_id)
-        differs = any(vars(profile.site)[name] != value for name, value in overrides.items())
-        if profile.site.target != "gke" or differs:
+        conn = connections.read(args.conn_id)
+        differs = any(vars(conn.site)[name] != value for name, value in overrides.items())
+        if conn.site.target != "gke" or differs:
             raise ConfigurationError(
                 f"The connection {args.conn_id!r} is for another place; choose a new --conn-id, or "
                 "first undo it with down."
@@ -46,10 +46,10 @@ def init(args: Namespace) -> None:
         raise ConfigurationError("There is no project; give --project, or set KINETIC_PROJECT.")
     else:
         extra = GKE_DEFAULTS | overrides
-        profile = connections.profile(args.conn_id, extra, {})
-        extra["image_repository"] = image_repository(profile)
+        conn = connections.build_config(args.conn_id, extra, {})
+        extra["image_repository"] = image_repository(conn)
         new_connections[args.conn_id] = {"conn_type": "kinetic", "extra": json.dumps(extra)}
-    gcp_conn_id = profile.site.gcp_conn_id
+    gcp_conn_id = conn.site.gcp_conn_id
     if gcp_conn_id == "google_cloud_default" and not has_connection(gcp_conn_id):
         new_connections[gcp_conn_id] = {"conn_type": "google_cloud_platform"}
     if new_connections:
@@ -60,29 +60,29 @@ def init(args: Namespace) -> None:
         Step(f"Add the connection {conn_id}", functools.partial(_add_connection, conn_id, fields))
         for conn_id, fields in new_connections.items()
     ]
-    if confirm_and_carry_out(steps + _setup(profile).init(), args, "Everything is set up already."):
+    if confirm_and_carry_out(steps + _setup(conn).init(), args, "Everything is set up already."):
         echo("Next: airflow kinetic pool add --accelerator gpu-l4")
         echo("And then: airflow kinetic doctor --run --accelerator gpu-l4")
 
 
 def down(args: Namespace) -> None:
     """Delete the cloud resources and the connection that ``init`` created."""
-    profile = settings(args).profile
-    steps = _setup(profile).down()
+    conn = settings(args).conn
+    steps = _setup(conn).down()
     # Flags and environment variables may point at a cluster other than the connection's.
     stored = connections.read(args.conn_id).site
     cluster_fields = ("project", "zone", "cluster")
-    is_same_cluster = all(vars(stored)[name] == vars(profile.site)[name] for name in cluster_fields)
+    is_same_cluster = all(vars(stored)[name] == vars(conn.site)[name] for name in cluster_fields)
     if is_same_cluster and _made_by_init(args.conn_id):
         remove = functools.partial(_remove_connection, args.conn_id)
         steps.append(Step(f"Remove the connection {args.conn_id}", remove))
     confirm_and_carry_out(steps, args, "Nothing here was made by init, so nothing is removed.")
 
 
-def _setup(profile: ConnectionConfig) -> Setup:
-    site, credentials = profile.site, TerminalCredentials()
+def _setup(conn: ConnectionConfig) -> Setup:
+    site, credentials = conn.site, TerminalCredentials()
     kubernetes = Api(site.namespace, lambda: credentials.cluster(site))
-    return Setup(site, profile.service_account or "kinetic", credentials.google(site), kubernetes)
+    return Setup(site, conn.service_account or "kinetic", credentials.google(site), kubernetes)
 
 
 def _made_by_init(conn_id: str) -> bool:

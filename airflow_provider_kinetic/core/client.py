@@ -39,7 +39,6 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     SchedulingStatus,
 )
 from airflow_provider_kinetic.runtime.contract.retry import (
-    MAX_BACKOFF,
     REQUEST_POLICY,
     LogFn,
     Unavailable,
@@ -48,6 +47,9 @@ from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
+
+# How long others may assume that a worker which waits for quota is still trying to submit.
+_STILL_SUBMITTING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,13 @@ class Client:
         try:
             site = self.site.moved_to(record)
         except ConfigurationError:
-            if await self.backend.holds(record):
+            if await self.backend.has_attempt(record):
                 return self
             raise
-        if site == self.site or await self.backend.holds(record):
+        if site == self.site or await self.backend.has_attempt(record):
             return self
         other_client = Client.connect(site, self.credentials)
-        await other_client.backend.holds(record)
+        await other_client.backend.has_attempt(record)  # Raises if it cannot be reached.
         return other_client
 
     async def locate(self, job_id: str) -> Client:
@@ -119,9 +121,10 @@ class Client:
 
     def last_job(self, identity: Identity) -> Job:
         """Return the job that a task instance submitted last. This call blocks."""
-        jobs = (self.job(identity.job_id(retired)) for retired in itertools.count())
-        pairs = itertools.pairwise(jobs)
-        return next(job for job, next_job in pairs if not next_job.files.latest_record())
+        retired = 0
+        while self.job(identity.job_id(retired + 1)).files.latest_record():
+            retired += 1
+        return self.job(identity.job_id(retired))
 
     async def start(self, job: Job, request: Request, log: LogFn) -> JobRecord:
         """Adopt the job if it is alive or has succeeded; otherwise submit its next attempt.
@@ -131,7 +134,7 @@ class Client:
 
         async def plan() -> Submission | JobRecord:
             earlier = await in_thread(job.files.latest_record)
-            if earlier and await self._can_adopt(earlier, log):
+            if earlier and await self._adopt_or_cancel(earlier, log):
                 return earlier
             attempt = earlier.attempt + 1 if earlier else 1
             submission = await in_thread(prepare, request, job.files, attempt, self.stores, log)
@@ -157,7 +160,7 @@ class Client:
                 raise error from None
         return planned.record
 
-    async def _can_adopt(self, record: JobRecord, log: LogFn) -> bool:
+    async def _adopt_or_cancel(self, record: JobRecord, log: LogFn) -> bool:
         """Return whether an earlier try's job is alive or has succeeded. If not, cancel it."""
         try:
             job = (await self.for_attempt(record)).job(record.job_id)
@@ -194,7 +197,7 @@ class Client:
                 if timeout := error.timeout_error(record):
                     raise timeout from None
                 has_waited = True
-                until = time.time() + 6 * MAX_BACKOFF
+                until = time.time() + _STILL_SUBMITTING_SECONDS
                 status = SchedulingStatus(reason=str(error), submitting_until=until)
                 await in_thread(files.write_scheduling_status, record.attempt, status)
                 raise

@@ -106,7 +106,7 @@ async def _runs_elsewhere(client: Client, job: Job, record: JobRecord) -> bool:
     is_on_this_disk = record.location is None and not is_bucket_uri(client.site.store)
     if is_on_this_disk and record.place in (None, client.site.place):
         return False
-    if await client.backend.holds(record):
+    if await client.backend.has_attempt(record):
         return False
     return (await job.observer.expected_outcome(record, Status(Phase.ENDED))).failure is not None
 

@@ -91,17 +91,17 @@ class Execution:
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
             keep_value=self._operator.do_xcom_push,
         )
-        profile = self._profile()
+        conn = self._profile()
         identity = task_identity.identity(self._context)
         request = Request(
             call=call,
             options=options,
-            profile=profile,
+            conn=conn,
             identity=task_identity.with_former_slot(identity, self._context),
             secrets=SECRET_READERS,
             deadline=self.deadline,
         )
-        client = self._connect(profile.site)
+        client = self._connect(conn.site)
 
         async def claim_and_start(log: LogFn) -> JobRecord:
             self.job = await client.claim(request.identity, log)

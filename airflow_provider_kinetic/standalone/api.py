@@ -214,7 +214,7 @@ class RemoteFunction(Generic[P]):
         request = Request(
             call=call,
             options=self._options,
-            profile=settings.profile,
+            conn=settings.conn,
             identity=Identity(slot=uuid.uuid4().hex, owner=owner),
             secrets=SECRET_READERS,
         )

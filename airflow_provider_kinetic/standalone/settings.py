@@ -43,12 +43,12 @@ class TerminalCredentials(ConnectionCredentials):
 class Settings:
     """A connection's settings after overrides, with the source of each value."""
 
-    profile: ConnectionConfig
+    conn: ConnectionConfig
     # By setting name: "argument", an environment variable or the connection. Defaults are left out.
     sources: dict[str, str]
 
     def connect(self) -> Client:
-        return Client.connect(self.profile.site, TerminalCredentials())
+        return Client.connect(self.conn.site, TerminalCredentials())
 
 
 def use_airflows_database() -> None:
@@ -85,4 +85,6 @@ def load_settings(conn_id: str, arguments: Mapping[str, Any]) -> Settings:
     sources = {name: f"connection {conn_id}" for name, value in (fields or {}).items() if value}
     if fields is None and "project" in overrides:
         fields = GKE_DEFAULTS
-    return Settings(connections.profile(conn_id, fields, overrides), sources | override_sources)
+    return Settings(
+        connections.build_config(conn_id, fields, overrides), sources | override_sources
+    )

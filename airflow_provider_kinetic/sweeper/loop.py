@@ -124,8 +124,8 @@ class Sweeper:
         backlog = [orphan for orphan in orphans if orphan.is_backlog]
         try:
             async with asyncio.timeout(STOP_TIMEOUT):
-                profile = await in_thread(connections.read, pointer.conn_id, pointer.overrides)
-                client = await in_thread(cached_client, profile.site)
+                conn = await in_thread(connections.read, pointer.conn_id, pointer.overrides)
+                client = await in_thread(cached_client, conn.site)
                 # One request finds which jobs of the whole backlog still exist.
                 live = await client.backend.find(None) if backlog else set()
         except Exception as error:
@@ -160,7 +160,7 @@ async def _stop_job(client: Client, claim: Claim) -> bool:
     job = (await client.locate(job_id)).job(job_id)
     outcome = await in_thread(files.outcome, record.attempt)
     has_succeeded = outcome is not None and outcome.failure is None
-    if await job.backend.holds(record):
+    if await job.backend.has_attempt(record):
         log.info("Stopping %s: its task %s no longer waits for it", job_id, tuple(claim.task))
     elif has_succeeded:
         return True

@@ -114,7 +114,10 @@ class KineticJobTrigger(BaseTrigger):
         self._may_be_abandoned = True
 
     async def cleanup(self) -> None:
-        """Stop the job if its task was abandoned. Every Airflow version calls this method."""
+        """Stop the job if its task was cleared, marked or deleted.
+
+        This is done here and not in ``on_kill``, which Airflow calls only from version 3.3.
+        """
         if self._is_waiting and self._may_be_abandoned and self.task_instance is not None:
             stop_task = asyncio.create_task(self._stop_if_abandoned())
             _stop_tasks.add(stop_task)

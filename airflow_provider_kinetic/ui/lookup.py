@@ -65,8 +65,8 @@ def _report(key: TaskKey, xcom: object) -> Report | None:
     pointer = JobPointer.from_xcom(xcom)
     if not re.fullmatch(JOB_ID, pointer.job_id):
         return None
-    profile = connections.read(pointer.conn_id, pointer.overrides)
-    files = cached_client(profile.site).job(pointer.job_id).files
+    conn = connections.read(pointer.conn_id, pointer.overrides)
+    files = cached_client(conn.site).job(pointer.job_id).files
     record = files.latest_record()
     # An edited pointer must not show the job of a DAG that this user may not see.
     owner = {name: str(part) for name, part in key._asdict().items()}

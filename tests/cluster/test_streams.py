@@ -107,6 +107,6 @@ def test_default_queue_cannot_start_a_job_that_waits_for_its_image(jobs, proxy, 
     job.files.write_record(record)
     asyncio.run(job.backend.submit(replace(submission, record=replace(record, build="under-way"))))
     assert admit() == []
-    asyncio.run(job.backend.release(record))
+    asyncio.run(job.backend.unsuspend(record))
     assert admit() == [named or "default"]
     assert jobs.result(job) == 1

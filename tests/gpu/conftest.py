@@ -43,9 +43,7 @@ class GpuJobs:
         request = Request(
             call=Call(function=self._load(source), args=args, bundle_root=bundle, base_dir=bundle),
             options=JobOptions(**{"accelerator": "gpu-l4", **options}),
-            profile=ConnectionConfig.from_fields(
-                "test", {"target": "local"}, self.folder / "store"
-            ),
+            conn=ConnectionConfig.from_fields("test", {"target": "local"}, self.folder / "store"),
             identity=Identity(slot=self._slot, try_number=self._tries),
             secrets=SecretReaders(None, None),
         )
@@ -55,7 +53,7 @@ class GpuJobs:
         return outcome.value
 
     async def _run(self, request):
-        client = Client.connect(request.profile.site, NoCredentials())
+        client = Client.connect(request.conn.site, NoCredentials())
         job = await client.claim(request.identity, self.lines.append)
         await client.start(job, request, self.lines.append)
         return await job.wait(Listener(self.lines.append, self.lines.append), "test")

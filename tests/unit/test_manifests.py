@@ -34,7 +34,7 @@ def submission(**options):
         launch=Launch(**{**blank, "deadline": 3600}),
         image="python:3.11-slim",
         options=checked,
-        profile=ConnectionConfig.from_fields("test", GKE, Path()),
+        conn=ConnectionConfig.from_fields("test", GKE, Path()),
         variables=JobVariables(from_cluster={"TOKEN": ("mine", "key")}),
     )
 

@@ -36,7 +36,7 @@ class Submission:
     launch: Launch
     image: str
     options: JobOptions
-    profile: ConnectionConfig
+    conn: ConnectionConfig
     variables: JobVariables
     mounts: Sequence[Mount] = ()
     # For an image that must be built, unless it has been.
@@ -75,7 +75,7 @@ class Status:
 
     phase: Phase
     reason: str = ""
-    # What the backend saw go wrong. It counts only where the store holds no result.
+    # What the backend saw go wrong. ``decide_outcome`` weighs it against the hosts' results.
     failure: Failure | None = None
     # Whether the failure is only a guess, which a host's own error overrides.
     is_guess: bool = False
@@ -122,7 +122,7 @@ class Backend(Protocol):
     async def submit(self, submission: Submission) -> None:
         """Start an attempt. Doing so for one that exists changes nothing."""
 
-    async def release(self, record: JobRecord) -> None:
+    async def unsuspend(self, record: JobRecord) -> None:
         """Let an attempt start that was held back for the build in its record."""
 
     async def restart(self, record: JobRecord) -> None:
@@ -143,7 +143,7 @@ class Backend(Protocol):
     async def find(self, slot: str | None) -> set[str]:
         """Return the ids of the jobs, in one slot or in all, of which anything is left."""
 
-    async def holds(self, record: JobRecord) -> bool:
+    async def has_attempt(self, record: JobRecord) -> bool:
         """Return whether the attempt exists here, or the one that it is to restart from."""
 
     async def fingerprint(self) -> str:

@@ -13,18 +13,18 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def image_mode(options: JobOptions, profile: ConnectionConfig) -> str:
+def image_mode(options: JobOptions, conn: ConnectionConfig) -> str:
     """Return 'prebuilt', 'bundled', or the URI of the user's own image."""
-    return options.container_image or ("bundled" if profile.image_repository else "prebuilt")
+    return options.container_image or ("bundled" if conn.image_repository else "prebuilt")
 
 
-def default_image(profile: ConnectionConfig) -> str:
+def default_image(conn: ConnectionConfig) -> str:
     """Return the connection's base image, or else the slim image of the worker's Python."""
-    return profile.base_image or f"python:{PYTHON}-slim"
+    return conn.base_image or f"python:{PYTHON}-slim"
 
 
 def base_image(
-    options: JobOptions, profile: ConnectionConfig, requirements: Sequence[str] = ()
+    options: JobOptions, conn: ConnectionConfig, requirements: Sequence[str] = ()
 ) -> str:
     """Return the image that a job runs in or is built from, unless the job names its own.
 
@@ -33,19 +33,19 @@ def base_image(
     """
     needs_tools = (
         options.hardware.kind == "gpu"
-        or image_mode(options, profile) == "bundled"
+        or image_mode(options, conn) == "bundled"
         or any("git+" in line for line in requirements)
     )
-    if needs_tools and not profile.base_image:
+    if needs_tools and not conn.base_image:
         return f"python:{PYTHON}"
-    return default_image(profile)
+    return default_image(conn)
 
 
-def image_repository(profile: ConnectionConfig) -> str:
+def image_repository(conn: ConnectionConfig) -> str:
     """Return the repository for bundled images: the connection's, or the default on GKE."""
-    site = profile.site
-    if profile.image_repository:
-        return profile.image_repository
+    site = conn.site
+    if conn.image_repository:
+        return conn.image_repository
     # The repository that Kinetic's own CLI creates.
     if site.target == "gke" and site.zone and site.project:
         location, project = gcp_names.registry_location(site.zone), site.project.replace(":", "/")

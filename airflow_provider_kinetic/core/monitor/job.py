@@ -96,7 +96,7 @@ class Job:
             return Status(Phase.ENDED, failure=TIMED_OUT)
         if build.failure:
             return Status(Phase.ENDED, failure=build.failure)
-        await self.backend.release(record)
+        await self.backend.unsuspend(record)
         return Status(Phase.WAITING, since=max(record.submitted_at, build.ended_at))
 
     async def settle(self, record: JobRecord, status: Status) -> Result:
@@ -106,7 +106,7 @@ class Job:
 
     async def has_failed(self, record: JobRecord) -> bool:
         """Return whether the job has failed and will not restart. It settles an ended attempt."""
-        if (outcome := await self._resume(record)) is None:
+        if (outcome := await self._outcome_or_restart(record)) is None:
             status = await self.observer.status(record)
             if status.phase is not Phase.ENDED:
                 return False
@@ -131,7 +131,7 @@ class Job:
         await _retried(log, relay.load_cursor)
         outputs = None
         try:
-            if (outcome := await _retried(log, self._resume, record)) is None:
+            if (outcome := await _retried(log, self._outcome_or_restart, record)) is None:
                 status = await _retried(
                     log, self.wait_for_image, record, listener, reader, deadline
                 )
@@ -143,7 +143,9 @@ class Job:
                 if outcome.failure and outcome.failure == status.failure and status.has_log:
                     await relay.drain(LOG_DRAIN_TIMEOUT)
             if not should_restart(record, outcome):
-                outputs = await _clean_up(log, lambda: self._release(record, outcome))
+                outputs = await _clean_up(
+                    log, lambda: self._cancel_and_open_outputs(record, outcome)
+                )
             await _clean_up(log, relay.finish)
         finally:
             await relay.close()
@@ -156,7 +158,7 @@ class Job:
             await _clean_up(log, lambda: in_thread(export), retry.EXPORT_POLICY)
         return outcome
 
-    async def _resume(self, record: JobRecord) -> Result | None:
+    async def _outcome_or_restart(self, record: JobRecord) -> Result | None:
         """Return a settled attempt's outcome. Otherwise make sure that a restart has started."""
         outcome = await self.observer.outcome(record)
         if outcome is not None or not record.preemptions:
@@ -180,7 +182,9 @@ class Job:
             record = outcome = None
         finally:
             recording.cancel()
-        outputs = await self._release(record, outcome) if record and outcome else None
+        outputs = (
+            await self._cancel_and_open_outputs(record, outcome) if record and outcome else None
+        )
         # An earlier attempt that was given up may still be there too.
         await self.backend.cancel_all(self.files.job_id)
         if record and outcome and outcome.failure:
@@ -199,7 +203,7 @@ class Job:
             record = await restart.record_next_attempt(self.files, record)
         return None, None
 
-    async def _release(self, record: JobRecord, outcome: Result) -> Store | None:
+    async def _cancel_and_open_outputs(self, record: JobRecord, outcome: Result) -> Store | None:
         """Free what an ended job holds. Return its output location, if Airflow may write there."""
         uri: str | None = self.files.default_output_uri
         if outcome.failure and record.output_uri != uri:

@@ -41,25 +41,25 @@ class Request:
 
     call: Call
     options: JobOptions
-    profile: ConnectionConfig
+    conn: ConnectionConfig
     identity: Identity
     secrets: env_vars.SecretReaders
     deadline: float | None = None
 
     @property
     def capabilities(self) -> Capabilities:
-        return backend_class(self.profile.site).capabilities
+        return backend_class(self.conn.site).capabilities
 
     @property
     def actual_hardware(self) -> Accelerator:
         """Return what the job gets, which is not what it asked for if the backend emulates that."""
-        return backend_class(self.profile.site).hardware_for(self.options.hardware)
+        return backend_class(self.conn.site).hardware_for(self.options.hardware)
 
     @property
     def image_mode(self) -> str:
         if not self.capabilities.runs_images:
             return "prebuilt"
-        return choice.image_mode(self.options, self.profile)
+        return choice.image_mode(self.options, self.conn)
 
     @property
     def own_image(self) -> str | None:
@@ -71,9 +71,9 @@ def prepare(
     request: Request, files: JobFiles, attempt: int, stores: Stores, log: LogFn
 ) -> Submission:
     """Check all that can be checked on the worker, then put the code and inputs in the store."""
-    call, options, profile = request.call, request.options, request.profile
+    call, options, conn = request.call, request.options, request.conn
     _check_has_connection(request)
-    repository = choice.image_repository(profile) if request.image_mode == "bundled" else None
+    repository = choice.image_repository(conn) if request.image_mode == "bundled" else None
     env = env_vars.gather(
         options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
     )
@@ -88,7 +88,7 @@ def prepare(
     )
     source_digest, call_digest = _store_code(files, attempt, source, packed.payload)
 
-    keras_backend = (profile.env | env.values).get("KERAS_BACKEND", "jax")
+    keras_backend = (conn.env | env.values).get("KERAS_BACKEND", "jax")
     if os.environ.get("KERAS_BACKEND", keras_backend) != keras_backend:
         log(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
     imports = sources.reachable(packed.imports)
@@ -109,7 +109,7 @@ def prepare(
         max_preemptions=options.max_preemptions,
         try_number=request.identity.try_number,
         owner=request.identity.owner,
-        place=profile.site.place,
+        place=conn.site.place,
         chips=hardware.hosts * hardware.chips_per_host if request.capabilities.has_nodes else 0,
         inputs=staged.origins[:_LINEAGE_INPUTS],
     )
@@ -130,9 +130,9 @@ def prepare(
         requirements=lines,
         constraints=listed.lines.constraints,
         requirements_origin=listed.origin,
-        runner_env=profile.env,
+        runner_env=conn.env,
         function_env=env.values,
-        masked_names=sorted({*env.masked, *env_vars.sensitive(profile.env)}),
+        masked_names=sorted({*env.masked, *env_vars.sensitive(conn.env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
         device=None if actual.kind == "cpu" else actual.kind,
@@ -141,7 +141,7 @@ def prepare(
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
     )
-    image = request.own_image or choice.base_image(options, profile, lines)
+    image = request.own_image or choice.base_image(options, conn, lines)
     recipe = None
     if repository:
         recipe = Recipe.of(repository, image, launch, env)
@@ -152,7 +152,7 @@ def prepare(
         launch=launch,
         image=image,
         options=options,
-        profile=profile,
+        conn=conn,
         variables=env,
         mounts=staged.mounts,
         recipe=recipe,
@@ -161,7 +161,7 @@ def prepare(
 
 def _check_has_connection(request: Request) -> None:
     hardware = request.options.hardware
-    if request.profile.is_embedded and hardware.kind != "cpu":
+    if request.conn.is_embedded and hardware.kind != "cpu":
         raise ConfigurationError(
             f"{hardware.name} needs a connection and there is no 'kinetic_default'; create "
             "one for your cluster or, to rehearse on this machine, run: airflow connections add "
@@ -174,7 +174,7 @@ def _find_requirements(request: Request) -> requirements.JobRequirements:
     folder = call.script_dir if call.script_dir and given is None else call.base_dir
     listed = requirements.find(given, folder, discover=not request.own_image)
     if not request.capabilities.shares_worker_files:
-        may_hold_wheels = request.own_image or request.profile.base_image
+        may_hold_wheels = request.own_image or request.conn.base_image
         worker_only = call.bundle_root.absolute().as_uri() if may_hold_wheels else "file://"
         requirements.refuse_worker_paths(listed, worker_only)
     return listed

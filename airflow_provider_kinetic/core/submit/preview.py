@@ -21,7 +21,7 @@ _BLANK_SECRETS = env_vars.SecretReaders(lambda _: "", lambda *_: "")
 
 def manifests(
     options: JobOptions,
-    profile: ConnectionConfig,
+    conn: ConnectionConfig,
     *,
     inputs: Sequence[Data],
     owner: dict[str, str],
@@ -41,18 +41,18 @@ def manifests(
         max_preemptions=options.max_preemptions,
         owner=owner,
     )
-    image = choice.image_mode(options, profile)
+    image = choice.image_mode(options, conn)
     if image == "bundled":
-        image = f"{choice.image_repository(profile)}/kinetic:HASH"
+        image = f"{choice.image_repository(conn)}/kinetic:HASH"
     # The deadline is the only field of the launch document that the manifests use.
     blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Launch))
     previewed = Submission(
         record=record,
         launch=dataclasses.replace(Launch(**blank), deadline=seconds),
-        image=choice.base_image(options, profile) if image == "prebuilt" else image,
+        image=choice.base_image(options, conn) if image == "prebuilt" else image,
         options=options,
-        profile=profile,
+        conn=conn,
         variables=env_vars.gather(options.env_vars or {}, (), {}, _BLANK_SECRETS),
-        mounts=likely_mounts(inputs, options.volumes or {}, profile.site.store),
+        mounts=likely_mounts(inputs, options.volumes or {}, conn.site.store),
     )
     return [item for item in (manifest.job(previewed), manifest.service(previewed)) if item]

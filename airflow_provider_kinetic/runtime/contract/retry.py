@@ -1,8 +1,8 @@
 """Retrying requests to the store, the cluster and Google's APIs, with exponential backoff.
 
-Every retry timeout is in the policies below. A policy applies once: a retry that runs inside
-another, as each file of a transfer does, takes the outer one's timeout, and ends both when it
-runs out.
+The policies below say how long each kind of work is retried. A policy applies once: a retry that
+runs inside another, as each file of a transfer does, takes the outer one's timeout, and ends both
+when it runs out.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ class Scratch:
         return cls(Path(os.environ[SCRATCH_VARIABLE]))
 
     def create(self) -> None:
-        """Create the folders that the function needs, and the reserve file."""
+        """Create the function's folders, and a filler file that keeps disk space for the result."""
         for directory in (self.outputs, self.work, self.commit_requests):
             directory.mkdir(parents=True, exist_ok=True)
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))

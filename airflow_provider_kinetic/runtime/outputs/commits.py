@@ -28,7 +28,7 @@ class Commits:
     """Commits and restores one host's ``output_dir()`` during one attempt.
 
     :param code: A digest of the job's code, recorded in each manifest.
-    :param check_not_given_up: Raises if a watcher has abandoned this attempt, which must then stop
+    :param raise_if_settled: Raises if a watcher has abandoned this attempt, which must then stop
         writing to the store.
     """
 

@@ -71,7 +71,7 @@ class OutputFolder:
     ) -> None:
         """Download every host's part of a commit into the folder, and verify the digests."""
         # A retry may have fewer hosts, so reassign the files of the hosts that are gone.
-        parts = [{n: replace(e, host=e.host % self.hosts) for n, e in p.items()} for p in parts]
+        parts = [self._with_existing_hosts(part) for part in parts]
         tree = manifests.merge(parts, self.host)
 
         def fetch(name: str, meter: Meter) -> None:
@@ -202,8 +202,11 @@ class OutputFolder:
             path.chmod(entry.mode)
         return replace(entry, mtime_ns=path.lstat().st_mtime_ns)
 
+    def _with_existing_hosts(self, tree: Tree) -> Tree:
+        return {name: replace(entry, host=entry.host % self.hosts) for name, entry in tree.items()}
+
     def _digest(self, name: str, stamp: Stamp) -> str:
-        """Return a file's digest, from the cache if its stamp is unchanged."""
+        """Return a file's digest, which is cached while its size, ctime and inode are unchanged."""
         known_stamp, digest = self._digests.get(name, (None, ""))
         if known_stamp != stamp:
             is_settled = time.time_ns() - stamp.changed_at > _SETTLED_NANOSECONDS

@@ -96,7 +96,7 @@ class JobLog:
         threading.Thread(target=self._save_periodically, daemon=True).start()
 
     def save(self) -> None:
-        """Upload every line that is not stored yet. This does nothing before ``keep_with``."""
+        """Upload the lines that are not in the store yet, once ``start_uploading`` was called."""
         with self._save_lock:
             while self._save_chunk and (chunk := self._pending_chunk or self._next_chunk()):
                 # A failed write may still have been stored, so a retry sends the same bytes.

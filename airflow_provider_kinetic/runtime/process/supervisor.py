@@ -56,7 +56,7 @@ class Supervisor:
         return bool(self.terminated_at) or self.timed_out
 
     def terminate(self, *, forward: bool) -> None:
-        """Record that SIGTERM arrived and, if ``pass_on`` is true, forward it to the child."""
+        """Record that SIGTERM arrived and, if ``forward`` is true, forward it to the child."""
         self.terminated_at = self.terminated_at or time.time()
         if forward and self._child is not None:
             self._child.terminate()

@@ -92,7 +92,7 @@ class KubernetesBackend:
                 patch = manifest.hold("image") if awaits_image else manifest.release(job)
                 await self._api.call("PATCH", self._job_path(submission.record), patch)
 
-    async def release(self, record: JobRecord) -> None:
+    async def unsuspend(self, record: JobRecord) -> None:
         async with self._session():
             job = await self._call_if_exists("GET", self._job_path(record))
             if job and manifest.held_for(job) == "image":
@@ -163,8 +163,8 @@ class KubernetesBackend:
             if record.preemptions:
                 await self._delete("jobs", names.job(record, attempts_back=1))
             await self._delete("jobs", names.job(record))
-            await self._delete("secrets", names.shared(record))
-            await self._delete("services", names.shared(record))
+            await self._delete("secrets", names.secret_name(record))
+            await self._delete("services", names.secret_name(record))
 
     async def cancel_all(self, job_id: str) -> None:
         with _api_errors():
@@ -176,7 +176,7 @@ class KubernetesBackend:
         jobs = await self._list_jobs({names.SLOT_LABEL: slot} if slot else names.MANAGED_BY)
         return {job["metadata"]["labels"][names.JOB_ID_LABEL] for job in jobs}
 
-    async def holds(self, record: JobRecord) -> bool:
+    async def has_attempt(self, record: JobRecord) -> bool:
         job_names = {names.job(record)}
         if record.preemptions:
             job_names.add(names.job(record, attempts_back=1))
@@ -265,7 +265,7 @@ class KubernetesBackend:
 
     async def _add_owner(self, record: JobRecord, job: manifest.Manifest) -> None:
         """Make a restart's Job an owner of the Secret and, for a group, of the Service."""
-        name, patch = names.shared(record), manifest.owned({}, job)
+        name, patch = names.secret_name(record), manifest.owned({}, job)
         await self._call_if_exists("PATCH", self._api.path("secrets", name), patch)
         if "subdomain" in job["spec"]["template"]["spec"]:
             await self._call_if_exists("PATCH", self._api.path("services", name), patch)

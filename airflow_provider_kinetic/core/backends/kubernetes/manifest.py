@@ -193,7 +193,7 @@ def _annotations(record: JobRecord) -> dict[str, str]:
 
 
 def _shared_metadata(record: JobRecord) -> Manifest:
-    return {"name": names.shared(record), "labels": _labels(record)}
+    return {"name": names.secret_name(record), "labels": _labels(record)}
 
 
 def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
@@ -207,17 +207,17 @@ def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
         "nodeSelector": placement.node_selector(options, is_autopilot=is_autopilot),
         "tolerations": placement.tolerations(options),
         "volumes": [
-            {"name": "kinetic-launch", "secret": {"secretName": names.shared(record)}},
+            {"name": "kinetic-launch", "secret": {"secretName": names.secret_name(record)}},
             {"name": "kinetic-scratch", "emptyDir": {}},
             # The container runtime's default of 64 MiB is too small for data loaders and NCCL.
             {"name": "kinetic-shm", "emptyDir": {"medium": "Memory"}},
             *(_volume(index, mount) for index, mount in enumerate(submission.mounts)),
         ],
     }
-    if account := submission.profile.service_account:
+    if account := submission.conn.service_account:
         spec["serviceAccountName"] = account
     if submission.is_group:
-        spec["subdomain"] = names.shared(record)
+        spec["subdomain"] = names.secret_name(record)
     if hardware.kind == "tpu" and hardware.hosts > 1:
         spec["affinity"] = placement.slice_affinity(record.job_id)
     annotations = _annotations(record)
@@ -252,7 +252,7 @@ def _container(submission: Submission) -> Manifest:
     ]
     # Host names start with the Job's name, which changes with each attempt.
     if submission.is_group:
-        group = Group(names=f"$(KINETIC_JOB_NAME)-{{host}}.{names.shared(submission.record)}")
+        group = Group(names=f"$(KINETIC_JOB_NAME)-{{host}}.{names.secret_name(submission.record)}")
         env.append(from_pod("KINETIC_JOB_NAME", f"labels['{names.JOB_NAME_LABEL}']"))
         env.append({"name": protocol.GROUP_VARIABLE, "value": group.to_json().decode()})
     env += [

@@ -40,12 +40,12 @@ def job(record: JobRecord, attempts_back: int = 0) -> str:
     return f"kinetic-{record.job_id}" + (f"-a{attempt}" if attempt > 1 else "")
 
 
-def shared(record: JobRecord) -> str:
-    """Return the name of the job's Secret and Service.
+def secret_name(record: JobRecord) -> str:
+    """Return the name of the job's Secret, which its Service also has.
 
     Restarts after preemption reuse both, so they are named after the attempt that created them.
     """
-    return job(record, record.preemptions)
+    return job(record, attempts_back=record.preemptions)
 
 
 def job_of(object_name: str) -> str | None:

@@ -149,7 +149,7 @@ def _required_terms(submission: Submission, selected: set[str], is_autopilot: bo
         return [common]
     if not selected & _CAPACITY_LABELS:
         common += map(_absent, (SPOT_LABEL, FLEX_START_LABEL, RESERVATION_LABEL))
-    if submission.profile.site.target != "gke" or selected & {_POOL_LABEL, RUN_LABEL}:
+    if submission.conn.site.target != "gke" or selected & {_POOL_LABEL, RUN_LABEL}:
         return [common]
     # Stay off node pools that were created for another DAG run.
     terms = [[*common, _absent(RUN_LABEL)]]

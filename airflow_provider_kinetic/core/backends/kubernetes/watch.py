@@ -49,14 +49,14 @@ class JobCache:
 
 
 class NamespaceWatch:
-    """Watches a namespace's Jobs, pods and events, and keeps a ``View`` of each Job.
+    """Watches a namespace's Jobs, pods and events, and keeps a ``JobCache`` of each Job.
 
     All jobs that a process waits for in the namespace share one instance.
     """
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._views: dict[str, JobCache] = {}
+        self._caches: dict[str, JobCache] = {}
         self._listed: set[str] = set()
         self._errors: dict[str, KineticError] = {}
 
@@ -86,13 +86,13 @@ class NamespaceWatch:
 
     @contextmanager
     def subscribe(self, job_name: str) -> Iterator[tuple[JobCache, asyncio.Event]]:
-        """Yield the Job's view, and an event that is set whenever the view may have changed."""
-        view, changed = self._views.setdefault(job_name, JobCache()), asyncio.Event()
-        view.waiters.add(changed)
+        """Yield the Job's cache, and an event that is set whenever the view may have changed."""
+        cache, changed = self._caches.setdefault(job_name, JobCache()), asyncio.Event()
+        cache.waiters.add(changed)
         try:
-            yield view, changed
+            yield cache, changed
         finally:
-            view.waiters.remove(changed)
+            cache.waiters.remove(changed)
             self._forget_if_empty(job_name)
 
     async def _keep_synced(self, resource: str) -> None:
@@ -118,8 +118,8 @@ class NamespaceWatch:
         """Replace the cached objects with a fresh list, and return its resource version."""
         items, version = await self._api.list_all(resource, **_RESOURCES[resource])
         present = {item["metadata"]["uid"] for item in items}
-        for view in list(self._views.values()):
-            for uid, item in list(getattr(view, resource).items()):
+        for cache in list(self._caches.values()):
+            for uid, item in list(getattr(cache, resource).items()):
                 if uid not in present:
                     self._apply(resource, item, deleted=True)
         for count, item in enumerate(items, 1):
@@ -158,25 +158,25 @@ class NamespaceWatch:
         return version
 
     def _apply(self, resource: str, item: Any, deleted: bool) -> None:
-        """Add, update or remove one object in its Job's view, and wake the subscribers."""
+        """Add, update or remove one object in its Job's cache, and wake the subscribers."""
         subject = item["involvedObject"] if resource == "events" else item["metadata"]
         if (job_name := names.job_of(subject.get("name", ""))) is None:
             return
         item["metadata"].pop("managedFields", None)
-        view, uid = self._views.setdefault(job_name, JobCache()), item["metadata"]["uid"]
-        getattr(view, resource).pop(uid, None)
+        cache, uid = self._caches.setdefault(job_name, JobCache()), item["metadata"]["uid"]
+        getattr(cache, resource).pop(uid, None)
         if not deleted:
-            getattr(view, resource)[uid] = item
+            getattr(cache, resource)[uid] = item
         elif resource == "pods":
-            view.deleted_pods[uid] = item
-        view.notify()
+            cache.deleted_pods[uid] = item
+        cache.notify()
         self._forget_if_empty(job_name)
 
     def _forget_if_empty(self, job_name: str) -> None:
-        view = self._views[job_name]
-        if not (view.waiters or view.jobs or view.pods or view.events):
-            del self._views[job_name]
+        cache = self._caches[job_name]
+        if not (cache.waiters or cache.jobs or cache.pods or cache.events):
+            del self._caches[job_name]
 
     def _notify_all(self) -> None:
-        for view in self._views.values():
-            view.notify()
+        for cache in self._caches.values():
+            cache.notify()

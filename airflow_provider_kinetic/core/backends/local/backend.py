@@ -181,7 +181,7 @@ class LocalBackend:
                 else:
                     return
 
-    async def release(self, record: JobRecord) -> None:
+    async def unsuspend(self, record: JobRecord) -> None:
         """Do nothing: a local job never waits for an image."""
 
     async def restart(self, record: JobRecord) -> None:
@@ -194,7 +194,7 @@ class LocalBackend:
         for folder in self.home.glob(f"*.{job_id}.*"):
             await _remove(folder)
 
-    async def holds(self, record: JobRecord) -> bool:
+    async def has_attempt(self, record: JobRecord) -> bool:
         return self._folder(record).exists()
 
     async def fingerprint(self) -> str:

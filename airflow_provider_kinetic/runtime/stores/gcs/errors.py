@@ -31,8 +31,8 @@ def google_errors(action: str, *, if_denied: str, if_invalid: str) -> Iterator[N
         if error.retryable or isinstance(error.__cause__, auth.TransportError):
             raise Unavailable(f"Google's token service is unavailable ({brief(error)}).") from None
         raise AccessDenied(
-            f"There are no working Google credentials to {action} ({brief(error)}); set "
-            "gcp_conn_id for Airflow, and Workload Identity for the job's service account."
+            f"There are no working Google credentials to {action} ({brief(error)}); in Airflow, "
+            "set or correct gcp_conn_id, and in a job, set up Workload Identity."
         ) from None
     except (
         api.GoogleAPIError,
