@@ -122,9 +122,10 @@ kinetic.run()(train)("three")  # type: ignore[arg-type]
 
 
 @pytest.mark.slow
-def test_type_checker_knows_the_options_of_the_decorator_and_of_run():
+def test_type_checker_knows_the_options_of_the_decorator_and_of_run(tmp_path):
+    (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
     # Under the project's strict settings, an ignored error that does not occur is an error.
-    command = [sys.executable, "-m", "mypy", "-c", TYPED_PROGRAM]
+    command = [sys.executable, "-m", "mypy", program]
     checked = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
 
