@@ -23,8 +23,8 @@ from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 
 
 def pytest_collection_modifyitems(items):
-    """Tests under Airflow need the cores that the other suites use at first."""
-    items.sort(key=lambda item: "stack" in item.fixturenames)
+    """Tests under Airflow need the cores that the other suites use at first, and some need all."""
+    items.sort(key=lambda item: ("stack" in item.fixturenames, "cpu_bound" in item.keywords))
 
 
 @pytest.fixture(scope="session", autouse=True)

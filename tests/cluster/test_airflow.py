@@ -18,6 +18,7 @@ from tests.cluster.obedient import Obedient, default_connection_changed
 from tests.examples import TINY_GEMMA_PARAMS, assert_learned
 
 
+@pytest.mark.cpu_bound
 def test_tiny_gemma_learns_in_real_pods(airflow, image, tiny_gemma, storage, tmp_path):
     preset = Path(tiny_gemma)
     version = hashlib.sha256(

@@ -29,6 +29,7 @@ def restarts(job):
     return [line for line in job.lines() if line.startswith("Restart")]
 
 
+@pytest.mark.cpu_bound
 def test_thirty_deferred_tasks_marked_failed_at_once_leave_nothing(airflow, namespace):
     run = Run.trigger(airflow, "thirty")
 
@@ -205,6 +206,7 @@ def test_job_on_a_lost_node_resumes_on_another(airflow, storage, namespace):
     assert restarts(job) == [f"Restart 1 of 10: {job.job_id()} was preempted (its node was lost)"]
 
 
+@pytest.mark.cpu_bound
 def test_keras_fit_evicted_twice_ends_with_the_same_weights(airflow, namespace):
     run = Run.trigger(airflow, "fit")
     job_id = job_id_of(run, "evicted")
@@ -217,6 +219,7 @@ def test_keras_fit_evicted_twice_ends_with_the_same_weights(airflow, namespace):
     assert sum(line.startswith("Restored") for line in run.job_lines("evicted")) == 2
 
 
+@pytest.mark.cpu_bound
 def test_jax_on_two_nodes_resumes_after_one_is_drained_and_ends_with_equal_weights(
     airflow, namespace
 ):
