@@ -78,7 +78,7 @@ def kinetic_task(
     .. code-block:: python
 
         @kinetic.kinetic_task(accelerator="tpu-v6e-8", requirements=["keras"])
-        def train(corpus: str) -> Path:
+        def train(corpus):
             ...
             return kinetic.output_dir() / "model.keras"
 

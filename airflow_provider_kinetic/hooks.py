@@ -29,8 +29,8 @@ class KineticHook(BaseHook):
         ok, message = KineticHook("kinetic_default").test_connection()
 
     :param kinetic_conn_id: The connection's id, by default ``kinetic_default``. If no connection
-        has that default id, jobs run on the local machine and keep their files in
-        ``$AIRFLOW_HOME/kinetic``. Any other id must exist.
+        has that default id, CPU jobs run on the local machine and keep their files in
+        ``$AIRFLOW_HOME/kinetic``, and a GPU or TPU job is refused. Any other id must exist.
     """
 
     conn_name_attr = "kinetic_conn_id"

@@ -35,7 +35,10 @@ _UNKNOWN_RUN = "its run is not in this Airflow, or has been cleared"
 
 
 def prune(args: Namespace) -> None:
-    """Stop jobs that no task waits for. With ``--older-than``, also delete old jobs' files."""
+    """Stop the jobs whose Airflow task no longer waits for them.
+
+    With ``--older-than``, also delete old jobs' logs, records and commits. Outputs are kept.
+    """
     if args.older_than is not None and not 0 <= args.older_than < math.inf:
         raise ConfigurationError("--older-than takes a number of days, 0 or more.")
     client = settings(args).connect()

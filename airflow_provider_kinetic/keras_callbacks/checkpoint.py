@@ -42,7 +42,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     current epoch and step in ``output_dir()``, and calls ``commit()``. It does so periodically, on
     preemption and when training ends. A restarted fit resumes in mid-epoch. A fit that had finished
     gets its weights and history back and is not trained again. The state of other callbacks, such
-    as ``EarlyStopping``, is not saved.
+    as ``EarlyStopping``, is not saved. A job of several hosts does not save on preemption.
 
     List this callback last, so that it saves the changes that other callbacks make to the model
     when training ends.

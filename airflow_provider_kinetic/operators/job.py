@@ -49,7 +49,7 @@ class KineticOperator(BaseOperator):
             accelerator="gpu-l4",
         )
 
-    Options for a cluster are checked everywhere, and have no effect on the local machine.
+    Options for nodes, pods and images are checked everywhere, and ignored on the local machine.
 
     :param python_callable: The function. It gets no Airflow context.
     :param op_args: Its positional arguments. Templated.
@@ -66,7 +66,8 @@ class KineticOperator(BaseOperator):
     :param memory: Each host's memory request and limit, such as ``"16Gi"``.
     :param disk: The disk space to request for each host, such as ``"100Gi"``.
     :param requirements: The packages to install, as a list or a file's path. By default, those of
-        the ``requirements.txt`` or ``pyproject.toml`` beside the DAG file.
+        the ``requirements.txt`` or ``pyproject.toml`` beside the DAG file, unless
+        ``container_image`` is a URI.
     :param container_image: ``"prebuilt"`` installs the requirements when a pod starts, and
         ``"bundled"`` builds them into an image once. It may also be an image's URI. Templated.
     :param capture_env_vars: Variables to copy from the worker, as names or ``"PREFIX*"``.

@@ -125,8 +125,9 @@ class KineticCreateNodePoolOperator(_NodePoolOperator):
         delete = KineticDeleteNodePoolOperator(task_id="delete_pool", accelerator="gpu-l4")
         create >> train() >> delete.as_teardown(setups=create)
 
-    Kinetic jobs of other runs are not scheduled on the pool. A run can have one pool for each
-    accelerator. On a ``local`` connection the operator does nothing and returns None.
+    Other runs' jobs on a ``gke`` connection stay off the pool, unless they select it or go through
+    Kueue. A run can have one pool for each accelerator. On a ``local`` connection the operator does
+    nothing and returns None.
 
     :param accelerator: The nodes' GPU or TPU, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
     :param hosts: For a TPU that is sold as one host or as two, which of them to use.

@@ -90,7 +90,7 @@ class JobHandle:
         return "".join(f"{line}\n" for line in lines)
 
     def result(self, timeout: float | None = None) -> Any:
-        """Print the job's log from its start, wait for the job to end, and return its value.
+        """Print the log from the latest attempt on, wait for the job to end, and return its value.
 
         Neither Ctrl-C nor the timeout stops the job.
 

@@ -23,9 +23,9 @@ class Data(NamedTuple):
 
         count_files(kinetic.Data("gs://bucket/corpus/"))
 
-    :param source: A local path (relative to the DAG file), a ``gs://`` object or prefix, a Hugging
-        Face data set such as ``hf://owner/name?split=train``, or an upstream task's result that
-        is one of these. Templated.
+    :param source: A local path, a ``gs://`` object or prefix, a Hugging Face data set such as
+        ``hf://owner/name?split=train``, or an upstream task's result that is one of these. A path
+        is relative to the DAG file or, in a script, to the working directory. Templated.
     :param fuse: On a cluster, mount the input read-only with GKE's Cloud Storage FUSE driver
         instead of copying it. Ignored on the local machine, and not allowed for ``hf://``.
     """

@@ -36,8 +36,8 @@ class SecretRef:
     """A reference to a secret, for use as a value in ``env_vars``.
 
     The secret is read when the task runs, not when the DAG is parsed, and is masked in the job's
-    log and errors. Create a reference with :meth:`variable`, :meth:`connection` or
-    :meth:`kubernetes`.
+    log and errors if it has at least four characters. Create a reference with :meth:`variable`,
+    :meth:`connection` or :meth:`kubernetes`.
 
     .. code-block:: python
 

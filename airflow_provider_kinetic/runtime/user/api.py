@@ -59,8 +59,9 @@ def commit(all_hosts: bool = True) -> None:
 
     After a preemption or an Airflow retry, the function runs again from its beginning, with
     ``output_dir()`` restored to the last complete commit. Only changed files are uploaded, and the
-    call blocks until they are stored. If the store is unavailable for 5 minutes, the commit is
-    skipped with a line in the log, and the previous one is kept. Outside a job this does nothing.
+    call blocks until they are stored. If the store is down or denies access for 5 minutes, the
+    commit is skipped with a line in the log, and the previous one is kept. Outside a job this does
+    nothing.
 
     .. code-block:: python
 

@@ -35,7 +35,10 @@ _JOB_NAME = re.compile(r"kinetic-job-[0-9a-f]+(-a\d+)?")
 
 
 def job(record: JobRecord, attempts_back: int = 0) -> str:
-    """Return the Job's name for this attempt, or for the one ``attempts_back`` before it."""
+    """Return the Job's name for this attempt, or for the one ``attempts_back`` before it.
+
+    Each restart after a preemption is a new attempt, and so is each retry of a failed job.
+    """
     attempt = record.attempt - attempts_back
     return f"kinetic-{record.job_id}" + (f"-a{attempt}" if attempt > 1 else "")
 
