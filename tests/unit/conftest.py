@@ -21,6 +21,13 @@ def _note_process(event, _):
 sys.addaudithook(_note_process)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "bucket"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _fast_test_starts_no_process(request):
     _started_processes.clear()

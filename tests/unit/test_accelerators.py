@@ -68,6 +68,7 @@ def test_every_listed_name_parses_to_itself():
 @given(
     st.text() | st.from_regex(r"(tpu-|gpu-)?(v4|v6e|l4)[-x]\d{0,3}(x\d{1,2}){0,3}", fullmatch=True)
 )
+@pytest.mark.slow
 def test_any_text_parses_or_suggests_a_real_name(text):
     try:
         found = parse(text)

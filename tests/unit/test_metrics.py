@@ -45,6 +45,7 @@ def test_thinning_keeps_the_ends_and_the_extremes_and_invents_nothing(values):
 
 
 @given(st.lists(points.map(lambda part: sorted(dict(part).items())), min_size=1))
+@pytest.mark.slow
 def test_later_attempt_replaces_all_from_its_first_step_on(parts):
     whole, restarts = joined((part, -1) for part in parts)
     steps = [step for step, _ in whole]

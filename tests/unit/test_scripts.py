@@ -99,6 +99,7 @@ def test_exception_that_python_prints_from_its_attributes(jobs, error):
     assert "odd" in "".join(traceback.format_exception(raised.value, limit=0))
 
 
+@pytest.mark.slow
 def test_live_job_elsewhere_is_neither_judged_nor_pruned(jobs, kinetic_cli):
     jobs.client.job("job-1").files.write_record(new_record(place="the namespace team"))
     assert "nothing to prune" in kinetic_cli("jobs prune --older-than 0")
@@ -291,6 +292,7 @@ def test_config_gives_each_source_and_no_secret(kinetic_cli, monkeypatch):
         ("init --conn-id new", "give --project"),
     ],
 )
+@pytest.mark.slow
 def test_mistake_gets_a_remedy_and_no_traceback(kinetic_cli, line, expected):
     assert expected in kinetic_cli(line, fails=True)
 
