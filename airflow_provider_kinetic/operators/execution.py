@@ -91,7 +91,7 @@ class Execution:
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
             keep_value=self._operator.do_xcom_push,
         )
-        conn = self._profile()
+        conn = self._read_connection()
         identity = task_identity.identity(self._context)
         request = Request(
             call=call,
@@ -121,7 +121,7 @@ class Execution:
 
     def recover(self) -> None:
         """Find the task's job after its trigger failed, when there is no event with the job id."""
-        client = self._connect(self._profile().site)
+        client = self._connect(self._read_connection().site)
         identity = task_identity.identity(self._context)
 
         async def find() -> None:
@@ -230,7 +230,7 @@ class Execution:
         """Return the task's project, zone, cluster and namespace, which override the connection."""
         return {name: getattr(self._operator, name) for name in LOCATION_FIELDS}
 
-    def _profile(self) -> ConnectionConfig:
+    def _read_connection(self) -> ConnectionConfig:
         return connections.read(self._conn_id, self._overrides())
 
     def _connect(self, site: Site) -> Client:
