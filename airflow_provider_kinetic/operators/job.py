@@ -65,9 +65,11 @@ class KineticOperator(BaseOperator):
     :param cpu: The cores to request for each host, such as ``4`` or ``"500m"``.
     :param memory: Each host's memory request and limit, such as ``"16Gi"``.
     :param disk: The disk space to request for each host, such as ``"100Gi"``.
-    :param requirements: The packages to install, as a list or a file's path. By default, those of
-        the ``requirements.txt`` or ``pyproject.toml`` beside the DAG file, unless
-        ``container_image`` is a URI.
+    :param requirements: The packages to install, as a list or the path of a ``requirements.txt``,
+        ``pyproject.toml`` or ``uv.lock``. By default, those of such a file beside the DAG file,
+        unless ``container_image`` is a URI.
+    :param python: The job's Python, such as ``"3.13"``. By default the worker's, unless the
+        project's ``requires-python`` rules that out.
     :param container_image: ``"prebuilt"`` installs the requirements when a pod starts, and
         ``"bundled"`` builds them into an image once. It may also be an image's URI. Templated.
     :param capture_env_vars: Variables to copy from the worker, as names or ``"PREFIX*"``.
@@ -111,6 +113,7 @@ class KineticOperator(BaseOperator):
         memory: Quantity | None = None,
         disk: Quantity | None = None,
         requirements: Requirements | None = None,
+        python: str | None = None,
         container_image: str | None = None,
         capture_env_vars: Sequence[str] | None = None,
         env_vars: Mapping[str, str | SecretRef] | None = None,

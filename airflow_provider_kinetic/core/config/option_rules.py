@@ -90,6 +90,7 @@ LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', 
 OUTPUT_DIR = Rule(_is_path, "a bucket's URI or a directory")
 POD = Rule(_is_pod, "a dict or a V1Pod", may_hold_secrets=True)
 PROJECT = Rule(_matching(r"[a-z0-9][a-z0-9.:-]*"), "a Google Cloud project's id")
+PYTHON = Rule(_matching(r"3\.(1[1-9]|[2-9][0-9])"), "a version from '3.11' up, as text like '3.13'")
 REQUIREMENTS = Rule(_is_requirements, "a list of requirements or the path of a file")
 RESERVATION = Rule(
     _matching(reservations.PATTERN),

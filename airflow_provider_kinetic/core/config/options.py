@@ -48,6 +48,7 @@ class JobOptions:
     memory: Quantity | None = _option(rules.SIZE)
     disk: Quantity | None = _option(rules.SIZE)
     requirements: Requirements | None = _option(rules.REQUIREMENTS)
+    python: str | None = _option(rules.PYTHON)
     container_image: str | None = _option(rules.IMAGE, templated=True)
     capture_env_vars: Sequence[str] | None = _option(rules.VARIABLE_NAMES)
     env_vars: Mapping[str, str | SecretRef] | None = _option(rules.ENV_VARS, templated=True)

@@ -34,6 +34,8 @@ class Call:
     keep_value: bool = True
     # Set only for a script: the folder with its requirements. A script's result may be any object.
     script_dir: Path | None = None
+    # Set only for a command: its words, which may name files and modules that must be shipped.
+    command: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,13 @@ class _LimitedBuffer(io.BytesIO):
         return super().write(data)
 
 
-def pack(call: Call, sources: Sources, *, job_has_airflow: bool = False) -> PackedCall:
-    """Pickle a call, or raise a ``PackagingError`` that names the object at fault."""
+def pack(
+    call: Call, sources: Sources, *, job_has_airflow: bool = False, other_python: str | None = None
+) -> PackedCall:
+    """Pickle a call, or raise a ``PackagingError`` that names the object at fault.
+
+    :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
+    """
     names_in_code: set[str] = set()
 
     def dump(value: object) -> tuple[bytes, PickleFindings]:

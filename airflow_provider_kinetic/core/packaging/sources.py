@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -34,10 +34,29 @@ _PRIVATE_CONTENT = re.compile(rb'PRIVATE KEY-----|"refresh_token"|://[^/\s:@]*:[
 
 
 class Sources:
-    """The files and modules of a DAG bundle."""
+    """The files and modules that are shipped with a job: a DAG bundle's, and a project's.
 
-    def __init__(self, root: Path, airflowignore_syntax: str = "glob") -> None:
+    :param working_dir: The folder that the job's working directory mirrors. By default, ``root``.
+    :param packages: A project's own top-level packages and modules, wherever they are.
+    :param command: The words of the job's command, if it runs one.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        airflowignore_syntax: str = "glob",
+        *,
+        working_dir: Path | None = None,
+        packages: Sequence[Path] = (),
+        command: Sequence[str] = (),
+    ) -> None:
         self.root = root.absolute()
+        # The job's working directory, relative to its source folder.
+        self.working_dir = self.relative(str(working_dir or root)) or "."
+        # Lines for the task's log, which ``files`` adds.
+        self.notes: list[str] = []
+        self._packages = packages
+        self._command = command
         self._airflowignore_syntax = airflowignore_syntax
         # DAG files often put their own folder on the path.
         added = [self.relative(entry) for entry in sys.path if entry]

@@ -78,11 +78,15 @@ def prepare(
         options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
     )
     listed = _find_requirements(request)
-    sources = Sources(call.bundle_root, call.airflowignore_syntax)
+    sources = Sources(
+        call.bundle_root, call.airflowignore_syntax, working_dir=call.base_dir, command=call.command
+    )
     packed = pack(call, sources, job_has_airflow="apache-airflow" in listed.names)
     output_uri = _output_uri(request, files)
     source = zip_files(sources.files(packed.imports, listed.names))
     upload_to = None if request.capabilities.shares_worker_files else files.store
+    for line in sources.notes:
+        log(line)
     staged = inputs.stage(
         packed.inputs, options.volumes or {}, call.base_dir, stores, upload_to, log, files.mark_used
     )
@@ -125,6 +129,7 @@ def prepare(
         call_digest=call_digest,
         source_digest=source_digest,
         import_roots=sources.import_roots,
+        working_dir=sources.working_dir,
         inputs=staged.inputs,
         packages=installing if lines else Packages.PRESENT,
         requirements=lines,

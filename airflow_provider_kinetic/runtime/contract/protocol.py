@@ -89,6 +89,8 @@ class Launch(Document):
     call_digest: str
     source_digest: str
     import_roots: list[str]
+    # The function's working directory, relative to the source folder.
+    working_dir: str = "."
     inputs: list[Input]
     packages: Packages
     requirements: list[str]
