@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 import cloudpickle
@@ -18,17 +19,23 @@ JOB_MODULES = ("exceptions", "keras_callbacks", "old_paths", "runtime")
 
 
 def zip_files(files: Mapping[str, Path]) -> bytes:
-    """Return a zip of files on disk, given by their names in the archive."""
-    return zip_contents({name: path.read_bytes() for name, path in files.items()})
+    """Return a zip of files and empty folders, given by their names in the archive.
+
+    Of a file's permissions it keeps only whether the file is executable.
+    """
+    folders = {name for name, path in files.items() if path.is_dir()}
+    contents = {name: path.read_bytes() for name, path in files.items() if name not in folders}
+    executable = {name for name in contents if files[name].stat().st_mode & stat.S_IXUSR}
+    return zip_contents(contents | {f"{name}/": b"" for name in folders}, executable)
 
 
-def zip_contents(files: Mapping[str, bytes]) -> bytes:
-    """Return a zip whose bytes depend only on these names and contents."""
+def zip_contents(files: Mapping[str, bytes], executable: Set[str] = frozenset()) -> bytes:
+    """Return a zip whose bytes depend only on the names, the contents and which are executable."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(files.items()):
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = 0o644 << 16
+            entry.external_attr = (0o755 if name in executable or entry.is_dir() else 0o644) << 16
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
@@ -44,4 +51,4 @@ def bootstrap_zip() -> bytes:
         files[f"cloudpickle/{path.name}"] = path
     for path in Path(packaging.__file__).parent.glob("*.py"):
         files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
-    return zip_files(files)
+    return zip_contents({name: path.read_bytes() for name, path in files.items()})

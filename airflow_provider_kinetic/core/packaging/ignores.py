@@ -44,10 +44,10 @@ class Ignores:
     """The ignore rules of a DAG bundle, read folder by folder.
 
     ``.airflowignore`` only lists what Airflow should not parse, so any of its rules that would
-    exclude a ``needed`` file is dropped.
+    exclude a ``needed`` file is dropped. With no ``airflow_syntax`` it is not read at all.
     """
 
-    def __init__(self, root: Path, airflow_syntax: str, needed: Collection[Path]) -> None:
+    def __init__(self, root: Path, airflow_syntax: str | None, needed: Collection[Path]) -> None:
         self._root = root
         self._airflow_syntax = airflow_syntax
         self._needed = {part for file in needed for part in self._lineage(file)}
@@ -82,6 +82,8 @@ class Ignores:
         return self._rules[folder]
 
     def _airflow_rules(self, file: Path) -> Iterator[Rule]:
+        if self._airflow_syntax is None:
+            return
         for number, line in _numbered_lines(file):
             if line := re.sub(r"\s*#.*", "", line):
                 try:

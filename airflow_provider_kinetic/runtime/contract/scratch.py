@@ -34,7 +34,7 @@ class Scratch:
         # The root directory of the user process in a local job that has volumes.
         self.mount_root = root / "root"
         self.inputs = root / "inputs"
-        # The working directory of the user process.
+        # A link to the working directory of the user process, which is in the source folder.
         self.work = root / "work"
         # The pickled function and its arguments.
         self.call = root / "call.pickle"
@@ -49,6 +49,8 @@ class Scratch:
         self.threads_joined = root / "joined"
         # The Result that the user process writes for the runner.
         self.report = root / "report.json"
+        # Exists if the job runs a command instead of a function.
+        self.is_command = root / "is-command"
         # The spool file that log_metrics() appends to.
         self.metrics = root / "metrics.jsonl"
         # The folder in which commit() creates request files for the runner.
@@ -73,7 +75,7 @@ class Scratch:
 
     def create(self) -> None:
         """Create the function's folders, and a filler file that keeps disk space for the result."""
-        for directory in (self.outputs, self.work, self.commit_requests):
+        for directory in (self.outputs, self.commit_requests):
             directory.mkdir(parents=True, exist_ok=True)
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
@@ -84,7 +86,7 @@ class Scratch:
 
     def free_space(self) -> None:
         """Delete everything that may be large, but keep the files that record how the job ended."""
-        for folder in (self.outputs, self.work, self.inputs, self.source, self.packages):
+        for folder in (self.outputs, self.inputs, self.source, self.packages):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)

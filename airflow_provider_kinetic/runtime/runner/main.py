@@ -10,7 +10,6 @@ import signal
 import sys
 import time
 import traceback
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract import protocol, source_folder
 from airflow_provider_kinetic.runtime.contract.group import Group
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result, Stage
 from airflow_provider_kinetic.runtime.contract.retry import (
@@ -247,8 +246,7 @@ class Runner:
         launch, scratch = self.launch, self.scratch
         self._fetch(source_key(launch.source_digest), launch.source_digest, scratch.source_zip)
         self._fetch(self.files.call_key(launch.call_digest), launch.call_digest, scratch.call)
-        with zipfile.ZipFile(scratch.source_zip) as archive:
-            archive.extractall(scratch.source)
+        source_folder.extract(scratch, launch.working_dir)
 
     def _fetch(self, key: str, digest: str, target: Path) -> None:
         """Download an object and verify its digest."""

@@ -17,6 +17,7 @@ from typing import Any
 from uuid import UUID
 
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract import source_folder
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
@@ -122,7 +123,7 @@ class _Converter:
     def _simplify(self, value: Any, where: str) -> object:
         """Convert a non-JSON type to a simpler value, which may need further conversion."""
         if isinstance(value, os.PathLike):
-            return os.path.abspath(value) if os.path.exists(value) else os.fsdecode(value)  # noqa: PTH100, PTH110
+            return self._path(os.fsdecode(value))
         if isinstance(value, datetime.date | datetime.time):
             return value.isoformat()
         if isinstance(value, datetime.timedelta):
@@ -143,6 +144,13 @@ class _Converter:
                 return self._array(value, where)
         kind = type(value).__qualname__
         raise PackagingError(f"{where} is of type {kind}, which JSON cannot hold; {_REMEDY}.")
+
+    def _path(self, text: str) -> str:
+        """Make the path of a file absolute, unless it is one that was shipped with the job."""
+        path = Path(os.path.abspath(text))  # noqa: PTH100
+        if not os.access(text, os.F_OK) or source_folder.is_as_shipped(self.scratch, path):
+            return text
+        return str(path)
 
     def _array(self, array: Any, where: str) -> object:
         if math.prod(array.shape) > MAX_RESULT_BYTES // 2:
@@ -177,16 +185,19 @@ class _Converter:
         return text
 
     def _keep_work_file(self, path: Path) -> Path:
-        """Link a path in the working directory into the outputs, and return the link.
+        """Link what the job made among its source files into the outputs, and return the link.
 
-        The working directory is deleted when the job ends. Any other path is returned unchanged.
+        The source folder is deleted when the job ends. Any other path is returned unchanged.
         """
-        work = self.scratch.work.resolve()
-        if work not in path.parents or not path.exists():
+        source, work = self.scratch.source.resolve(), self.scratch.work.resolve()
+        if source not in path.parents or work.is_relative_to(path) or not path.exists():
             return path
-        kept = self.scratch.outputs / path.relative_to(work)
+        if source_folder.is_as_shipped(self.scratch, path):
+            return path
+        name = path.relative_to(work if work in path.parents else source)
+        kept = self.scratch.outputs / name
         if _would_replace(kept, path):
-            kept = self.scratch.outputs / "working-directory" / path.relative_to(work)
+            kept = self.scratch.outputs / "working-directory" / name
         kept.parent.mkdir(parents=True, exist_ok=True)
         _link(kept, path)
         return kept

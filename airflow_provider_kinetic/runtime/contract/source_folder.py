@@ -1,0 +1,57 @@
+"""A job's copy of the files that were shipped, and what the job has added to it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+
+def extract(scratch: Scratch, working_dir: str) -> None:
+    """Fill the source folder from its zip, and point ``scratch.work`` at the working directory."""
+    with zipfile.ZipFile(scratch.source_zip) as archive:
+        for entry in archive.infolist():
+            path = Path(archive.extract(entry, scratch.source))
+            if entry.external_attr >> 16 & stat.S_IXUSR:
+                path.chmod(0o755)
+    (scratch.source / working_dir).mkdir(parents=True, exist_ok=True)
+    scratch.work.unlink(missing_ok=True)
+    scratch.work.symlink_to(scratch.source.absolute() / working_dir)
+
+
+def new_files(scratch: Scratch, folder: Path) -> Iterator[Path]:
+    """Yield the files that the job has made or changed in a folder, given by its real path."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        paths = (Path(parent, name) for name in sorted(names))
+        yield from (path for path in paths if not is_as_shipped(scratch, path))
+
+
+def is_as_shipped(scratch: Scratch, path: Path) -> bool:
+    """Return whether a file or a folder came with the job's source, and has not changed."""
+    source = scratch.source.resolve()
+    if source not in path.parents:
+        return False
+    files, folders = _shipped(scratch.source_zip)
+    name = path.relative_to(source)
+    if path.is_dir():
+        return name in folders and not any(new_files(scratch, path))
+    with suppress(OSError):
+        if (entry := files.get(name)) and path.stat().st_size == entry.file_size:
+            return zlib.crc32(path.read_bytes()) == entry.CRC
+    return False
+
+
+@functools.cache
+def _shipped(source_zip: Path) -> tuple[dict[Path, zipfile.ZipInfo], set[Path]]:
+    """Return the zip's files, and the folders that hold them."""
+    with zipfile.ZipFile(source_zip) as archive:
+        files = {Path(entry.filename): entry for entry in archive.infolist() if not entry.is_dir()}
+    return files, {folder for name in files for folder in name.parents}

@@ -1,0 +1,257 @@
+"""Which files travel with a job, and where the job finds them."""
+
+import dataclasses
+import io
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_provider_kinetic.core.packaging import outside_folder, sources
+from airflow_provider_kinetic.core.packaging.archive import zip_files
+from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
+from airflow_provider_kinetic.core.packaging.sources import Sources
+from airflow_provider_kinetic.core.submit import prepare
+from airflow_provider_kinetic.exceptions import PackagingError
+
+LARGE = "x" * (2**20 + 1)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        if text.startswith("#!"):
+            (folder / name).chmod(0o755)
+
+
+def sent(found, imported=()):
+    """Return the paths of the shipped files, as the job's working directory sees them."""
+    names = found.files(set(imported), set())
+    return {os.path.relpath(f"/job/{name}", f"/job/{found.working_dir}") for name in names}
+
+
+def run_in(jobs, folder, function, *args):
+    request = jobs.request(function, *args)
+    request = dataclasses.replace(request, call=dataclasses.replace(request.call, base_dir=folder))
+    jobs.request = lambda *_: request
+    return jobs.run(function)
+
+
+@pytest.mark.slow
+def test_job_sees_what_plain_python_sees(jobs, monkeypatch):
+    project = {
+        "pyproject.toml": "",
+        "src/acme/__init__.py": "from acme.text import vocabulary",
+        "src/acme/__main__.py": "import acme, single\nprint(acme.vocabulary.size(), single.NAME)",
+        "src/acme/text/vocabulary.py": (
+            "import importlib.resources as r\n"
+            "def size(): return len(r.files('acme').joinpath('assets/words.bin').read_bytes())"
+        ),
+        "src/acme/assets/words.bin": LARGE,
+        "src/single.py": "NAME = 'single'",
+        "bundle/conf/x.yaml": "rate: 1",
+        "bundle/team/configs/deep/speed.json": "{}",
+        "bundle/team/scripts/launch.sh": "#!/bin/sh\ncat ../conf/x.yaml",
+        "bundle/team/tool": "#!/bin/sh\necho tool",
+        "bundle/team/notes.txt": "notes",
+        "bundle/team/plots/.gitkeep": "",
+    }
+    write(jobs.folder, project)
+    source = """
+        import os, pathlib, subprocess, sys
+        def main():
+            import acme
+            def output(*words): return subprocess.check_output(words, text=True)
+            return [
+                acme.vocabulary.size(),
+                output(sys.executable, "-m", "acme"),
+                output("scripts/launch.sh"),
+                output("./tool"),
+                os.access("notes.txt", os.X_OK),
+                open("configs/deep/speed.json").read(),
+                os.path.isdir("plots"),
+                os.path.samefile(pathlib.Path(__file__).parent, "."),
+                os.path.relpath(acme.__file__),
+            ]
+    """
+    function, team = jobs.load(source, "team/dag.py"), jobs.bundle / "team"
+    plain = subprocess.check_output(
+        [sys.executable, "-B", "-c", "import dag; print(dag.main())"],
+        cwd=team,
+        env={**os.environ, "PYTHONPATH": str(jobs.folder / "src")},
+        text=True,
+    )
+    packages = [jobs.folder / "src/acme", jobs.folder / "src/single.py"]
+    monkeypatch.setattr(
+        prepare, "Sources", lambda *args, **named: Sources(*args, **named | {"packages": packages})
+    )
+    assert f"{run_in(jobs, team, function)}\n" == plain
+    assert not any("working directory" in line for line in jobs.lines + jobs.notes)
+
+
+def test_only_the_packages_of_a_project_are_sent(tmp_path):
+    files = ["dags/dag.py", "acme/__init__.py", "acme/old/a.py", "acme/data/a.csv", "acme/key.pem"]
+    write(tmp_path, dict.fromkeys([*files, "pyproject.toml", "tests/test_a.py", "other.py"], ""))
+    write(tmp_path, {".kineticignore": "old/", "acme/model.py": "import jax"})
+    found = Sources(tmp_path / "dags", packages=[tmp_path / "acme"])
+    assert sent(found) == {
+        "dag.py",
+        "../acme/__init__.py",
+        "../acme/model.py",
+        "../acme/data/a.csv",
+    }
+    assert "../acme/key.pem" in found.notes[0]
+    assert "jax" in found.reachable({"acme.model"})
+    assert found.file_of("other") is None
+    with pytest.raises(PackagingError, match=r"module acme\.old\.a, which .*kineticignore line 1"):
+        sent(found, ["acme.old.a"])
+
+
+def test_package_in_the_bundle_is_sent_though_airflow_ignores_it(tmp_path):
+    write(tmp_path, {".airflowignore": "src/", "src/ns/a/b.txt": "", "src/stray.py": ""})
+    found = Sources(tmp_path, packages=[tmp_path / "src/ns"])
+    assert (sent(found), found.import_roots) == ({"src/ns/a/b.txt"}, [".", "src"])
+
+
+def test_large_package_data_never_takes_a_job_over_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_SOURCE_BYTES", 2 * 2**20)
+    write(tmp_path, {"acme/small.bin": LARGE, "acme/big.bin": LARGE + "x"})
+    found = Sources(tmp_path, packages=[tmp_path / "acme"])
+    assert sent(found) == {"acme/small.bin"}
+    assert "over 1 MiB: acme/big.bin." in found.notes[0]
+
+
+def test_archive_is_the_same_wherever_the_project_is_and_through_a_link(tmp_path):
+    archives = set()
+    for place in ("one", "deeper/two"):
+        write(tmp_path / place, {"dags/a/dag.py": "", "src/acme/__init__.py": ""})
+        link = tmp_path / f"link-{len(place)}"
+        link.symlink_to(tmp_path / place / "dags")
+        for root in (link, link.resolve()):
+            found = Sources(root, working_dir=link / "a", packages=[tmp_path / place / "src/acme"])
+            assert (found.working_dir, found.import_roots) == ("dags/a", ["dags", "src"])
+            archives.add(zip_files(found.files(set(), set())))
+    (archive,) = archives
+    names = zipfile.ZipFile(io.BytesIO(archive)).namelist()
+    assert names == ["dags/a/dag.py", "src/acme/__init__.py"]
+
+
+AROUND_A_SCRIPT = {"scripts/train.py": "", "conf/a.yaml": "", "labels.txt": "", "other/b.py": ""}
+
+
+def test_script_that_is_run_from_its_project_gets_the_projects_files(tmp_path):
+    write(tmp_path, {**AROUND_A_SCRIPT, ".git/config": "", ".env": "", "data/rows.csv": ""})
+    assert sent(Sources(tmp_path / "scripts", working_dir=tmp_path)) == set(AROUND_A_SCRIPT)
+
+
+def test_script_that_is_run_from_another_folder_gets_only_its_settings(tmp_path):
+    write(tmp_path / "run", AROUND_A_SCRIPT)
+    write(tmp_path, {"code/main.py": ""})
+    found = Sources(tmp_path / "code", working_dir=tmp_path / "run")
+    assert sent(found) == {"conf/a.yaml", "../code/main.py"}
+
+
+@pytest.mark.parametrize("place", ["/", "home", "above home", "crowded", "heavy", "bad ignore"])
+def test_script_that_is_run_from_a_wide_folder_sends_only_its_own(tmp_path, monkeypatch, place):
+    write(tmp_path, {**AROUND_A_SCRIPT, "pyproject.toml": "[project]"})
+    if "home" in place:
+        monkeypatch.setenv("HOME", str(tmp_path if place == "home" else tmp_path / "other"))
+    elif place == "crowded":
+        monkeypatch.setattr(outside_folder, "MAX_ENTRIES", 5)
+    elif place == "heavy":
+        monkeypatch.setattr(outside_folder, "MAX_BYTES", 5)
+    elif place == "bad ignore":
+        write(tmp_path, {".kineticignore": "a\\"})
+    folder = Path("/") if place == "/" else tmp_path
+    found = Sources(tmp_path / "scripts", working_dir=folder)
+    assert sent(found) == {os.path.relpath(tmp_path / "scripts/train.py", folder)}
+    assert f"working directory {folder}, no file outside" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (["bin/run", "--vocabulary=data/a b.txt"], {"bin/run", "data/a b.txt"}),
+        (["python", "tools/train.py"], {"tools/train.py", "tools/layers.py"}),
+        (["python", "-m", "pkg"], {"pkg/__main__.py"}),
+        (["x", "data/big.bin", "@data/a b.txt"], {"data/big.bin", "data/a b.txt"}),
+        (["python", "../outside/fit.py"], {"../outside/fit.py", "../outside/near.py"}),
+        (["bash", "-ec", "cd . && bin/run>log"], {"bin/run"}),
+        (
+            ["bash", "scripts/launch.sh"],
+            {"scripts/launch.sh", "scripts/env", "tools/train.py", "tools/layers.py"},
+        ),
+        (["x", "data", "absent.txt", "", "y" * 5000, "a\0b", "/etc/hostname", "-m", "."], set()),
+        (["x", "data/key.pem", "data/old.txt"], set()),
+    ],
+)
+def test_files_that_a_command_names_are_sent(tmp_path, command, expected):
+    launch = '. "$(dirname "$0")/env"\r\n# cat bin/run\r\npython tools/train.py ../outside/far.py'
+    files = {
+        ".airflowignore": "scripts/\ntools/\nbin/\npkg/",
+        ".kineticignore": "old.txt",
+        "scripts/launch.sh": launch,
+        "tools/train.py": "import layers",
+        "data/big.bin": LARGE,
+        "../outside/fit.py": "import near",
+    }
+    empty = ["scripts/env", "bin/run", "tools/layers.py", "pkg/__main__.py", "data/a b.txt"]
+    empty += ["data/key.pem", "data/old.txt", "../outside/near.py", "../outside/far.py"]
+    (tmp_path / "dags").mkdir()
+    write(tmp_path / "dags", files | dict.fromkeys(empty, ""))
+    found = Sources(tmp_path / "dags", command=command)
+    assert sent(found) == expected
+    for name in {"data/key.pem", "data/old.txt"} & set(command):
+        assert any(name in note for note in found.notes)
+
+
+def test_what_a_commands_script_imports_is_known(tmp_path):
+    write(tmp_path, {"tools/train.py": "import layers", "tools/layers.py": "import keras"})
+    assert "keras" in Sources(tmp_path, command=["python", "tools/train.py"]).reachable(set())
+
+
+PLACEHOLDERS = [
+    *("${PASSWORD}", "$PGPASSWORD", "$db_password", "${oc.env:DB_PASSWORD}", "${db.password}"),
+    *("{{ var.value.db }}", "{{password}}", "{password}", "{}", "%s", "%(password)s", "$(PW)"),
+    *("%PASSWORD%", "<your password>", "[YOUR-PASSWORD]", "****", "${PW:?}", "${{ secrets.DB }}"),
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_placeholder_is_no_secret(tmp_path, encoding):
+    def is_private(text):
+        (tmp_path / "config.yaml").write_text(f"a: 1\r\n{text}\r\n", encoding)
+        return may_hold_credentials(tmp_path / "config.yaml")
+
+    for value in PLACEHOLDERS:
+        assert not is_private(f"url: postgresql://app:{value}@db/x"), value
+        assert not is_private(f"url: postgresql://${{oc.env:USER}}:{value}@db/x"), value
+        assert not is_private(f'{{"refresh_token": "{value}"}}'), value
+        assert is_private(f"a: x://app:{value}@db\nb: x://{value}:hunter2@db"), value
+    for value in ("hunter2", "pa$word", "${PW:-hunter2}", "${oc.env:PW,hunter2}", "%40%AB%CD"):
+        assert is_private(f"url: postgresql://app:{value}@db/x"), value
+    assert is_private('{"refresh_token": "1//0abc"}')
+    assert not is_private('{"refresh_token": 5012, "url":"http://db:80","mail":"a@b"}')
+
+
+@given(st.text("abcXYZ019-_.~!+=", min_size=1), st.sampled_from(["", *PLACEHOLDERS]))
+def test_password_is_a_secret_even_beside_a_placeholder(tmp_path_factory, password, placeholder):
+    file = tmp_path_factory.getbasetemp() / "settings.ini"
+    file.write_text(f"url = redis://:{password}{placeholder}@cache")
+    assert may_hold_credentials(file)
+
+
+def test_files_that_are_held_back_are_logged(jobs):
+    files = {"a.yaml": "url: x://app:${PW}@db", "b.yaml": "url: x://app:hunter2@db", ".env": ""}
+    write(jobs.bundle, files | {".gitignore": "", "weights.bin": LARGE})
+    jobs.prepare("def main(): pass")
+    private, large = (note for note in jobs.notes if "not sent" in note)
+    assert "credentials: .env, b.yaml. " in private
+    assert "1 MiB: weights.bin. " in large
+    assert "hunter2" not in private
