@@ -54,7 +54,9 @@ def render(args: Namespace) -> None:
     objects = preview.manifests(
         options,
         conn,
-        inputs=list(_data_inputs([given.get("op_args"), given.get("op_kwargs")])),
+        inputs=list(
+            _data_inputs([given.get(name) for name in ("op_args", "op_kwargs", "command")])
+        ),
         owner={"dag_id": dag.dag_id, "task_id": task.task_id},
         seconds=timeout.total_seconds() if timeout else None,
     )

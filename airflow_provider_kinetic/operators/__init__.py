@@ -1,9 +1,15 @@
-"""The operators: one runs a function as a job, and two create and delete a GKE node pool."""
+"""The operators: two run a function or a program as a job, and two manage a GKE node pool."""
 
+from airflow_provider_kinetic.operators.command import KineticCommandOperator
 from airflow_provider_kinetic.operators.job import KineticOperator
 from airflow_provider_kinetic.operators.pools import (
     KineticCreateNodePoolOperator,
     KineticDeleteNodePoolOperator,
 )
 
-__all__ = ["KineticCreateNodePoolOperator", "KineticDeleteNodePoolOperator", "KineticOperator"]
+__all__ = [
+    "KineticCommandOperator",
+    "KineticCreateNodePoolOperator",
+    "KineticDeleteNodePoolOperator",
+    "KineticOperator",
+]

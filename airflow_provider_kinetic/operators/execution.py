@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow.providers.common.compat.sdk import AirflowTaskTimeout, conf
+from airflow.providers.common.compat.sdk import AirflowSkipException, AirflowTaskTimeout, conf
 
 from airflow_provider_kinetic import links
 from airflow_provider_kinetic.airflow_support import connections, task_log, task_state
@@ -38,6 +38,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Result,
 )
 from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUEST_POLICY, LogFn
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 if TYPE_CHECKING:
@@ -73,19 +74,14 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        options: JobOptions,
-    ) -> None:
-        """Submit the call as a job, or attach to the live job of an earlier try."""
+    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> None:
+        """Submit the call as a job, or attach to the live job of an earlier try.
+
+        :param call_fields: The fields of the ``Call`` that say what it runs.
+        """
         bundle_root, base_dir = task_identity.folders(self._context)
         call = Call(
-            function=function,
-            args=args,
-            kwargs=kwargs,
+            **call_fields,
             bundle_root=bundle_root,
             base_dir=base_dir,
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
@@ -173,6 +169,8 @@ class Execution:
             return outcome.value
         if outcome.failure.cause is Cause.TIMEOUT:
             raise AirflowTaskTimeout(TIMED_OUT.message)
+        if airflow_exceptions.is_skip(outcome.failure.types):
+            raise AirflowSkipException(outcome.failure.message.partition(": ")[2])
         raise outcome.failure.to_error()
 
     def stop(self, why: Failure = STOPPED) -> None:

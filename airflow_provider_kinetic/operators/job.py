@@ -19,7 +19,7 @@ from airflow_provider_kinetic.core.config.options import (
     Requirements,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import validation
+from airflow_provider_kinetic.operators import context_values, validation
 from airflow_provider_kinetic.operators.errors import airflow_errors
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ class KineticOperator(BaseOperator):
 
     Options for nodes, pods and images are checked everywhere, and ignored on the local machine.
 
-    :param python_callable: The function. It gets no Airflow context.
+    :param python_callable: The function. It gets the values of Airflow's context that are plain
+        data, such as ``params`` and ``ds``, by its parameters' names.
     :param op_args: Its positional arguments. Templated.
     :param op_kwargs: Its keyword arguments. Templated.
     :param accelerator: The hardware, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
@@ -146,7 +147,7 @@ class KineticOperator(BaseOperator):
             self.python_callable = python_callable
             validation.check_options(arguments)
             if isinstance(op_args, Collection) and isinstance(op_kwargs, Mapping):
-                validation.check_needs_no_context(python_callable, len(op_args), op_kwargs)
+                context_values.requested_keys(python_callable, len(op_args), op_kwargs)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
@@ -164,7 +165,7 @@ class KineticOperator(BaseOperator):
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             upstream_paths.check(self, context, KineticOperator)
             execution = self._new_execution(context)
-            execution.start(self.python_callable, tuple(self.op_args), self.op_kwargs, options)
+            execution.start(self._call_fields(context), options)
             should_defer = self.deferrable
             if should_defer is None:
                 should_defer = execution.is_worth_deferring()
@@ -202,6 +203,12 @@ class KineticOperator(BaseOperator):
         """Stop the job if the task was cleared, marked or deleted, but not on worker shutdown."""
         if self._execution is not None:
             self._execution.stop_if_abandoned()
+
+    def _call_fields(self, context: Context) -> dict[str, Any]:
+        """Return the fields of the job's ``Call`` that say what it runs."""
+        function, args = self.python_callable, tuple(self.op_args)
+        values = context_values.for_function(function, len(args), self.op_kwargs, context)
+        return {"function": function, "args": args, "kwargs": {**self.op_kwargs, **values}}
 
     def _new_execution(self, context: Context) -> Execution:
         # Imported here, so that parsing a DAG file stays quick.

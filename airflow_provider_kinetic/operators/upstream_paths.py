@@ -18,7 +18,7 @@ from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # The operator's arguments that can contain a Data.
-_DATA_ARGUMENTS = ("op_args", "op_kwargs", "volumes")
+_DATA_ARGUMENTS = ("op_args", "op_kwargs", "command", "volumes")
 
 
 def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
@@ -31,7 +31,7 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
     """
     declared = context["dag"].get_task(operator.task_id)
     trusted = {*_data_sources(_declared_arguments(declared)), *_strings(dict(context["params"]))}
-    sources = _data_sources([getattr(operator, name) for name in _DATA_ARGUMENTS])
+    sources = _data_sources([getattr(operator, name, None) for name in _DATA_ARGUMENTS])
     paths = {source for source in sources if _is_worker_path(source)} - trusted
     if not paths:
         return

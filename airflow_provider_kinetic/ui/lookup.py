@@ -20,7 +20,7 @@ from airflow_provider_kinetic.core.monitor.report import Report, report
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.ui.presentation import present
 
-_OPERATORS = ("KineticOperator", "_KineticDecoratedOperator")
+_OPERATORS = ("KineticOperator", "KineticCommandOperator", "_KineticDecoratedOperator")
 
 
 class TaskKey(NamedTuple):

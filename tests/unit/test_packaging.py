@@ -269,7 +269,6 @@ def test_data_arrives_as_a_path_however_it_is_nested(jobs):
     ("source", "expected"),
     [
         ("./absent/", "does not exist at .*bundle/absent"),
-        (None, "upstream task return"),
         (["a", "b"], "one path"),
         ("", "one path"),
         ("s3://bucket/key", "cannot read"),

@@ -60,9 +60,24 @@ def test_wrong_option_fails_the_parse(declare, options, expected):
         declare(options)
 
 
-def test_misspelt_option_suggests_the_right_one():
-    with pytest.raises(ConfigurationError, match="did you mean 'accelerator'"):
-        task.kinetic(acelerator="cpu")(train)
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("acelerator", "accelerator"),
+        ("Memory", "memory"),
+        ("host", "hosts"),
+        ("python_version", "python"),
+        ("env", "env_vars"),
+        ("debug", None),
+        ("skip_on_exit_code", None),
+        ("gpu", None),
+    ],
+)
+def test_unknown_option_gets_a_suggestion_only_when_one_is_close(name, meant):
+    expected = f"did you mean '{meant}'" if meant else "a job's are accelerator, hosts"
+    for declare in (task.kinetic, kinetic.run):
+        with pytest.raises(ConfigurationError, match=f"no option '{name}'; {expected}"):
+            declare(**{name: "x"})(train)
 
 
 @pytest.mark.parametrize("name", ["volumes", "env_vars"])
@@ -71,21 +86,6 @@ def test_pod_operator_default_args_are_refused_by_name(name):
         with pytest.raises(ConfigurationError, match=f"default_args, set {name}="):
             task.kinetic(train)()
         task.kinetic(**{name: {}})(train)()
-
-
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (lambda ds: None, 'ds="{{ ds }}"'),
-        (lambda ti=None: None, 'ti="{{ ti.try_number }}"'),
-        (lambda **kwargs: kwargs["run_id"], 'run_id="{{ run_id }}"'),
-        (lambda **context: None, 'ds="{{ ds }}"'),
-    ],
-)
-def test_parameter_that_expects_context_shows_the_templated_form(function, expected):
-    with DAG("d"), pytest.raises(ConfigurationError) as raised:
-        task.kinetic(task_id="t")(function)()
-    assert expected in str(raised.value)
 
 
 def test_upstream_results_set_dependencies_wherever_they_are_used():
@@ -136,6 +136,7 @@ def test_type_checker_knows_the_options_of_the_decorator_and_of_run(tmp_path):
         ({"target": " Local ", "store": "", "env": None}, True, "Store: OK"),
         ({}, False, "has target ''; set it to"),
         ({"target": "local", "stor": "/x"}, False, "rename it to 'store'"),
+        ({"target": "local", "timeout": "1"}, False, "rename it to one of target, "),
         ({"target": "local", "store": "relative"}, False, "absolute path"),
         ({"target": "local", "store": "/dev/null/x"}, False, "Cannot write"),
         ({"target": "kubernetes"}, False, "a cluster needs gs://"),

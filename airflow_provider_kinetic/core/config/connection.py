@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.core.config import gcp_names, options
+from airflow_provider_kinetic.core.config import gcp_names, options, spelling
 from airflow_provider_kinetic.core.config.env_vars import NAME
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
@@ -157,8 +156,9 @@ class ConnectionConfig:
 def _check_fields(given: Mapping[str, object]) -> None:
     for name, value in given.items():
         if name not in FIELDS:
-            nearest = difflib.get_close_matches(name, FIELDS, n=1, cutoff=0)[0]
-            raise ValueError(f"has the unknown field {name!r}; rename it to {nearest!r} or drop it")
+            nearest = spelling.closest(name, FIELDS)
+            others = repr(nearest) if nearest else f"one of {', '.join(FIELDS)},"
+            raise ValueError(f"has the unknown field {name!r}; rename it to {others} or drop it")
         if not isinstance(value, str):
             raise ValueError(f"has a {type(value).__name__} for {name}; give text")
 

@@ -25,7 +25,8 @@ class Data(NamedTuple):
 
     :param source: A local path, a ``gs://`` object or prefix, a Hugging Face data set such as
         ``hf://owner/name?split=train``, or an upstream task's result that is one of these. A path
-        is relative to the DAG file or, in a script, to the working directory. Templated.
+        is relative to the DAG file or, in a script, to the working directory. Templated. If it
+        is None, the function gets None, as on a first run that has no earlier model.
     :param fuse: On a cluster, mount the input read-only with GKE's Cloud Storage FUSE driver
         instead of copying it. Ignored on the local machine, and not allowed for ``hf://``.
     """

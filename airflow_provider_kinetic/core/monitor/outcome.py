@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.backends.base import Status
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Result
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 STOPPED = Failure(Cause.STOPPED, "The job was stopped because its task no longer waits for it.")
 CANCELLED = Failure(Cause.STOPPED, "The job was cancelled.")
@@ -93,7 +94,9 @@ def state_of(record: JobRecord, outcome: Result) -> str:
         return "success"
     if should_restart(record, outcome):
         return "preempted"
-    return "stopped" if outcome.failure.cause is Cause.STOPPED else "failed"
+    if outcome.failure.cause is Cause.STOPPED or airflow_exceptions.is_skip(outcome.failure.types):
+        return "stopped"
+    return "failed"
 
 
 def capacity_failure(record: JobRecord, reason: str) -> Failure:

@@ -36,6 +36,8 @@ class Call:
     script_dir: Path | None = None
     # Set only for a command: its words, which may name files and modules that must be shipped.
     command: Sequence[str] = ()
+    # Set only for a command: the folder that acts as output_dir(), relative to base_dir.
+    outputs: str = ""
 
 
 @dataclass(frozen=True)

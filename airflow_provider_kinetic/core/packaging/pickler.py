@@ -62,6 +62,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """Return how to pickle ``obj``, or NotImplemented for pickle's default."""
         kind = type(obj)
+        if kind is Data and obj.source is None:
+            return type(None), ()
         if kind is Data:
             self._findings.inputs.append(obj)
             return unpickling.input_path, (len(self._findings.inputs) - 1,)

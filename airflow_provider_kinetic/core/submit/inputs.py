@@ -47,7 +47,11 @@ def stage(
     ``cluster_store`` is None for a local job, which reads local inputs in place.
     """
     given: list[tuple[str | None, Data]] = [(None, data) for data in arguments]
-    given += [(posixpath.normpath(path), data) for path, data in volumes.items()]
+    for path, data in volumes.items():
+        if data.source is None:
+            log(f"The job has no volume {path}, as its Data is None")
+        else:
+            given.append((posixpath.normpath(path), data))
     origins = [_locate(data, base, stores) for _, data in given]
     sources = {origin: Input(origin) for origin in origins}
     for origin in sources:
@@ -76,6 +80,8 @@ def likely_mounts(
     staged = Staged()
     placeholder = f"{store if is_bucket_uri(store) else 'gs://store'}/data/HASH/"
     for volume, data in [*((None, data) for data in arguments), *volumes.items()]:
+        if data.source is None:
+            continue
         is_in_bucket = isinstance(data.source, str) and is_bucket_uri(data.source)
         uri = data.source if is_in_bucket else placeholder
         if data.fuse:
@@ -131,6 +137,11 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
         )
     path = os.path.normpath(base.absolute() / os.path.expanduser(text))  # noqa: PTH111
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, it never raises
+        if text == "None":
+            raise ConfigurationError(
+                "Data got the text 'None', which is what a template makes of None; give it the "
+                "upstream task's result itself, as in Data(upstream())."
+            )
         raise ConfigurationError(
             f"Data({text[:200]!r}) does not exist at {path[:400]}; create it or correct the "
             "path, which is relative to the DAG file."
@@ -140,9 +151,7 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
 
 def _source_text(source: object) -> str:
     """Return the source of a ``Data`` as a string, and raise unless it is one path."""
-    if source is None:
-        problem = "got None for a path; make the upstream task return the path of its output"
-    elif hasattr(source, "iter_references"):
+    if hasattr(source, "iter_references"):
         problem = "cannot get a task's result here; pass it in an argument, list, tuple or dict"
     elif not isinstance(source, str | os.PathLike) or not str(source).strip():
         shown = f"{type(source).__name__} {str(source)[:80]!r}"

@@ -21,7 +21,13 @@ from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import Call, pack
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit import earlier_jobs, input_upload, inputs, requirements
+from airflow_provider_kinetic.core.submit import (
+    command,
+    earlier_jobs,
+    input_upload,
+    inputs,
+    requirements,
+)
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch, Packages
@@ -83,7 +89,9 @@ def prepare(
     )
     packed = pack(call, sources, job_has_airflow="apache-airflow" in listed.names)
     output_uri = _output_uri(request, files)
-    source = zip_files(sources.files(packed.imports, listed.names))
+    shipped = sources.files(packed.imports, listed.names)
+    command.check(call, sources.working_dir, shipped)
+    source = zip_files(shipped)
     upload_to = None if request.capabilities.shares_worker_files else files.store
     for line in sources.notes:
         log(line)

@@ -51,6 +51,10 @@ class Scratch:
         self.report = root / "report.json"
         # Exists if the job runs a command instead of a function.
         self.is_command = root / "is-command"
+        # The exit code of a command's program that failed, in place of a report.
+        self.command_exit = root / "command-exit"
+        # Where the stand-ins for Airflow's exceptions can be imported from, if the code uses them.
+        self.stand_ins = root / "stand-ins"
         # The spool file that log_metrics() appends to.
         self.metrics = root / "metrics.jsonl"
         # The folder in which commit() creates request files for the runner.

@@ -41,7 +41,7 @@ from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocat
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import devices
+from airflow_provider_kinetic.runtime.runner import command_failure, devices
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
@@ -314,6 +314,8 @@ class Runner:
         """
         report = self.scratch.report
         if report.exists() and Result.from_json(report.read_bytes()).failure:
+            return True
+        if command_failure.gave_up(self.scratch):
             return True
         commits = commit_index.list_commits(self.files, self.launch.hosts)
         return commit_index.last_complete(commits) is None

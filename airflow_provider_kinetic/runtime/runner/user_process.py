@@ -12,7 +12,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, L
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import memory
+from airflow_provider_kinetic.runtime.runner import command_failure, memory
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
@@ -95,6 +95,8 @@ def run_function(
         return Result(failure=Failure.out_of_memory(memory.describe_limit()))
     if scratch.is_disk_full():
         return Result(failure=Failure.disk_full(scratch.root))
+    if (code := command_failure.exit_code(scratch)) is not None:
+        return Result(failure=command_failure.describe(code, exit_status.last_lines))
     when = "before the function returned"
     if scratch.report.exists():
         when = "before the threads and processes that the function started had finished"

@@ -3,11 +3,12 @@
 import errno
 import re
 import traceback
+from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user import missing_imports
+from airflow_provider_kinetic.runtime.user import airflow_exceptions, missing_imports
 
 # Modules that exist only on the worker. Airflow imports a DAG file as "unusual_prefix_...".
 _WORKER_MODULE = re.compile("airflow|unusual_prefix_")
@@ -29,7 +30,7 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         message = f"{type(error).__qualname__}: {error}".removesuffix(": ")
     except Exception:
         message = type(error).__qualname__
-    if isinstance(error, ModuleNotFoundError) and _WORKER_MODULE.match(error.name or ""):
+    if isinstance(error, ImportError) and _is_worker_module(error):
         hint = "a job has neither Airflow nor the DAG file, so pass plain values as arguments"
         return Failure(Cause.PACKAGING, f"{message}; {hint}.", trace, retryable=False)
     if remedy := missing_imports.remedy(error, requirements_origin):
@@ -44,7 +45,15 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
     cause = Cause.MEMORY if _is_out_of_memory(error, message) else Cause.REMOTE
     type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
-    return Failure(cause, message, trace, types=type_names)
+    retryable = not airflow_exceptions.forbids_retry(type_names)
+    return Failure(cause, message, trace, retryable, type_names)
+
+
+def _is_worker_module(error: ImportError) -> bool:
+    """Return whether an import failed because it needs Airflow or the DAG file."""
+    if isinstance(error, ModuleNotFoundError):
+        return bool(_WORKER_MODULE.match(error.name or ""))
+    return Path(error.path or "").is_relative_to(Scratch.own().stand_ins)
 
 
 def _is_out_of_memory(error: BaseException, message: str) -> bool:

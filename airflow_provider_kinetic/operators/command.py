@@ -1,0 +1,116 @@
+"""The operator that runs a program as a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow_provider_kinetic.core.config.command import parse_outputs, parse_words
+from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.options import TEMPLATED_OPTIONS
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.operators.errors import airflow_errors
+from airflow_provider_kinetic.operators.job import KineticOperator
+from airflow_provider_kinetic.operators.validation import is_rendered_later
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context, XComArg
+    from airflow.sdk.definitions.mappedoperator import OperatorPartial
+    from jinja2 import Environment
+
+
+class KineticCommandOperator(KineticOperator):
+    """Runs a program as a job, and returns the URI of the folder that it saves its files in.
+
+    .. code-block:: python
+
+        KineticCommandOperator(
+            task_id="train",
+            command=["python", "train.py", "--data", kinetic.Data("./corpus")],
+            accelerator="gpu-l4",
+        )
+
+    The program starts in a copy of the DAG file's folder. An exit code other than 0 fails the try.
+
+    :param command: The program and its arguments, which no shell reads. ``python`` is the job's
+        Python. A ``Data`` becomes its local path, and ``Data(None)`` an empty word. Templated.
+    :param outputs: The folder, relative to the working directory, that acts as
+        ``kinetic.output_dir()``. Templated.
+    :param kwargs: The job options of ``KineticOperator``, and the arguments of any Airflow task.
+    """
+
+    template_fields: Sequence[str] = ("command", "outputs", "kinetic_conn_id", *TEMPLATED_OPTIONS)
+    template_fields_renderers: ClassVar[dict[str, str]] = {"command": "py"}
+
+    def __init__(
+        self,
+        *,
+        command: Sequence[str | float | os.PathLike[str] | Data | XComArg] | XComArg,
+        outputs: str | os.PathLike[str] = "out",
+        **kwargs: Any,
+    ) -> None:
+        from airflow_provider_kinetic.runtime.user.command import run
+
+        with airflow_errors():
+            _check({"command": command, "outputs": outputs, **kwargs})
+        super().__init__(python_callable=run, op_args=(), op_kwargs={}, **kwargs)
+        self.command = command
+        self.outputs = outputs
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> OperatorPartial:
+        """Check the command at parse time, as Airflow constructs a mapped task only to run it."""
+        _check(kwargs)
+        return super().partial(**kwargs)
+
+    def render_template(
+        self,
+        content: Any,
+        context: Context,
+        jinja_env: Environment | None = None,
+        seen_oids: set[int] | None = None,
+    ) -> Any:
+        """Render a templated field. The command's text stays text, whatever the DAG's settings."""
+        render = super().render_template
+        is_word_list = content is self.command and type(content) in (list, tuple)
+        if not is_word_list or id(content) in (seen_oids or ()):
+            return render(content, context, jinja_env, seen_oids)
+
+        def render_word(word: Any) -> Any:
+            if not isinstance(word, str):
+                return render(word, context, jinja_env, seen_oids)
+            if not is_rendered_later(word):
+                return word
+            # With render_template_as_native_obj, "1.10" would become 1.1, but "_1.10" is no value.
+            return render(f"_{word}", context, jinja_env, seen_oids)[1:]
+
+        return [render_word(word) for word in content]
+
+    def _call_fields(self, context: Context) -> dict[str, Any]:
+        words, outputs = parse_words(self.command), parse_outputs(self.outputs)
+        return {
+            "function": self.python_callable,
+            "args": (words, outputs),
+            # An input's path is known only in the job, and names no file that must be sent.
+            "command": [os.devnull if isinstance(word, Data) else word for word in words],
+            "outputs": outputs,
+        }
+
+
+def _check(arguments: Mapping[str, Any]) -> None:
+    """Check the operator's own arguments, except templates and XCom references."""
+    for name in ("python_callable", "op_args", "op_kwargs"):
+        if name in arguments:
+            raise ConfigurationError(f"A command takes no {name}; put its arguments in command.")
+    if "command" in arguments and not is_rendered_later(command := arguments["command"]):
+        if type(command) in (list, tuple):
+            command = [_known_part(word) for word in command]
+        parse_words(command)
+    if "outputs" in arguments and not is_rendered_later(arguments["outputs"]):
+        parse_outputs(arguments["outputs"])
+
+
+def _known_part(word: object) -> object:
+    """Return a word, or any valid one in place of a reference that Airflow resolves later."""
+    return "later" if is_rendered_later(word) and not isinstance(word, str) else word

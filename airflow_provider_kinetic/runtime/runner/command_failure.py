@@ -1,0 +1,40 @@
+"""Describes the failure of a command's program, from its exit code and last lines of output."""
+
+from __future__ import annotations
+
+import re
+
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus
+
+# The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")
+_OUT_OF_MEMORY = re.compile(
+    r"\w*MemoryError|ResourceExhaustedError|(Xla|Jax)RuntimeError: RESOURCE_EXHAUSTED"
+)
+# Shells report a child that a signal killed with codes above this.
+_SIGNAL_CODES = 128
+
+
+def exit_code(scratch: Scratch) -> int | None:
+    """Return the exit code of the job's program, or None unless the job is a failed command."""
+    text = scratch.command_exit.read_text() if scratch.command_exit.exists() else ""
+    return int(text) if text else None
+
+
+def gave_up(scratch: Scratch) -> bool:
+    """Return whether the job's program failed by its own choice, and not through a signal."""
+    code = exit_code(scratch)
+    return code is not None and 0 < code < _SIGNAL_CODES
+
+
+def describe(code: int, last_lines: list[str]) -> Failure:
+    """Return the failure of a program, whose message ends with its last exception, if any."""
+    status = f"The command {ExitStatus(code, last_lines)}"
+    if not last_lines:
+        return Failure(Cause.REMOTE, f"{status} and printed nothing.")
+    raised = [match[1] for line in last_lines if (match := _EXCEPTION.fullmatch(line))]
+    message = f"{status}: {raised[-1]}" if raised else f"{status}."
+    cause = Cause.MEMORY if raised and _OUT_OF_MEMORY.match(raised[-1]) else Cause.REMOTE
+    return Failure(cause, message, "\n".join(["Its last lines:", *last_lines]))

@@ -1,0 +1,86 @@
+"""The function that a command's job calls: it runs the program as a child process."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
+from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+# The program names that stand for the job's Python.
+PYTHON_NAMES = ("python", "python3")
+
+
+def run(words: Sequence[str], outputs: str) -> str:
+    """Run a program with the folder ``outputs`` as ``output_dir()``, and return that one's URI."""
+    scratch = Scratch.own()
+    folder = Path(outputs).absolute()
+    _move_outputs(scratch, folder)
+    program = _start(words)
+    # The runner sends SIGTERM to the program itself, and this process must outlive its handler.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    code = program.wait()
+    if not folder.exists():
+        folder.mkdir(parents=True)
+    if scratch.preempted.exists():
+        # A handler that saves a checkpoint usually exits with 0, though the work is not done.
+        scratch.preemption_seen.touch()
+        print("The command ended after SIGTERM. A restart gets only what it has committed.")
+        raise Preempted("The command was told to stop.")
+    if code != 0:
+        # The runner words the failure, as only it has the last lines and sees a lack of memory.
+        scratch.reserve.unlink(missing_ok=True)
+        scratch.command_exit.write_text(str(code))
+        os._exit(1)
+    return os.environ[protocol.OUTPUT_URI_VARIABLE]
+
+
+def _move_outputs(scratch: Scratch, folder: Path) -> None:
+    """Move ``output_dir()``, with what was restored, to ``folder``, and leave a link in its place.
+
+    With a link the other way, a program that deletes the folder and makes it again would save its
+    files where nothing collects them.
+    """
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    for empty, _, _ in os.walk(folder, topdown=False):  # Folders are sent even without files.
+        Path(empty).rmdir()
+    scratch.outputs.rename(folder)
+    scratch.outputs.symlink_to(folder)
+
+
+def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
+    name, *arguments = words
+    try:
+        return subprocess.Popen([sys.executable if name in PYTHON_NAMES else name, *arguments])
+    except OSError as error:
+        if error.errno in (errno.ENOMEM, errno.EAGAIN):  # These may pass, so the task is retried.
+            raise
+        raise ConfigurationError(
+            f"The command's program {name!r} cannot be started: {_explain(name, error)}."
+        ) from None
+
+
+def _explain(name: str, error: OSError) -> str:
+    """Return why a program did not start, and the remedy."""
+    if error.errno == errno.E2BIG:
+        return "its arguments are too long; save the long ones to a file, and pass it as Data"
+    if error.errno == errno.ENOEXEC:
+        return f"it does not begin with '#!'; add that line, or write ['bash', {name!r}]"
+    if error.errno == errno.EACCES:
+        return f"it is not an executable file; name its interpreter, as in ['bash', {name!r}]"
+    if not Path(name).is_file():
+        return "the job does not have it; add its package to the requirements, or to the image"
+    if "/" not in name:
+        return f"it is not on the PATH; write './{name}' for the file in the working directory"
+    with Path(name).open("rb") as file:
+        first_line = file.readline(200).removesuffix(b"\n").decode(errors="replace")
+    if first_line.endswith("\r"):
+        return "it has Windows line endings; save it with LF"
+    return f"the job lacks the interpreter that its first line names, {first_line!r}"
