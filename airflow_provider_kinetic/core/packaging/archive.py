@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import stat
 import zipfile
@@ -12,6 +13,7 @@ import cloudpickle
 import packaging
 
 import airflow_provider_kinetic
+from airflow_provider_kinetic.core.packaging import bytecode
 from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
@@ -42,6 +44,22 @@ def zip_contents(files: Mapping[str, bytes], executable: Set[str] = frozenset())
 
 def bootstrap_zip() -> bytes:
     """Return the runner and the libraries that it needs, as a zip that Python can run."""
+    return zip_contents({name: path.read_bytes() for name, path in _bootstrap_files().items()})
+
+
+@functools.cache
+def compiled_bootstrap_zip() -> bytes:
+    """Return the bootstrap zip with this Python's bytecode, which makes a job start sooner."""
+    buffer = io.BytesIO(bootstrap_zip())
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, path in _bootstrap_files().items():
+            # Few jobs import the vendored files, and a Kubernetes Secret has little room.
+            if name != "__main__.py" and not name.startswith(f"{VENDOR_FOLDER}/"):
+                archive.writestr(f"{name}c", bytecode.compiled(path, f"bootstrap.zip/{name}"))
+    return buffer.getvalue()
+
+
+def _bootstrap_files() -> dict[str, Path]:
     package = Path(airflow_provider_kinetic.__file__).parent
     files = {"__main__.py": package / "runtime" / "bootstrap.py"}
     for module in ("__init__", *JOB_MODULES):
@@ -51,4 +69,4 @@ def bootstrap_zip() -> bytes:
         files[f"cloudpickle/{path.name}"] = path
     for path in Path(packaging.__file__).parent.glob("*.py"):
         files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
-    return zip_contents({name: path.read_bytes() for name, path in files.items()})
+    return files

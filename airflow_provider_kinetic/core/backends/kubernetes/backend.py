@@ -26,7 +26,6 @@ from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestam
 from airflow_provider_kinetic.core.backends.kubernetes.watch import JobCache, NamespaceWatch
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import (
@@ -79,7 +78,7 @@ class KubernetesBackend:
         return f"{hardware} in the namespace {self._api.namespace}, from the image {image}", []
 
     async def submit(self, submission: Submission) -> None:
-        secret = manifest.secret(submission, await in_thread(bootstrap_zip))
+        secret = await in_thread(manifest.secret, submission)
         service = manifest.service(submission)
         async with self._session():
             # The Job is created first, so that the Secret always has an owner.

@@ -12,6 +12,7 @@ from airflow_provider_kinetic.core.backends.base import Mount, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import names, override, placement
 from airflow_provider_kinetic.core.config.accelerators import RESOURCES
 from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip, compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
@@ -38,9 +39,11 @@ _NO_QUEUE = "kinetic-held"
 _TPU_METRICS_PORT = 8431
 
 
-def secret(submission: Submission, bootstrap: bytes) -> Manifest:
+def secret(submission: Submission) -> Manifest:
     """Return the Secret that holds the bootstrap zip and the launch document."""
-    files = {"bootstrap.zip": bootstrap, "launch.json": submission.launch.to_json()}
+    files = {"bootstrap.zip": compiled_bootstrap_zip(), "launch.json": submission.launch.to_json()}
+    if sum(map(len, files.values())) > MAX_SECRET_BYTES:  # The job can do without bytecode.
+        files["bootstrap.zip"] = bootstrap_zip()
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
             "The job's variables and requirements are over the 1 MiB that a Kubernetes Secret "

@@ -27,7 +27,7 @@ from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
+from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Packages
@@ -233,7 +233,7 @@ class LocalBackend:
             folder.mkdir(mode=0o700, parents=True)
         except FileExistsError:
             return
-        (folder / "bootstrap.zip").write_bytes(bootstrap_zip())
+        (folder / "bootstrap.zip").write_bytes(compiled_bootstrap_zip())
         (folder / "output_uri").write_bytes(os.fsencode(record.output_uri))
         env = {k: v for k, v in os.environ.items() if matches_any(k, _INHERITED_VARIABLES)}
         if submission.launch.packages is Packages.PRESENT and "PYTHONPATH" in os.environ:
