@@ -11,6 +11,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import Context
 
 from airflow_provider_kinetic.core.config.identity import Identity, digest
+from airflow_provider_kinetic.core.packaging.module_files import zip_holding
 
 # The key of the task instance's last slot in Airflow's task state store.
 _SLOT_KEY = "kinetic_slot"
@@ -75,3 +76,8 @@ def folders(context: Context) -> tuple[Path, Path]:
     # dag.test() has no bundle.
     root = Path(bundle.path if bundle else conf.get("core", "dags_folder")).expanduser()
     return (root if folder.resolve().is_relative_to(root.resolve()) else folder), folder
+
+
+def dag_zip(context: Context) -> Path | None:
+    """Return the zip that holds the DAG's file, or None if it is in a plain folder."""
+    return zip_holding(Path(context["dag"].fileloc).absolute().parent)

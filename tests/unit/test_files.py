@@ -1,12 +1,14 @@
 """Which files travel with a job, and where the job finds them."""
 
 import dataclasses
+import importlib
 import io
 import os
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -18,6 +20,7 @@ from airflow_provider_kinetic.core.packaging.private_files import may_hold_crede
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import prepare
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.operators import task_identity
 
 LARGE = "x" * (2**20 + 1)
 
@@ -36,9 +39,10 @@ def sent(found, imported=()):
     return {os.path.relpath(f"/job/{name}", f"/job/{found.working_dir}") for name in names}
 
 
-def run_in(jobs, folder, function, *args):
-    request = jobs.request(function, *args)
-    request = dataclasses.replace(request, call=dataclasses.replace(request.call, base_dir=folder))
+def run_in(jobs, folder, function, **fields):
+    request = jobs.request(function)
+    call = dataclasses.replace(request.call, base_dir=folder, **fields)
+    request = dataclasses.replace(request, call=call)
     jobs.request = lambda *_: request
     return jobs.run(function)
 
@@ -255,3 +259,77 @@ def test_files_that_are_held_back_are_logged(jobs):
     assert "credentials: .env, b.yaml. " in private
     assert "1 MiB: weights.bin. " in large
     assert "hunter2" not in private
+
+
+@pytest.mark.slow
+def test_files_that_are_left_are_named_and_those_that_are_returned_are_saved(jobs):
+    write(jobs.bundle, {"team/edited.txt": "old", "team/conf/a.yaml": "", "team/plots/.keep": ""})
+    source = """
+        import os, shutil
+        from pathlib import Path
+        import airflow_provider_kinetic as kinetic
+        def main():
+            os.mkdir("out")
+            names = "out/lost.pt ../above.pt edited.txt plots/a.png ../kept.pt copied.pt".split()
+            for name in names:
+                Path(name).write_text("new")
+            shutil.copy("copied.pt", kinetic.output_dir())
+            os.symlink(kinetic.output_dir(), "link")
+            saved = [Path("plots"), Path("../kept.pt")]
+            return saved, [Path("conf/a.yaml"), Path("conf")], __file__
+    """
+    (plots, kept), as_shipped, file = run_in(
+        jobs, jobs.bundle / "team", jobs.load(source, "team/dag.py")
+    )
+    assert [Path(plots, "a.png").read_text(), Path(kept).read_text()] == ["new", "new"]
+    assert as_shipped == ["conf/a.yaml", "conf"]
+    assert file.endswith("/source/team/dag.py")
+    assert {path.name for path in Path(kept).parent.iterdir()} == {"copied.pt", "kept.pt", "plots"}
+    (warning,) = (line for line in jobs.lines if "working directory" in line)
+    assert ": ../above.pt, edited.txt, out/lost.pt. " in warning
+    assert "output_dir()" in warning
+
+
+ZIPPED = {
+    "zipped_dag.py": (
+        "import importlib.resources, subprocess, sys\n"
+        "from airflow.sdk import DAG\n"
+        "from packed import early\n"
+        "dag = DAG('zipped')\n"
+        "def main():\n"
+        "    from packed.late import WIDTH\n"
+        "    text = importlib.resources.files('packed').joinpath('words.txt').read_text()\n"
+        "    subprocess.run([sys.executable, '-m', 'packed.late'], check=True)\n"
+        "    return early.double(WIDTH), text, open('beside.yaml').read()\n"
+    ),
+    "packed/__init__.py": "",
+    "packed/early.py": "def double(x): return 2 * x",
+    "packed/late.py": "WIDTH = 64",
+    "packed/words.txt": "words",
+    "packed/tainted.py": "import airflow.sdk",
+}
+
+
+@pytest.mark.slow
+def test_zipped_dag_uses_the_modules_and_files_of_its_zip(jobs, monkeypatch):
+    jobs.write("team/beside.yaml", "beside")
+    with zipfile.ZipFile(file := jobs.bundle / "team/packed.zip", "w") as archive:
+        for name, text in ZIPPED.items():
+            archive.writestr(name, text)
+    with monkeypatch.context() as patch:  # As Airflow does, only while it loads the file.
+        patch.syspath_prepend(file)
+        module = importlib.import_module("zipped_dag")
+    bundle = SimpleNamespace(path=jobs.bundle)
+    context = {"dag": module.dag, "ti": SimpleNamespace(bundle_instance=bundle)}
+    root, folder = task_identity.folders(context)
+    found = Sources(root, working_dir=folder, dag_zip=task_identity.dag_zip(context))
+    assert found.route_to_airflow("packed.tainted") == ["packed.tainted", "airflow.sdk"]
+    assert run_in(jobs, folder, module.main, dag_zip=file) == [128, "words", "beside"]
+
+
+def test_own_module_that_is_named_like_an_installed_one_is_sent(tmp_path, monkeypatch):
+    write(tmp_path, {"tokenizers.py": "import regex"})
+    monkeypatch.delitem(sys.modules, "tokenizers", raising=False)
+    found = Sources(tmp_path)
+    assert found.reachable({"tokenizers"}) == {"tokenizers", "regex"}
+    assert list(found.files({"tokenizers"}, {"tokenizers"})) == ["tokenizers.py"]

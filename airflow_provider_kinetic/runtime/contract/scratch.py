@@ -49,8 +49,6 @@ class Scratch:
         self.threads_joined = root / "joined"
         # The Result that the user process writes for the runner.
         self.report = root / "report.json"
-        # Exists if the job runs a command instead of a function.
-        self.is_command = root / "is-command"
         # The exit code of a command's program that failed, in place of a report.
         self.command_exit = root / "command-exit"
         # Where the stand-ins for Airflow's exceptions can be imported from, if the code uses them.

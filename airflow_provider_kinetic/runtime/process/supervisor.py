@@ -16,10 +16,14 @@ from pathlib import Path
 from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.terminal import Terminal
+from airflow_provider_kinetic.runtime.process.termination import Termination
 
 _POLL_SECONDS = 0.2
 # The longest time to keep reading buffered output after the child has ended.
 _DRAIN_SECONDS = 2.0
+# Seconds after SIGTERM that processes may outlive the child. The grace period of a pod or a local
+# job usually ends sooner, with SIGKILL; this is for a SIGTERM that nothing follows.
+ORPHAN_GRACE = 120.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class ExitStatus:
 
     code: int
     last_lines: list[str]
+    # Whether SIGTERM went to a program that the child had started.
+    was_interrupted: bool = False
 
     def __str__(self) -> str:
         if self.code >= 0:
@@ -36,7 +42,7 @@ class ExitStatus:
 
 
 class Supervisor:
-    """Runs one child at a time, forwards SIGTERM to it and kills it at the job's deadline."""
+    """Runs one child at a time, passes SIGTERM on, and kills it at the job's deadline."""
 
     def __init__(self, log: JobLog, deadline: float | None) -> None:
         self.log = log
@@ -44,6 +50,7 @@ class Supervisor:
         self.terminated_at: float | None = None
         self._deadline = deadline
         self._child: subprocess.Popen[bytes] | None = None
+        self._termination: Termination | None = None
         descendants.adopt_orphans()
 
     @property
@@ -56,10 +63,27 @@ class Supervisor:
         return bool(self.terminated_at) or self.timed_out
 
     def terminate(self, *, forward: bool) -> None:
-        """Record that SIGTERM arrived and, if ``forward`` is true, forward it to the child."""
+        """Record that SIGTERM arrived, and pass it to the child and the processes below it.
+
+        :param forward: If false, the child gets none, and the others get it once the child ends.
+        """
         self.terminated_at = self.terminated_at or time.time()
         if forward and self._child is not None:
-            self._child.terminate()
+            self._forward_sigterm(self._child)
+
+    def _forward_sigterm(self, child: subprocess.Popen[bytes]) -> None:
+        self._termination = self._termination or Termination(child.pid)
+        # The child goes first, so that it does not take the end of a program for an error.
+        child.terminate()
+        self._termination.signal_programs()
+
+    def _is_in_grace_period(self, child: subprocess.Popen[bytes]) -> bool:
+        """After SIGTERM and the child's end, return whether other processes are still stopping."""
+        if self.terminated_at is None:
+            return False
+        self._forward_sigterm(child)
+        is_over = time.time() > self.terminated_at + ORPHAN_GRACE
+        return not is_over and bool(descendants.descendants(os.getpid()))
 
     def run(
         self,
@@ -96,16 +120,18 @@ class Supervisor:
         ) as child:
             assert child.stdout is not None
             output = child.stdout.fileno()
-            self._child = child
+            self._termination, self._child = None, child
             if self.terminated_at:
-                child.terminate()
+                self._forward_sigterm(child)
             try:
                 while not self.timed_out and not self.log.is_broken:
                     if child.poll() is None:
                         if overdue():
                             break
-                    elif not wait_for_leftovers():
+                    elif not wait_for_leftovers() and not self._is_in_grace_period(child):
                         break
+                    if self._termination:
+                        self._termination.signal_orphaned_workers()
                     descendants.reap_orphans(except_pid=child.pid)
                     if not _wait_for_output(output):
                         emit(terminal.idle())
@@ -128,7 +154,8 @@ class Supervisor:
                     break
                 emit(terminal.feed(data))
             emit(terminal.close())
-        return ExitStatus(child.returncode, list(last_lines))
+        was_interrupted = self._termination is not None and self._termination.has_interrupted
+        return ExitStatus(child.returncode, list(last_lines), was_interrupted)
 
 
 def _wait_for_output(pipe: int) -> bool:

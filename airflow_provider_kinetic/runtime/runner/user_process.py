@@ -12,7 +12,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, L
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import command_failure, memory
+from airflow_provider_kinetic.runtime.runner import command_failure, memory, unsaved_files
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
@@ -72,6 +72,8 @@ def run_function(
     def wait_for_leftovers() -> bool:
         nonlocal leftovers_pending
         # If the job is stopped during this wait, it does not succeed: a file may be half-written.
+        if leftovers_pending and supervisor.is_stopped:
+            return False
         leftovers_pending = has_succeeded() and leftovers.keep_waiting()
         return leftovers_pending and not supervisor.is_stopped
 
@@ -86,9 +88,10 @@ def run_function(
     )
     if supervisor.log.is_broken:
         return Result(failure=Failure.disk_full(scratch.root))
-    is_finished = not leftovers_pending and (
-        exit_status.code == 0 or scratch.threads_joined.exists()
-    )
+    is_cut_short = leftovers_pending or exit_status.was_interrupted
+    is_finished = not is_cut_short and (exit_status.code == 0 or scratch.threads_joined.exists())
+    if is_finished and has_succeeded():
+        unsaved_files.warn(scratch, supervisor.log.info)
     if scratch.report.exists() and (is_finished or report().failure):
         return report()
     if memory.oom_kills() > oom_kills_before:
