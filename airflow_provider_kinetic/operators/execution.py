@@ -84,6 +84,7 @@ class Execution:
             **call_fields,
             bundle_root=bundle_root,
             base_dir=base_dir,
+            dag_zip=task_identity.dag_zip(self._context),
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
             keep_value=self._operator.do_xcom_push,
         )

@@ -29,6 +29,8 @@ class Call:
     bundle_root: Path
     # The folder where relative paths start.
     base_dir: Path
+    # The zip that holds the DAG file, if there is one.
+    dag_zip: Path | None = None
     airflowignore_syntax: str = "glob"
     # Whether the job stores the function's return value.
     keep_value: bool = True

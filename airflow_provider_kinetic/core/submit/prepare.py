@@ -85,7 +85,11 @@ def prepare(
     )
     listed = _find_requirements(request)
     sources = Sources(
-        call.bundle_root, call.airflowignore_syntax, working_dir=call.base_dir, command=call.command
+        call.bundle_root,
+        call.airflowignore_syntax,
+        working_dir=call.base_dir,
+        command=call.command,
+        dag_zip=call.dag_zip,
     )
     packed = pack(call, sources, job_has_airflow="apache-airflow" in listed.names)
     output_uri = _output_uri(request, files)
