@@ -75,10 +75,11 @@ def test_every_process_of_a_cancelled_job_is_told_once_and_has_time_to_save(jobs
 
 def test_handler_keeps_its_pool_and_an_interrupted_program_is_no_success(jobs):
     source = """
-        import concurrent.futures, multiprocessing, signal, subprocess, sys
+        import multiprocessing, signal, subprocess, sys
+        from concurrent.futures import ProcessPoolExecutor
         def main(folder):
             pools = [
-                concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context(method))
+                ProcessPoolExecutor(1, multiprocessing.get_context(method))
                 for method in ("fork", "spawn")
             ]
             [pool.submit(abs, 0).result() for pool in pools]
