@@ -1,0 +1,5 @@
+from . import settings
+
+
+def plan():
+    return {"batch": settings.BATCH, **settings.OPTIMIZER}

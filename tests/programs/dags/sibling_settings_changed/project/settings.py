@@ -1,0 +1,2 @@
+BATCH = 128
+OPTIMIZER = {"name": "sgd", "rate": 0.1}

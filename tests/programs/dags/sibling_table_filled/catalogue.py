@@ -1,0 +1,1 @@
+SIZES = {"small": 64, "base": 256}

@@ -1,0 +1,6 @@
+from functools import singledispatch
+
+
+@singledispatch
+def summarise(value):
+    return "unknown"

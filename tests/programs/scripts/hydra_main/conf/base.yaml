@@ -1,0 +1,4 @@
+name: ${hydra:job.name}
+hydra:
+  job:
+    name: train

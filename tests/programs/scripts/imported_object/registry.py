@@ -1,0 +1,5 @@
+TABLE = {}
+
+
+def look_up(key):
+    return TABLE.get(key, "missing")

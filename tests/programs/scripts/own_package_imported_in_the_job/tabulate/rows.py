@@ -1,0 +1,2 @@
+def header():
+    return ["epoch", "loss"]

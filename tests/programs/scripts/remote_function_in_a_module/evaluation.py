@@ -1,0 +1,6 @@
+import airflow_provider_kinetic as kinetic
+
+
+@kinetic.run()
+def evaluate(x):
+    return x + 1

@@ -1,0 +1,125 @@
+"""A process that runs programs for the tests: one request a line in, one answer a line out.
+
+Importing Airflow or a framework takes seconds, so this process imports each once. Like an Airflow
+worker, it forks for each task, so that no program sees what another did.
+"""
+
+import atexit
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+from airflow.sdk import XComArg, task
+from airflow.sdk.definitions._internal.contextmanager import DagContext
+from airflow.utils.file import get_unique_dag_module_name
+
+import airflow_provider_kinetic as kinetic
+from tests.jobs import Jobs
+
+# Seconds after which a program is interrupted. A pool whose workers cannot start never ends.
+TIMEOUT = 150
+
+
+def run_script(file, folder, **_):
+    """Run a file as `python FILE` does, and return the `repr` of its global `result`."""
+    os.chdir(file.parent)
+    sys.path.insert(0, str(file.parent))
+    extra = {"target": "local", "store": str(folder / "store")}
+    connection = {"conn_type": "kinetic", "extra": extra}
+    os.environ["AIRFLOW_CONN_KINETIC_DEFAULT"] = json.dumps(connection)
+    return repr(runpy.run_path(str(file), run_name="__main__")["result"])
+
+
+def call_next_task(file, xcoms, **_):
+    """Import a DAG file as an ordinary module, and call the function of its next task."""
+    os.chdir(file.parent)
+    operator, args, kwargs, is_last = _next_task(file, file.stem, xcoms)
+    return operator.task_id, operator.python_callable(*args, **kwargs), is_last
+
+
+def submit_next_task(file, folder, xcoms, options):
+    """Import a DAG file as Airflow does, and run its next task as a job."""
+    operator, args, kwargs, is_last = _next_task(file, get_unique_dag_module_name(str(file)), xcoms)
+    (home := folder / operator.task_id).mkdir()
+    jobs = Jobs(home)
+    jobs.bundle = file.parent
+    try:
+        value = jobs.run(operator.python_callable, *args, kwargs=kwargs, **options)
+    finally:
+        jobs.stop_all()
+        print(*jobs.notes, *jobs.lines, sep="\n")
+    return operator.task_id, value, is_last
+
+
+def _next_task(file, module_name, xcoms):
+    """Return the first task that has no XCom yet, its arguments, and whether it is the last."""
+    sys.path.append(str(file.parent))
+    spec = importlib.util.spec_from_file_location(module_name, file)
+    sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
+    DagContext.current_autoregister_module_name = module_name
+    spec.loader.exec_module(module)
+    [(dag, _)] = DagContext.autoregistered_dags
+    operator, *later = (each for each in dag.tasks if each.task_id not in xcoms)
+
+    def resolve(value):
+        if isinstance(value, kinetic.Data):
+            return kinetic.Data(resolve(value.source))
+        return xcoms[value.operator.task_id] if isinstance(value, XComArg) else value
+
+    kwargs = {name: resolve(value) for name, value in operator.op_kwargs.items()}
+    return operator, [resolve(value) for value in operator.op_args], kwargs, not later
+
+
+def _answer(action, file, folder, **arguments):
+    """In the fork: carry out a request, and leave its answer and its log in the folder."""
+    folder = Path(folder)
+    with (folder / "log").open("a") as log, Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    os.chdir(folder)
+    os.environ["PLAIN_OUTPUT_DIR"] = str(folder)
+    atexit._clear()
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.alarm(TIMEOUT)
+    try:
+        answer = globals()[action](Path(file), folder=folder, **arguments)
+        (folder / "answer.json").write_text(json.dumps(answer, default=os.fspath))
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    finally:
+        # As at Python's exit, which stops the pools that a program has left open.
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    return 0
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    _ = task.kinetic, kinetic.run  # Both load on first use.
+    sys.path.append(str(Path(__file__).parent))  # For plain_kinetic.
+    for line in sys.stdin:
+        request = json.loads(line)
+        for name in request.pop("libraries"):
+            importlib.import_module(name)
+        gc.freeze()  # Or each fork's first collection would copy most of the memory.
+        if (child := os.fork()) == 0:
+            answers.close()
+            os._exit(_answer(**request))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers)
+
+
+if __name__ == "__main__":
+    main()
