@@ -1,0 +1,212 @@
+"""A program as a job: what the operator accepts, and real local jobs."""
+
+import dataclasses
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from airflow.sdk import DAG, task
+
+from airflow_provider_kinetic import Data
+from airflow_provider_kinetic.exceptions import (
+    ConfigurationError,
+    KineticError,
+    OutOfMemory,
+    RemoteError,
+)
+from airflow_provider_kinetic.operators import KineticCommandOperator
+from airflow_provider_kinetic.runtime.runner import command_failure
+from dev.stack import wait_for
+from tests.jobs import new_identity
+
+
+@pytest.fixture
+def commands(jobs, monkeypatch):
+    """The `jobs` fixture, whose methods take a command in place of a function."""
+    function_request = jobs.request
+
+    def request(command, outputs="out", **options):
+        fields = KineticCommandOperator(task_id="t", command=command, outputs=outputs)._call_fields
+        plain = function_request(int, **options)
+        return dataclasses.replace(plain, call=dataclasses.replace(plain.call, **fields({})))
+
+    monkeypatch.setattr(jobs, "request", request)
+    return jobs
+
+
+@pytest.mark.parametrize("declare", [KineticCommandOperator, KineticCommandOperator.partial])
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"command": "python train.py"}, "one string, and no shell splits it"),
+        ({"command": []}, "names no program"),
+        ({"command": [Data(None)]}, "names no program"),
+        ({"command": {"python"}}, "command is a set"),
+        ({"command": ["python", None]}, r"command\[1\] is None"),
+        ({"command": ["python", ["a", "b"]]}, r"command\[1\] is a list"),
+        ({"command": ["python", "a\0"]}, "NUL"),
+        ({"command": ["python", f"data={Data('./corpus')}"]}, "a word of its own"),
+        *(({"outputs": bad}, "inside the working") for bad in ("/out", "a/../..", ".", "", None)),
+        ({"outputs": "gs://bucket/out"}, "set by output_dir"),
+        ({"op_args": [1]}, "takes no op_args"),
+        ({"memory": "16GB"}, "'16Gi'"),
+    ],
+)
+def test_wrong_argument_fails_the_parse(declare, arguments, expected):
+    with DAG("d"), pytest.raises(ConfigurationError, match=expected):
+        declare(task_id="t", **{"command": ["true"], **arguments})
+
+
+def test_default_args_and_upstream_results_count():
+    with DAG("d", default_args={"accelerator": "gpu-l4", "outputs": "runs", "op_args": [1]}):
+        first, second = (task(task_id=name)(lambda: "x")() for name in "ab")
+        operator = KineticCommandOperator(task_id="t", command=["cat", first, Data(second)])
+    assert (operator.accelerator, operator.outputs) == ("gpu-l4", "runs")
+    assert operator.upstream_task_ids == {"a", "b"}
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_text_stays_text_when_templates_are_rendered(native):
+    literal = ["1.10", "1e-3", "[1,2]", "None", "${#a[@]}", "line\n"]
+    command = ["x", *literal, "{{ params.v }}", "{{ params.on }}", Data("./{{ params.v }}")]
+    with DAG("d", render_template_as_native_obj=native):
+        operator = KineticCommandOperator(task_id="t", command=command)
+    operator.render_template_fields({"params": {"v": "3.10", "on": False}})
+    assert operator.command == ["x", *literal, "3.10", "False", Data("./3.10")]
+
+
+@pytest.mark.parametrize(
+    ("command", "outputs", "expected"),
+    [
+        (["python", "-u", "trian.py"], "out", "runs trian.py, and there is no file"),
+        (["./absent.sh"], "out", "there is no file"),
+        (["python train.py"], "out", "each word of the command as an item"),
+        (["./train.py"], "out", "chmod \\+x"),
+        (["python", "train.py"], "conf", "must start empty, but conf/a.yaml is sent"),
+        (["python", "train.py"], "train.py/out", "must start empty"),
+    ],
+)
+def test_command_that_cannot_work_fails_on_the_worker(commands, command, outputs, expected):
+    for name in ("train.py", "conf/a.yaml"):
+        commands.write(name, "")
+    with pytest.raises(ConfigurationError, match=expected):
+        commands.prepare(command, outputs)
+
+
+TRAIN = """
+    import argparse, json, pathlib, shutil, sys
+    import airflow_provider_kinetic as kinetic
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--data")
+    parser.add_argument("--resume")
+    parser.add_argument("rest", nargs="*")
+    args = parser.parse_args()
+    shutil.rmtree("runs/first")
+    pathlib.Path("runs/first").mkdir()
+    seen = [open(args.data).read(), open("settings.yaml").read(), args.resume, args.rest]
+    pathlib.Path("runs/first/model.json").write_text(json.dumps(seen))
+    (kinetic.output_dir() / "python.txt").write_text(sys.prefix)
+    kinetic.log_metrics(loss=0.25)
+    print("trained")
+    sys.exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_script_gets_its_words_and_files_and_its_outputs_are_saved(commands):
+    commands.write("train.py", TRAIN)
+    commands.write("settings.yaml", "rate: 1")
+    (commands.bundle / "runs/first/left by a local run").mkdir(parents=True)
+    commands.write("../corpus.txt", "a corpus")
+    words = ["$HOME", "a b", "; touch x", "*", "", "é\n'\""]
+    command = ["python", "train.py", "--data", Data("../corpus.txt"), "--resume", Data(None)]
+    job = commands.start([*command, *words, 3, Path("a/b")], "./runs/first/")
+    saved = Path(commands.result(job))
+    assert str(saved) == job.files.latest_record().output_uri
+    model = json.loads((saved / "model.json").read_text())
+    assert model == ["a corpus", "rate: 1", "", [*words, "3", "a/b"]]
+    assert (saved / "python.txt").read_text() == sys.prefix
+    assert commands.report(job).last_values == {"loss": 0.25}
+    assert "trained" in commands.lines
+    assert not [line for line in commands.lines if "model.json" in line]
+
+
+@pytest.mark.slow
+def test_failed_program_gives_its_code_and_last_lines_and_keeps_its_files(commands):
+    script = """\
+        #!/bin/sh
+        python -c 'import airflow_provider_kinetic as kinetic; kinetic.commit()'
+        seq 1000 1100
+        echo "bad $HF_TOKEN" | tee out/why.txt >&2
+        exit 3
+    """
+    commands.write("scripts/launch.sh", script).chmod(0o755)
+    job = commands.start(["scripts/launch.sh"], env_vars={"HF_TOKEN": "token-0123"})
+    with pytest.raises(RemoteError, match=r"^The command exited with code 3\.") as raised:
+        commands.result(job)
+    assert raised.value.retryable
+    assert str(raised.value).endswith("1099\n1100\nbad ***")
+    assert Path(job.files.latest_record().output_uri, "why.txt").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "error", "expected"),
+    [
+        (["sh", "-c", "kill -9 $$"], RemoteError, "killed by signal 9 .* and printed nothing"),
+        (["python", "-c", "bytearray(2**60)"], OutOfMemory, "code 1: MemoryError"),
+        (["torchrunner"], ConfigurationError, "'torchrunner' cannot be started: the job does not"),
+        (["./windows.sh"], ConfigurationError, "Windows line endings"),
+    ],
+)
+def test_failure_is_named(commands, command, error, expected):
+    commands.write("windows.sh", "#!/bin/sh\r\ntrue\r\n").chmod(0o755)
+    with pytest.raises(error, match=expected):
+        commands.run(command)
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("[rank1]: torch.OutOfMemoryError: CUDA out of memory.", OutOfMemory),
+        ("jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory", OutOfMemory),
+        ("google.api_core.exceptions.RetryError: RESOURCE_EXHAUSTED: quota", RemoteError),
+        ("Caught MemoryError, so the batch is halved", RemoteError),
+    ],
+)
+def test_lack_of_memory_is_told_from_other_errors(line, error):
+    assert type(command_failure.describe(1, [line, "====="]).to_error()) is error
+
+
+RESUMES = """
+    import os, pathlib, signal, sys, time
+    import airflow_provider_kinetic as kinetic
+    saved, signals = pathlib.Path("out/signals.txt"), []
+    if saved.exists():
+        sys.exit(0)
+    signal.signal(signal.SIGTERM, lambda *_: signals.append("SIGTERM"))
+    runner = pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(") ")[2].split()[1]
+    os.symlink(runner, sys.argv[1])
+    while not signals:
+        time.sleep(0.02)
+    time.sleep(0.5)
+    saved.write_text(" ".join(signals))
+    kinetic.commit()
+    sys.exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_handler_gets_one_sigterm_and_its_checkpoint_is_restored(commands, tmp_path):
+    commands.write("train.py", RESUMES)
+    command, identity = ["python", "train.py", tmp_path / "runner"], new_identity()
+    job = commands.start(command, identity=identity)
+    wait_for("the program to start", (tmp_path / "runner").is_symlink)
+    os.kill(int((tmp_path / "runner").readlink().name), signal.SIGTERM)
+    with pytest.raises(KineticError):  # An exit code of 0 is no success here.
+        commands.result(job)
+    saved = commands.run(command, identity=dataclasses.replace(identity, try_number=2))
+    assert Path(saved, "signals.txt").read_text() == "SIGTERM"
