@@ -13,6 +13,7 @@ from airflow.sdk import DAG, task
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import (
     ConfigurationError,
+    EnvironmentSetupError,
     KineticError,
     OutOfMemory,
     RemoteError,
@@ -85,13 +86,15 @@ def test_text_stays_text_when_templates_are_rendered(native):
         (["./absent.sh"], "out", "there is no file"),
         (["python train.py"], "out", "each word of the command as an item"),
         (["./train.py"], "out", "chmod \\+x"),
+        (["python", "hidden.py"], "out", "runs hidden.py, which is not sent"),
         (["python", "train.py"], "conf", "must start empty, but conf/a.yaml is sent"),
         (["python", "train.py"], "train.py/out", "must start empty"),
     ],
 )
 def test_command_that_cannot_work_fails_on_the_worker(commands, command, outputs, expected):
-    for name in ("train.py", "conf/a.yaml"):
+    for name in ("train.py", "hidden.py", "conf/a.yaml"):
         commands.write(name, "")
+    commands.write(".kineticignore", "hidden.py")
     with pytest.raises(ConfigurationError, match=expected):
         commands.prepare(command, outputs)
 
@@ -118,6 +121,7 @@ TRAIN = """
 @pytest.mark.slow
 def test_script_gets_its_words_and_files_and_its_outputs_are_saved(commands):
     commands.write("train.py", TRAIN)
+    commands.write(".airflowignore", "train.py")
     commands.write("settings.yaml", "rate: 1")
     (commands.bundle / "runs/first/left by a local run").mkdir(parents=True)
     commands.write("../corpus.txt", "a corpus")
@@ -158,6 +162,7 @@ def test_failed_program_gives_its_code_and_last_lines_and_keeps_its_files(comman
     [
         (["sh", "-c", "kill -9 $$"], RemoteError, "killed by signal 9 .* and printed nothing"),
         (["python", "-c", "bytearray(2**60)"], OutOfMemory, "code 1: MemoryError"),
+        (["python", "-c", "import absent"], EnvironmentSetupError, "'absent'; unless .* add its"),
         (["torchrunner"], ConfigurationError, "'torchrunner' cannot be started: the job does not"),
         (["./windows.sh"], ConfigurationError, "Windows line endings"),
     ],
@@ -178,7 +183,7 @@ def test_failure_is_named(commands, command, error, expected):
     ],
 )
 def test_lack_of_memory_is_told_from_other_errors(line, error):
-    assert type(command_failure.describe(1, [line, "====="]).to_error()) is error
+    assert type(command_failure.describe(1, [line, "====="], "").to_error()) is error
 
 
 RESUMES = """

@@ -65,8 +65,8 @@ def _refuse_unless_runnable_folder(script: str, path: Path) -> None:
         return
     if path.is_file():
         raise ConfigurationError(
-            f"The command runs {script}, which is not sent with the job; move it into the DAG "
-            "bundle, and check that no .kineticignore or .airflowignore lists it."
+            f"The command runs {script}, which is not sent with the job; check that it can be "
+            "read, that no .kineticignore lists it, and that it holds no credentials."
         )
     raise ConfigurationError(
         f"The command runs {script}, and there is no file {os.path.normpath(path)}; correct the "

@@ -29,12 +29,19 @@ def gave_up(scratch: Scratch) -> bool:
     return code is not None and 0 < code < _SIGNAL_CODES
 
 
-def describe(code: int, last_lines: list[str]) -> Failure:
-    """Return the failure of a program, whose message ends with its last exception, if any."""
+def describe(code: int, last_lines: list[str], requirements_origin: str) -> Failure:
+    """Return the failure of a program, whose message has its last exception, if any."""
     status = f"The command {ExitStatus(code, last_lines)}"
     if not last_lines:
         return Failure(Cause.REMOTE, f"{status} and printed nothing.")
+    output = "\n".join(["Its last lines:", *last_lines])
     raised = [match[1] for line in last_lines if (match := _EXCEPTION.fullmatch(line))]
-    message = f"{status}: {raised[-1]}" if raised else f"{status}."
-    cause = Cause.MEMORY if raised and _OUT_OF_MEMORY.match(raised[-1]) else Cause.REMOTE
-    return Failure(cause, message, "\n".join(["Its last lines:", *last_lines]))
+    if not raised:
+        return Failure(Cause.REMOTE, f"{status}.", output)
+    message = f"{status}: {raised[-1]}"
+    # A library may print an import error that it has caught, so only the very last line counts.
+    if last_lines[-1].startswith("ModuleNotFoundError: "):
+        remedy = f"unless the module is your own, add its package to {requirements_origin}"
+        return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", output, retryable=False)
+    cause = Cause.MEMORY if _OUT_OF_MEMORY.match(raised[-1]) else Cause.REMOTE
+    return Failure(cause, message, output)

@@ -30,7 +30,7 @@ with DAG("commands", default_args=RETRY):
 
 def describe(earlier, params, logical_date, prev_end_date_success, **context):
     seen = [earlier, params, prev_end_date_success, context["ds"], context["run_id"]]
-    return [*map(repr, seen), (logical_date + timedelta(days=1)).isoformat()]
+    return [*map(str, seen), (logical_date + timedelta(days=1)).isoformat()]
 
 
 with DAG("context", params={"on": False, "rate": 0.1, "layers": [1, 2]}):
