@@ -163,6 +163,7 @@ def test_failed_program_gives_its_code_and_last_lines_and_keeps_its_files(comman
         (["sh", "-c", "kill -9 $$"], RemoteError, "killed by signal 9 .* and printed nothing"),
         (["python", "-c", "bytearray(2**60)"], OutOfMemory, "code 1: MemoryError"),
         (["python", "-c", "import absent"], EnvironmentSetupError, "'absent'; unless .* add its"),
+        (["sh", "-c", "rmdir out; touch out"], ConfigurationError, "only a folder is saved"),
         (["torchrunner"], ConfigurationError, "'torchrunner' cannot be started: the job does not"),
         (["./windows.sh"], ConfigurationError, "Windows line endings"),
     ],
@@ -184,6 +185,14 @@ def test_failure_is_named(commands, command, error, expected):
 )
 def test_lack_of_memory_is_told_from_other_errors(line, error):
     assert type(command_failure.describe(1, [line, "====="], "").to_error()) is error
+
+
+@pytest.mark.slow
+def test_files_outside_the_outputs_are_named(commands):
+    saved = commands.run(["sh", "-c", "rmdir out; mkdir runs; touch runs/model.pt"])
+    assert not list(Path(saved).iterdir())
+    (warning,) = (line for line in commands.lines if "runs/model.pt" in line)
+    assert "outputs=" in warning
 
 
 RESUMES = """

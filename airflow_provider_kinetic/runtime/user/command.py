@@ -27,8 +27,6 @@ def run(words: Sequence[str], outputs: str) -> str:
     # The runner sends SIGTERM to the program itself, and this process must outlive its handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
     code = program.wait()
-    if not folder.exists():
-        folder.mkdir(parents=True)
     if scratch.preempted.exists():
         # A handler that saves a checkpoint usually exits with 0, though the work is not done.
         scratch.preemption_seen.touch()
@@ -39,6 +37,11 @@ def run(words: Sequence[str], outputs: str) -> str:
         scratch.reserve.unlink(missing_ok=True)
         scratch.command_exit.write_text(str(code))
         os._exit(1)
+    if folder.is_file():
+        raise ConfigurationError(
+            f"The command made a file of {outputs!r}, and only a folder is saved; have it write "
+            "that file inside the folder."
+        )
     return os.environ[protocol.OUTPUT_URI_VARIABLE]
 
 
