@@ -23,7 +23,7 @@ CONNECTION_FIELDS = {
     "project": ("Project", "For gke."),
     "zone": ("Zone or region", "For gke."),
     "cluster": ("Cluster", "For gke."),
-    "base_image": ("Base image", "Default: Docker Hub's image of the worker's Python."),
+    "base_image": ("Base image", "Default: Docker Hub's image of the job's Python."),
     "image_repository": (
         "Image repository",
         "If set, requirements are built into an image here once, not installed at each start.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.gcp.provision import machines, pools
-from airflow_provider_kinetic.core.images.choice import PYTHON, default_image
+from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
@@ -156,10 +155,10 @@ def _check_bucket(site: Site) -> Finding:
 def _check_python(conn: ConnectionConfig) -> Finding:
     """Compare Airflow's Python version with the version in the default image's name."""
     image = default_image(conn)
-    if not (version := re.search(r"python[:-]?(3\.\d+)", image)):
+    if not (version := python_in_name(image)):
         detail = f"The name {image} does not say; a job checks that it has Python {PYTHON}."
         return "unknown", detail
-    if version[1] != PYTHON:
-        detail = f"{image} has Python {version[1]} and Airflow has {PYTHON}; change base_image."
-        return "failed", detail
+    if version != PYTHON:
+        remedy = f"change base_image, or give every task python={version!r}"
+        return "failed", f"{image} has Python {version} and Airflow has {PYTHON}; {remedy}."
     return "ok", PYTHON

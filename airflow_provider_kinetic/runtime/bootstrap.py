@@ -41,11 +41,12 @@ def main(*arguments: str) -> int:
     fields = json.loads(Path(arguments[-1]).read_bytes())
     building = arguments[0] == "build"
     actual, needed = ".".join(map(str, sys.version_info[:2])), fields["python"]
-    if actual != needed:
-        message = (
-            f"The image has Python {actual} and the Airflow worker has Python {needed}; choose an "
-            f"image with Python {needed}, as a pickled function runs only on the one that made it."
-        )
+    # On the local machine the runner has the worker's Python, and gets another for the function.
+    if actual != needed and fields.get("packages") != "cached":
+        remedy = f"choose an image with Python {needed} as python3"
+        if sys.version_info >= (3, 11):  # noqa: UP036
+            remedy += f", or give the task python={actual!r}"
+        message = f"The image has Python {actual} and the job needs Python {needed}; {remedy}."
         return report_failure("environment", message, False, building)
 
     from airflow_provider_kinetic.exceptions import KineticError

@@ -184,7 +184,19 @@ def test_failure_is_named(commands, command, error, expected):
     ],
 )
 def test_lack_of_memory_is_told_from_other_errors(line, error):
-    assert type(command_failure.describe(1, [line, "====="], "").to_error()) is error
+    assert type(command_failure.describe(1, [line, "====="], None).to_error()) is error
+
+
+@pytest.mark.slow
+def test_own_package_of_a_command_is_sent_or_named(commands, index):
+    (commands.folder / "pyproject.toml").write_text("project.name = 'acme'")
+    (commands.folder / "src").mkdir()
+    (commands.folder / "src" / "acme.py").write_text("print('ours')")
+    commands.write("train.py", "import acme")
+    commands.run(["python", "train.py"])
+    assert "ours" in commands.lines
+    with pytest.raises(EnvironmentSetupError, match=r"your own code, in .*src/acme\.py"):
+        commands.run(["python", "train.py"], requirements=[])
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core import text_files
-from airflow_provider_kinetic.core.submit import requirement_files, requirements
+from airflow_provider_kinetic.core.submit.environment import requirement_files, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
@@ -150,7 +150,7 @@ def test_pyproject_is_found_when_there_is_no_requirements_file(tmp_path):
         ("requirements.txt", "./vendor/pkg", "is a path"),
         ("requirements.txt", "pkg-1.0-py3-none-any.whl", "is a file"),
         ("requirements.txt", "x" * 2**21, "over 1 MiB"),
-        ("pyproject.toml", "project.dependencies = ['a']\ntool.uv.sources.a.git = ''", "'a @ URL'"),
+        ("pyproject.toml", "project.dependencies = ['a']\ntool.uv.sources.a = ''", "not a table"),
         ("pyproject.toml", "[project", "not valid TOML"),
         ("pyproject.toml", "[project]\ndynamic = ['dependencies']", "no plain list"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -18,27 +19,39 @@ def image_mode(options: JobOptions, conn: ConnectionConfig) -> str:
     return options.container_image or ("bundled" if conn.image_repository else "prebuilt")
 
 
-def default_image(conn: ConnectionConfig) -> str:
-    """Return the connection's base image, or else the slim image of the worker's Python."""
-    return conn.base_image or f"python:{PYTHON}-slim"
+def python_in_name(image: str) -> str | None:
+    """Return the Python version in an image's name, such as ``python:3.13-slim``, if any."""
+    match = re.search(r"python[:-]?(3\.\d+)", image)
+    return match[1] if match else None
+
+
+def default_image(conn: ConnectionConfig, python: str = PYTHON) -> str:
+    """Return the connection's base image, or else the slim image of a Python."""
+    return conn.base_image or f"python:{python}-slim"
 
 
 def base_image(
-    options: JobOptions, conn: ConnectionConfig, requirements: Sequence[str] = ()
+    options: JobOptions,
+    conn: ConnectionConfig,
+    requirements: Sequence[str] = (),
+    python: str | None = None,
 ) -> str:
     """Return the image that a job runs in or is built from, unless the job names its own.
 
     The full Python image replaces the slim one where the job may need git or a C compiler, as
     Triton does on a GPU.
+
+    :param python: The job's Python, once its project has had a say.
     """
+    python = python or options.python or PYTHON
     needs_tools = (
         options.hardware.kind == "gpu"
         or image_mode(options, conn) == "bundled"
         or any("git+" in line for line in requirements)
     )
     if needs_tools and not conn.base_image:
-        return f"python:{PYTHON}"
-    return default_image(conn)
+        return f"python:{python}"
+    return default_image(conn, python)
 
 
 def image_repository(conn: ConnectionConfig) -> str:

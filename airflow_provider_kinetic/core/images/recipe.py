@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
@@ -14,8 +14,15 @@ from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.bootstrap import BUILD_REPORT
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    Cause,
+    Failure,
+    Launch,
+    ProjectSetup,
+    Result,
+)
 from airflow_provider_kinetic.runtime.install.image_build import SECRET_ID, ImageContents
+from airflow_provider_kinetic.runtime.install.uv_settings import REFERENCE, map_texts, texts
 from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
@@ -23,8 +30,6 @@ SECRET_OPTION = f"--secret=id={SECRET_ID},env={SECRET_VARIABLE}"
 
 # Environment variables that affect installation, and so are passed to the build.
 _INSTALLER_SETTINGS = ("UV_*", "PIP_*", "*_PROXY", "*_proxy", "SSL_CERT_FILE")
-# A ${NAME} reference to an environment variable in a requirement.
-_REFERENCE = re.compile(r"\$\{(\w+)\}")
 # A URL's user and password, or a signature or token in its query.
 _CREDENTIALS = re.compile(rf"(://)([^/\s]+)(?=@)|({SECRET_PARAMETER})([^&#\s]+)")
 # Within a credential: a ${NAME} reference, or (group 1) literal text up to a colon or reference.
@@ -53,10 +58,10 @@ class Recipe:
     @classmethod
     def of(cls, repository: str, base: str, launch: Launch, variables: JobVariables) -> Recipe:
         """Return the recipe for a launch, with the credentials in its URLs moved to ``secrets``."""
-        lines = [*launch.requirements, *launch.constraints]
+        lines = [*launch.requirements, *launch.constraints, *texts(launch.project.uv_settings)]
         env = _build_env(launch.runner_env | launch.function_env, lines, variables)
-        plain_refs = set(_REFERENCE.findall(_without_credentials(" ".join(lines))))
-        credential_refs = set(_REFERENCE.findall(" ".join(lines))) - plain_refs
+        plain_refs = set(REFERENCE.findall(_without_credentials(" ".join(lines))))
+        credential_refs = set(REFERENCE.findall(" ".join(lines))) - plain_refs
         secret_names = credential_refs.union(launch.masked_names)
         secrets = {
             name: value
@@ -82,12 +87,14 @@ class Recipe:
             prefix, credential = match[1] or match[3], match[2] or match[4]
             return prefix + _LITERAL.sub(replace_with_reference, credential)
 
+        settings = map_texts(launch.project.uv_settings, lambda t: _CREDENTIALS.sub(extract, t))
         contents = ImageContents(
             python=launch.python,
             requirements=[_CREDENTIALS.sub(extract, line) for line in launch.requirements],
             constraints=[_CREDENTIALS.sub(extract, line) for line in launch.constraints],
             requirements_origin=launch.requirements_origin,
             env={name: public_part(name) for name in env},
+            project=replace(launch.project, uv_settings=settings),
         )
         return cls(repository, base, contents, secrets)
 
@@ -95,7 +102,10 @@ class Recipe:
     def tag(self) -> str:
         """The image's tag: a hash of the inputs that decide what the image contains."""
         contents = self.contents
-        inputs = contents.requirements, sorted(contents.constraints), sorted(contents.env.items())
+        inputs: list[object] = [contents.requirements, sorted(contents.constraints)]
+        inputs.append(sorted(contents.env.items()))
+        if contents.project != ProjectSetup():
+            inputs.append(asdict(contents.project))
         return digest(_DOCKERFILE, self.repository, self.base, contents.python, *inputs)[:20]
 
     @property
@@ -135,7 +145,7 @@ def _build_env(
     env: Mapping[str, str], lines: Iterable[str], job_env: JobVariables
 ) -> dict[str, str]:
     """Return the variables that the build needs: installer settings and those in ``lines``."""
-    patterns = [*_INSTALLER_SETTINGS, *_REFERENCE.findall(" ".join(lines))]
+    patterns = [*_INSTALLER_SETTINGS, *REFERENCE.findall(" ".join(lines))]
     for name in job_env.from_cluster:
         if env_vars.matches_any(name, patterns):
             raise ConfigurationError(

@@ -25,6 +25,8 @@ GROUP_VARIABLE = "KINETIC_GROUP"
 VIRTUAL_DEVICES_VARIABLE = "KINETIC_VIRTUAL_DEVICES"
 SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
 OUTPUT_URI_VARIABLE = "KINETIC_OUTPUT_DIR"
+# A JSON object with the advice to give when one of the user's own packages cannot be imported.
+OWN_PACKAGES_VARIABLE = "_KINETIC_OWN_PACKAGES"
 
 # Seconds between saves of an unchanged Activity. The last save shows when a runner died.
 HEARTBEAT_INTERVAL = 60.0
@@ -57,6 +59,18 @@ class Packages(StrEnum):
 
 
 @dataclass(frozen=True)
+class ProjectSetup:
+    """What a pyproject.toml adds to the installing of a job's requirements."""
+
+    # The sources, indexes, overrides and other settings of [tool.uv].
+    uv_settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Set for a project that was found above the job. An image that can import all of ``needed_for``
+    # does without the project, and gets the requirements in ``otherwise``.
+    needed_for: list[str] = field(default_factory=list)
+    otherwise: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Input:
     """One ``Data`` input of a job, as an argument or as a volume."""
 
@@ -82,7 +96,7 @@ class Launch(Document):
     job_id: str
     store: str
     hosts: int
-    # The worker's Python version, such as "3.12".
+    # The function's Python version, such as "3.12".
     python: str
     output_uri: str
     # The SHA-256 digests of the pickled call and of the source zip.
@@ -96,6 +110,7 @@ class Launch(Document):
     requirements: list[str]
     constraints: list[str]
     requirements_origin: str
+    project: ProjectSetup = field(default_factory=ProjectSetup)
     runner_env: dict[str, str] = field(repr=False)
     function_env: dict[str, str] = field(repr=False)
     # The environment variables whose values are masked in the log.

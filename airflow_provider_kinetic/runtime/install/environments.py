@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import importlib
+import importlib.util
 import json
 import os
 import platform
@@ -24,6 +24,8 @@ from airflow_provider_kinetic.runtime.stores import StoreKind
 
 # Variables that change what uv installs, and so are part of a cached environment's key.
 _INDEX_SETTINGS = re.compile(r"UV_(\w*INDEX(_URL)?|FIND_LINKS|CONSTRAINT|OVERRIDE|EXCLUDE_NEWER)")
+_VERSION_SETTINGS = {"sources", "override-dependencies", "constraint-dependencies"}
+_RUNNING_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Install folders in a bundled image, which any user can write in the build and read in a pod.
 BUNDLED_PACKAGES = Path("/var/tmp/kinetic/packages")
 BUNDLED_CLIENT = Path("/var/tmp/kinetic/client")
@@ -44,13 +46,15 @@ def cache_root() -> Path:
 
 
 def install_spec(launch: Launch) -> InstallSpec:
-    return InstallSpec(launch.requirements, launch.constraints, launch.requirements_origin)
+    return InstallSpec(
+        launch.requirements, launch.constraints, launch.requirements_origin, launch.project
+    )
 
 
 def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environment:
     """Return the job's environment, after installing its requirements if necessary."""
     if launch.packages is Packages.CACHED:
-        return Environment(_cached_python(install_spec(launch), installer))
+        return Environment(_cached_python(install_spec(launch), launch.python, installer))
     if launch.packages is Packages.INSTALLED:
         return add_to_image(install_spec(launch), installer, spare_folder)
     if launch.packages is Packages.BUNDLED and BUNDLED_PACKAGES.is_dir():
@@ -61,7 +65,11 @@ def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environ
 def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) -> Environment:
     """Install what the image lacks, into ``spare_folder`` if site-packages is read-only."""
     started = time.monotonic()
-    if is_satisfied(spec.requirements, spec.constraints):
+    if spec.project.needed_for and all(map(_can_import, spec.project.needed_for)):
+        spec = InstallSpec(spec.project.otherwise, [], spec.origin)
+    # An installed version does not show where it came from, or that an override allows it.
+    is_plain = not spec.project.uv_settings.keys() & _VERSION_SETTINGS
+    if is_plain and is_satisfied(spec.requirements, spec.constraints):
         took = time.monotonic() - started
         installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
         return Environment()
@@ -93,10 +101,17 @@ def provide_storage_client(
     importlib.invalidate_caches()
 
 
-def _cached_python(spec: InstallSpec, installer: Installer) -> Path:
+def _can_import(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
+
+
+def _cached_python(spec: InstallSpec, version: str, installer: Installer) -> Path:
     """Return the Python of the cached venv for ``spec``, building the venv on first use."""
     log = installer.supervisor.log.info
-    home = cache_root() / "environments" / _cache_key(spec, installer)
+    home = cache_root() / "environments" / _cache_key(spec, version, installer)
     python, complete = home / "bin" / "python", home / ".complete"
     home.parent.mkdir(parents=True, exist_ok=True)
     with home.with_suffix(".lock").open("w") as lock:
@@ -107,10 +122,10 @@ def _cached_python(spec: InstallSpec, installer: Installer) -> Path:
         log(f"Installing requirements into {home}")
         shutil.rmtree(home, ignore_errors=True)
         try:
-            create = ["venv", "--quiet", "--no-project", "--python", sys.executable, str(home)]
-            installer.run([installer.uv or "uv", *create], spec)
-            # uv inherits the lock, so no other job rebuilds under a uv that outlived its job.
-            installer.install(spec, "--python", python, fds=[lock.fileno()])
+            _create_venv(home, version, spec, installer)
+            if spec.requirements:
+                # uv inherits the lock, so no other job rebuilds under a uv that outlived its job.
+                installer.install(spec, "--python", python, fds=[lock.fileno()])
         except EnvironmentSetupError:
             shutil.rmtree(home, ignore_errors=True)
             raise
@@ -118,15 +133,40 @@ def _cached_python(spec: InstallSpec, installer: Installer) -> Path:
     return python
 
 
-def _cache_key(spec: InstallSpec, installer: Installer) -> str:
+def _create_venv(home: Path, version: str, spec: InstallSpec, installer: Installer) -> None:
+    """Create a venv of this Python, or of another that uv finds on the machine or downloads."""
+    create = [installer.uv or "uv", "venv", "--quiet", "--no-project", str(home), "--python"]
+    if version == _RUNNING_PYTHON:
+        installer.run([*create, sys.executable], spec)
+        return
+    # pyenv's shims fail for a version that is not selected, and uv then stops looking.
+    pyenv = Path(installer.env.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    path = installer.env.get("PATH", os.defpath).split(os.pathsep)
+    path = [entry for entry in path if Path(entry).name != "shims"]
+    path += sorted(map(str, pyenv.glob(f"versions/{version}.*/bin")), reverse=True)
+    env = installer.env | {"PATH": os.pathsep.join(path)}
+    status = installer.supervisor.run([*create, version], env, cwd=Path("/"))
+    if status.code:
+        reason = " ".join(" ".join(status.last_lines).split()).removeprefix("error: ")[:400]
+        error = EnvironmentSetupError(
+            f"The job needs Python {version}, which uv can neither find nor download "
+            f"({reason or status}); put python{version} on the worker's PATH, or choose another."
+        )
+        error.retryable = installer.supervisor.is_stopped or "failed to download" in reason.lower()
+        raise error
+
+
+def _cache_key(spec: InstallSpec, version: str, installer: Installer) -> str:
     """Return a hash of everything that decides a cached venv's contents."""
-    inputs = [
+    inputs: list[object] = [
         sorted(spec.requirements),
         sorted(spec.constraints),
         installer.sources,
         [sys.version, sys.base_prefix, platform.machine()],
         sorted(item for item in installer.env.items() if _INDEX_SETTINGS.fullmatch(item[0])),
     ]
+    if version != _RUNNING_PYTHON or spec.project.uv_settings:
+        inputs += [version, spec.project.uv_settings]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 

@@ -7,11 +7,12 @@ import os
 import sys
 import sysconfig
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.process.log import JobLog
@@ -33,6 +34,7 @@ class ImageContents(Document):
     constraints: list[str]
     requirements_origin: str
     env: dict[str, str]
+    project: ProjectSetup = field(default_factory=ProjectSetup)
 
 
 class _BuildLog(JobLog):
@@ -47,7 +49,9 @@ def install(contents: ImageContents) -> None:
     """Install the requirements and the storage client, leaving no credentials in the image."""
     secrets: dict[str, str] = json.loads(SECRET_FILE.read_text()) if SECRET_FILE.exists() else {}
     mask = Masker([*secrets.values(), *url_credentials(secrets.values())])
-    spec = InstallSpec(contents.requirements, contents.constraints, contents.requirements_origin)
+    spec = InstallSpec(
+        contents.requirements, contents.constraints, contents.requirements_origin, contents.project
+    )
     spare_folder = environments.BUNDLED_PACKAGES
     with tempfile.TemporaryDirectory() as workspace:
         supervisor = Supervisor(_BuildLog(sys.stdout.buffer, mask, Path(workspace)), None)

@@ -14,10 +14,12 @@ import ssl
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
+from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
+from airflow_provider_kinetic.runtime.install import uv_settings
 from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus, Supervisor
 
 # A requirement's --hash option, which packaging's parser does not accept.
@@ -44,6 +46,14 @@ _EQUIVALENT_VARIABLES = (
 )
 # Options that uv ignores in a requirements file, and the arguments that replace them.
 _UV_ARGUMENTS = {"--trusted-host": "--allow-insecure-host", "--pre": "--prerelease=allow"}
+_INDEX_SETTINGS = (
+    "index",
+    "index-url",
+    "extra-index-url",
+    "no-index",
+    "find-links",
+    "allow-insecure-host",
+)
 _PIP_FILES = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 
 
@@ -64,11 +74,14 @@ class InstallSpec:
     constraints: Sequence[str]
     # The file or setting that an error tells the user to correct.
     origin: str
+    project: ProjectSetup = field(default_factory=ProjectSetup)
 
     def from_same_index(self, requirement: str, origin: str) -> InstallSpec:
         """Return a spec for one other requirement, with this spec's index options."""
         options = [line for line in self.requirements if line.startswith(INDEX_OPTIONS)]
-        return InstallSpec([*options, requirement], [], origin)
+        settings = self.project.uv_settings.items()
+        indexes = {key: value for key, value in settings if key in _INDEX_SETTINGS}
+        return InstallSpec([*options, requirement], [], origin, ProjectSetup(indexes))
 
 
 class Installer:
@@ -77,7 +90,7 @@ class Installer:
     def __init__(self, supervisor: Supervisor, env: Mapping[str, str], workspace: Path) -> None:
         self.supervisor = supervisor
         self.uv = find_uv()
-        self.env = {**env, "UV_NO_WRAP": "1", "UV_PYTHON_DOWNLOADS": "never"}
+        self.env = {**env, "UV_NO_WRAP": "1"}
         self.env |= {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         self.env |= {"PIP_PROGRESS_BAR": "off"}
         for uv_name, pip_name in _EQUIVALENT_VARIABLES:
@@ -126,12 +139,15 @@ class Installer:
 
     def install(self, spec: InstallSpec, *options: str | Path, fds: Sequence[int] = ()) -> None:
         """Run ``uv pip install`` or ``pip install``. The process inherits the open ``fds``."""
+        if not self.uv and spec.project.uv_settings:
+            spec = self._for_pip(spec)
         if not self.uv and (steps := _split_by_hashes(spec)):
             for step in steps:
                 self.install(step, *options, fds=fds)
             return
         requirements_file = self._workspace / "requirements.txt"
         constraints_file = self._workspace / "constraints.txt"
+        project_file = self._workspace / "project" / "pyproject.toml"
         program = [self.uv, "pip"] if self.uv else [sys.executable, "-m", "pip"]
         lines, uv_args = _to_uv_syntax(spec.requirements) if self.uv else (spec.requirements, [])
         if "PIP_EXTRA_INDEX_URL" in self.env or any("--extra-index-url" in t for t in lines):
@@ -141,11 +157,31 @@ class Installer:
             requirements_file.write_text("\n".join(lines), encoding="utf-8")
             constraints_file.write_text("\n".join(spec.constraints), encoding="utf-8")
             command = [*program, "install", *self.sources, *uv_args, *options]
+            if settings := spec.project.uv_settings:
+                plain = [HASH.sub("", line) for line in lines]
+                project_file.parent.mkdir(exist_ok=True)
+                project_file.write_text(uv_settings.pyproject(settings, plain, self.env), "utf-8")
+                command += ["--directory", project_file.parent, "-r", project_file]
             constraints = ("-c", constraints_file) if spec.constraints else ()
             self.run([*command, "-r", requirements_file, *constraints], spec, fds)
         finally:  # The files may hold an index's password.
-            requirements_file.unlink(missing_ok=True)
-            constraints_file.unlink(missing_ok=True)
+            for file in (requirements_file, constraints_file, project_file):
+                file.unlink(missing_ok=True)
+
+    def _for_pip(self, spec: InstallSpec) -> InstallSpec:
+        """Return a spec without uv's settings, of which pip gets only the default index."""
+        settings = spec.project.uv_settings
+        if settings.get("sources"):  # pip would take a stranger's package of the same name.
+            error = EnvironmentSetupError(
+                f"{spec.origin} has [tool.uv.sources], which pip cannot obey; add uv to the image."
+            )
+            error.retryable = False
+            raise error
+        if spec.requirements[-1:] != ["uv"]:
+            self.supervisor.log.info("pip obeys only the default index of the project's [tool.uv]")
+        defaults = [index["url"] for index in settings.get("index", ()) if index.get("default")]
+        options = [f"--index-url {url}" for url in defaults[:1]]
+        return InstallSpec([*options, *spec.requirements], spec.constraints, spec.origin)
 
     def run(self, argv: Sequence[str | Path], spec: InstallSpec, fds: Sequence[int] = ()) -> None:
         """Run an installer command, and raise ``EnvironmentSetupError`` if it fails."""

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import re
 
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    OWN_PACKAGES_VARIABLE,
+    Cause,
+    Failure,
+    Launch,
+)
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus
 
@@ -29,7 +35,7 @@ def gave_up(scratch: Scratch) -> bool:
     return code is not None and 0 < code < _SIGNAL_CODES
 
 
-def describe(code: int, last_lines: list[str], requirements_origin: str) -> Failure:
+def describe(code: int, last_lines: list[str], launch: Launch) -> Failure:
     """Return the failure of a program, whose message has its last exception, if any."""
     status = f"The command {ExitStatus(code, last_lines)}"
     if not last_lines:
@@ -41,7 +47,10 @@ def describe(code: int, last_lines: list[str], requirements_origin: str) -> Fail
     message = f"{status}: {raised[-1]}"
     # A library may print an import error that it has caught, so only the very last line counts.
     if last_lines[-1].startswith("ModuleNotFoundError: "):
-        remedy = f"unless the module is your own, add its package to {requirements_origin}"
+        remedy = f"unless the module is your own, add its package to {launch.requirements_origin}"
+        if module := re.search(r"No module named '(\w+)", last_lines[-1]):
+            own = json.loads(launch.function_env.get(OWN_PACKAGES_VARIABLE, "{}"))
+            remedy = own.get(module[1], remedy)
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", output, retryable=False)
     cause = Cause.MEMORY if _OUT_OF_MEMORY.match(raised[-1]) else Cause.REMOTE
     return Failure(cause, message, output)

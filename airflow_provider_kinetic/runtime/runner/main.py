@@ -33,6 +33,7 @@ from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer
+from airflow_provider_kinetic.runtime.install.uv_settings import texts
 from airflow_provider_kinetic.runtime.outputs import commit_index
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
@@ -382,7 +383,8 @@ def _child_env(launch: Launch, group: Group | None, host: int) -> dict[str, str]
 def _secret_masker(launch: Launch, env: dict[str, str]) -> Masker:
     """Return a masker for the secret variables' values and for credentials in URLs."""
     secrets = [env.get(name, "") for name in launch.masked_names]
-    secrets += url_credentials([*env.values(), *launch.requirements, *launch.constraints])
+    lines = [*launch.requirements, *launch.constraints, *texts(launch.project.uv_settings)]
+    secrets += url_credentials([*env.values(), *lines])
     return Masker(secrets)
 
 

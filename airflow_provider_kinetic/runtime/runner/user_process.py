@@ -99,8 +99,7 @@ def run_function(
     if scratch.is_disk_full():
         return Result(failure=Failure.disk_full(scratch.root))
     if (code := command_failure.exit_code(scratch)) is not None:
-        lines, origin = exit_status.last_lines, launch.requirements_origin
-        return Result(failure=command_failure.describe(code, lines, origin))
+        return Result(failure=command_failure.describe(code, exit_status.last_lines, launch))
     when = "before the function returned"
     if scratch.report.exists():
         when = "before the threads and processes that the function started had finished"

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
 import re
 import sys
 import traceback
+
+from airflow_provider_kinetic.runtime.contract.protocol import OWN_PACKAGES_VARIABLE
 
 # PyPI project names by top-level module, for projects that are not named after their module.
 _PROJECTS = {
@@ -14,6 +18,7 @@ _PROJECTS = {
     "Crypto": "pycryptodome",
     "cv2": "opencv-python-headless",
     "dateutil": "python-dateutil",
+    "distutils": "setuptools",
     "dotenv": "python-dotenv",
     "faiss": "faiss-cpu",
     "fitz": "pymupdf",
@@ -52,6 +57,9 @@ def remedy(error: BaseException, origin: str) -> str | None:
     if not isinstance(error, ImportError) or not error.name:
         return None
     top = error.name.partition(".")[0]
+    own: dict[str, str] = json.loads(os.environ.get(OWN_PACKAGES_VARIABLE, "{}"))
+    if top in own and isinstance(error, ModuleNotFoundError):
+        return own[top]  # A package of that name on an index is a stranger's.
     if top == "google":
         requirement = _google_project(error)
     elif not isinstance(error, ModuleNotFoundError):

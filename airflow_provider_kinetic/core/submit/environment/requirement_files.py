@@ -1,4 +1,4 @@
-"""Parsing and checking a requirements.txt, a pyproject.toml or a list of requirements.
+"""Parsing and checking a requirements.txt or a list of requirements.
 
 The parser is our own because pip and uv expose none, and the libraries that do either drop
 options and constraints or reject encodings and continuation lines that users' files have.
@@ -6,16 +6,19 @@ options and constraints or reject encodings and continuation lines that users' f
 
 from __future__ import annotations
 
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from airflow_provider_kinetic.core import text_files
+from airflow_provider_kinetic.core.submit.environment import own_packages
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH, INDEX_OPTIONS
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
@@ -30,9 +33,35 @@ _ALIASES = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-
 _INCLUDE_OPTIONS = ("--requirement", "--constraint")
 _RESOLVER_OPTIONS = ("--pre", "--no-binary", "--only-binary", "--prefer-binary", "--require-hashes")
 _REMOTE_URL = re.compile(r"(git\+)?(https?|ssh)://\S+")
+# A folder with optional extras and a marker, such as "-e .[gpu]" or "./libs/core".
+_FOLDER = re.compile(r"(?:(?:-e|--editable)[ =]?|(?=[./]))([^;[]+?)(?:\[(.*)\])?(?: ?; ?(.*))?")
+# Other tools' files, by the pattern of their names.
+_FOREIGN_FILES = {
+    r"poetry\.lock": "Poetry",
+    r".*\.ya?ml|conda-.*\.lock|pixi\.(toml|lock)": "conda",
+    r"Pipfile(\.lock)?": "Pipenv",
+    r"pdm\.lock": "PDM",
+    r"pylock\.(.*\.)?toml": "PEP 751",
+}
+_EXPORT_COMMANDS = {
+    "Poetry": "poetry export --output requirements.txt",
+    "conda": "conda run --name NAME pip list --format=freeze > requirements.txt",
+    "Pipenv": "pipenv requirements > requirements.txt",
+    "PDM": "pdm export --output requirements.txt",
+    "PEP 751": "uv export --output-file requirements.txt",
+}
 
 # A line's location, such as "requirements.txt line 3", and its text.
 _Entry = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class ProjectLine:
+    """A line such as ``-e .``, which names a project on this machine."""
+
+    file: Path
+    extras: list[str]
+    marker: str
 
 
 @dataclass
@@ -42,6 +71,7 @@ class RequirementLines:
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
+    projects: list[ProjectLine] = field(default_factory=list)
 
 
 def project_name(line: str) -> str:
@@ -50,65 +80,64 @@ def project_name(line: str) -> str:
     return canonicalize_name(match.group()) if match else ""
 
 
+def is_airflow(line: str) -> bool:
+    name = project_name(line)
+    return name.startswith("apache-airflow") or name == "airflow-provider-kinetic"
+
+
 def read_file(path: Path) -> RequirementLines:
-    """Parse a requirements file, or the ``[project] dependencies`` of a ``.toml`` file."""
+    """Parse a requirements file."""
     lines = RequirementLines()
-    entries = _toml_entries(path) if path.suffix.lower() == ".toml" else _file_entries(path)
-    _add(lines, entries, path.parent, (path.resolve(),))
+    _add(lines, _file_entries(path), path.parent, (path.resolve(),))
     return lines
 
 
 def read_list(entries: Iterable[str], base: Path) -> RequirementLines:
     """Parse the list given as ``requirements=``. Relative paths in it start at ``base``."""
     lines = RequirementLines()
-    _add(lines, _logical_lines("\n".join(entries), "requirements="), base, ())
+    _add(lines, logical_lines("\n".join(entries), "requirements="), base, ())
     return lines
 
 
-def _read_text(path: Path) -> str:
+def read_toml(path: Path, limit: int = MAX_FILE_BYTES) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(text_files.lines(_read_text(path, limit))))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigurationError(f"{path} is not valid TOML ({error}); correct it.") from None
+
+
+def needs_export(path: Path, tool: str) -> ConfigurationError:
+    """Return the error for a file that lists requirements in another tool's format."""
+    return ConfigurationError(
+        f"{path} is in {tool}'s format, which a job cannot install from; run "
+        f"'{_EXPORT_COMMANDS[tool]}' and use that file."
+    )
+
+
+def _read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    for pattern, tool in _FOREIGN_FILES.items():
+        if re.fullmatch(pattern, path.name):
+            raise needs_export(path, tool)
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise ConfigurationError(
             f"The requirements file {path} cannot be read ({error.strerror}); correct the path, "
             "or give package names as a list."
         ) from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigurationError(f"{path} is over 1 MiB; give a file that lists requirements.")
+    if len(data) > limit:
+        raise ConfigurationError(
+            f"{path} is over {limit // 2**20} MiB; give a file that lists requirements."
+        )
     return text_files.decode(data)
 
 
 def _file_entries(path: Path) -> Iterable[_Entry]:
-    return _logical_lines(_read_text(path), str(path))
+    return logical_lines(_read_text(path), str(path))
 
 
-def _toml_entries(path: Path) -> Iterable[_Entry]:
-    try:
-        document = tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigurationError(f"{path} is not valid TOML ({error}); correct it.") from None
-    project = document.get("project", {})
-    dependencies = project.get("dependencies") if isinstance(project, dict) else False
-    if dependencies is None:
-        poetry = document.get("tool", {}).get("poetry", {})
-        if "dependencies" not in project.get("dynamic", ()) and "dependencies" not in poetry:
-            return []
-    if not isinstance(dependencies, list) or not all(isinstance(d, str) for d in dependencies):
-        raise ConfigurationError(
-            f"{path} has no plain list of [project] dependencies; add one, or put a "
-            "requirements.txt beside it."
-        )
-    uv_sources = document.get("tool", {}).get("uv", {}).get("sources", {})
-    if names := set(map(project_name, dependencies)) & set(map(project_name, uv_sources)):
-        raise ConfigurationError(
-            f"{path} takes {min(names)} from [tool.uv.sources], which a job does not read; write "
-            f"it as '{min(names)} @ URL', or put a requirements.txt beside it."
-        )
-    return [(str(path), line) for line in dependencies]
-
-
-def _logical_lines(text: str, origin: str) -> Iterator[_Entry]:
+def logical_lines(text: str, origin: str) -> Iterator[_Entry]:
     """Drop comments, join continuation lines, and split a line that has several options."""
     pending: list[str] = []
     for number, physical in enumerate([*text_files.lines(text), ""], 1):
@@ -130,8 +159,11 @@ def _add(
 ) -> None:
     """Check each entry and add it to ``lines``, following ``-r`` and ``-c`` into other files."""
     for where, line in entries:
+        if not as_constraints and (project := _project_line(line, base)):
+            lines.projects.append(project)
+            continue
         if not (option := _OPTION.fullmatch(line)):
-            _check_requirement(where, line)
+            check_requirement(where, line)
             (lines.constraints if as_constraints else lines.requirements).append(line)
             continue
         name, value = _ALIASES.get(option[1], option[1]), option[2].strip("\"'")
@@ -145,23 +177,39 @@ def _add(
             if name == "--find-links" and "://" not in value and "$" not in value:
                 value = (base / value).absolute().as_uri()
             lines.options.append(f"{name} {value}".strip())
+        elif name in ("-e", "--editable") and not _REMOTE_URL.match(value):
+            problem = "cannot be used in a job, as that folder has no pyproject.toml; add one"
+            raise _line_error(where, line, problem)
         else:
             raise _line_error(where, line, "cannot be used in a job; name a package on an index")
 
 
-def _check_requirement(where: str, line: str) -> None:
-    if _REMOTE_URL.match(line):
+def _project_line(line: str, base: Path) -> ProjectLine | None:
+    """Return the project that a line names, if it is the path of a folder with a pyproject.toml."""
+    if not (match := _FOLDER.fullmatch(line)):
+        return None
+    # An export's paths start at the project's root, wherever the file is then put.
+    for start in (base, own_packages.nearest_root(base)):
+        file = start / match[1].strip("\"' ").removeprefix("file:") / "pyproject.toml"
+        if os.path.isfile(file):  # noqa: PTH113 (Path raises for a name that is too long.)
+            return ProjectLine(file, re.findall(r"[\w.-]+", match[2] or ""), match[3] or "")
+    return None
+
+
+def check_requirement(where: str, line: str, *, needs_name: bool = False) -> None:
+    """Raise unless a line is a requirement or, without ``needs_name``, a URL."""
+    if _REMOTE_URL.match(line) and not needs_name:
         return
     try:
-        requirement = Requirement(HASH.sub("", line))
+        requirement = Requirement(line if needs_name else HASH.sub("", line))
     except InvalidRequirement:
         problem = "is not a requirement; write it like 'numpy' or 'numpy==2.3.0'"
         if line.startswith((".", "/", "~")):
-            problem = "is a path, which a job cannot install; put the code beside the DAG file"
+            problem = "is a path with no pyproject.toml; add one, or put the code beside the DAG"
         raise _line_error(where, line, problem) from None
     if requirement.name.endswith((".whl", ".tar.gz", ".zip")):
         raise _line_error(where, line, "is a file, which a job cannot install; put it on an index")
-    if requirement.name.endswith((".txt", ".toml")):
+    if requirement.name.endswith((".txt", ".toml", ".lock", ".yml", ".yaml")):
         raise _line_error(where, line, "names a file; pass it as a string, or write '-r' before it")
 
 

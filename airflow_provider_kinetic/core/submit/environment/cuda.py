@@ -11,7 +11,7 @@ from collections.abc import Sequence, Set
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from airflow_provider_kinetic.core.submit.requirement_files import project_name
+from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.runtime.install.installer import HASH
 
 # The first torch release on PyPI that uses CUDA 13, and the first JAX release that can.

@@ -1,0 +1,1 @@
+"""What a job runs on: its requirements, its project and its Python."""
