@@ -3,9 +3,11 @@
 import asyncio
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.exceptions import KineticError
 from dev.stack import wait_for
 from tests.unit.test_processes import is_running
@@ -25,6 +27,10 @@ PROGRAM = """
         while not told:
             time.sleep(0.02)
         time.sleep(0.6)
+        if "commit" in sys.argv:
+            import airflow_provider_kinetic as kinetic
+            (kinetic.output_dir() / "checkpoint").write_text("last step")
+            kinetic.commit()
         note("saved")
         print("saved", os.path.basename(sys.argv[1]))
     if __name__ == "__main__":
@@ -102,7 +108,7 @@ def test_children_of_a_function_that_polls_are_told_when_it_has_ended(jobs):
         import airflow_provider_kinetic as kinetic
         def main(folder):
             kinetic.preempted()
-            subprocess.Popen([sys.executable, "program.py", f"{folder}/child"])
+            subprocess.Popen([sys.executable, "program.py", f"{folder}/child", "commit"])
             while not kinetic.preempted():
                 time.sleep(0.02)
             time.sleep(0.5)
@@ -114,3 +120,5 @@ def test_children_of_a_function_that_polls_are_told_when_it_has_ended(jobs):
         jobs.result(job)
     assert {"lines 1", "saved child"} <= set(jobs.lines)
     assert lines(jobs, "child")[1:] == ["told", "saved"]
+    export = last_commit.exported(job.files, job.files.latest_record())
+    assert Path(export.uri, "checkpoint").read_text() == "last step"

@@ -3,9 +3,11 @@
 import dataclasses
 import importlib
 import io
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,13 +16,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.packaging import outside_folder, sources
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit import prepare
-from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.core.submit import inputs, prepare
+from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
 from airflow_provider_kinetic.operators import task_identity
+from airflow_provider_kinetic.runtime.stores import Stores
 
 LARGE = "x" * (2**20 + 1)
 
@@ -123,6 +127,17 @@ def test_package_in_the_bundle_is_sent_though_airflow_ignores_it(tmp_path):
     assert (sent(found), found.import_roots) == ({"src/ns/a/b.txt"}, [".", "src"])
 
 
+def test_dag_file_that_is_named_like_the_package_does_not_hide_it(tmp_path, monkeypatch):
+    write(tmp_path, {"dags/acme.py": "import airflow", "src/acme/__init__.py": ""})
+    for_a_task = Sources(tmp_path / "dags", packages=[tmp_path / "src/acme"])
+    assert for_a_task.file_of("acme") == tmp_path / "src/acme/__init__.py"
+    assert for_a_task.import_roots == ["src", "dags"]
+    monkeypatch.syspath_prepend(tmp_path / "dags")
+    for_a_script = Sources(tmp_path / "dags", packages=[tmp_path / "src/acme"])
+    assert for_a_script.file_of("acme") == tmp_path / "dags/acme.py"
+    assert for_a_script.import_roots == ["dags", "src"]
+
+
 def test_large_package_data_never_takes_a_job_over_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "MAX_SOURCE_BYTES", 2 * 2**20)
     write(tmp_path, {"acme/small.bin": LARGE, "acme/big.bin": LARGE + "x"})
@@ -154,6 +169,29 @@ def test_script_that_is_run_from_its_project_gets_the_projects_files(tmp_path):
     assert sent(Sources(tmp_path / "scripts", working_dir=tmp_path)) == set(AROUND_A_SCRIPT)
 
 
+@pytest.mark.slow
+def test_scripts_job_finds_files_from_the_working_directory_and_from_the_script(tmp_path):
+    script = """
+import pathlib, subprocess
+import airflow_provider_kinetic as kinetic
+def read():
+    ready = subprocess.check_output([pathlib.Path(__file__).with_name("prepare.sh")], text=True)
+    return ready.strip(), open("configs/base.yaml").read()
+print(read())
+print(kinetic.run(accelerator="cpu")(read)())
+"""
+    files = {"scripts/prepare.sh": "#!/bin/sh\necho ready", "configs/base.yaml": "rate: 0.1"}
+    write(tmp_path / "project", {"scripts/main.py": script, **files})
+    connection = {"conn_type": "kinetic", "extra": {"target": "local", "store": f"{tmp_path}/s"}}
+    output = subprocess.check_output(
+        [sys.executable, "scripts/main.py"],
+        cwd=tmp_path / "project",
+        env=os.environ | {"AIRFLOW_CONN_KINETIC_DEFAULT": json.dumps(connection)},
+        text=True,
+    )
+    assert output.splitlines().count("('ready', 'rate: 0.1')") == 2
+
+
 def test_script_that_is_run_from_another_folder_gets_only_its_settings(tmp_path):
     write(tmp_path / "run", AROUND_A_SCRIPT)
     write(tmp_path, {"code/main.py": ""})
@@ -161,21 +199,48 @@ def test_script_that_is_run_from_another_folder_gets_only_its_settings(tmp_path)
     assert sent(found) == {"conf/a.yaml", "../code/main.py"}
 
 
-@pytest.mark.parametrize("place", ["/", "home", "above home", "crowded", "heavy", "bad ignore"])
+@pytest.mark.parametrize(
+    "place", ["temporary", "home", "above home", "crowded", "heavy", "bad ignore"]
+)
 def test_script_that_is_run_from_a_wide_folder_sends_only_its_own(tmp_path, monkeypatch, place):
     write(tmp_path, {**AROUND_A_SCRIPT, "pyproject.toml": "[project]"})
     if "home" in place:
         monkeypatch.setenv("HOME", str(tmp_path if place == "home" else tmp_path / "other"))
+    elif place == "temporary":
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     elif place == "crowded":
         monkeypatch.setattr(outside_folder, "MAX_ENTRIES", 5)
     elif place == "heavy":
         monkeypatch.setattr(outside_folder, "MAX_BYTES", 5)
     elif place == "bad ignore":
         write(tmp_path, {".kineticignore": "a\\"})
-    folder = Path("/") if place == "/" else tmp_path
-    found = Sources(tmp_path / "scripts", working_dir=folder)
-    assert sent(found) == {os.path.relpath(tmp_path / "scripts/train.py", folder)}
-    assert f"working directory {folder}, no file outside" in found.notes[0]
+    found = Sources(tmp_path / "scripts", working_dir=tmp_path)
+    assert sent(found) == {"scripts/train.py"}
+    assert f"working directory {tmp_path}, no file outside" in found.notes[0]
+
+
+@pytest.mark.parametrize("home", [".", "users/me"])
+def test_script_in_a_home_sends_only_the_folders_that_it_uses(tmp_path, monkeypatch, home):
+    monkeypatch.setenv("HOME", str(tmp_path / home))
+    used = ["labels.txt", "conf/a.yaml", "runs/a.yaml", "grids/a.yaml", "loose/a.py"]
+    used += ["plugins/__init__.py"]
+    others = ["Documents/tax.yaml", "users/me/other/main.py"]
+    write(tmp_path, dict.fromkeys(used + others, ""))
+    write(tmp_path, {"train.py": """open(f"{HERE}/runs/a.yaml"), HERE / 'grids', "/users/x" """})
+    found = Sources(tmp_path)
+    assert sent(found, ["loose.a"]) == {"train.py", *used}
+    assert "home folder" in found.notes[0]
+    write(tmp_path, {".kineticignore": ""})
+    assert sent(found) == {"train.py", *used, *others}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_file_whose_name_is_not_utf8_is_logged_and_stays_behind(tmp_path):
+    write(tmp_path, {os.fsdecode(b"caf\xe9.yaml"): "", "thé.yaml": ""})
+    found = Sources(tmp_path)
+    archive = zipfile.ZipFile(io.BytesIO(zip_files(found.files(set(), set()))))
+    assert archive.namelist() == ["thé.yaml"]
+    assert found.notes == [r"Not sent, as their names are not UTF-8: caf\xe9.yaml"]
 
 
 @pytest.mark.parametrize(
@@ -191,8 +256,9 @@ def test_script_that_is_run_from_a_wide_folder_sends_only_its_own(tmp_path, monk
             ["bash", "scripts/launch.sh"],
             {"scripts/launch.sh", "scripts/env", "tools/train.py", "tools/layers.py"},
         ),
-        (["x", "data", "absent.txt", "", "y" * 5000, "a\0b", "/etc/hostname", "-m", "."], set()),
-        (["x", "data/key.pem", "data/old.txt"], set()),
+        (["x", "data", "absent.txt", "", "y" * 5000, "a\0b", "-m", "."], set()),
+        (["x", "DAGS/bin/run", "--program=DAGS/bin/run"], set()),
+        (["x", "data/key.pem", "data/old.txt", "data/.rc"], set()),
     ],
 )
 def test_files_that_a_command_names_are_sent(tmp_path, command, expected):
@@ -207,11 +273,13 @@ def test_files_that_a_command_names_are_sent(tmp_path, command, expected):
     }
     empty = ["scripts/env", "bin/run", "tools/layers.py", "pkg/__main__.py", "data/a b.txt"]
     empty += ["data/key.pem", "data/old.txt", "../outside/near.py", "../outside/far.py"]
+    empty += ["data/.rc"]
     (tmp_path / "dags").mkdir()
     write(tmp_path / "dags", files | dict.fromkeys(empty, ""))
+    command = [word.replace("DAGS", str(tmp_path / "dags")) for word in command]
     found = Sources(tmp_path / "dags", command=command)
     assert sent(found) == expected
-    for name in {"data/key.pem", "data/old.txt"} & set(command):
+    for name in {"data/key.pem", "data/old.txt", "data/.rc"} & set(command):
         assert any(name in note for note in found.notes)
 
 
@@ -259,6 +327,29 @@ def test_files_that_are_held_back_are_logged(jobs):
     assert "credentials: .env, b.yaml. " in private
     assert "1 MiB: weights.bin. " in large
     assert "hunter2" not in private
+
+
+def test_data_folders_that_stay_behind_are_logged_and_the_remedy_sends_them(tmp_path):
+    files = ["images/cats/1.png", "images/dogs/1.png", "rows/about.yaml", "rows/1.csv"]
+    files += ["named/1.csv", "conf/a.yaml", "plots/.gitkeep", "../other_team/rows/1.csv"]
+    write(tmp_path / "team", dict.fromkeys(files, ""))
+    found = Sources(tmp_path, working_dir=tmp_path / "team", command=["x", "named/1.csv"])
+    before = sent(found)
+    (note,) = found.notes
+    assert "not sent: images, rows. " in note
+    write(tmp_path / "team", {".kineticignore": "!images/**\n!rows/**"})
+    assert sent(found) - before == {"images/cats/1.png", "images/dogs/1.png", "rows/1.csv"}
+    assert found.notes == []
+
+
+def test_missing_data_names_the_folder_where_its_path_starts(tmp_path):
+    def refusal(path):
+        with pytest.raises(ConfigurationError) as error:
+            inputs.stage([Data(path)], {}, tmp_path, Stores(), None, print)
+        return str(error.value)
+
+    assert refusal("absent").endswith(f"correct the path, which is relative to {tmp_path}.")
+    assert refusal(tmp_path / "absent").endswith("correct the path.")
 
 
 @pytest.mark.slow
@@ -333,3 +424,10 @@ def test_own_module_that_is_named_like_an_installed_one_is_sent(tmp_path, monkey
     found = Sources(tmp_path)
     assert found.reachable({"tokenizers"}) == {"tokenizers", "regex"}
     assert list(found.files({"tokenizers"}, {"tokenizers"})) == ["tokenizers.py"]
+
+
+@pytest.mark.slow
+def test_relative_path_of_a_file_that_stayed_behind_fails_with_the_remedy(jobs):
+    jobs.write("data/rows.csv", "1")
+    with pytest.raises(RemoteError, match=r"'data'; .* pass it as Data"):
+        jobs.run("import os\ndef main(): return os.listdir('data')")

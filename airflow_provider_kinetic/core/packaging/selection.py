@@ -18,7 +18,7 @@ SHELL_SUFFIXES = (".sh", ".bash")
 # Config files, which are shipped even from a folder without Python code.
 _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".j2", ".jinja")
 # JSON is as often data, so it counts as settings only under a folder with one of these names.
-_SETTINGS_FOLDERS = frozenset({"conf", "config", "configs"})
+SETTINGS_FOLDERS = frozenset({"conf", "config", "configs"})
 _SKIPPED_FOLDERS = (".*", "__pycache__", "node_modules", "site-packages", "*.egg-info")
 # Entries that mark a folder as a virtual environment or a cache.
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
@@ -45,12 +45,16 @@ class Selection:
     ignores: Ignores
     # Folders whose small files are shipped although they hold no Python code.
     code_folders: Set[Path] = frozenset()
+    # Folders that are not looked into.
+    closed_folders: Set[Path] = frozenset()
     only_settings: bool = False
     max_entries: float = math.inf
     # Files and empty folders.
     shipped: list[Path] = field(default_factory=list)
     too_large: list[Path] = field(default_factory=list)
     private: list[Path] = field(default_factory=list)
+    # Files that stay behind because they are in a folder without code.
+    data: list[Path] = field(default_factory=list)
     _entries_seen: int = 0
 
     def add_folder(
@@ -75,7 +79,7 @@ class Selection:
             if (rule := self.ignores.last_match(path)) and rule.excludes:
                 continue
             if path.is_dir():
-                if not is_skipped(path):
+                if path not in self.closed_folders and not is_skipped(path):
                     self.add_folder(path, in_package, ancestors | {real})
             elif not path.is_file() or not os.access(path, os.R_OK):
                 continue
@@ -83,6 +87,8 @@ class Selection:
                 self.add_file(path)
             elif beside_code or self._ships_from_anywhere(path):
                 self._add_if_small(path)
+            elif not _is_hidden(path):
+                self.data.append(path)
 
     def add_file(self, path: Path) -> None:
         """Ship a file of any size. A private one needs an ignore file's ``!`` line to name it."""
@@ -107,7 +113,7 @@ class Selection:
     def _ships_from_anywhere(self, path: Path) -> bool:
         if path.suffix == ".json":
             folders = path.relative_to(self.root).parts[:-1]
-            return not _SETTINGS_FOLDERS.isdisjoint(folders)
+            return not SETTINGS_FOLDERS.isdisjoint(folders)
         if path.suffix in SHELL_SUFFIXES:
             return not self.only_settings
         return path.suffix in _SETTINGS_SUFFIXES

@@ -65,9 +65,11 @@ class Sources:
         package_roots = [package.parent for package in self._packages]
         folders = [self.root, self._work, *package_roots, *self._command.folders]
         self._top = Path(os.path.commonpath([self._mirrored(folder) for folder in folders]))
-        # Both are relative to the job's source folder. The first import root is the bundle's.
+        # Both are relative to the job's source folder.
         self.working_dir = self._name(self._work)
-        self.import_roots = list(dict.fromkeys(map(self._name, self._bundle_roots + package_roots)))
+        first = [path.parent for path in self._packages if self._wins_over_bundle(path)]
+        roots = [*first, *self._bundle_roots, *package_roots]
+        self.import_roots = list(dict.fromkeys(map(self._name, roots)))
 
     def in_bundle(self, file: str) -> str | None:
         """Return a path relative to the bundle, or None if it is outside or in a skipped folder."""
@@ -91,12 +93,10 @@ class Sources:
         """
         self.notes.clear()
         needed = [path for name in self.reachable(imported) if (path := self.file_of(name))]
-        ignores = Ignores(self.root, self._airflowignore_syntax, [*needed, *self._command.files])
+        needed += self._command.files
+        ignores = Ignores(self.root, self._airflowignore_syntax, needed)
         self._check_not_ignored(imported, installed, ignores)
-        bundle = Selection(self.root, ignores, code_folders=self._command.script_folders)
-        bundle.add_folder(self.root)
-        zips = [zip_holding(root) for root in self._bundle_roots]
-        bundle.shipped += filter(None, zips)
+        bundle = self._select_bundle(ignores, needed)
         packages = [self._select_package(package) for package in self._packages]
         selections = [bundle, *packages, *self._select_command_files()]
         shipped = self._by_name(path for each in selections for path in each.shipped)
@@ -110,7 +110,12 @@ class Sources:
         if outside := self._select_working_dir():
             selections.append(outside)
             shipped = self._by_name(outside.shipped) | shipped
+        # A zip cannot hold such a name.
+        if misnamed := {name for name in shipped if _printable(name) != name}:
+            self.notes.append(f"Not sent, as their names are not UTF-8: {self._listing(misnamed)}")
+            shipped = {name: path for name, path in shipped.items() if name not in misnamed}
         self._note_held_back(selections, shipped)
+        self._note_data_folders(selections, shipped)
         return shipped
 
     def file_of(self, module: str) -> Path | None:
@@ -125,9 +130,12 @@ class Sources:
         is_shadowed = loaded and self.relative(loaded) is None
         roots = [] if is_shadowed else self._bundle_roots
         # The worker may have an installed copy of a project's package, which the job has not.
-        roots = roots + [path.parent for path in self._packages if path.stem == top]
+        for package in self._packages:
+            if package.stem == top:
+                is_first = self._wins_over_bundle(package)
+                roots = [package.parent] if is_first else [*roots, package.parent]
         if not is_shadowed:
-            roots += self._command.import_roots
+            roots = [*roots, *self._command.import_roots]
         return self._module_files.find(module, roots)
 
     def route_to_airflow(self, module: str, visited: set[str] | None = None) -> list[str]:
@@ -164,6 +172,17 @@ class Sources:
             return []
         package = module if path.name == "__init__.py" else module.rpartition(".")[0]
         return _modules_imported(path, package, only_certain)
+
+    def _wins_over_bundle(self, package: Path) -> bool:
+        """Return whether the bundle has another module of a package's name, which must give way.
+
+        A DAG file is often named like the project. Airflow puts its bundle last on the path, while
+        Python puts a script's folder first.
+        """
+        rival = self._module_files.find(package.stem, self._bundle_roots)
+        if rival is None or rival.is_relative_to(package):
+            return False
+        return not sys.path or self.in_bundle(sys.path[0] or ".") != "."
 
     def _locate(self, folder: Path) -> Path:
         """Return a folder's path under ``root`` if it is there, or else its real path."""
@@ -203,6 +222,21 @@ class Sources:
         projects = (folder for folder in path.parents if (folder / "pyproject.toml").is_file())
         return Ignores(next(projects, self._top), None, ())
 
+    def _select_bundle(self, ignores: Ignores, needed: list[Path]) -> Selection:
+        used = [*needed, self._work, *self._bundle_roots]
+        unrelated = outside_folder.unrelated_folders(self.root, used)
+        if unrelated:
+            self.notes.append(
+                f"{self.root} is or holds a home folder, so only those of its folders are sent "
+                "that the code imports or names. To send more, give the code a folder of its own."
+            )
+        selection = Selection(
+            self.root, ignores, code_folders=self._command.script_folders, closed_folders=unrelated
+        )
+        selection.add_folder(self.root)
+        selection.shipped += filter(None, map(zip_holding, self._bundle_roots))
+        return selection
+
     def _select_package(self, package: Path) -> Selection:
         selection = Selection(package.parent, self._kineticignores(package))
         if selection.ignores.excluding_rule(package):
@@ -221,6 +255,11 @@ class Sources:
                 self.notes.append(f"Not sent, because of {rule}: {self._shown(self._name(file))}")
                 continue
             selection.add_file(file)
+            if not selection.shipped and not selection.private:
+                self.notes.append(
+                    f"Not sent, as it is hidden: {self._shown(self._name(file))}. If the job needs "
+                    f"it, add the line !{file.name} to a .kineticignore file."
+                )
             # A script from outside the bundle may import its neighbours.
             if file in self._command.python_files and self.root not in file.parents:
                 selection.shipped += self._neighbours_imported(file, selection.ignores)
@@ -244,7 +283,7 @@ class Sources:
             )
             return None
         # The bundle's own rules have decided about its files.
-        for paths in (selection.shipped, selection.too_large, selection.private):
+        for paths in (selection.shipped, selection.too_large, selection.private, selection.data):
             paths[:] = [path for path in paths if not path.is_relative_to(self._real_root)]
         return selection
 
@@ -268,18 +307,37 @@ class Sources:
             (private, "they may hold credentials", "pass a secret in env_vars"),
             (too_large, f"they are over {MAX_DATA_FILE_BYTES // 2**20} MiB", "pass it as Data"),
         ):
-            names = sorted(map(self._shown, self._by_name(paths).keys() - shipped.keys()))
-            if len(names) > _NAMES_LOGGED:
-                names[_NAMES_LOGGED:] = [f"and {len(names) - _NAMES_LOGGED} more"]
-            if names:
+            if names := self._by_name(paths).keys() - shipped.keys():
                 self.notes.append(
-                    f"Files that are not sent, as {reason}: {', '.join(names)}. If the job needs "
-                    f"one, {remedy}, or add the line !NAME to a .kineticignore file."
+                    f"Files that are not sent, as {reason}: {self._listing(names)}. If the job "
+                    f"needs one, {remedy}, or add the line !NAME to a .kineticignore file."
                 )
+
+    def _note_data_folders(self, selections: list[Selection], shipped: dict[str, Path]) -> None:
+        """Name the working directory's folders in which a search for files would find too few."""
+        left = {path for each in selections for path in each.data} - set(shipped.values())
+        folders = {path.parent for path in left}
+        below = [path.relative_to(self._work) for path in folders if self._work in path.parents]
+        if names := {self._name(self._work / path.parts[0]) for path in below}:
+            self.notes.append(
+                f"Folders with data that is not sent: {self._listing(names)}. If the job reads "
+                "one, pass it as Data, or add the line !NAME/** to a .kineticignore file."
+            )
+
+    def _listing(self, names: Set[str]) -> str:
+        shown = sorted(map(self._shown, names))
+        if len(shown) > _NAMES_LOGGED:
+            shown[_NAMES_LOGGED:] = [f"and {len(shown) - _NAMES_LOGGED} more"]
+        return ", ".join(shown)
 
     def _shown(self, name: str) -> str:
         """Return a file's path from the working directory."""
-        return os.path.relpath(self._top / name, self._top / self.working_dir)
+        return _printable(os.path.relpath(self._top / name, self._top / self.working_dir))
+
+
+def _printable(name: str) -> str:
+    """Return a file's name with any bytes that are not UTF-8 as escapes."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _path_inside(folder: Path, path: Path) -> Path | None:

@@ -142,9 +142,10 @@ def _locate(data: Data, base: Path, stores: Stores) -> str:
                 "Data got the text 'None', which is what a template makes of None; give it the "
                 "upstream task's result itself, as in Data(upstream())."
             )
+        start = "" if text.startswith(("/", "~")) else f", which is relative to {base.absolute()}"
         raise ConfigurationError(
             f"Data({text[:200]!r}) does not exist at {path[:400]}; create it or correct the "
-            "path, which is relative to the DAG file."
+            f"path{start}."
         )
     return path
 

@@ -1,8 +1,10 @@
 """Converts an exception that the task's function raised into a ``Failure``."""
 
 import errno
+import os
 import re
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -37,7 +39,7 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
         return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
-    if isinstance(error, FileNotFoundError) and str(Scratch.own().source) in str(error.filename):
+    if isinstance(error, FileNotFoundError) and _is_unshipped_file(error, trace):
         message += "; large files, data folders and credentials do not travel, so pass it as Data."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
@@ -54,6 +56,17 @@ def _is_worker_module(error: ImportError) -> bool:
     if isinstance(error, ModuleNotFoundError):
         return bool(_WORKER_MODULE.match(error.name or ""))
     return Path(error.path or "").is_relative_to(Scratch.own().stand_ins)
+
+
+def _is_unshipped_file(error: FileNotFoundError, trace: str) -> bool:
+    """Return whether the missing path is among the shipped files, and is not a program's name."""
+    if not isinstance(error.filename, str | os.PathLike):
+        return False
+    if "_execute_child" in trace and "/" not in str(error.filename):
+        return False
+    with suppress(OSError):  # The working directory may be gone.
+        return Path(error.filename).resolve().is_relative_to(Scratch.own().source.resolve())
+    return False
 
 
 def _is_out_of_memory(error: BaseException, message: str) -> bool:
