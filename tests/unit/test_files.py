@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic import Data
+import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.core.packaging import outside_folder, sources
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
@@ -170,26 +170,21 @@ def test_script_that_is_run_from_its_project_gets_the_projects_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_scripts_job_finds_files_from_the_working_directory_and_from_the_script(tmp_path):
-    script = """
-import pathlib, subprocess
-import airflow_provider_kinetic as kinetic
-def read():
-    ready = subprocess.check_output([pathlib.Path(__file__).with_name("prepare.sh")], text=True)
-    return ready.strip(), open("configs/base.yaml").read()
-print(read())
-print(kinetic.run(accelerator="cpu")(read)())
-"""
+def test_job_of_a_script_finds_files_from_its_working_directory(jobs, monkeypatch):
     files = {"scripts/prepare.sh": "#!/bin/sh\necho ready", "configs/base.yaml": "rate: 0.1"}
-    write(tmp_path / "project", {"scripts/main.py": script, **files})
-    connection = {"conn_type": "kinetic", "extra": {"target": "local", "store": f"{tmp_path}/s"}}
-    output = subprocess.check_output(
-        [sys.executable, "scripts/main.py"],
-        cwd=tmp_path / "project",
-        env=os.environ | {"AIRFLOW_CONN_KINETIC_DEFAULT": json.dumps(connection)},
-        text=True,
-    )
-    assert output.splitlines().count("('ready', 'rate: 0.1')") == 2
+    write(jobs.bundle, files)
+    source = """
+        import pathlib, subprocess
+        def main():
+            ready = subprocess.check_output([pathlib.Path(__file__).with_name("prepare.sh")])
+            return ready, pathlib.Path("configs/base.yaml").read_text()
+    """
+    main = jobs.load(source, "scripts/main.py")
+    extra = {"target": "local", "store": jobs.profile.site.store}
+    connection = json.dumps({"conn_type": "kinetic", "extra": extra})
+    monkeypatch.setenv("AIRFLOW_CONN_KINETIC_DEFAULT", connection)
+    monkeypatch.chdir(jobs.bundle)
+    assert kinetic.run(accelerator="cpu")(main)() == main() == (b"ready\n", "rate: 0.1")
 
 
 def test_script_that_is_run_from_another_folder_gets_only_its_settings(tmp_path):
@@ -345,7 +340,7 @@ def test_data_folders_that_stay_behind_are_logged_and_the_remedy_sends_them(tmp_
 def test_missing_data_names_the_folder_where_its_path_starts(tmp_path):
     def refusal(path):
         with pytest.raises(ConfigurationError) as error:
-            inputs.stage([Data(path)], {}, tmp_path, Stores(), None, print)
+            inputs.stage([kinetic.Data(path)], {}, tmp_path, Stores(), None, print)
         return str(error.value)
 
     assert refusal("absent").endswith(f"correct the path, which is relative to {tmp_path}.")

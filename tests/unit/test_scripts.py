@@ -29,6 +29,7 @@ def _connection(jobs, monkeypatch, kinetic_cli):
     monkeypatch.setenv(
         "AIRFLOW_CONN_KINETIC_DEFAULT", json.dumps({"conn_type": "kinetic", "extra": extra})
     )
+    monkeypatch.chdir(jobs.bundle)
     yield
     for handle in kinetic.list_jobs():
         handle.cancel()
