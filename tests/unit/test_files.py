@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.packaging import outside_folder, sources
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit import inputs, prepare
+from airflow_provider_kinetic.core.submit import inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
 from airflow_provider_kinetic.operators import task_identity
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -52,7 +52,7 @@ def run_in(jobs, folder, function, **fields):
 
 
 @pytest.mark.slow
-def test_job_sees_what_plain_python_sees(jobs, monkeypatch):
+def test_job_sees_what_plain_python_sees(jobs):
     project = {
         "pyproject.toml": "",
         "src/acme/__init__.py": "from acme.text import vocabulary",
@@ -95,10 +95,7 @@ def test_job_sees_what_plain_python_sees(jobs, monkeypatch):
         env={**os.environ, "PYTHONPATH": str(jobs.folder / "src")},
         text=True,
     )
-    packages = [jobs.folder / "src/acme", jobs.folder / "src/single.py"]
-    monkeypatch.setattr(
-        prepare, "Sources", lambda *args, **named: Sources(*args, **named | {"packages": packages})
-    )
+    (jobs.folder / "pyproject.toml").write_text("project.name = 'acme'")
     assert f"{run_in(jobs, team, function)}\n" == plain
     assert not any("working directory" in line for line in jobs.lines + jobs.notes)
 

@@ -135,6 +135,42 @@ def test_stale_lock(jobs, project):
 
 
 @pytest.mark.slow
+def test_lock_that_uv_has_just_written_is_not_stale(project):
+    """With a dynamic version, uv records the dependencies as the build backend rewrote them."""
+    backend = """
+        import pathlib
+        def prepare_metadata_for_build_editable(folder, config_settings=None):
+            (info := pathlib.Path(folder, "acme-1.dist-info")).mkdir()
+            (info / "METADATA").write_text(pathlib.Path("METADATA").read_text().lstrip())
+            return info.name
+    """
+    metadata = """
+        Metadata-Version: 2.1
+        Name: acme
+        Version: 1
+        Provides-Extra: a
+        Provides-Extra: all
+        Requires-Dist: bolt<3,>=1
+        Requires-Dist: nut; python_version < '3.13'
+        Requires-Dist: widget; extra == 'a'
+        Requires-Dist: widget; extra == 'all'
+    """
+    text = """
+        build-system = {requires = [], build-backend = "backend", backend-path = ["."]}
+        tool.uv.index = [{url = "public", default = true}]
+        [project]
+        name = "acme"
+        dynamic = ["version"]
+        requires-python = ">=3.11"
+        dependencies = ["Bolt >=1.0", "bolt<3", "nut; python_version <= '3.12'"]
+        optional-dependencies = {a = ["widget"], all = ["acme[a]"]}
+    """
+    write(project, {"backend.py": backend, "METADATA": metadata, "pyproject.toml": text})
+    uv(project, "lock")
+    assert requirements.find("uv.lock", project).names == {"bolt", "nut"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

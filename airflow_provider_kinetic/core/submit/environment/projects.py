@@ -217,6 +217,10 @@ class Dependencies:
                     if not (self.without_airflow and is_airflow(line)):
                         self._add_line(project, line, chosen, marker)
 
+    def extras_of(self, project: Project) -> set[str]:
+        """Return the extras of a project that are in use. Its plain dependencies are ``""``."""
+        return {extra for file, extra in self._added if file == project.file}
+
     @property
     def uv_settings(self) -> Settings:
         """The settings of the first project's workspace, with every index and source in use."""

@@ -98,7 +98,7 @@ def of_project(
     try:
         if project.file.name == "pyproject.toml" and project.lock.exists():
             lock = Lock(project)
-            lock.check(dependencies.projects.values())
+            lock.check(dependencies)
             pins = lock.export(without_airflow=without_airflow)
     except ConfigurationError as error:
         if needs_fresh_lock:

@@ -9,18 +9,17 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from airflow_provider_kinetic.core.submit.environment import python_version, requirement_files
 from airflow_provider_kinetic.core.submit.environment.own_packages import lookup
-from airflow_provider_kinetic.core.submit.environment.projects import Project
+from airflow_provider_kinetic.core.submit.environment.projects import Dependencies, Project
 from airflow_provider_kinetic.core.submit.environment.requirement_files import (
     is_airflow,
     project_name,
@@ -85,10 +84,10 @@ class Lock:
         # A line with no hash left would accept any file.
         return [short if HASH.search(short) else line for line, short in shortened]
 
-    def check(self, projects: Iterable[Project]) -> None:
+    def check(self, dependencies: Dependencies) -> None:
         """Raise if the lock was made from other dependencies or settings."""
         try:
-            changed = next(self._changes(projects), None)
+            changed = next(self._changes(dependencies), None)
         except (KeyError, TypeError, AttributeError, ValueError):
             raise ConfigurationError(
                 f"{self.file} or its pyproject.toml is damaged; run 'uv lock'."
@@ -99,13 +98,15 @@ class Lock:
                 "'uv lock' and deploy both files."
             )
 
-    def _changes(self, projects: Iterable[Project]) -> Iterator[str]:
+    def _changes(self, dependencies: Dependencies) -> Iterator[str]:
         locked = {p["name"]: p for p in self._packages if _FOLDER_SOURCES & p["source"].keys()}
         pythons = python_version.allowed(SpecifierSet(self._document["requires-python"]))
-        for project in projects:
+        for project in dependencies.projects.values():
             if project.name in locked:
                 entries = lookup(locked[project.name], "metadata", "requires-dist") or []
-                yield from _changed_dependencies(project, entries, pythons)
+                extras = dependencies.extras_of(project)
+                yield from _changed_dependencies(project, extras, entries, pythons)
+                yield from _changed_sources(project, entries)
             elif project.name:
                 yield f"the project {project.name}"
         for kind in ("override", "constraint"):
@@ -135,37 +136,42 @@ class Lock:
 
 
 def _changed_dependencies(
-    project: Project, locked: list[dict[str, Any]], pythons: dict[str, str]
+    project: Project, extras: Set[str], locked: list[dict[str, Any]], pythons: dict[str, str]
 ) -> Iterator[str]:
     """Yield what differs between a project's dependencies and those that the lock recorded.
 
-    uv rewrites markers, so they are compared by their effect on this machine under each Python.
+    uv rewrites markers and may expand an extra that names another, so the two are compared by
+    their effect on this machine, under each Python and with the extras that are in use.
     """
     # The lock keeps no specifier for these.
     direct = {e["name"] for e in locked if e.keys() & {"git", "url", "path", *_FOLDER_SOURCES}}
-    direct.add(project.name)
 
-    def key(name: str, extras: Iterable[str], specifier: str) -> tuple[object, ...]:
-        versions = None if name in direct else SpecifierSet(specifier)
-        return name, frozenset(map(project_name, extras)), versions
+    def demands(requirements: list[Requirement], env: dict[str, str]) -> set[tuple[str, object]]:
+        found: set[tuple[str, object]] = set()
+        for each in requirements:
+            name, marker = project_name(each.name), each.marker
+            applies = not marker or any(marker.evaluate(env | {"extra": e}) for e in extras)
+            if applies and name != project.name:
+                versions = () if name in direct else each.specifier
+                found |= {(name, part) for part in ("", *map(project_name, each.extras))}
+                found |= {(name, version) for version in versions}
+        return found
 
-    for extra in ("", *project.extras):
-        lines = {*project.dependencies(), *project.dependencies(extra)}
-        given = list(map(Requirement, lines))
-        recorded = [(Marker(e["marker"]) if "marker" in e else None, e) for e in locked]
-        for minor, full in pythons.items():
-            env = {"python_version": minor, "python_full_version": full, "extra": extra}
-            wanted = {
-                key(project_name(each.name), each.extras, str(each.specifier))
-                for each in given
-                if not each.marker or each.marker.evaluate(env)
-            }
-            had = {
-                key(entry["name"], entry.get("extras", ()), entry.get("specifier", ""))
-                for marker, entry in recorded
-                if not marker or marker.evaluate(env)
-            }
-            yield from sorted(f"the dependency {name}" for name, *_ in wanted ^ had)
+    given = [Requirement(line) for extra in extras for line in project.dependencies(extra)]
+    recorded = list(map(_as_requirement, locked))
+    for minor, full in pythons.items():
+        env = {"python_version": minor, "python_full_version": full}
+        differences = demands(given, env) ^ demands(recorded, env)
+        yield from sorted(f"the dependency {name}" for name, _ in differences)
+
+
+def _as_requirement(entry: dict[str, Any]) -> Requirement:
+    extras = ",".join(entry.get("extras", ()))
+    marker = f"; {entry['marker']}" if "marker" in entry else ""
+    return Requirement(f"{entry['name']}[{extras}]{entry.get('specifier', '')}{marker}")
+
+
+def _changed_sources(project: Project, locked: list[dict[str, Any]]) -> Iterator[str]:
     for name in map(project_name, project.dependencies()):
         recorded_text = unquote(str([entry for entry in locked if entry["name"] == name])).lower()
         for source in project.sources(name, {""}):
