@@ -88,6 +88,7 @@ def test_project_above_runs_with_its_settings_and_then_with_its_lock(jobs, proje
 
     uv(project, "lock")
     exported = uv(project, "export", "--no-dev", "--prune=apache-airflow").decode()
+    (project / ".python-version").write_text("3.77")  # Reading a lock needs no such Python.
     publish(project / "public", "widget", "1.5")
     publish(project / "public", "bolt", "3.0")
     lock = project / "uv.lock"
@@ -101,6 +102,15 @@ def test_project_above_runs_with_its_settings_and_then_with_its_lock(jobs, proje
 
     jobs.write("requirements.txt", f"-e .\n{exported}")
     assert jobs.run(ACME) == EXPECTED
+
+
+@pytest.mark.slow
+def test_bundle_that_is_a_link_into_the_project(jobs, project, tmp_path_factory):
+    link = tmp_path_factory.mktemp("airflow") / "dags"
+    link.symlink_to(jobs.bundle)
+    jobs.bundle = link
+    assert jobs.run(ACME) == EXPECTED
+    assert "gadget" in jobs.prepare(ACME, requirements="../pyproject.toml").launch.requirements
 
 
 @pytest.mark.slow
@@ -223,14 +233,15 @@ def test_own_package_that_the_worker_has_from_elsewhere(jobs, index, tmp_path, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("script", "tool", "expected"),
-    [
-        ("src/trainer/train.py", "", "2.0"),
-        ("main.py", 'tool.uv.override-dependencies = ["widget==1.0"]', "1.0"),
-    ],
-)
-def test_script_gets_its_projects_dependencies(jobs, index, script, tool, expected):
+def test_override_of_a_project_beside_the_dag_is_obeyed(jobs, index):
+    text = 'project.dependencies = ["widget"]\ntool.uv.override-dependencies = ["widget==1.0"]'
+    jobs.write("pyproject.toml", text)
+    assert jobs.run("def main():\n import widget\n return widget.VERSION") == "1.0"
+
+
+@pytest.mark.slow
+def test_script_in_a_package_gets_its_projects_dependencies(jobs, index):
+    script = "src/trainer/train.py"
     source = """
         import airflow_provider_kinetic as kinetic
 
@@ -240,12 +251,12 @@ def test_script_gets_its_projects_dependencies(jobs, index, script, tool, expect
             return widget.VERSION
         print("RESULT", train())
     """
-    header = 'project = {name = "trainer", version = "1", dependencies = ["widget"]}\n'
-    files = {script: source, "src/trainer/__init__.py": "", "pyproject.toml": header + tool}
+    text = 'project = {name = "trainer", version = "1", dependencies = ["widget"]}'
+    files = {script: source, "src/trainer/__init__.py": "", "pyproject.toml": text}
     write(jobs.bundle, files)
     env = os.environ | jobs.connection["env"] | {"HOME": str(jobs.folder)}
     output = subprocess.check_output([sys.executable, script], cwd=jobs.bundle, env=env, text=True)
-    assert f"RESULT {expected}" in output.splitlines()
+    assert "RESULT 2.0" in output.splitlines()
 
 
 @pytest.mark.slow
@@ -267,6 +278,11 @@ def test_password_of_a_projects_index_is_in_no_log_and_no_store(jobs, project):
         jobs.connection["env"] = {}
         uv(project, "lock")
         assert jobs.run(ACME) == EXPECTED
+        text = (project / "pyproject.toml").read_text()
+        write(project, {"pyproject.toml": text.replace(f"{LOGIN}@", "")})
+        names = ("UV_INDEX_OWN_USERNAME", "UV_INDEX_OWN_PASSWORD")
+        login = dict(zip(names, LOGIN.split(":"), strict=True))
+        assert jobs.run(ACME, env_vars=login) == EXPECTED
         server.shutdown()
     stored = [path.read_bytes() for path in (project / "store").rglob("*") if path.is_file()]
     for secret in ("s3cr3t", base64.b64encode(LOGIN.encode()).decode()):

@@ -96,6 +96,13 @@ def test_requires_python(jobs, on_cluster, required, options, expected):
         assert on_cluster(**options).launch.python == expected
 
 
+@pytest.mark.parametrize(("required", "expected"), [(">=3.11", PYTHON), (f"!={PYTHON}.*", "3.14")])
+def test_pinned_python_counts_if_the_workers_is_ruled_out(jobs, on_cluster, required, expected):
+    jobs.write("pyproject.toml", f"project.requires-python = '{required}'")
+    (jobs.bundle / ".python-version").write_bytes("3.14.2\r\n".encode("utf-8-sig"))
+    assert on_cluster().launch.python == expected
+
+
 def test_image_with_another_python_names_both_remedies(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(bootstrap.signal, "signal", lambda *_: None)
     (launch := tmp_path / "contents.json").write_text(f'{{"python": "{OTHER}"}}')

@@ -40,7 +40,7 @@ def of_project(root: Path, name: str = "", tool: Any = None) -> list[Path]:
 
 def folders_above(folder: Path) -> Iterator[Path]:
     """Yield a folder and those above it, as far as the root of its Git repository."""
-    folder = Path(os.path.normpath(folder.absolute()))
+    folder = folder.resolve()
     for parent in (folder, *folder.parents):
         yield parent
         if os.access(parent / ".git", os.F_OK):

@@ -39,7 +39,8 @@ class Project:
     """One pyproject.toml."""
 
     def __init__(self, file: Path) -> None:
-        self.file = Path(os.path.normpath(file.absolute()))
+        # The DAGs' folder is often a link into the project, so its ".." is not the link's parent.
+        self.file = file.parent.resolve() / file.name
         self.root = self.file.parent
         self.document = requirement_files.read_toml(self.file)
         self.name: str = canonicalize_name(str(self.get("project", "name") or ""))
