@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
@@ -27,6 +28,7 @@ from airflow_provider_kinetic.core.submit.prepare import Request
 from airflow_provider_kinetic.exceptions import KineticError, PackagingError
 from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
+from airflow_provider_kinetic.runtime.definitions import rebuilt_module
 from airflow_provider_kinetic.runtime.user import pickled_results
 from airflow_provider_kinetic.standalone.settings import load_settings
 
@@ -166,11 +168,20 @@ class RemoteFunction(Generic[P]):
     :param conn_id: The connection that says where the job runs.
     """
 
+    # It tells the pickler to send the plain function, which a job calls in its own process.
+    _is_remote_function = True
+
     def __init__(self, function: Callable[P, Any], options: JobOptions, conn_id: str) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         self._options = options
         self._conn_id = conn_id
+
+    def __get__(self, instance: object, owner: type | None = None) -> RemoteFunction[...]:
+        """Bind a decorated method to its instance, which goes to the job as a copy."""
+        if instance is None:
+            return self
+        return RemoteFunction(MethodType(self.function, instance), self._options, self._conn_id)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Run the function as a job, print its log, and return its value. Ctrl-C stops the job.
@@ -341,6 +352,7 @@ def _to_exception(failure: Failure) -> KineticError:
     methods = {"__init__": Exception.__init__, "__str__": Exception.__str__}
     for qualified_name in failure.types:
         module, _, name = qualified_name.partition(":")
+        module = module.removeprefix(f"{rebuilt_module.PACKAGE}.")
         original = getattr(sys.modules.get(module), name, None)
         if not (isinstance(original, type) and issubclass(original, Exception)):
             continue

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
-from airflow_provider_kinetic.core.packaging import pickle_errors
-from airflow_provider_kinetic.core.packaging.pickler import JobPickler, PickleFindings
+from airflow_provider_kinetic.core.packaging.pickling import errors
+from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler, Target
+from airflow_provider_kinetic.core.packaging.pickling.planner import Planner
+from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModules
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
 
@@ -70,18 +72,15 @@ def pack(
 
     :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
     """
-    names_in_code: set[str] = set()
-
-    def dump(value: object) -> tuple[bytes, PickleFindings]:
-        while True:
-            buffer, findings = _LimitedBuffer(), PickleFindings(names_in_code=names_in_code)
-            JobPickler(buffer, sources, findings, job_has_airflow=job_has_airflow).dump(value)
-            # Repeat if code pickled later uses an attribute that was dropped from a module.
-            if not findings.dropped_names & names_in_code:
-                return buffer.getvalue(), findings
-
+    target = Target(SourceModules(sources), job_has_airflow, other_python)
+    planner, buffer = Planner(target), _LimitedBuffer()
+    pickler = JobPickler(buffer, target)
+    value = (call.function, tuple(call.args), dict(call.kwargs))
     try:
-        payload, findings = dump((call.function, tuple(call.args), dict(call.kwargs)))
+        plan = planner.plan(value)
+        # One pickler writes both, so an argument that is also a global stays one object.
+        pickler.dump(plan.calls)
+        pickler.dump(value)
     except PackagingError:
         raise
     except Exception as error:
@@ -90,6 +89,6 @@ def pack(
             **{f"Argument {number}": value for number, value in enumerate(call.args, 1)},
             **{f"The argument {name}": value for name, value in call.kwargs.items()},
         }
-        raise pickle_errors.explain(parts, error, dump, names_in_code) from None
-    payload = pickle.dumps(findings.source_lines) + payload
-    return PackedCall(payload, findings.inputs, findings.imports)
+        raise errors.explain(parts, error, planner.plan, planner.words) from None
+    payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
+    return PackedCall(payload, pickler.inputs, plan.imports)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.archive import JOB_MODULES
+from airflow_provider_kinetic.runtime.definitions import code_objects
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 _PACKAGE = "airflow_provider_kinetic"
 
@@ -32,18 +34,9 @@ def needs_airflow(module: str) -> bool:
     return package == "airflow"
 
 
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield a code object and those of all functions and classes defined inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
-
-
-def of_function(function: types.FunctionType) -> Iterator[Import]:
-    """Yield the imports in a function's bytecode. One inside a try or with is not certain."""
-    package = function.__globals__.get("__package__") or ""
-    for code in nested_code(function.__code__):
+def of_code(outermost: types.CodeType, package: str) -> Iterator[Import]:
+    """Yield the imports in bytecode. One inside a try or with is not certain."""
+    for code in code_objects.nested(outermost):
         bytecode = dis.Bytecode(code)
         instructions = [op for op in bytecode if op.opname != "EXTENDED_ARG"]
         try_blocks = getattr(bytecode, "exception_entries", ())
@@ -51,7 +44,10 @@ def of_function(function: types.FunctionType) -> Iterator[Import]:
             if op.opname == "IMPORT_NAME":
                 level, members = instructions[index - 2].argval, instructions[index - 1].argval
                 guarded = any(entry.start <= op.offset < entry.end for entry in try_blocks)
-                for module in _modules(op.argval, level, members or (), package):
+                modules = _modules(op.argval, level, members or (), package)
+                if op.argval in airflow_exceptions.MODULES and _has_stand_ins(members or ()):
+                    modules = [airflow_exceptions.__name__]
+                for module in modules:
                     yield Import(module, certain=not guarded)
 
 
@@ -82,6 +78,10 @@ def of_file(path: Path, package: str) -> Iterator[Import]:
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
             for module in _modules(_PACKAGE, 0, (node.attr,), ""):
                 yield Import(module, certain=True)
+
+
+def _has_stand_ins(exceptions: tuple[str, ...]) -> bool:
+    return all(name in airflow_exceptions.NAMES for name in exceptions)
 
 
 def _import_time_nodes(node: ast.AST) -> Iterator[ast.AST]:

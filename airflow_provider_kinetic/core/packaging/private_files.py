@@ -43,7 +43,12 @@ def may_hold_credentials(path: Path) -> bool:
     if matches_any(path.name.lower(), _NAMES):
         return True
     with path.open("rb") as file:
-        head = file.read(_BYTES_READ).replace(b"\0", b"")  # UTF-16 has NULs between the letters.
-    if not any(sign in head for sign in (b"://", b"PRIVATE KEY", b"refresh_token")):
+        return holds_credentials(file.read(_BYTES_READ))
+
+
+def holds_credentials(text: bytes) -> bool:
+    """Return whether some text has a private key, a refresh token or a URL with a password."""
+    text = text.replace(b"\0", b"")  # UTF-16 has NULs between the letters.
+    if not any(sign in text for sign in (b"://", b"PRIVATE KEY", b"refresh_token")):
         return False  # This is many times faster than the patterns.
-    return bool(_CREDENTIAL.search(_PLACEHOLDER.sub(b"", head)))
+    return bool(_CREDENTIAL.search(_PLACEHOLDER.sub(b"", text)))

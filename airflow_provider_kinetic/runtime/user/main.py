@@ -5,26 +5,23 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import inspect
-import linecache
-import logging
 import os
-import pickle
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
-from airflow_provider_kinetic.runtime.user import hub_download, pickled_results
+from airflow_provider_kinetic.runtime.definitions import call_file
+from airflow_provider_kinetic.runtime.user import hub_download, log_levels, pickled_results
 from airflow_provider_kinetic.runtime.user.errors import failure_from
 from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
 from airflow_provider_kinetic.runtime.user.results import to_json_value
-from airflow_provider_kinetic.runtime.user.unpickling import input_paths, new_module
+from airflow_provider_kinetic.runtime.user.unpickling import new_module
 
 # Seconds after the function ends before the log lists the threads and processes still running.
 _ANNOUNCE_WAIT_AFTER = 2.0
@@ -34,15 +31,8 @@ def main() -> None:
     """Run the function, and write its result or failure to the file that the runner reads."""
     scratch = Scratch.own()
     instructions = Instructions.from_json(scratch.instructions.read_bytes())
-    input_paths.extend(instructions.inputs.paths)
-    # Append, as Airflow does, so that a DAG file named like a package does not shadow it.
-    roots = [str(scratch.source / root) for root in instructions.import_roots]
-    sys.path.extend(roots)
-    os.environ["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], *roots])
-    # Log at INFO like an Airflow task. Add no handler, so the function's basicConfig() still works.
-    logging.root.setLevel(logging.INFO)
-    if logging.lastResort:
-        logging.lastResort.setLevel(logging.INFO)
+    _extend_path([str(scratch.source / root) for root in instructions.import_roots], instructions)
+    log_levels.show_users_info(scratch.source)
     process_id = os.getpid()
     framework_hooks = FrameworkHooks()
     # The first atexit handler runs last, after Python has joined threads and child processes.
@@ -62,6 +52,18 @@ def main() -> None:
     announcement = threading.Timer(_ANNOUNCE_WAIT_AFTER, _announce_wait)
     announcement.daemon = True
     announcement.start()
+
+
+def _extend_path(roots: list[str], instructions: Instructions) -> None:
+    """Make the shipped code importable, here and in child processes."""
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep)
+    if instructions.pickles_value:  # A script's folder comes before installed packages.
+        sys.path[1:1] = roots
+        inherited[1:1] = roots
+    else:  # Airflow appends, so that a DAG file named like a package does not shadow it.
+        sys.path += roots
+        inherited += roots
+    os.environ["PYTHONPATH"] = os.pathsep.join(inherited)
 
 
 def _mark_threads_joined(scratch: Scratch, process_id: int) -> None:
@@ -92,7 +94,7 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()
         for folder, uri in instructions.inputs.data_sets.items():
             hub_download.save(uri, folder)
-        value = _unpickle_and_call(scratch.call)
+        value = _unpickle_and_call()
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
     if not instructions.keep_value:
@@ -111,12 +113,8 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         return Result(failure=Failure(Cause.PACKAGING, message, retryable=False))
 
 
-def _unpickle_and_call(path: Path) -> object:
-    with path.open("rb") as file:
-        for filename, lines in pickle.load(file).items():
-            # Source lines for tracebacks. With an mtime of None, linecache never checks the disk.
-            linecache.cache[filename] = (0, None, lines, filename)
-        function, args, kwargs = pickle.load(file)
+def _unpickle_and_call() -> object:
+    function, args, kwargs = call_file.load()
     _register_module_of(function)
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
@@ -127,7 +125,7 @@ def _unpickle_and_call(path: Path) -> object:
 
 
 def _register_module_of(function: Any) -> None:
-    """Add the function's module, usually the DAG file, to ``sys.modules`` if it is missing.
+    """Add the function's module to ``sys.modules``, which a call of format version 1 does not.
 
     pickle, dataclasses and multiprocessing look up names through their module.
     """

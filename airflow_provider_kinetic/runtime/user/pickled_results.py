@@ -6,12 +6,22 @@ Airflow tasks use JSON results only, and never load these pickles.
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+import sys
+import types
+import weakref
+from importlib.util import MAGIC_NUMBER
 from pathlib import PurePath
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.definitions import portable_classes
+from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, REBUILT
 from airflow_provider_kinetic.runtime.user.results import to_json_value
+
+# In a script: its classes that went to a job by value. One that comes back must not change them.
+classes_sent_by_value: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def save(value: object, scratch: Scratch, output_uri: str) -> None:
@@ -21,7 +31,7 @@ def save(value: object, scratch: Scratch, output_uri: str) -> None:
     """
     import cloudpickle
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> bytes | None:
             """Replace a path inside ``output_dir()`` with its URI, as in a task's result."""
             is_scratch_path = type(item) is str and item.startswith(str(scratch.root))
@@ -30,9 +40,31 @@ def save(value: object, scratch: Scratch, output_uri: str) -> None:
                 return stored.encode() if stored.startswith(output_uri) else None
             return None
 
+        def reducer_override(self, item: object) -> Any:
+            if type(item) is types.CodeType:
+                return load_code, (MAGIC_NUMBER, marshal.dumps(item))
+            portable = portable_classes.reduce(item) if isinstance(item, type) else None
+            return portable or super().reducer_override(item)
+
+    class ByName(ByValue):
+        def reducer_override(self, item: Any) -> Any:
+            is_definition = isinstance(item, type | types.FunctionType)
+            if not is_definition or item.__module__ not in REBUILT:
+                return super().reducer_override(item)
+            if _find(item.__module__, item.__qualname__) is not item:
+                return super().reducer_override(item)
+            copy = io.BytesIO()
+            try:
+                ByValue(copy).dump(item)
+            except Exception:
+                copy.truncate(0)
+            return load_definition, (item.__module__, item.__qualname__, copy.getvalue())
+
+    for module in REBUILT.values():
+        cloudpickle.register_pickle_by_value(module.module)
     try:
         with scratch.value.open("wb") as file:
-            Pickler(file).dump(value)
+            ByName(file).dump(value)
     except Exception:
         scratch.value.unlink(missing_ok=True)
 
@@ -44,4 +76,32 @@ def load(data: bytes) -> Any:
         def persistent_load(self, uri: bytes) -> str:
             return uri.decode()
 
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            if module.startswith("cloudpickle") and name == "_class_setstate":
+                return lambda cls, state: cls if cls in classes_sent_by_value else found(cls, state)
+            return found
+
     return Unpickler(io.BytesIO(data)).load()
+
+
+def load_definition(module: str, name: str, copy: bytes) -> object:
+    """Return the script's own class or function. Another script that attaches gets a copy."""
+    found = _find(module.removeprefix(f"{PACKAGE}."), name)
+    if found is None and not copy:
+        raise ImportError(f"{name} of the script that started the job is not defined here")
+    return load(copy) if found is None else found
+
+
+def load_code(magic_number: bytes, code: bytes) -> object:
+    """Load bytecode, unless it is another Python's, which could crash this one."""
+    if magic_number != MAGIC_NUMBER:
+        raise pickle.UnpicklingError("it holds a function that another Python has compiled")
+    return marshal.loads(code)
+
+
+def _find(module: str, qualified_name: str) -> object:
+    found: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found

@@ -7,15 +7,17 @@ import functools
 import types
 from typing import Any
 
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-
-# The local path of each Data argument. It is filled in before the call is unpickled.
-input_paths: list[str] = []
+from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 
 
 def input_path(index: int) -> str:
     """Return the local path that replaces a ``Data`` argument."""
-    return input_paths[index]
+    return _input_paths()[index]
+
+
+@functools.cache
+def _input_paths() -> list[str]:
+    return Instructions.from_json(Scratch.own().instructions.read_bytes()).inputs.paths
 
 
 def shipped_file(relative: str) -> str:
@@ -24,7 +26,7 @@ def shipped_file(relative: str) -> str:
 
 
 def new_module(name: str) -> types.ModuleType:
-    """Return an empty module, to be filled with the contents of one that was pickled by value."""
+    """Return an empty module. Calls of format version 1 fill it with a module's attributes."""
     return types.ModuleType(name)
 
 

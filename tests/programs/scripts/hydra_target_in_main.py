@@ -1,4 +1,4 @@
-"""A config names the script's class as `__main__.Adam`, and reads the caller's environment."""
+"""A config names the script's class as `__main__.Adam`."""
 
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -7,8 +7,8 @@ import airflow_provider_kinetic as kinetic
 
 
 class Adam:
-    def __init__(self, rate, region):
-        self.rate, self.region = rate, region
+    def __init__(self, rate):
+        self.rate = rate
 
 
 @kinetic.run()
@@ -20,6 +20,5 @@ if __name__ == "__main__":
     optimizer = {
         "_target_": "__main__.Adam",
         "rate": "${rate}",
-        "region": "${oc.env:WORKER_REGION}",
     }
     result = train(OmegaConf.create({"rate": 0.5, "optimizer": optimizer}))

@@ -10,8 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.core.packaging import imports
-from airflow_provider_kinetic.core.packaging.pickler import NeedsAirflow
+from airflow_provider_kinetic.core.packaging.pickling.pickler import NeedsWorkersPython
+from airflow_provider_kinetic.core.packaging.pickling.references import NeedsAirflow
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.definitions import code_objects
 
 # Limits of the search: the parts tried per object, and the levels of nesting.
 _MAX_PARTS = 20_000
@@ -39,6 +41,11 @@ def explain(
         candidates = () if _is_from_airflow(culprit) else _parts(culprit, names_in_code)
     route = "".join(step if step[0] in ".[" else f" -> {step}" for step in trail)
     route = route.removeprefix(" -> ") or "The call"
+    if isinstance(error, NeedsWorkersPython):
+        return PackagingError(
+            f"{route} has no source that Python {error} could run; define it, or its class, at the "
+            "top level of a file, or leave out python= so that the job has the worker's Python."
+        )
     if not isinstance(error, NeedsAirflow):
         return PackagingError(
             f"{route} is {_describe(culprit)} and cannot travel to the job ({error}); create it "
@@ -86,7 +93,7 @@ def _describe(value: object) -> str:
 def _parts(value: Any, names_in_code: Set[str]) -> Iterator[tuple[str, object]]:
     """Yield the objects that are pickled with ``value``, each with a label for the message."""
     if isinstance(value, types.FunctionType):
-        names = (name for code in imports.nested_code(value.__code__) for name in code.co_names)
+        names = (name for code in code_objects.nested(value.__code__) for name in code.co_names)
         yield from ((n, value.__globals__[n]) for n in names if n in value.__globals__)
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):

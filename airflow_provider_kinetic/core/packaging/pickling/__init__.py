@@ -1,0 +1,1 @@
+"""Packing a call: definitions travel as source, and values as pickles."""

@@ -1,0 +1,259 @@
+"""The worker's modules that a job cannot import, and which statements made their objects."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import inspect
+import linecache
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from airflow_provider_kinetic.core.packaging.pickling import reducers
+from airflow_provider_kinetic.core.packaging.sources import Sources
+from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, module_name
+from airflow_provider_kinetic.runtime.definitions.source_file import AIRFLOW_PACKAGES, SourceFile
+from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, dotted
+
+_SITE_PACKAGES = re.compile("/(site|dist)-packages/")
+# Airflow imports a DAG file under this prefix and a hash of the file's path.
+_DAG_FILE_PREFIX = "unusual_prefix_"
+
+
+class SourceModule:
+    """A module that the job rebuilds: a DAG file, a script, a plugin, or one that needs Airflow."""
+
+    def __init__(self, module: types.ModuleType, job_name: str, source: SourceFile) -> None:
+        self.worker_name = module.__name__
+        self.job_name = job_name
+        self.namespace = vars(module)
+        self.source = source
+        # Python moves a module to the end of sys.modules once it has run. The main file comes last.
+        is_main = self.worker_name == "__main__" or self.worker_name.startswith(_DAG_FILE_PREFIX)
+        loaded = list(sys.modules)
+        is_listed = self.worker_name in loaded and not is_main
+        self.order = loaded.index(self.worker_name) if is_listed else len(loaded)
+
+    @functools.cached_property
+    def made_by(self) -> dict[int, tuple[Statement, list[str]]]:
+        """By an object's id: the statement that must run again to make it, and the way from there.
+
+        A plain function is not among them, as its code and its attributes say all about it.
+        """
+        found = {}
+        for name, value in list(self.namespace.items()):
+            statement = self._statement_of(name, value)
+            if statement is None:
+                continue
+            if not reducers.is_task(value):
+                found[id(value)] = statement, []
+            elif not _is_defined_by(value.function, statement):
+                found[id(value.function)] = statement, ["function"]
+        return found
+
+    def locate(self, value: Any) -> tuple[Statement, list[str]] | None:
+        """Like ``made_by``, but also find a method or a class that is defined inside a class."""
+        if id(value) in self.made_by:
+            return self.made_by[id(value)]
+        name, *path = str(getattr(value, "__qualname__", "")).split(".")
+        owner = self.namespace.get(name)
+        if not (isinstance(owner, type) and id(owner) in self.made_by):
+            return None
+        statement, _ = self.made_by[id(owner)]
+        found = functools.reduce(lambda each, step: getattr(each, step, None), path, owner)
+        if found is value:
+            return statement, path
+        if reducers.is_task(found) and found.function is value:
+            return statement, [*path, "function"]
+        return None
+
+    def product_of(self, statement: Statement) -> Any:
+        return self.namespace.get(min(statement.names))
+
+    def import_of(self, name: str) -> tuple[str, str] | None:
+        """Return the module and the name from which a ``from`` import gave a name its value."""
+        for statement in (*self.source.bindings(name), *self.source.bindings("*")):
+            node = statement.node
+            if isinstance(node, ast.ImportFrom):
+                module = self.imported_module(statement)
+                original = name if node.names[0].name == "*" else node.names[0].name
+                if getattr(sys.modules.get(module), original, self) is self.namespace[name]:
+                    return module, original
+        return None
+
+    def imported_module(self, statement: Statement) -> str:
+        """Return the absolute name of the module that an import statement names."""
+        node = statement.node
+        if not isinstance(node, ast.ImportFrom):
+            return str(vars(node)["names"][0].name)
+        try:
+            relative = "." * node.level + (node.module or "")
+            return importlib.util.resolve_name(relative, self.namespace.get("__package__"))
+        except ImportError:
+            return ""
+
+    def _statement_of(self, name: str, value: Any) -> Statement | None:
+        """Return the statement that made a name's value, if that is certain."""
+        bindings = self.source.bindings(name)
+        if not bindings or name in self.source.rebound_by_functions:
+            return None
+        if len(bindings) == 1 and bindings[0].assigned:
+            is_made_here = self._is_made_by_library_call(name, value, bindings[0].assigned)
+            return bindings[0] if is_made_here and not bindings[0].is_in_loop else None
+        if not all(each.is_definition or each.is_import for each in bindings):
+            return None
+        codes = [c for c in _code_of(value) if c.co_filename == self.source.filename]
+        candidates = [each for each in bindings if each.is_definition and not each.is_in_loop]
+        if len(bindings) > 1:
+            lines = [code.co_firstlineno for code in codes]
+            candidates = [each for each in candidates if any(map(each.has_line, lines))]
+        if len(candidates) != 1 or not self._may_have_made(candidates[0], value):
+            return None
+        # The file may have been edited since it was imported.
+        is_current = all(c in self.source.functions_at(c.co_firstlineno, c.co_name) for c in codes)
+        return candidates[0] if is_current else None
+
+    def _may_have_made(self, statement: Statement, value: Any) -> bool:
+        if isinstance(statement.node, ast.ClassDef):
+            is_own = getattr(value, "__module__", None) == self.worker_name
+            return callable(value) and (is_own or bool(statement.decorators))
+        if _is_defined_by(value, statement):
+            # A library that registers a function must be given the job's own copy.
+            return bool(statement.registrars)
+        # A dispatcher's table is pickled, as anyone may have added to it.
+        return bool(statement.decorators) and callable(value) and not reducers.is_dispatcher(value)
+
+    def _is_made_by_library_call(self, name: str, value: Any, call: ast.expr) -> bool:
+        """Return whether a value is a type from a call such as ``namedtuple`` or ``TypeVar``."""
+        is_type = isinstance(value, type) or type(value).__module__ == "typing"
+        if not is_type or getattr(value, "__name__", None) != name:
+            return False
+        if type(value).__name__ == "TypeAliasType":
+            return True
+        home = sys.modules.get(str(value.__module__))
+        is_importable = getattr(home, name, None) is value and vars(home) is not self.namespace
+        if is_importable or not isinstance(call, ast.Call) or not dotted(call):
+            return False
+        return all(each.is_import for each in self.source.bindings(dotted(call)[0]))
+
+
+class SourceModules:
+    """Decides which modules a job imports and which it rebuilds."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        # By their ids, the objects that the job imports, each with its module and its name.
+        self.imported: dict[int, tuple[str, str]] = {}
+        self._modules: dict[str, SourceModule | None] = {}
+        self._stand_ins: dict[str, SourceModule | None] = {}
+        self._files: dict[str, SourceFile] = {}
+
+    def __iter__(self) -> Iterator[SourceModule]:
+        """Yield the rebuilt modules that have been asked about so far."""
+        return iter([module for module in self._modules.values() if module])
+
+    def get(self, name: str) -> SourceModule | None:
+        """Return the module of this name if the job must rebuild it."""
+        if name not in self._modules:
+            module = sys.modules.get(name)
+            self._modules[name] = None
+            if module is not None and not self._job_can_import(module):
+                source = self.file(vars(module).get("__file__") or f"<{name}>", vars(module))
+                self._modules[name] = rebuilt = SourceModule(module, self._job_name(module), source)
+                self._note_library_objects(rebuilt)
+        return self._modules[name]
+
+    def stand_in_for(self, package: types.ModuleType) -> SourceModule | None:
+        """Return a module to take a package's place, if one of its submodules is rebuilt."""
+        name, sources = package.__name__, self.sources
+        if name not in self._stand_ins:
+            loaded = [each for each in list(sys.modules) if each.startswith(f"{name}.")]
+            self._stand_ins[name] = None
+            if any(sources.file_of(each) and sources.route_to_airflow(each) for each in loaded):
+                empty = SourceFile(f"<{name}>", "")
+                self._stand_ins[name] = SourceModule(package, self._job_name(package), empty)
+        return self._stand_ins[name]
+
+    def file(self, filename: str, namespace: dict[str, Any] | None = None) -> SourceFile:
+        """Return a file's source, which is empty if it cannot be read."""
+        if filename not in self._files:
+            linecache.checkcache(filename)
+            source = SourceFile(filename, "".join(linecache.getlines(filename, namespace)))
+            try:
+                _ = source.tree
+            except (SyntaxError, ValueError):  # It has been edited, or is a notebook's cell.
+                source = SourceFile(filename, "")
+            self._files[filename] = source
+        return self._files[filename]
+
+    def _note_library_objects(self, module: SourceModule) -> None:
+        """Have the job import a library's objects by the names under which the file did.
+
+        A copy of ``loguru.logger`` or ``dataclasses.MISSING`` would not be the library's own. And
+        the module that defines a class is often private, and differs between versions.
+        """
+        for name, value in list(module.namespace.items()):
+            if not (origin := module.import_of(name)) or isinstance(value, types.ModuleType):
+                continue
+            package = origin[0].partition(".")[0]
+            home = str(getattr(getattr(value, "__self__", value), "__module__", None))
+            if home.partition(".")[0] != package or package in AIRFLOW_PACKAGES:
+                continue
+            if not self.sources.file_of(origin[0]) and self._job_can_import(sys.modules[origin[0]]):
+                self.imported[id(value)] = origin
+
+    def _job_can_import(self, module: types.ModuleType) -> bool:
+        name, file = module.__name__, vars(module).get("__file__")
+        if name == "__main__":
+            return False
+        if name.partition(".")[0] in ("airflow_provider_kinetic", "cloudpickle"):
+            return True
+        if self.sources.file_of(name):
+            return not self.sources.route_to_airflow(name)
+        # A job can import a built-in or installed module, but not a DAG file or a plugin.
+        return (
+            file is None
+            or file.startswith(sysconfig.get_path("stdlib"))
+            or file.endswith(".so")
+            or (bool(_SITE_PACKAGES.search(file)) and not name.startswith(_DAG_FILE_PREFIX))
+        )
+
+    def _job_name(self, module: types.ModuleType) -> str:
+        name, file = module.__name__, vars(module).get("__file__")
+        if name == "__main__":
+            return name
+        if not name.startswith(_DAG_FILE_PREFIX) or not file:
+            return f"{PACKAGE}.{name}"
+        path = self.sources.in_bundle(file) or PurePosixPath(file).name
+        return module_name(path.split("/"))
+
+
+def inner_function(value: Any) -> Any:
+    """Return the function under any decorators that keep track of it."""
+    if isinstance(value, property):
+        value = value.fget
+    try:
+        return inspect.unwrap(value)
+    except Exception:  # An object's own __getattr__ may do anything.
+        return value
+
+
+def _code_of(value: Any) -> list[types.CodeType]:
+    """Return the code of a function, or of a class's own methods."""
+    members = list(vars(value).values()) if isinstance(value, type) else [value]
+    functions = (inner_function(member) for member in members if not isinstance(member, type))
+    return [each.__code__ for each in functions if type(each) is types.FunctionType]
+
+
+def _is_defined_by(value: object, statement: Statement) -> bool:
+    """Return whether a value is the very function that a ``def`` statement has the body of."""
+    node = statement.node
+    if type(value) is not types.FunctionType or not isinstance(node, Function):
+        return False
+    return value.__code__.co_name == node.name and statement.has_line(value.__code__.co_firstlineno)

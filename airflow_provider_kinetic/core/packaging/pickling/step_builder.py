@@ -1,0 +1,186 @@
+"""The single steps of a plan: binding a global, running a statement, and restoring state."""
+
+from __future__ import annotations
+
+import io
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from airflow_provider_kinetic.core.packaging import imports
+from airflow_provider_kinetic.core.packaging.pickling import own_modules, plain_data, worker_state
+from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler, Target
+from airflow_provider_kinetic.core.packaging.pickling.references import (
+    Global,
+    InJob,
+    References,
+    Rerun,
+)
+from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
+from airflow_provider_kinetic.runtime.definitions import code_objects, steps
+from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+
+
+class Turn(NamedTuple):
+    """When a step is taken."""
+
+    module: int
+    statement: int
+    # What a statement made can be bound only once it has run.
+    is_after: bool = False
+
+    @classmethod
+    def of_rerun(cls, rerun: Rerun) -> Turn:
+        return cls(rerun.module.order, rerun.statement.index)
+
+    @classmethod
+    def of_global(cls, item: Global) -> Turn:
+        """Return when the file first binds a name."""
+        source = item.module.source
+        bindings = source.bindings(item.name) or source.bindings("*")
+        return cls(item.module.order, bindings[0].index if bindings else -1, is_after=True)
+
+    def or_later(self, references: References) -> Turn:
+        """Return the first turn from this one on at which a pickle can be loaded."""
+        return max([self, *(Turn.of_rerun(r)._replace(is_after=True) for r in references.reruns)])
+
+
+FIRST = Turn(-1, 0)
+LAST = Turn(sys.maxsize, 0)
+
+
+@dataclass
+class Step:
+    """Calls that the job makes in one turn, or the reason why they cannot be pickled."""
+
+    turn: Turn
+    calls: list[InJob] = field(default_factory=list)
+    references: References = field(default_factory=References)
+    error: Exception | None = None
+    # For a statement: the code that runs when it does, as opposed to its functions' bodies.
+    code_run_at_once: list[types.CodeType] = field(default_factory=list)
+
+
+class _Discard(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
+class StepBuilder:
+    """Makes steps, and finds out what each refers to by pickling it on trial."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def references_of(self, value: object) -> References:
+        """Return what a value refers to, or raise if it cannot be pickled."""
+        pickler = self._trial_pickler()
+        pickler.dump(value)
+        return pickler.references
+
+    def step(self, turn: Turn, *calls: InJob) -> Step:
+        """Return a step in this turn, or as soon after it as its values can be loaded."""
+        try:
+            references = self.references_of(calls)
+        except Exception as error:
+            return Step(turn, error=error)
+        return Step(turn.or_later(references), list(calls), references)
+
+    def bind(self, item: Global) -> Step:
+        """Bind a global to the worker's value."""
+        value = item.value
+        if origin := self._target.modules.imported.get(id(value)):
+            # The pickler is never asked how to pickle a list, a set or a dict.
+            value = InJob(steps.import_object, *origin)
+        step = self.step(
+            Turn.of_global(item), InJob(RebuiltModule.bind, item.module, item.name, value)
+        )
+        step.references.imports.update(origin[:1] if origin else ())
+        return step
+
+    def run(self, rerun: Rerun) -> Step:
+        """Run a statement, with the worker's values for its computed defaults and attributes."""
+        module, statement, turn = rerun.module, rerun.statement, Turn.of_rerun(rerun)
+        computed = worker_state.computed_values(statement.node, module.product_of(statement))
+        values = {where: value for where, value in computed if self._loads_by(turn, value)}
+        code = module.source.compile(statement, values)
+        names = code_objects.global_names(code_objects.nested(code)) & module.namespace.keys()
+        pickler = self._trial_pickler()
+        try:
+            pickler.note_code(code, module.namespace.get("__package__") or "")
+        except Exception as error:
+            return Step(turn, error=error)
+        submodules = self._submodules(module, names, pickler.references.words)
+        step = self.step(
+            turn,
+            InJob(steps.import_if_present, submodules),
+            InJob(RebuiltModule.run, module, statement.index, values),
+        )
+        step.references.update(pickler.references)
+        step.references.imports.update(submodules)
+        step.references.globals.update(Global(module, name) for name in names)
+        step.code_run_at_once = list(code_objects.run_at_once(code))
+        return step
+
+    def restore_attributes(self, rerun: Rerun) -> Step:
+        """Give what a statement made the attributes that were set or deleted afterwards."""
+        module, statement = rerun.module, rerun.statement
+        stored = module.source.stored_attributes(min(statement.names))
+        calls = []
+        for found in worker_state.changes(statement.node, module.product_of(statement), stored, []):
+            values = self._picklable(found.maybe_set) | found.certainly_set
+            if values or found.deleted:
+                owner = InJob(RebuiltModule.product, module, statement.index, found.path)
+                calls.append(InJob(steps.set_attributes, owner, values, found.deleted))
+        return self.step(LAST, *calls)
+
+    def restore_imported(self, item: Global) -> Step:
+        """Give an object that the job imports from the user's own module the worker's contents."""
+        contents = own_modules.contents_of(item.value)
+        if contents is None:
+            return Step(LAST)
+        if not isinstance(item.value, list | set | dict):
+            contents = self._picklable(contents)
+        is_changed_here = bool(item.module.source.changes_to(item.name))
+        imported = InJob(steps.import_object, *self._target.modules.imported[id(item.value)])
+        # Statements that run again may read what the file put in, or add their own classes.
+        turn = Turn.of_global(item) if is_changed_here else LAST
+        step = self.step(turn, InJob(steps.refill, imported, contents))
+        return Step(LAST) if step.error and not is_changed_here else step
+
+    def restore_setting(self, setting: own_modules.Setting) -> Step:
+        """Repeat a change that the worker made in a module of the user's."""
+        value = setting.value
+        call = InJob(steps.change_module, setting.module, setting.path, setting.name, value)
+        step = self.step(FIRST if plain_data.is_scalar(value) else LAST, call)
+        return Step(LAST) if step.error and not setting.is_assigned else step
+
+    def _trial_pickler(self) -> JobPickler:
+        return JobPickler(_Discard(), self._target)  # type: ignore[arg-type]
+
+    def _loads_by(self, turn: Turn, value: object) -> bool:
+        try:
+            return FIRST.or_later(self.references_of(value)) < turn
+        except Exception:
+            return False
+
+    def _picklable(self, values: Mapping[str, object]) -> dict[str, object]:
+        return {name: value for name, value in values.items() if self._loads_by(LAST, value)}
+
+    def _submodules(self, module: SourceModule, names: Iterable[str], words: set[str]) -> list[str]:
+        """Return the loaded submodules that code may reach, as ``xml.dom`` is through ``xml``."""
+        values = (module.namespace[name] for name in names)
+        pending = [each.__name__ for each in values if type(each) is types.ModuleType]
+        found = set()
+        while pending:
+            parent = pending.pop()
+            children = {f"{parent}.{word}" for word in words} & sys.modules.keys()
+            children = {name for name in children - found if self._is_imported(name)}
+            found |= children
+            pending += children
+        return sorted(found)
+
+    def _is_imported(self, name: str) -> bool:
+        return not imports.needs_airflow(name) and not self._target.modules.get(name)

@@ -1,0 +1,44 @@
+"""Reading a job's pickled call.
+
+The file holds three pickles. The first has source lines for tracebacks. The second rebuilds the
+modules that the job cannot import. The third is the function and its arguments, and refers to
+objects of the second. Format version 1 has no second one.
+"""
+
+from __future__ import annotations
+
+import linecache
+import pickle
+from collections.abc import Callable
+from typing import IO, Any
+
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_has_started = False
+
+
+def load() -> Call:
+    """Rebuild the call's modules, and return its function and arguments."""
+    with Scratch.own().call.open("rb") as file:
+        unpickler = _start(file)
+        loaded = unpickler.load()
+        return loaded if isinstance(loaded, tuple) else unpickler.load()
+
+
+def rebuild_modules() -> None:
+    """In a child process of a job, rebuild the modules that its parent has. Elsewhere do nothing."""
+    scratch = Scratch.current()
+    if scratch and scratch.call.exists() and not _has_started:
+        with scratch.call.open("rb") as file:
+            _start(file).load()
+
+
+def _start(file: IO[bytes]) -> pickle.Unpickler:
+    global _has_started
+    _has_started = True
+    for filename, lines in pickle.load(file).items():
+        # With an mtime of None, linecache never checks the disk.
+        linecache.cache[filename] = (0, None, lines, filename)
+    return pickle.Unpickler(file)

@@ -1,0 +1,156 @@
+"""A module that is built from parts of its file, because importing all of it needs Airflow."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+import io
+import linecache
+import sys
+import threading
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from airflow_provider_kinetic.runtime.definitions import on_demand, rewriting
+from airflow_provider_kinetic.runtime.definitions.in_place import InPlaceFunction
+from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
+from airflow_provider_kinetic.runtime.definitions.statements import Statement
+
+# The package of every rebuilt module but a script's. Saved models hold this name.
+PACKAGE = "airflow_provider_kinetic.dag_files"
+
+# This process's rebuilt modules, by name.
+REBUILT: dict[str, RebuiltModule] = {}
+_DEFINING = threading.RLock()
+
+
+def module_name(path: Sequence[str]) -> str:
+    """Return the name by which jobs know a file, given the parts of its path in the bundle."""
+    parts = [part.removesuffix(".py").replace(".", "_") for part in path if part != "__init__.py"]
+    return ".".join([PACKAGE, *parts])
+
+
+class RebuiltModule:
+    """A real module, and the source from which its names are defined.
+
+    The worker plans the names that the call is known to need, and the call's pickle runs that
+    plan. Any other name is defined when it is first asked for, as by a model that is being loaded.
+
+    :param attributes: The module's ``__file__``, ``__package__`` and ``__doc__``.
+    """
+
+    def __init__(self, name: str, source: SourceFile, attributes: Mapping[str, Any]) -> None:
+        self.source = source
+        self.module = types.ModuleType(name)
+        self.namespace = vars(self.module)
+        self.namespace.update(attributes, __getattr__=self._get_missing)
+        # What each statement that has run made, by the statement's index.
+        self.products: dict[int, object] = {}
+        self._planned: set[str] = set()
+        self._spare_values: Mapping[str, object] = {}
+        self._withheld: set[str] = set()
+        # Tracebacks name the worker's file, and inspect.getsource() looks for the module's.
+        lines = io.StringIO(source.text).readlines()
+        for filename in (source.filename, attributes.get("__file__")):
+            if filename and lines:
+                linecache.cache[filename] = (0, None, lines, filename)
+        REBUILT[name] = self
+        sys.modules[name] = self.module
+
+    def prepare(
+        self, planned: Iterable[str], spare_values: Mapping[str, object], withheld: Iterable[str]
+    ) -> None:
+        """Take in what the worker knows about the names that may be asked for later.
+
+        :param planned: The names that the plan binds.
+        :param spare_values: The worker's values of other names.
+        :param withheld: The names whose statements must not run here.
+        """
+        self._planned = set(planned)
+        self._spare_values = spare_values
+        self._withheld = set(withheld)
+
+    def bind(self, name: str, value: object) -> None:
+        self.namespace[name] = value
+
+    def run(self, index: int, values: Mapping[rewriting.Position, object]) -> None:
+        """Run one statement, with the worker's values in place of some of its expressions."""
+        statement = self.source.statements[index]
+        temporary = {rewriting.placeholder(position): value for position, value in values.items()}
+        temporary[rewriting.TASK_DECORATOR] = InPlaceFunction
+        self.namespace.update(temporary)
+        try:
+            exec(self.source.compile(statement, values), self.namespace)
+        finally:
+            for name in temporary:
+                self.namespace.pop(name, None)
+        self.products[index] = self.namespace.get(min(statement.names, default=""))
+
+    def product(self, index: int, path: Iterable[str]) -> object:
+        """Return what a statement made, or an attribute of that."""
+        return functools.reduce(getattr, path, self.products[index])
+
+    def define(self, names: Iterable[str] = (), indices: Iterable[int] = ()) -> list[str]:
+        """Define names and run statements that are not in the plan, with all that they use.
+
+        The job may never use them, so a failure is only logged. Return the messages.
+        """
+        chosen = [self.source.statements[index] for index in indices]
+        needs = on_demand.needs_of(self.source, names, chosen, self._is_known)
+        spare = needs.names & self._spare_values.keys() - self.namespace.keys()
+        self.namespace.update({name: self._spare_values[name] for name in spare})
+        problems = [
+            f"{name} is not defined in this job, as only the worker has its value"
+            for name in sorted(needs.names & self._withheld - self.namespace.keys())
+        ]
+        for statement in needs.statements:
+            if statement.index not in self.products and (problem := self._try(statement)):
+                problems.append(problem)
+        for problem in problems:
+            print(f"{self.source.filename}: {problem}", file=sys.stderr)
+        return problems
+
+    def _is_known(self, name: str) -> bool:
+        """Return whether a name needs no statement to be run."""
+        tables = (self.namespace, self._planned, self._spare_values, self._withheld)
+        return any(name in table for table in tables)
+
+    def _try(self, statement: Statement) -> str | None:
+        self.products[statement.index] = None  # Once only, even if it asks for its own name.
+        try:
+            if not self._import_from_rebuilt(statement.node):
+                self.run(statement.index, {})
+        except Exception as error:
+            if statement.is_import and statement.is_conditional:
+                return None
+            return f"line {statement.node.lineno} cannot run in this job ({error!r})"
+        return None
+
+    def _import_from_rebuilt(self, node: ast.stmt) -> bool:
+        """Carry out a ``from`` import of a module that needs Airflow. Return False for any other."""
+        if not isinstance(node, ast.ImportFrom):
+            return False
+        relative = "." * node.level + (node.module or "")
+        origin = importlib.util.resolve_name(relative, self.namespace.get("__package__"))
+        if f"{PACKAGE}.{origin}" not in REBUILT:
+            try:
+                importlib.import_module(origin)
+                return False
+            except ModuleNotFoundError as error:
+                if error.name != "airflow":
+                    raise
+        [alias] = node.names
+        module = importlib.import_module(f"{PACKAGE}.{origin}")
+        self.bind(alias.asname or alias.name, getattr(module, alias.name))
+        return True
+
+    def _get_missing(self, name: str) -> object:
+        # Tools probe every module for names such as __path__ and __wrapped__.
+        with _DEFINING:
+            problems = [] if name.startswith("__") else self.define([name])
+        if name in self.namespace:
+            return self.namespace[name]
+        reason = f": {'; '.join(problems)}" if problems else ""
+        raise AttributeError(f"module {self.module.__name__!r} has no attribute {name!r}{reason}")

@@ -1,0 +1,137 @@
+"""A Python file's source, as the worker analyses it and a job runs parts of it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from types import CodeType
+
+from airflow_provider_kinetic.runtime.definitions import code_objects, rewriting, statements
+from airflow_provider_kinetic.runtime.definitions.statements import Statement
+
+AIRFLOW_PACKAGES = ("airflow", "airflow_provider_kinetic")
+
+
+class SourceFile:
+    """The text of a Python file. It is parsed when first needed."""
+
+    def __init__(self, filename: str, text: str) -> None:
+        self.filename = filename
+        self.text = text
+        self._compiled: dict[tuple[int, frozenset[rewriting.Position]], CodeType] = {}
+
+    def __reduce__(self) -> tuple[type[SourceFile], tuple[str, str]]:
+        return SourceFile, (self.filename, self.text)
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        # Python has warned about the file once already, when it imported it.
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(self.text, self.filename)
+
+    @functools.cached_property
+    def statements(self) -> list[Statement]:
+        return statements.of_module(self.tree)
+
+    def bindings(self, name: str) -> list[Statement]:
+        """Return the statements that bind or delete a name, in order. Star imports bind ``*``."""
+        return self._bindings.get(name, [])
+
+    def changes_to(self, name: str) -> list[Statement]:
+        """Return the statements that set an attribute or an item of a name's object."""
+        return self._changes.get(name, [])
+
+    def stored_attributes(self, owner: str) -> set[str]:
+        """Return each ``x`` of ``owner.x = ...`` or ``module.owner.x = ...``, in any scope."""
+        return self._stored.get(owner, set())
+
+    @functools.cached_property
+    def rebound_by_functions(self) -> set[str]:
+        """The names in ``global`` statements."""
+        declarations = (node for node in ast.walk(self.tree) if isinstance(node, ast.Global))
+        return {name for node in declarations for name in node.names}
+
+    def imported_as(self, *packages: str) -> set[str]:
+        """Return the names that are bound by importing from one of these top-level packages."""
+        names = set()
+        for statement in self.statements:
+            node = statement.node
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                module = getattr(node, "module", None) or node.names[0].name
+                if module.partition(".")[0] in packages:
+                    names |= statement.names
+        return names
+
+    def is_task(self, statement: Statement) -> bool:
+        """Return whether a statement has a decorator of Airflow's or of this package's."""
+        return any(self._editor.is_task_decorator(each) for each in statement.decorators)
+
+    def compile(
+        self, statement: Statement, replaced: Collection[rewriting.Position] = ()
+    ) -> CodeType:
+        """Compile one statement as a job runs it.
+
+        :param replaced: The expressions for which the worker sends values.
+        """
+        key = (statement.index, frozenset(replaced))
+        if key not in self._compiled:
+            futures = [node for node in self.tree.body if _is_future_import(node)]
+            body = [*futures, self._editor.rewrite(statement.node, replaced)]
+            self._compiled[key] = self._compile(ast.Module(body, type_ignores=[]))
+        return self._compiled[key]
+
+    def names_read(self, statement: Statement) -> set[str]:
+        """Return the globals that a statement reads, also in the bodies of its functions."""
+        return code_objects.global_names(code_objects.nested(self.compile(statement)))
+
+    def functions_at(self, line: int, name: str) -> list[CodeType]:
+        """Return the code of the functions with this name that start on a line, in order."""
+        return self._functions.get((line, name), [])
+
+    @functools.cached_property
+    def _functions(self) -> dict[tuple[int, str], list[CodeType]]:
+        functions = defaultdict(list)
+        for code in code_objects.nested(self._compile(self.tree)):
+            functions[code.co_firstlineno, code.co_name].append(code)
+        return functions
+
+    @functools.cached_property
+    def _bindings(self) -> dict[str, list[Statement]]:
+        return _by_name((each.names, each) for each in self.statements)
+
+    @functools.cached_property
+    def _changes(self) -> dict[str, list[Statement]]:
+        return _by_name((each.changed_names, each) for each in self.statements)
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, set[str]]:
+        stored = defaultdict(set)
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                for owner in statements.dotted(node.value)[-1:]:
+                    stored[owner].add(node.attr)
+        return stored
+
+    @functools.cached_property
+    def _editor(self) -> rewriting.Editor:
+        airflow_names = self.imported_as(*AIRFLOW_PACKAGES)
+        return rewriting.Editor(airflow_names, airflow_names | self.imported_as("pendulum"))
+
+    def _compile(self, tree: ast.Module) -> CodeType:
+        with warnings.catch_warnings(action="ignore"):
+            return compile(tree, self.filename, "exec", dont_inherit=True)
+
+
+def _is_future_import(node: ast.stmt) -> bool:
+    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
+
+
+def _by_name(pairs: Iterable[tuple[set[str], Statement]]) -> dict[str, list[Statement]]:
+    table = defaultdict(list)
+    for names, statement in pairs:
+        for name in names:
+            table[name].append(statement)
+    return table
