@@ -10,7 +10,9 @@ from dev.runs import Run
 @pytest.fixture(scope="module")
 def runs(airflow):
     """Start every run at once, as each spends most of its time waiting."""
-    started = {dag_id: Run.trigger(airflow, dag_id) for dag_id in ("commands", "context")}
+    started = {
+        dag_id: Run.trigger(airflow, dag_id) for dag_id in ("commands", "context", "verdicts")
+    }
     started["script"] = Run.trigger(airflow, "script", steps=30)
     body = {"dag_run_id": "dated", "logical_date": "2026-03-01T00:00:00Z", "conf": {"rate": 1e-3}}
     airflow.request("POST", "/dags/context/dagRuns", body)
@@ -47,3 +49,14 @@ def test_function_gets_the_context_that_a_plain_task_gets(runs):
     assert run.xcom("job") == run.xcom("plain")
     assert run.xcom("job")[1] == repr({"on": False, "rate": 1e-3, "layers": [1, 2]})
     assert "this run has no logical date" in runs["context"].error("job")
+
+
+@pytest.mark.parametrize("mode", ["blocking", "deferred"])
+def test_function_skips_its_task_or_fails_it_without_a_retry(runs, mode):
+    run = runs["verdicts"]
+    ends = {ti["map_index"]: (ti["state"], ti["try_number"]) for ti in run.tasks(mode)}
+    assert ends == {0: ("skipped", 1), 1: ("failed", 1)}
+    assert "no new data" in str(run.log(mode, map_index=0))
+    assert ": stopped on cpu" in run.summary(mode, map_index=0)[0]
+    error = run.error(mode, map_index=1)
+    assert error.startswith("RemoteError: AirflowFailException: bad data\n")

@@ -1,5 +1,6 @@
 """Airflow's habits inside a function: context values by name, skipping, failing, and None."""
 
+import asyncio
 import functools
 
 import lazy_object_proxy
@@ -10,6 +11,7 @@ from airflow.sdk import DAG, task
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators import context_values
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 DAY = pendulum.datetime(2026, 3, 1)
 PLAIN = {"params": {"on": False}, "run_id": "r", "ds": "2026-03-01", "logical_date": DAY}
@@ -90,3 +92,65 @@ def test_data_of_none_is_none_and_no_volume(jobs):
 def test_none_that_a_template_made_into_text_is_explained(jobs):
     with pytest.raises(ConfigurationError, match=r"as in Data\(upstream\(\)\)"):
         jobs.prepare(len, Data("None"))
+
+
+HELPER = """
+    from airflow.exceptions import AirflowSkipException
+    class NothingNew(AirflowSkipException): pass
+    def check(): raise NothingNew("why")
+"""
+# Each program, and whether it skips its task and whether that may be retried.
+VERDICTS = {
+    "at the top": (
+        "from airflow.exceptions import AirflowSkipException as Skip\n"
+        "def main(): raise Skip('why')",
+        (True, False),
+    ),
+    "through the module": (
+        "import airflow.exceptions\n"
+        "def main(): raise airflow.exceptions.AirflowFailException('why')",
+        (False, False),
+    ),
+    "from the package": (
+        "from airflow import exceptions\ndef main(): raise exceptions.AirflowSkipException('why')",
+        (True, False),
+    ),
+    "inside": (
+        """
+        def main():
+            from airflow.sdk.exceptions import AirflowException, AirflowSkipException
+            try:
+                raise AirflowSkipException
+            except AirflowException:
+                raise AirflowException("why")
+        """,
+        (False, True),
+    ),
+    "in a helper": ("import helper\ndef main(): helper.check()", (True, False)),
+    "in a helper's own process": (
+        """
+        def main():
+            import multiprocessing
+            from helper import check
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.apply(check)
+        """,
+        (True, False),
+    ),
+    "only alike in name": (
+        "class AirflowSkipException(Exception): pass\n"
+        "def main(): raise AirflowSkipException('why')",
+        (False, True),
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*airflow.exceptions")
+@pytest.mark.parametrize(("source", "expected"), VERDICTS.values(), ids=VERDICTS)
+def test_airflows_exceptions_work_wherever_they_are_imported(jobs, source, expected):
+    jobs.write("helper.py", HELPER)
+    job = jobs.start(source, requirements=[])
+    failure = asyncio.run(job.wait(jobs.listener, "test", None)).failure
+    assert failure.message.endswith(": why")
+    assert (airflow_exceptions.is_skip(failure.types), failure.retryable) == expected

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from airflow.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk import DAG, task
 
 import airflow_provider_kinetic as kinetic
@@ -37,3 +38,17 @@ with DAG("context", params={"on": False, "rate": 0.1, "layers": [1, 2]}):
     nothing = task(task_id="nothing")(lambda: None)()
     task(task_id="plain")(describe)(nothing)
     task.kinetic(task_id="job")(describe)(kinetic.Data(nothing))
+
+
+class NothingNew(AirflowSkipException):
+    pass
+
+
+with DAG("verdicts", default_args=RETRY):
+
+    @task.kinetic
+    def end(skips):
+        raise NothingNew("no new data") if skips else AirflowFailException("bad data")
+
+    for mode, deferrable in {"blocking": False, "deferred": True}.items():
+        end.override(task_id=mode, deferrable=deferrable).expand(skips=[True, False])
