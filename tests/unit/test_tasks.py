@@ -157,20 +157,26 @@ import json, sys, time
 from airflow.sdk import DAG, task
 with DAG("d"):
     task(task_id="plain")(lambda: None)()
+    sys.pycache_prefix, sys.dont_write_bytecode = sys.argv[1], False
     before, start = set(sys.modules), time.process_time()
     import airflow_provider_kinetic as kinetic
     @task.kinetic(accelerator="tpu-v6e-8", env_vars={"A": kinetic.SecretRef.variable("a")})
-    def train(corpus): ...
+    def train(corpus, params, **kwargs): ...
     train(kinetic.Data("./corpus"))
+    for_task = time.process_time() - start
+    from airflow_provider_kinetic.operators import KineticCommandOperator
+    KineticCommandOperator(task_id="c", command=["python", "a.py", kinetic.Data("./corpus")])
+print("CPU seconds for the task alone:", for_task, file=sys.stderr)
 print(json.dumps([time.process_time() - start, sorted(set(sys.modules) - before)]))
 """
 
 
 @pytest.mark.slow
-def test_declaring_a_task_is_quick_and_imports_nothing_heavy():
-    outputs = [subprocess.check_output([sys.executable, "-c", PARSE]) for _ in range(3)]
+def test_declaring_a_task_is_quick_and_imports_nothing_heavy(tmp_path):
+    # The first run leaves bytecode for the others, as an installed package has it.
+    outputs = [subprocess.check_output([sys.executable, "-c", PARSE, tmp_path]) for _ in range(3)]
     runs = [json.loads(output.splitlines()[-1]) for output in outputs]
-    print("CPU seconds:", [seconds for seconds, _ in runs])
+    print("CPU seconds with the command:", [seconds for seconds, _ in runs])
     assert statistics.median(seconds for seconds, _ in runs) < 0.1
     packages = {module.partition(".")[0] for module in runs[0][1]}
     assert packages - sys.stdlib_module_names <= {"airflow", "airflow_provider_kinetic"}

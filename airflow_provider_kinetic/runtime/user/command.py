@@ -11,18 +11,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
-from airflow_provider_kinetic.runtime.contract import protocol
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 # The program names that stand for the job's Python.
-PYTHON_NAMES = ("python", "python3")
+_PYTHON_NAMES = ("python", "python3")
 
 
 def run(words: Sequence[str], outputs: str) -> str:
     """Run a program with the folder ``outputs`` as ``output_dir()``, and return that one's URI."""
+    # Imported here, as a DAG file that declares a command imports this module at every parse.
+    from airflow_provider_kinetic.runtime.contract import protocol
+    from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
     scratch = Scratch.own()
     folder = Path(outputs).absolute()
-    _move_outputs(scratch, folder)
+    _move_outputs(scratch.outputs, folder)
     program = _start(words)
     # The runner sends SIGTERM to the program itself, and this process must outlive its handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -45,7 +47,7 @@ def run(words: Sequence[str], outputs: str) -> str:
     return os.environ[protocol.OUTPUT_URI_VARIABLE]
 
 
-def _move_outputs(scratch: Scratch, folder: Path) -> None:
+def _move_outputs(output_dir: Path, folder: Path) -> None:
     """Move ``output_dir()``, with what was restored, to ``folder``, and leave a link in its place.
 
     With a link the other way, a program that deletes the folder and makes it again would save its
@@ -54,14 +56,14 @@ def _move_outputs(scratch: Scratch, folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     for empty, _, _ in os.walk(folder, topdown=False):  # Folders are sent even without files.
         Path(empty).rmdir()
-    scratch.outputs.rename(folder)
-    scratch.outputs.symlink_to(folder)
+    output_dir.rename(folder)
+    output_dir.symlink_to(folder)
 
 
 def _start(words: Sequence[str]) -> subprocess.Popen[bytes]:
     name, *arguments = words
     try:
-        return subprocess.Popen([sys.executable if name in PYTHON_NAMES else name, *arguments])
+        return subprocess.Popen([sys.executable if name in _PYTHON_NAMES else name, *arguments])
     except OSError as error:
         if error.errno in (errno.ENOMEM, errno.EAGAIN):  # These may pass, so the task is retried.
             raise
