@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,13 @@ def test_default_args_and_upstream_results_count():
         operator = KineticCommandOperator(task_id="t", command=["cat", first, Data(second)])
     assert (operator.accelerator, operator.outputs) == ("gpu-l4", "runs")
     assert operator.upstream_task_ids == {"a", "b"}
+
+
+def test_numbers_and_paths_of_any_class_become_their_text(commands):
+    commands.write("a.txt", "")
+    (entry,) = os.scandir(commands.bundle)
+    request = commands.request(["x", Decimal("0.10"), 1e-3, entry])
+    assert request.call.command == ["x", "0.10", "0.001", f"{commands.bundle}/a.txt"]
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from pathlib import PurePosixPath
 
@@ -43,10 +44,10 @@ def parse_outputs(outputs: object) -> str:
 def _parse_word(word: object, where: str) -> str | Data:
     if isinstance(word, Data):
         return "" if word.source is None else word
-    if not isinstance(word, str | int | float | os.PathLike):
+    if not isinstance(word, str | numbers.Number | os.PathLike):
         shown = "None" if word is None else f"a {type(word).__name__}"
         raise ConfigurationError(f"{where} is {shown}; give text, a number, a path or a Data.")
-    text = word if isinstance(word, str) else str(word)
+    text = str(word) if isinstance(word, numbers.Number) else os.fsdecode(word)
     if "\0" in text:
         raise ConfigurationError(f"{where} holds a NUL character, which no program can be given.")
     if "Data(source=" in text:
