@@ -83,7 +83,7 @@ def storage(tmp_path_factory):
 def index(tmp_path_factory):
     folder = Path(os.environ.get("KINETIC_TESTBED") or tmp_path_factory.mktemp("index"), "wheels")
     images.download_wheels(folder)
-    build_wheel(folder / "private", "widget", "1.0")
+    build_wheel(folder / "private", "widget", "1.0", "def main(): print(VERSION)")
     build_wheel(folder / "private" / "direct", "gadget", "1.0")
     script = cluster.ROOT / "tests" / "testbed" / "index.py"
     with serving("index", [script, "{host}", "{port}", folder]) as url:

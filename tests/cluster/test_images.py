@@ -17,9 +17,11 @@ from tests.testbed.cloud_build import REPOSITORY
 from tests.testbed.index import LOGIN
 
 WIDGET = """
+    import subprocess
     from importlib.metadata import distribution
     def main():
         import widget
+        assert subprocess.check_output(["widget"], text=True).strip() == widget.VERSION
         return widget.VERSION, distribution("widget").read_text("INSTALLER").strip()
 """
 

@@ -47,9 +47,12 @@ def run_function(
     scratch.instructions.write_bytes(instructions.to_json())
     bootstrap, python = sys.path[0], environment.python
     search_path = [bootstrap, environment.extra_packages, env.get("PYTHONPATH")]
+    programs = [str(python.parent), env.get("PATH", os.defpath)]
+    if environment.extra_packages:
+        programs.insert(0, str(environment.extra_packages / "bin"))
     env = {
         **env,
-        "PATH": os.pathsep.join([str(python.parent), env.get("PATH", os.defpath)]),
+        "PATH": os.pathsep.join(programs),
         "PYTHONPATH": os.pathsep.join(str(entry) for entry in search_path if entry),
     }
 
