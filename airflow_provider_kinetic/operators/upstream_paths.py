@@ -1,4 +1,4 @@
-"""Rejects a local ``Data`` path that an upstream job returned from a cluster.
+"""Rejects a path of the worker's that an upstream job returned from a cluster.
 
 Otherwise code on the cluster could choose which of the worker's files the next task reads.
 """
@@ -6,6 +6,7 @@ Otherwise code on the cluster could choose which of the worker's files the next 
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -19,10 +20,14 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # The operator's arguments that can contain a Data.
 _DATA_ARGUMENTS = ("op_args", "op_kwargs", "command", "volumes")
+# A ".." in a path, also after an option's "=" or in a line for a shell.
+_PARENT_FOLDER = re.compile(r"(?<![\w.])\.\.(/|$)")
 
 
 def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
     """Raise ``ConfigurationError`` if a ``Data`` has a local path from a job on a cluster.
+
+    The same goes for a command's word with ``..`` in it, as the files that words name are sent.
 
     Paths are compared by value, as a result can arrive through a template, a mapping or another
     task. Paths written in the DAG file or given in the run's params are allowed.
@@ -30,22 +35,27 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
     :param job_operator: The class of the tasks that run jobs.
     """
     declared = context["dag"].get_task(operator.task_id)
-    trusted = {*_data_sources(_declared_arguments(declared)), *_strings(dict(context["params"]))}
+    written, params = _declared_arguments(declared), set(_strings(dict(context["params"])))
     sources = _data_sources([getattr(operator, name, None) for name in _DATA_ARGUMENTS])
-    paths = {source for source in sources if _is_worker_path(source)} - trusted
-    if not paths:
+    paths = {source for source in sources if _is_worker_path(source)} - params
+    paths -= set(_data_sources(written))
+    words = set(filter(_PARENT_FOLDER.search, _strings(getattr(operator, "command", None))))
+    words -= {*_strings(written), *params}
+    if not paths and not words:
         return
     for task in declared.get_flat_relatives(upstream=True):
         if not issubclass(getattr(task, "operator_class", type(task)), job_operator):
             continue
         returned = set(_strings(context["ti"].xcom_pull(task_ids=task.task_id)))
-        for path in paths:
-            if _comes_from(path, returned) and _ran_on_a_cluster(task.task_id, context):
-                raise ConfigurationError(
-                    f"Data({path[:200]!r}) comes from {task.task_id}, whose job ran on a cluster, "
-                    "so it is no path of this worker's; make that task save its files under "
-                    "kinetic.output_dir() and return their path there."
-                )
+        chosen = [f"Data({path[:200]!r})" for path in paths if _comes_from(path, returned)]
+        for text in filter(_PARENT_FOLDER.search, returned):
+            chosen += [f"The command's word {word[:200]!r}" for word in words if text in word]
+        if chosen and _ran_on_a_cluster(task.task_id, context):
+            raise ConfigurationError(
+                f"{chosen[0]} comes from {task.task_id}, whose job ran on a cluster, so it is no "
+                "path of this worker's; make that task save its files under kinetic.output_dir() "
+                "and return their path there."
+            )
 
 
 def _declared_arguments(task: Any) -> list[Any]:

@@ -35,6 +35,17 @@ def test_tiny_gemma_learns_in_real_pods(airflow, image, tiny_gemma, storage, tmp
     assert_learned(run.xcom("infer"))
 
 
+def test_argparse_script_runs_as_a_command_and_the_next_gets_its_model(airflow, storage):
+    run = Run.trigger(airflow, "script", steps=30)
+    assert run.wait() == "success", run.error("train") + run.error("train_more")
+    first, second = (
+        float(storage.bucket.read(f"{run.xcom(name).removeprefix('gs://jobs/')}/slope.txt"))
+        for name in ("train", "train_more")
+    )
+    assert 1 < first < 2.9 < second < 3
+    assert f"Starting from {first:.3f}" in run.job_lines("train_more")
+
+
 def test_line_of_a_deferred_pod_reaches_the_log_api_within_two_seconds(airflow, storage):
     job = Obedient(airflow, storage).ready()
     assert job.run.task("obey")["state"] == "deferred"
@@ -147,4 +158,5 @@ def test_path_that_a_pod_returns_is_not_read_on_the_worker(airflow, storage):
     run = Run.trigger(airflow, "chosen_path")
     assert run.wait() == "failed"
     assert run.error("read").startswith("ConfigurationError: Data('/etc/hostname') comes from")
+    assert "The command's word '../notes.txt' comes from choose" in run.error("print")
     assert (run.task("read")["try_number"], storage.bucket.list("data")) == (1, uploaded)

@@ -10,6 +10,7 @@ from urllib.request import urlopen
 from airflow.sdk import DAG, task
 
 import airflow_provider_kinetic as kinetic
+from airflow_provider_kinetic.operators import KineticCommandOperator
 
 
 def order(name):
@@ -107,12 +108,14 @@ with DAG("interrupted", max_active_tasks=4):
 
 with DAG("chosen_path"):
 
-    @task.kinetic
+    @task.kinetic(multiple_outputs=True)
     def choose():
-        return "/etc/hostname"
+        return {"absolute": "/etc/hostname", "relative": "../notes.txt"}
 
     @task.kinetic(retries=1)
     def read(path):
         return Path(path).stat().st_size
 
-    read(kinetic.Data(choose()))
+    chosen = choose()
+    read(kinetic.Data(chosen["absolute"]))
+    KineticCommandOperator(task_id="print", command=["cat", chosen["relative"]])
