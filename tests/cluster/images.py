@@ -55,6 +55,8 @@ def download_wheels(folder):
     wanted = ["google-cloud-storage", "six", "uv", "-r", DAGS / "lora" / "requirements.txt"]
     pip = [find_uv_bin(), "tool", "run", "--python", sys.executable, "pip", "download", "--quiet"]
     subprocess.run([*pip, "--quiet", "--dest", folder, *wanted], check=True)
+    for_other_python = ["--python-version=3.12", "--only-binary=:all:", "google-cloud-storage"]
+    subprocess.run([*pip, "--quiet", "--dest", folder, *for_other_python], check=True)
 
 
 def run_cloud_build(build, workspace, secrets):

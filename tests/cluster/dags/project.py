@@ -1,0 +1,30 @@
+"""A function and a script of a project that the test writes, which needs another Python."""
+
+import sys
+from dataclasses import dataclass
+
+from airflow.sdk import DAG, task
+
+from airflow_provider_kinetic.operators import KineticCommandOperator
+
+PROJECT = "../../project"
+OPTIONS = {"requirements": f"{PROJECT}/uv.lock", "container_image": "{{ params.image }}"}
+
+
+@dataclass
+class Settings:
+    steps: int
+
+
+with DAG("project", params={"image": ""}):
+
+    @task.kinetic(**OPTIONS)
+    def function(settings=Settings(3)):  # noqa: B008
+        from acme.model import train
+
+        return f"{sys.version_info.minor} {train(settings.steps)}"
+
+    function()
+    KineticCommandOperator(
+        task_id="command", command=["python", f"{PROJECT}/train.py", "--steps", 4], **OPTIONS
+    )
