@@ -11,6 +11,8 @@ AIRFLOWS := 3.1 newest
 PINS_ := -c constraints.txt
 PINS_3.1 := -c constraints-airflow-3.1.txt
 PINS_newest := --upgrade
+# Folders that nothing here imports, and that hold over half of the environment's Python.
+UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
 .PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers fast quick lint format constraints clean
 
@@ -25,7 +27,7 @@ test:  ## Every check; with CLUSTER=1, also those on a cluster
 	@$(MAKE) --no-print-directory $(if $(CLUSTER),-j3 cluster) local
 
 local: $(if $(AIRFLOW),$(INSTALLED),lint)
-	$(BIN)/pytest tests/unit tests/integration tests/gpu
+	$(BIN)/pytest tests/unit tests/programs tests/integration tests/gpu
 
 testbed:
 	@$(if $(KINETIC_TEST_KUBECONFIG),true,tests/testbed/testbed install || [ $$? = 3 ])
@@ -84,5 +86,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed; run: make PYTHON=python3.11")'
 	@echo "Installing Airflow and the provider into $(VENV)..."
 	@test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet -c constraints.txt uv; }
-	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(PINS_$(AIRFLOW)) -e . --group dev
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python $(PINS_$(AIRFLOW)) -e . --group dev
+	@# Some packages hold files that are not valid Python.
+	@$(BIN)/python -m compileall -qq -j0 -x 'site-packages/(.*/)?($(UNUSED))/' $(VENV)/lib airflow_provider_kinetic || true
 	@touch $@

@@ -6,6 +6,7 @@ This relies on ``/proc`` and ``prctl``, so it finds nothing on systems other tha
 from __future__ import annotations
 
 import ctypes
+import io
 import os
 import signal
 import sys
@@ -97,12 +98,17 @@ def reap_orphans(except_pid: int) -> None:
 
 def _all_processes() -> list[Process]:
     processes = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):  # The process exited after it was listed.
-            head, _, rest = (folder / "stat").read_text(errors="replace").rpartition(") ")
-            state, parent, group = rest.split()[:3]
+    try:
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+    except OSError:
+        return []
+    for pid in pids:
+        # The process may have exited since it was listed. pathlib would take thrice the time.
+        with suppress(OSError, ValueError), io.FileIO(f"/proc/{pid}/stat") as stat:
+            head, _, rest = stat.readall().decode(errors="replace").rpartition(") ")
+            state, parent, group, _ = rest.split(maxsplit=3)
             name = head.partition(" (")[2]
-            processes.append(Process(int(folder.name), name, int(parent), int(group), state == "Z"))
+            processes.append(Process(pid, name, int(parent), int(group), state == "Z"))
     return processes
 
 
