@@ -54,10 +54,12 @@ def tiny_gemma(tmp_path_factory):
     from airflow_provider_kinetic import Data
     from tests.examples import BUILD_PRESET, DAGS
     from tests.jobs import Jobs
+    from tests.sizes import TINY_MODEL_ENV
 
     inputs = Data(DAGS.parent / "tests" / "tiny_gemma.py"), Data(DAGS / "lora" / "corpus")
+    options = {"requirements": DAGS / "lora/requirements.txt", "env_vars": TINY_MODEL_ENV}
     with Jobs(tmp_path_factory.mktemp("gemma")) as builder:
-        return builder.run(BUILD_PRESET, *inputs, requirements=DAGS / "lora/requirements.txt")
+        return builder.run(BUILD_PRESET, *inputs, **options)
 
 
 @pytest.fixture

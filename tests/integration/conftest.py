@@ -8,6 +8,7 @@ import pytest
 
 from dev.stack import Stack
 from tests.examples import DAGS, PARSE_ONCE
+from tests.sizes import tiny_local_model_env
 
 HERE = Path(__file__).parent
 
@@ -54,3 +55,13 @@ def airflow(tmp_path_factory, statsd):
     options = {"env": env | PARSE_ONCE, "prefix": "/team/airflow", "viewers": ["guest", "clerk"]}
     with Stack(folder / "home", folder / "dags", **options) as stack:
         yield stack
+
+
+@pytest.fixture
+def tiny_models(airflow, tmp_path_factory):
+    """Give that Airflow a `kinetic_default` that is local, and quick for tiny models."""
+    extra = json.dumps({"target": "local", "env": tiny_local_model_env(tmp_path_factory)})
+    fields = {"connection_id": "kinetic_default", "conn_type": "kinetic", "extra": extra}
+    airflow.request("POST", "/connections", fields)
+    yield
+    airflow.request("DELETE", "/connections/kinetic_default")

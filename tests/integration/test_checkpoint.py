@@ -8,7 +8,7 @@ import pytest
 from airflow_provider_kinetic.exceptions import KineticError
 from tests.examples import DAGS
 from tests.jobs import new_identity
-from tests.sizes import TINY_MODEL_ENV
+from tests.sizes import tiny_local_model_env
 
 REQUIREMENTS = DAGS / "digits" / "requirements.txt"
 
@@ -74,14 +74,10 @@ TRAINING = """
 def run_tries(jobs, tmp_path_factory):
     """Run ``main(try_number, ...)`` as one task whose tries all fail but the last."""
     jobs.write("training.py", TRAINING)
-    compilation_cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.getbasetemp() / "jax-cache"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
+    env = tiny_local_model_env(tmp_path_factory)
 
     def run(source, *args, tries=1, **options):
         function, identity = jobs.load(source), new_identity()
-        env = compilation_cache | TINY_MODEL_ENV
         options = {"requirements": REQUIREMENTS, "env_vars": env, **options}
 
         def run_try(number):

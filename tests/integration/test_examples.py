@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from dev.runs import Run
 from tests.examples import DAGS, TINY_GEMMA_PARAMS, assert_learned
 
@@ -13,6 +15,7 @@ def test_digits_model_learns(airflow):
     assert run.xcom("evaluate") > 0.9
 
 
+@pytest.mark.usefixtures("tiny_models")
 def test_tiny_gemma_gives_the_taught_answer_only_after_fine_tuning(airflow, tiny_gemma):
     run = Run.trigger(airflow, "lora", preset=tiny_gemma, **TINY_GEMMA_PARAMS)
     assert run.wait(timeout=600) == "success", run.error("fine_tune") + run.error("infer")

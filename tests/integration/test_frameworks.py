@@ -1,6 +1,5 @@
 """The DAGs that ask for accelerators, rehearsed at a tiny size under a real Airflow."""
 
-import json
 import re
 from pathlib import Path
 
@@ -10,28 +9,21 @@ from airflow_provider_kinetic import Data
 from dev.runs import Run
 from tests.examples import BUILD_PRESET, DAGS, TAUGHT, TINY_GEMMA_PARAMS
 from tests.jobs import Jobs
-from tests.sizes import TINY_MODEL_ENV
 
-LOCAL = {"target": "local", "env": TINY_MODEL_ENV}
-CONNECTIONS = {
-    "kinetic_default": {"conn_type": "kinetic", "extra": json.dumps(LOCAL)},
-    "kaggle_default": {"conn_type": "generic", "login": "nobody", "password": "not-a-key"},
-}
+KAGGLE = {"conn_type": "generic", "login": "nobody", "password": "not-a-key"}
 
 
-@pytest.fixture(scope="module")
-def rehearse(airflow):
+@pytest.fixture
+def rehearse(airflow, tiny_models):
     def rehearse(dag_id, **params):
         run = Run.trigger(airflow, dag_id, **params)
         state, tasks = run.wait(timeout=800), airflow.request("GET", f"{run.path}/taskInstances")
         assert state == "success", [run.error(each["task_id"]) for each in tasks["task_instances"]]
         return run
 
-    for conn_id, fields in CONNECTIONS.items():
-        airflow.request("POST", "/connections", {"connection_id": conn_id, **fields})
+    airflow.request("POST", "/connections", {"connection_id": "kaggle_default", **KAGGLE})
     yield rehearse
-    for conn_id in CONNECTIONS:
-        airflow.request("DELETE", f"/connections/{conn_id}")
+    airflow.request("DELETE", "/connections/kaggle_default")
 
 
 @pytest.fixture(scope="module")

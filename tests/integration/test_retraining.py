@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from dev.runs import Run
 from dev.stack import wait_for
 
@@ -13,6 +15,7 @@ def runs_of(airflow, dag_id):
     return [Run(airflow, dag_id, run["dag_run_id"]) for run in found]
 
 
+@pytest.mark.usefixtures("tiny_models")
 def test_better_model_is_promoted_and_starts_inference_and_a_worse_one_does_neither(airflow):
     first = Run.trigger(airflow, "retrain", **WEAK)
     assert airflow.request("PATCH", "/dags/retrain", {"is_paused": False})["timetable_summary"]
