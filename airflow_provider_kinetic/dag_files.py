@@ -32,7 +32,7 @@ __path__: list[str] = []
 class _Finder(MetaPathFinder, Loader):
     """Imports any name in this package as a module that forwards to the file's real one."""
 
-    def find_spec(self, fullname: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, fullname: str, *_: object) -> ModuleSpec | None:
         if fullname.startswith(f"{PACKAGE}."):
             return ModuleSpec(fullname, self, is_package=True)
         return None

@@ -28,7 +28,7 @@ def load() -> Call:
 
 
 def rebuild_modules() -> None:
-    """In a child process of a job, rebuild the modules that its parent has. Elsewhere do nothing."""
+    """In a job's child process, rebuild the modules that its parent has. Elsewhere do nothing."""
     scratch = Scratch.current()
     if scratch and scratch.call.exists() and not _has_started:
         with scratch.call.open("rb") as file:

@@ -129,7 +129,7 @@ class RebuiltModule:
         return None
 
     def _import_from_rebuilt(self, node: ast.stmt) -> bool:
-        """Carry out a ``from`` import of a module that needs Airflow. Return False for any other."""
+        """Run a ``from`` import of a module that needs Airflow. Return False for any other."""
         if not isinstance(node, ast.ImportFrom):
             return False
         relative = "." * node.level + (node.module or "")

@@ -90,12 +90,12 @@ class Statement:
         return {name for p in parts if isinstance(p.ctx, ast.Store) for name in dotted(p)[:1]}
 
     def has_line(self, line: int) -> bool:
-        first = min(node.lineno for node in (self.node, *self.decorators))
+        first = self.decorators[0].lineno if self.decorators else self.node.lineno
         return first <= line <= (self.node.end_lineno or first)
 
 
 def of_module(tree: ast.Module) -> list[Statement]:
-    """Return a file's statements in order, with those in the bodies of ``if``, ``with`` and such."""
+    """Return a file's statements in order, with those under ``if``, ``with`` and such."""
     found = _flatten(tree.body, is_conditional=False, is_in_loop=False)
     return [Statement(index, *fields) for index, fields in enumerate(found)]
 

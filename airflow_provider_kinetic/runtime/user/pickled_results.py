@@ -48,17 +48,17 @@ def save(value: object, scratch: Scratch, output_uri: str) -> None:
 
     class ByName(ByValue):
         def reducer_override(self, item: Any) -> Any:
-            is_definition = isinstance(item, type | types.FunctionType)
-            if not is_definition or item.__module__ not in REBUILT:
+            if not isinstance(item, type | types.FunctionType) or item.__module__ not in REBUILT:
                 return super().reducer_override(item)
-            if _find(item.__module__, item.__qualname__) is not item:
+            module, name = item.__module__, item.__qualname__
+            if _find(module, name) is not item:
                 return super().reducer_override(item)
             copy = io.BytesIO()
             try:
                 ByValue(copy).dump(item)
             except Exception:
                 copy.truncate(0)
-            return load_definition, (item.__module__, item.__qualname__, copy.getvalue())
+            return load_definition, (module, name, copy.getvalue())
 
     for module in REBUILT.values():
         cloudpickle.register_pickle_by_value(module.module)

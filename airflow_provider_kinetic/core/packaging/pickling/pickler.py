@@ -101,9 +101,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented or not is_definition:
             return reduced
-        if module and module.namespace.get(obj.__qualname__) is obj:
+        name = obj.__qualname__
+        if module and module.namespace.get(name) is obj:
             # So that pickle finds it by name in the job, as for a process pool.
-            self.references.globals.add(Global(module, obj.__qualname__))
+            self.references.globals.add(Global(module, name))
         if kind is types.FunctionType:
             return self._adjust_function(obj, reduced, module)
         return _adjust_class(obj, reduced, module)

@@ -46,7 +46,7 @@ class SourceModule:
 
         A plain function is not among them, as its code and its attributes say all about it.
         """
-        found = {}
+        found: dict[int, tuple[Statement, list[str]]] = {}
         for name, value in list(self.namespace.items()):
             statement = self._statement_of(name, value)
             if statement is None:
@@ -66,7 +66,9 @@ class SourceModule:
         if not (isinstance(owner, type) and id(owner) in self.made_by):
             return None
         statement, _ = self.made_by[id(owner)]
-        found = functools.reduce(lambda each, step: getattr(each, step, None), path, owner)
+        found: Any = owner
+        for step in path:
+            found = getattr(found, step, None)
         if found is value:
             return statement, path
         if reducers.is_task(found) and found.function is value:

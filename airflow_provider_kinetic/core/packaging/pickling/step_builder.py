@@ -139,7 +139,7 @@ class StepBuilder:
     def restore_imported(self, item: Global) -> Step:
         """Give an object that the job imports from the user's own module the worker's contents."""
         contents = own_modules.contents_of(item.value)
-        if contents is None:
+        if contents is None or type(item.value) is object:
             return Step(LAST)
         if not isinstance(item.value, list | set | dict):
             contents = self._picklable(contents)
@@ -173,7 +173,7 @@ class StepBuilder:
         """Return the loaded submodules that code may reach, as ``xml.dom`` is through ``xml``."""
         values = (module.namespace[name] for name in names)
         pending = [each.__name__ for each in values if type(each) is types.ModuleType]
-        found = set()
+        found: set[str] = set()
         while pending:
             parent = pending.pop()
             children = {f"{parent}.{word}" for word in words} & sys.modules.keys()

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.packaging.imports import nested_code
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
+from airflow_provider_kinetic.runtime.definitions.code_objects import nested
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _IN_EVERY_JOB = {"airflow_provider_kinetic", "cloudpickle", "__main__", *sys.stdlib_module_names}
@@ -48,7 +48,7 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
     """
     code = getattr(inspect.unwrap(call.function), "__code__", None)
     own = _parse(Path(code.co_filename) if code else None)
-    used = {name for each in nested_code(code) for name in each.co_names} if code else set()
+    used = {name for each in nested(code) for name in each.co_names} if code else set()
     called_first = used | {code.co_name} if code else used
     sure = _imports(own.body, _outside_functions) | _imports_when_called([own], called_first)
     optional = _packages(_imports(own.body, ast.walk)) - _packages(sure)
