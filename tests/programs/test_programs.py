@@ -22,6 +22,8 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from tests.pythons import OTHER, offer_other_python
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 # What the worker imports ahead of a program that names the key, from the lightest to the heaviest.
@@ -36,6 +38,13 @@ LIBRARIES = {
     "keras": ["keras"],
     "torch": ["torch"],
 }
+# Programs that need only the standard library, and hold what differs most between Pythons.
+ON_ANOTHER_PYTHON = [
+    *("abstract_and_generic.py", "annotations_postponed.py", "caches.py", "class_factory.py"),
+    *("coroutines_and_generators.py", "dataclass_config.py", "enum_kinds.py", "lambdas.py"),
+    *("pool_spawn.py", "sibling_imports_airflow", "singledispatch.py", "task_factory.py"),
+    *("typed_containers.py", "values_from_the_worker.py"),
+]
 
 
 def sources(program):
@@ -150,6 +159,12 @@ def compare_dag(worker, program, folder, **options):
 @each_program("dags")
 def test_dag(worker, program, tmp_path):
     compare_dag(worker, program, tmp_path)
+
+
+@pytest.mark.parametrize("name", ON_ANOTHER_PYTHON)
+def test_dag_on_another_python(worker, name, tmp_path, monkeypatch):
+    offer_other_python(monkeypatch)
+    compare_dag(worker, HERE / "dags" / name, tmp_path, python=OTHER, requirements=[])
 
 
 @each_program("scripts")

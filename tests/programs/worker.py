@@ -10,11 +10,11 @@ import importlib
 import importlib.util
 import json
 import os
-import runpy
 import signal
 import sys
 import threading
 import traceback
+import types
 from pathlib import Path
 
 from airflow.sdk import XComArg, task
@@ -35,7 +35,12 @@ def run_script(file, folder, **_):
     extra = {"target": "local", "store": str(folder / "store")}
     connection = {"conn_type": "kinetic", "extra": extra}
     os.environ["AIRFLOW_CONN_KINETIC_DEFAULT"] = json.dumps(connection)
-    return repr(runpy.run_path(str(file), run_name="__main__")["result"])
+    script = types.ModuleType("__main__")
+    script.__file__ = sys.argv[0] = str(file)
+    # multiprocessing gives the main module its second name when it is imported.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = script
+    exec(compile(file.read_bytes(), str(file), "exec"), vars(script))
+    return repr(script.result)
 
 
 def call_next_task(file, xcoms, **_):

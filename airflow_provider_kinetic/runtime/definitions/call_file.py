@@ -2,7 +2,8 @@
 
 The file holds three pickles. The first has source lines for tracebacks. The second rebuilds the
 modules that the job cannot import. The third is the function and its arguments, and refers to
-objects of the second. Format version 1 has no second one.
+objects of the second. A job keeps the runner that it was submitted with, so no other release reads
+the file.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ def load() -> Call:
     """Rebuild the call's modules, and return its function and arguments."""
     with Scratch.own().call.open("rb") as file:
         unpickler = _start(file)
-        loaded = unpickler.load()
-        return loaded if isinstance(loaded, tuple) else unpickler.load()
+        unpickler.load()
+        call: Call = unpickler.load()
+        return call
 
 
 def rebuild_modules() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import importlib.util
 import io
@@ -11,11 +12,12 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.runtime.definitions import on_demand, rewriting
 from airflow_provider_kinetic.runtime.definitions.in_place import InPlaceFunction
-from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
+from airflow_provider_kinetic.runtime.definitions.source_file import AIRFLOW_PACKAGES, SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 
 # The package of every rebuilt module but a script's. Saved models hold this name.
@@ -101,6 +103,7 @@ class RebuiltModule:
         needs = on_demand.needs_of(self.source, names, chosen, self._is_known)
         spare = needs.names & self._spare_values.keys() - self.namespace.keys()
         self.namespace.update({name: self._spare_values[name] for name in spare})
+        self._bind_from_star_imports(needs.names)
         problems = [
             f"{name} is not defined in this job, as only the worker has its value"
             for name in sorted(needs.names & self._withheld - self.namespace.keys())
@@ -119,32 +122,46 @@ class RebuiltModule:
 
     def _try(self, statement: Statement) -> str | None:
         self.products[statement.index] = None  # Once only, even if it asks for its own name.
+        node = statement.node
         try:
-            if not self._import_from_rebuilt(statement.node):
+            if isinstance(node, ast.ImportFrom) and (origin := self._rebuilt_origin(node)):
+                [alias] = node.names
+                self.bind(alias.asname or alias.name, getattr(origin, alias.name))
+            else:
                 self.run(statement.index, {})
         except Exception as error:
             if statement.is_import and statement.is_conditional:
                 return None
-            return f"line {statement.node.lineno} cannot run in this job ({error!r})"
+            return f"line {node.lineno} cannot run in this job ({error!r})"
         return None
 
-    def _import_from_rebuilt(self, node: ast.stmt) -> bool:
-        """Run a ``from`` import of a module that needs Airflow. Return False for any other."""
-        if not isinstance(node, ast.ImportFrom):
-            return False
+    def _bind_from_star_imports(self, names: Iterable[str]) -> None:
+        """Bind these names only, as the whole import would overwrite the file's own."""
+        stars = [each.node for each in self.source.bindings("*")]
+        for name in names:
+            if self._is_known(name) or self.source.bindings(name) or hasattr(builtins, name):
+                continue
+            for node in stars:
+                assert isinstance(node, ast.ImportFrom)
+                with suppress(ImportError, AttributeError):
+                    origin = self._rebuilt_origin(node) or sys.modules[self._origin_name(node)]
+                    self.bind(name, getattr(origin, name))
+
+    def _origin_name(self, node: ast.ImportFrom) -> str:
         relative = "." * node.level + (node.module or "")
-        origin = importlib.util.resolve_name(relative, self.namespace.get("__package__"))
+        return importlib.util.resolve_name(relative, self.namespace.get("__package__"))
+
+    def _rebuilt_origin(self, node: ast.ImportFrom) -> types.ModuleType | None:
+        """Import the module of a ``from`` import. If that needs Airflow, return it rebuilt."""
+        origin = self._origin_name(node)
         if f"{PACKAGE}.{origin}" not in REBUILT:
             try:
                 importlib.import_module(origin)
-                return False
-            except ModuleNotFoundError as error:
-                if error.name != "airflow":
+                return None
+            except ImportError as error:
+                if (error.name or "").partition(".")[0] not in AIRFLOW_PACKAGES:
                     raise
-        [alias] = node.names
-        module = importlib.import_module(f"{PACKAGE}.{origin}")
-        self.bind(alias.asname or alias.name, getattr(module, alias.name))
-        return True
+        return importlib.import_module(f"{PACKAGE}.{origin}")
 
     def _get_missing(self, name: str) -> object:
         # Tools probe every module for names such as __path__ and __wrapped__.

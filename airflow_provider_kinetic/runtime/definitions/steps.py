@@ -1,4 +1,4 @@
-"""Functions that a call's pickle invokes to rebuild modules. Stored calls hold these names."""
+"""Functions that a call's pickle invokes to rebuild modules."""
 
 from __future__ import annotations
 

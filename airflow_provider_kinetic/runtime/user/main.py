@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
@@ -21,7 +20,6 @@ from airflow_provider_kinetic.runtime.user import hub_download, log_levels, pick
 from airflow_provider_kinetic.runtime.user.errors import failure_from
 from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
 from airflow_provider_kinetic.runtime.user.results import to_json_value
-from airflow_provider_kinetic.runtime.user.unpickling import new_module
 
 # Seconds after the function ends before the log lists the threads and processes still running.
 _ANNOUNCE_WAIT_AFTER = 2.0
@@ -115,24 +113,12 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
 
 def _unpickle_and_call() -> object:
     function, args, kwargs = call_file.load()
-    _register_module_of(function)
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
         import asyncio
 
         return asyncio.run(value)
     return value
-
-
-def _register_module_of(function: Any) -> None:
-    """Add the function's module to ``sys.modules``, which a call of format version 1 does not.
-
-    pickle, dataclasses and multiprocessing look up names through their module.
-    """
-    names = getattr(inspect.unwrap(function), "__globals__", {})
-    if "__name__" in names and names["__name__"] not in sys.modules:
-        sys.modules[names["__name__"]] = module = new_module(names["__name__"])
-        vars(module).update(names)
 
 
 def _watch_runner(lifeline: int) -> None:

@@ -4,7 +4,6 @@ The worker's pickler writes references to them in place of objects that it canno
 """
 
 import functools
-import types
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
@@ -23,11 +22,6 @@ def _input_paths() -> list[str]:
 def shipped_file(relative: str) -> str:
     """Return the path in the job's source folder that replaces a module's ``__file__``."""
     return str(Scratch.own().source / relative)
-
-
-def new_module(name: str) -> types.ModuleType:
-    """Return an empty module. Calls of format version 1 fill it with a module's attributes."""
-    return types.ModuleType(name)
 
 
 def cached(function: Any, parameters: dict[str, Any]) -> Any:
