@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import importlib.util
+import itertools
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ from airflow_provider_kinetic.runtime.definitions import code_objects
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 _PACKAGE = "airflow_provider_kinetic"
+# The imports of Airflow for which a job has stand-ins.
+STAND_INS = {
+    *airflow_exceptions.MODULES,
+    *map(".".join, itertools.product(airflow_exceptions.MODULES, airflow_exceptions.NAMES)),
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,6 @@ def of_code(outermost: types.CodeType, package: str) -> Iterator[Import]:
                 level, members = instructions[index - 2].argval, instructions[index - 1].argval
                 guarded = any(entry.start <= op.offset < entry.end for entry in try_blocks)
                 modules = _modules(op.argval, level, members or (), package)
-                if op.argval in airflow_exceptions.MODULES and _has_stand_ins(members or ()):
-                    modules = [airflow_exceptions.__name__]
                 for module in modules:
                     yield Import(module, certain=not guarded)
 
@@ -78,10 +82,6 @@ def of_file(path: Path, package: str) -> Iterator[Import]:
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
             for module in _modules(_PACKAGE, 0, (node.attr,), ""):
                 yield Import(module, certain=True)
-
-
-def _has_stand_ins(exceptions: tuple[str, ...]) -> bool:
-    return all(name in airflow_exceptions.NAMES for name in exceptions)
 
 
 def _import_time_nodes(node: ast.AST) -> Iterator[ast.AST]:

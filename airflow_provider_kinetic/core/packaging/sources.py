@@ -138,17 +138,22 @@ class Sources:
             roots = [*roots, *self._command.import_roots]
         return self._module_files.find(module, roots)
 
-    def route_to_airflow(self, module: str, visited: set[str] | None = None) -> list[str]:
-        """Return the chain of imports from ``module`` to Airflow, or an empty list."""
+    def route_to_airflow(self, module: str, available: Set[str] = frozenset()) -> list[str]:
+        """Return the chain of imports from ``module`` to Airflow, or an empty list.
+
+        :param available: The parts of Airflow that do not count, as the job has stand-ins.
+        """
+        return self._route_to_airflow(module, set(available))
+
+    def _route_to_airflow(self, module: str, visited: set[str]) -> list[str]:
         if imports.needs_airflow(module):
-            return [module]
-        visited = set() if visited is None else visited
+            return [] if module in visited else [module]
         for name in _with_parents(module):
             if name in visited:
                 continue
             visited.add(name)
             for imported in self._imports_of(name, only_certain=True):
-                if route := self.route_to_airflow(imported, visited):
+                if route := self._route_to_airflow(imported, visited):
                     return [name, *route]
         return []
 

@@ -8,6 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
@@ -53,6 +54,14 @@ def install() -> None:
     inherited = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited]))
     importlib.invalidate_caches()
+
+
+def import_package() -> ModuleType:
+    """Return the stand-in for ``airflow``, as ``import airflow.exceptions`` would bind it."""
+    install()
+    for module in MODULES:
+        importlib.import_module(module)
+    return sys.modules["airflow"]
 
 
 def is_skip(types: Iterable[str]) -> bool:

@@ -113,10 +113,14 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Record the imports and the words of code that the job may run."""
         sources = self._target.modules.sources
         for imported in imports.of_code(code, package):
-            route = sources.route_to_airflow(imported.module)
-            if route and imported.certain and not self._target.has_airflow:
-                raise NeedsAirflow("imports " + ", which imports ".join(route))
             self.references.imports.add(imported.module)
+            if self._target.has_airflow or not sources.route_to_airflow(imported.module):
+                continue
+            route = sources.route_to_airflow(imported.module, imports.STAND_INS)
+            if not route:
+                self.references.imports.add(airflow_exceptions.__name__)
+            elif imported.certain:
+                raise NeedsAirflow("imports " + ", which imports ".join(route))
         for each in code_objects.nested(code):
             self.references.words.update(each.co_names)
             self.references.words.update(c for c in each.co_consts if isinstance(c, str))

@@ -84,6 +84,8 @@ class Planner:
     def _explore(self, value: object) -> tuple[References, list[Step]]:
         """Return all that a value needs, directly or not, and the steps that provide it."""
         needed = self._builder.references_of(value)
+        # To explain a failure, a part of the call is planned alone, without the code that uses it.
+        needed.words |= self.words
         planned: dict[tuple[str, object], Step] = {}
         while True:
             for module in needed.modules:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import sys
 import types
@@ -21,6 +22,8 @@ from airflow_provider_kinetic.core.packaging.pickling.references import (
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions import code_objects, steps
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+from airflow_provider_kinetic.runtime.definitions.statements import Function, dotted
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 
 class Turn(NamedTuple):
@@ -91,6 +94,8 @@ class StepBuilder:
     def bind(self, item: Global) -> Step:
         """Bind a global to the worker's value."""
         value = item.value
+        if not self._target.has_airflow and _is_airflow_for_exceptions(item):
+            value = InJob(airflow_exceptions.import_package)
         if origin := self._target.modules.imported.get(id(value)):
             # The pickler is never asked how to pickle a list, a set or a dict.
             value = InJob(steps.import_object, *origin)
@@ -184,3 +189,13 @@ class StepBuilder:
 
     def _is_imported(self, name: str) -> bool:
         return not imports.needs_airflow(name) and not self._target.modules.get(name)
+
+
+def _is_airflow_for_exceptions(item: Global) -> bool:
+    """Return whether a global is the package ``airflow``, and functions read its exceptions."""
+    if item.value is not sys.modules.get("airflow", item):
+        return False
+    functions = (node for node in ast.walk(item.module.source.tree) if isinstance(node, Function))
+    reads = (node for each in functions for node in ast.walk(each))
+    paths = {".".join(dotted(node)) for node in reads if isinstance(node, ast.Attribute)}
+    return bool(paths & imports.STAND_INS)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.imports import STAND_INS
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.runtime.definitions.code_objects import nested
@@ -64,7 +65,7 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
             break
         modules |= called
     sent = {name.partition(".")[0] for name in modules if sources.file_of(name)}
-    return _packages(modules) - sent - _IN_EVERY_JOB
+    return _packages(modules - STAND_INS) - sent - _IN_EVERY_JOB
 
 
 def missing_on_worker(packages: Set[str]) -> set[str]:
