@@ -92,6 +92,14 @@ def test_name_of_a_class_in_saved_models_never_changes(jobs, model):
     assert jobs.run(PREDICTS, str(saved)) == 42
 
 
+@pytest.mark.slow
+def test_function_of_a_file_that_has_been_imported_again_saves_its_model(jobs):
+    first, second = jobs.load(TRAINS), jobs.load(TRAINS)
+    # As in dag.test(), which parses the file again and runs the tasks of the first parse.
+    sys.modules[first.__module__] = sys.modules[second.__module__]
+    assert jobs.run(jobs.load(PREDICTS, "predict.py"), jobs.run(first)) == 42
+
+
 def test_values_that_the_function_does_not_use_and_that_may_be_secret_stay_behind(
     jobs, monkeypatch
 ):

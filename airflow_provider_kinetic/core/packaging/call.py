@@ -72,7 +72,8 @@ def pack(
 
     :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
     """
-    target = Target(SourceModules(sources), job_has_airflow, other_python)
+    modules = SourceModules(sources, [*call.args, *call.kwargs.values(), call.function])
+    target = Target(modules, job_has_airflow, other_python)
     planner, buffer = Planner(target), _LimitedBuffer()
     pickler = JobPickler(buffer, target)
     value = (call.function, tuple(call.args), dict(call.kwargs))

@@ -11,7 +11,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -29,10 +29,10 @@ _DAG_FILE_PREFIX = "unusual_prefix_"
 class SourceModule:
     """A module that the job rebuilds: a DAG file, a script, a plugin, or one that needs Airflow."""
 
-    def __init__(self, module: types.ModuleType, job_name: str, source: SourceFile) -> None:
-        self.worker_name = module.__name__
+    def __init__(self, namespace: dict[str, Any], job_name: str, source: SourceFile) -> None:
+        self.worker_name: str = namespace["__name__"]
         self.job_name = job_name
-        self.namespace = vars(module)
+        self.namespace = namespace
         self.source = source
         # Python moves a module to the end of sys.modules once it has run. The main file comes last.
         is_main = self.worker_name == "__main__" or self.worker_name.startswith(_DAG_FILE_PREFIX)
@@ -146,10 +146,18 @@ class SourceModule:
 
 
 class SourceModules:
-    """Decides which modules a job imports and which it rebuilds."""
+    """Decides which modules a job imports and which it rebuilds.
 
-    def __init__(self, sources: Sources) -> None:
+    :param parts: The call's function and arguments. If their file has been imported again since
+        they were made, as ``dag.test()`` does, the job gets their globals and not the new ones.
+    """
+
+    def __init__(self, sources: Sources, parts: Iterable[object]) -> None:
         self.sources = sources
+        functions = (function for part in parts for function in _functions_of(part))
+        self._namespaces = {
+            each.__globals__.get("__name__"): each.__globals__ for each in functions
+        }
         # By their ids, the objects that the job imports, each with its module and its name.
         self.imported: dict[int, tuple[str, str]] = {}
         self._modules: dict[str, SourceModule | None] = {}
@@ -166,8 +174,10 @@ class SourceModules:
             module = sys.modules.get(name)
             self._modules[name] = None
             if module is not None and not self._job_can_import(module):
-                source = self.file(vars(module).get("__file__") or f"<{name}>", vars(module))
-                self._modules[name] = rebuilt = SourceModule(module, self._job_name(module), source)
+                namespace = self._namespaces.get(name, vars(module))
+                source = self.file(namespace.get("__file__") or f"<{name}>", namespace)
+                rebuilt = SourceModule(namespace, self._job_name(module), source)
+                self._modules[name] = rebuilt
                 self._note_library_objects(rebuilt)
         return self._modules[name]
 
@@ -179,7 +189,7 @@ class SourceModules:
             self._stand_ins[name] = None
             if any(sources.file_of(each) and sources.route_to_airflow(each) for each in loaded):
                 empty = SourceFile(f"<{name}>", "")
-                self._stand_ins[name] = SourceModule(package, self._job_name(package), empty)
+                self._stand_ins[name] = SourceModule(vars(package), self._job_name(package), empty)
         return self._stand_ins[name]
 
     def file(self, filename: str, namespace: dict[str, Any] | None = None) -> SourceFile:
@@ -246,10 +256,26 @@ def inner_function(value: Any) -> Any:
         return value
 
 
+def _functions_of(value: Any) -> list[types.FunctionType]:
+    """Return a function, or the methods of a class or of an object's class, without decorators."""
+    if isinstance(value, functools.partial):
+        value = value.func
+    if isinstance(value, types.MethodType):
+        value = value.__func__
+    function = inner_function(value) if callable(value) else value
+    if type(function) is types.FunctionType:
+        return [function]
+    return _methods_of(value if isinstance(value, type) else type(value))
+
+
+def _methods_of(cls: type) -> list[types.FunctionType]:
+    members = (inner_function(each) for each in vars(cls).values() if not isinstance(each, type))
+    return [each for each in members if type(each) is types.FunctionType]
+
+
 def _code_of(value: Any) -> list[types.CodeType]:
     """Return the code of a function, or of a class's own methods."""
-    members = list(vars(value).values()) if isinstance(value, type) else [value]
-    functions = (inner_function(member) for member in members if not isinstance(member, type))
+    functions = _methods_of(value) if isinstance(value, type) else [inner_function(value)]
     return [each.__code__ for each in functions if type(each) is types.FunctionType]
 
 
