@@ -48,7 +48,7 @@ def test_locked_project_runs_as_a_function_and_as_a_command(airflow, storage, tm
         write(root, files)
         uv(root, "lock", python=Path(home, "python3.12/bin/python3") if home else "3.12")
         publish(served / "private", "widget", "2.0")
-        run = Run.trigger(airflow, "project", image=image)
+        run = Run.trigger(airflow, "project", image=image, index=url)
         assert run.wait() == "success", run.error("function") + run.error("command")
     assert run.xcom("function") == "12 3 steps with widget 1.0"
     model = run.xcom("command").removeprefix("gs://jobs/") + "/model.txt"

@@ -8,7 +8,12 @@ from airflow.sdk import DAG, task
 from airflow_provider_kinetic.operators import KineticCommandOperator
 
 PROJECT = "../../project"
-OPTIONS = {"requirements": f"{PROJECT}/uv.lock", "container_image": "{{ params.image }}"}
+OPTIONS = {
+    "requirements": f"{PROJECT}/uv.lock",
+    "container_image": "{{ params.image }}",
+    # The tests' connection allows no index at all, not even the project's own.
+    "env_vars": {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": "{{ params.index }}"},
+}
 
 
 @dataclass
@@ -16,7 +21,7 @@ class Settings:
     steps: int
 
 
-with DAG("project", params={"image": ""}):
+with DAG("project", params={"image": "", "index": ""}):
 
     @task.kinetic(**OPTIONS)
     def function(settings=Settings(3)):  # noqa: B008
