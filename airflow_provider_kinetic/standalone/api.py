@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
@@ -25,7 +25,7 @@ from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.prepare import Request
-from airflow_provider_kinetic.exceptions import KineticError, PackagingError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
 from airflow_provider_kinetic.runtime.definitions import rebuilt_module
@@ -262,9 +262,23 @@ def _takes_arguments_of(
 
 
 @_takes_arguments_of(_RunArguments)
+@overload
+def run(function: Callable[P, Any], /) -> RemoteFunction[P]: ...
+
+
+@overload
 def run(
     *, kinetic_conn_id: str = DEFAULT_ID, **options: Any
-) -> Callable[[Callable[P, Any]], RemoteFunction[P]]:
+) -> Callable[[Callable[P, Any]], RemoteFunction[P]]: ...
+
+
+def run(
+    function: Callable[P, Any] | None = None,
+    /,
+    *,
+    kinetic_conn_id: str = DEFAULT_ID,
+    **options: Any,
+) -> RemoteFunction[P] | Callable[[Callable[P, Any]], RemoteFunction[P]]:
     """Turn a function into one that runs as a job, from a script or a notebook.
 
     .. code-block:: python
@@ -276,12 +290,19 @@ def run(
         loss = train(3)  # Waits for the job.
         job = train.run_async(30)  # Returns a handle.
 
+    :param function: The function, if the decorator is used without parentheses.
     :param kinetic_conn_id: The connection that says where the job runs.
     :param options: The job options of ``KineticOperator``, such as ``accelerator``.
     """
     validation.check_names(options, OPTION_NAMES)
     checked = JobOptions(**options)
-    return lambda function: RemoteFunction(function, checked, kinetic_conn_id)
+    if function is None:
+        return lambda decorated: RemoteFunction(decorated, checked, kinetic_conn_id)
+    if not callable(function):
+        raise ConfigurationError(
+            f"kinetic.run() takes its options by name; write accelerator={function!r}."
+        )
+    return RemoteFunction(function, checked, kinetic_conn_id)
 
 
 def attach(job_id: str, *, kinetic_conn_id: str = DEFAULT_ID) -> JobHandle:

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 
-def run(**options):
-    return lambda function: function
+def run(function=None, **options):
+    return function or (lambda decorated: decorated)
 
 
 def Data(path):

@@ -1,5 +1,6 @@
 """What a job knows of the file that its function comes from. `tests/programs` has the idioms."""
 
+import importlib.util
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -45,6 +47,15 @@ PREDICTS = """
         with open(path, "rb") as file:
             return pickle.load(file).predict(2)
 """
+
+
+def imported_twice(jobs, source):
+    """Return `main` of a file's first import. `airflow dags test` runs that after a second one."""
+    main = jobs.load(source)
+    spec = sys.modules[main.__module__].__spec__
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    return main
 
 
 @pytest.fixture
@@ -94,10 +105,23 @@ def test_name_of_a_class_in_saved_models_never_changes(jobs, model):
 
 @pytest.mark.slow
 def test_function_of_a_file_that_has_been_imported_again_saves_its_model(jobs):
-    first, second = jobs.load(TRAINS), jobs.load(TRAINS)
-    # As in dag.test(), which parses the file again and runs the tasks of the first parse.
-    sys.modules[first.__module__] = sys.modules[second.__module__]
+    first = imported_twice(jobs, TRAINS)
     assert jobs.run(jobs.load(PREDICTS, "predict.py"), jobs.run(first)) == 42
+
+
+def test_argument_from_the_first_import_of_its_file_needs_no_bytecode(jobs):
+    source = "import dataclasses\n@dataclasses.dataclass\nclass Plan: steps: int\ndef main(p): pass"
+    first = imported_twice(jobs, source)
+    assert jobs.prepare(first, first.__globals__["Plan"](3), python=OTHER).launch.python == OTHER
+
+
+@pytest.mark.slow
+def test_model_of_a_dag_file_that_is_run_as_a_program_has_the_files_name(jobs, monkeypatch):
+    main = types.ModuleType("__main__")
+    main.__file__ = str(jobs.write("vision/train.py", TRAINS))
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    exec(compile(Path(main.__file__).read_text(), main.__file__, "exec"), vars(main))
+    assert jobs.run(PREDICTS, jobs.run(main.main)) == 42
 
 
 def test_values_that_the_function_does_not_use_and_that_may_be_secret_stay_behind(

@@ -72,7 +72,8 @@ def pack(
 
     :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
     """
-    modules = SourceModules(sources, [*call.args, *call.kwargs.values(), call.function])
+    values = [*call.args, *call.kwargs.values(), call.function]
+    modules = SourceModules(sources, values, is_script=call.script_dir is not None)
     target = Target(modules, job_has_airflow, other_python)
     planner, buffer = Planner(target), _LimitedBuffer()
     pickler = JobPickler(buffer, target)

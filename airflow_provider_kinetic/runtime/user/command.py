@@ -81,7 +81,10 @@ def _explain(name: str, error: OSError) -> str:
     if error.errno == errno.EACCES:
         return f"it is not an executable file; name its interpreter, as in ['bash', {name!r}]"
     if not Path(name).is_file():
-        return "the job does not have it; add its package to the requirements, or to the image"
+        return (
+            "the job does not have it; add its package to the requirements or to the image, and "
+            "run a module of your own project as ['python', '-m', NAME]"
+        )
     if "/" not in name:
         return f"it is not on the PATH; write './{name}' for the file in the working directory"
     with Path(name).open("rb") as file:

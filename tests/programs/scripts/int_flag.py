@@ -10,7 +10,7 @@ class Split(enum.IntFlag):
     SECOND = 12
 
 
-@kinetic.run(accelerator="cpu")
+@kinetic.run
 def train(split):
     return int(split)
 

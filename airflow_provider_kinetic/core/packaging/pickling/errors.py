@@ -46,6 +46,8 @@ def explain(
             f"{route} has no source that Python {error} could run; define it, or its class, at the "
             "top level of a file, or leave out python= so that the job has the worker's Python."
         )
+    if not trail and not isinstance(error, NeedsAirflow):
+        return PackagingError(f"The function and its arguments cannot be packed ({error!r}).")
     if not isinstance(error, NeedsAirflow):
         return PackagingError(
             f"{route} is {_describe(culprit)} and cannot travel to the job ({error}); create it "
@@ -55,6 +57,11 @@ def explain(
         return PackagingError(
             f"{route} is an Airflow task, and a job has no Airflow; call its .function outside "
             "this function's body, or move the shared code to a plain helper."
+        )
+    if ", which imports " in str(error):
+        return PackagingError(
+            f"{route} {error}, and a job has no Airflow; import what it needs of that module at "
+            "the top of the DAG file, or keep shared code in a module without Airflow."
         )
     what = (
         f"is {_describe(culprit)} that belongs to Airflow" if _is_from_airflow(culprit) else error

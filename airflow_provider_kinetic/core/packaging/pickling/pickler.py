@@ -250,4 +250,8 @@ def _adjust_class(cls: type, reduced: Any, module: SourceModule | None) -> Any:
         return reduced
     pickled_results.classes_sent_by_value.add(cls)
     make, arguments, (attributes, slots), *rest = reduced
-    return make, arguments, (attributes | {"__module__": module.job_name}, slots), *rest
+    attributes = attributes | {"__module__": module.job_name}
+    # pydantic keeps all the locals of the function around a model, for names yet to be resolved.
+    if attributes.get("__pydantic_complete__"):
+        attributes["__pydantic_parent_namespace__"] = None
+    return make, arguments, (attributes, slots), *rest

@@ -150,10 +150,12 @@ class SourceModules:
 
     :param parts: The call's function and arguments. If their file has been imported again since
         they were made, as ``dag.test()`` does, the job gets their globals and not the new ones.
+    :param is_script: Whether ``__main__`` is a script, and not a DAG file that is run to test it.
     """
 
-    def __init__(self, sources: Sources, parts: Iterable[object]) -> None:
+    def __init__(self, sources: Sources, parts: Iterable[object], *, is_script: bool) -> None:
         self.sources = sources
+        self._is_script = is_script
         functions = (function for part in parts for function in _functions_of(part))
         self._namespaces = {
             each.__globals__.get("__name__"): each.__globals__ for each in functions
@@ -238,9 +240,9 @@ class SourceModules:
 
     def _job_name(self, module: types.ModuleType) -> str:
         name, file = module.__name__, vars(module).get("__file__")
-        if name == "__main__":
+        if name == "__main__" and (self._is_script or not file):
             return name
-        if not name.startswith(_DAG_FILE_PREFIX) or not file:
+        if not name.startswith((_DAG_FILE_PREFIX, "__main__")) or not file:
             return f"{PACKAGE}.{name}"
         path = self.sources.in_bundle(file) or PurePosixPath(file).name
         return module_name(path.split("/"))
@@ -269,8 +271,9 @@ def _functions_of(value: Any) -> list[types.FunctionType]:
 
 
 def _methods_of(cls: type) -> list[types.FunctionType]:
-    members = (inner_function(each) for each in vars(cls).values() if not isinstance(each, type))
-    return [each for each in members if type(each) is types.FunctionType]
+    # A copy, as looking at a member of a pydantic model may complete the class.
+    members = [each for each in vars(cls).values() if not isinstance(each, type)]
+    return [each for each in map(inner_function, members) if type(each) is types.FunctionType]
 
 
 def _code_of(value: Any) -> list[types.CodeType]:

@@ -54,15 +54,19 @@ def named_in_strings(
 ) -> set[str]:
     """Return the names that code may look up by their text, which no ``__getattr__`` would see.
 
-    These are the names in postponed annotations, or any definition if the code calls ``globals``.
+    These are the names in postponed annotations, and all definitions or classes if the code lists
+    them, as with ``globals()`` or ``__subclasses__()``.
     """
     source = module.source
     names = set()
     for statement in reruns:
         for annotation in _annotations(statement.node):
             names.update(_WORD.findall(ast.unparse(annotation)))
-    if "globals" in words:
-        names.update(name for each in _definitions(source) for name in each.names)
+    # As an attribute, `eval` is more likely PyTorch's.
+    lists_all = bool(words & ({"globals", "getmembers"} | {"eval", "exec"} & names_in(source.tree)))
+    for definition in _definitions(source):
+        if lists_all or ("__subclasses__" in words and not _is_function(definition)):
+            names |= definition.names
     names -= source.imported_as(*AIRFLOW_PACKAGES, "pendulum")
     return {name for name in names & module.namespace.keys() if _is_code_or_type(module, name)}
 
