@@ -53,7 +53,7 @@ _LAZY_EXPORTS = {
     "preempted": "runtime.user.api",
     "run": "standalone.api",
 }
-_MODULES = ("exceptions", "hooks", "keras_callbacks", "operators", "triggers")
+_MODULES = ("exceptions", "hooks", "integrations", "keras_callbacks", "operators", "triggers")
 
 old_paths.register()
 

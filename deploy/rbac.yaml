@@ -18,6 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # Only for the command `jobs preempt`.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # patch hands them to a restart's Job, so that they are deleted with it.
   - apiGroups: [""]
     resources: [secrets, services]

@@ -99,6 +99,7 @@ _JOBS = (
         _flag("-f", "--follow", action="store_true", help="Stream the log until the job ends"),
     ),
     _command("cancel", "jobs.cancel", "Stop a job; its log and outputs are kept", _JOB_ID),
+    _command("preempt", "jobs.preempt", "Preempt a running job, to test how it resumes", _JOB_ID),
     _command(
         "prune",
         "prune.prune",

@@ -1,4 +1,4 @@
-"""The commands ``jobs list``, ``jobs status``, ``jobs logs`` and ``jobs cancel``."""
+"""The commands ``jobs list``, ``status``, ``logs``, ``cancel`` and ``preempt``."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
@@ -65,6 +66,18 @@ def cancel(args: Namespace) -> None:
         echo(f"{record.job_id} had already ended: {state}")
     else:
         echo(f"{record.job_id} is stopped.")
+
+
+def preempt(args: Namespace) -> None:
+    """Give a running job the notice that it gets when it loses its node."""
+    job, record = _find(args)
+    state = run_blocking(queries.summarise(job, record)).state
+    if state != "running" or not run_blocking(job.backend.preempt(record)):
+        raise KineticError(f"Only a running job can be preempted, and {record.job_id} is {state}.")
+    if record.preemptions < record.max_preemptions:
+        echo(f"{record.job_id} is preempted, and restarts if its task or a script waits for it.")
+    else:
+        echo(f"{record.job_id} is preempted, and fails: it has used up its max_preemptions.")
 
 
 def _find(args: Namespace) -> tuple[Job, JobRecord]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import random
-import time
 import zipfile
 from collections import Counter
 from collections.abc import Callable
@@ -25,8 +24,13 @@ from airflow_provider_kinetic.keras_callbacks.variables import (
     variable_groups,
     write_variables,
 )
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.user.api import commit, output_dir, preempted
-from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
+from airflow_provider_kinetic.runtime.user.checkpoint_settings import (
+    DEFAULT_INTERVAL,
+    SaveTimer,
+    checkpoint_name,
+)
 
 # Key in the `params` that a fit's callbacks share. Its value is the (epoch, batch) of the resume.
 RESUMED_AT = "kinetic_resumed_at"
@@ -42,7 +46,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     current epoch and step in ``output_dir()``, and calls ``commit()``. It does so periodically, on
     preemption and when training ends. A restarted fit resumes in mid-epoch. A fit that had finished
     gets its weights and history back and is not trained again. The state of other callbacks, such
-    as ``EarlyStopping``, is not saved. A job of several hosts does not save on preemption.
+    as ``EarlyStopping``, is not saved.
 
     List this callback last, so that it saves the changes that other callbacks make to the model
     when training ends.
@@ -57,7 +61,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         model.save(kinetic.output_dir() / "model.keras")
 
     :param every: Wall time between saves, as seconds or a ``timedelta``; 0 saves after every step.
-        With several hosts, which share no clock, any other value saves after each epoch.
+        Several hosts agree on the step, and also save after each epoch.
     :param name: The checkpoint's folder in ``output_dir()``. Fits that share a name are identified
         by their order, so give a fit its own name if a restart may skip or reorder it.
     :raises ConfigurationError: If ``every`` or ``name`` is invalid. From ``fit``, if the model has
@@ -66,21 +70,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """
 
     def __init__(
-        self, every: float | timedelta = timedelta(minutes=5), *, name: str = "checkpoint"
+        self, every: float | timedelta = DEFAULT_INTERVAL, *, name: str = "checkpoint"
     ) -> None:
         super().__init__()
-        seconds = every.total_seconds() if isinstance(every, timedelta) else every
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
-            raise ConfigurationError(
-                f"Checkpoint(every={every!r}) is not a time between saves; give seconds or a "
-                "timedelta, 0 or more."
-            )
-        if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
-            raise ConfigurationError(
-                f"Checkpoint(name={name!r}) is not a folder name; give one such as 'warm-up'."
-            )
-        self._interval = seconds
-        self._name = name
+        self._timer = SaveTimer(every, "Checkpoint")
+        self._name = checkpoint_name(name, "Checkpoint")
         self._fitting = False
 
     def on_train_begin(self, logs: object = None) -> None:
@@ -93,9 +87,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         root = output_dir() / self._name
         _fit_counts[root] += 1
         self._folder = root / f"fit-{_fit_counts[root]}"
-        self._position_file = self._folder / f"position-{host_index()}.json"
-        # With a Keras distribution the hosts share one model, so only host 0 stores it.
-        self._storing_host = 0 if keras.distribution.distribution() else host_index()
+        self._position_file = self._folder / f"position-{Ranks.own().rank}.json"
+        # With a Keras distribution the ranks share one model, so only rank 0 stores it.
+        self._storing_rank = 0 if keras.distribution.distribution() else Ranks.own().rank
         self._settings = {
             "epochs": self.params["epochs"],
             "steps_per_epoch": self.params["steps"],
@@ -104,7 +98,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._fitting = True
         self._epoch = self._step = self._steps_to_skip = 0
         self._has_unsaved_steps = False
-        self._saved_at = time.monotonic()
+        self._timer.restart()
         self._real_train_function: Callable[..., Any] | None = None
         self._resume_from = position = self._read_position()
         if position is None:
@@ -133,10 +127,10 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._resume_at(self._resume_from["step"])
             self._resume_from = None
         self._step = batch
-        if self._has_unsaved_steps and self._is_due():
-            self._save()
         if preempted():
             self._save_and_stop()
+        if self._has_unsaved_steps and self._is_due():
+            self._save(wait=False)
         self._step += self._settings["steps_per_execution"]
         if batch >= self._steps_to_skip:
             self._stop_skipping()
@@ -173,22 +167,22 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         return f"Checkpoint {self._name}/{self._folder.name}"
 
     def _is_due(self) -> bool:
-        if self._interval and host_count() > 1:
-            return self._step == 0
-        return time.monotonic() - self._saved_at >= self._interval
+        # The end of an epoch needs no agreement, so it serves even hosts that cannot reach host 0.
+        is_new_epoch = self._step == 0 and Ranks.own().world_size > 1
+        return self._timer.is_due() or is_new_epoch
 
     def _save_and_stop(self) -> None:
         if self._has_unsaved_steps:
             self._save()
         raise Preempted(f"The job is losing its node; {self._label} lets the fit resume.")
 
-    def _save(self, *, finished: bool = False) -> None:
+    def _save(self, *, finished: bool = False, wait: bool = True) -> None:
         model = self.model
         self._folder.mkdir(parents=True, exist_ok=True)
         self._position_file.unlink(missing_ok=True)
         groups = variable_groups(model)
         for group, variables in groups.items():
-            if host_index() == self._storing_host:
+            if Ranks.own().rank == self._storing_rank:
                 write_variables(self._file_of(group), variables)
             else:
                 # Gathering is a collective operation, so hosts that store nothing also take part.
@@ -206,9 +200,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         }
         # Written last, so that an interrupted save is not mistaken for a checkpoint.
         self._position_file.write_text(json.dumps(position, default=lambda array: array.tolist()))
-        commit()
+        commit(wait=wait)
         self._has_unsaved_steps = False
-        self._saved_at = time.monotonic()
+        self._timer.restart()
 
     def _read_position(self) -> dict[str, Any] | None:
         """Return the saved progress after checking that it matches this fit, or None if unsaved."""
@@ -293,7 +287,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._real_train_function, self._steps_to_skip = None, 0
 
     def _file_of(self, group: str) -> Path:
-        return self._folder / f"{group}-{self._storing_host}.npz"
+        return self._folder / f"{group}-{self._storing_rank}.npz"
 
     def _load_error(self, reason: str) -> ConfigurationError:
         return ConfigurationError(

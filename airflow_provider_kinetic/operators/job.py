@@ -58,6 +58,8 @@ class KineticOperator(BaseOperator):
     :param accelerator: The hardware, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
     :param hosts: How many hosts run a CPU or GPU job. For a TPU that is sold as one host or as
         two, which of them to use.
+    :param processes: How many processes call the function on each host, each with the variables
+        that torchrun sets. ``"auto"`` is one for each GPU. The result is rank 0's.
     :param backend: ``"pathways"`` gives even one host the Service of a multi-host job.
     :param spot: Whether to run on spot nodes.
     :param reservation: A Compute Engine reservation to run in, by its name or its path.
@@ -105,6 +107,7 @@ class KineticOperator(BaseOperator):
         op_kwargs: Mapping[str, Any] | None = None,
         accelerator: str = "cpu",
         hosts: int | None = None,
+        processes: int | str = 1,
         backend: str | None = None,
         spot: bool = False,
         reservation: str | None = None,

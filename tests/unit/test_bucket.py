@@ -154,13 +154,13 @@ BREAKS_THE_STORE = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("status", "expected"), [("412", "uniform bucket"), ("503", "unavailable")]
+    ("status", "expected"), [("412", "uniform bucket"), ("503", "was preempted")]
 )
 def test_runner_gives_up_on_a_lasting_error_and_on_any_when_it_is_told_to_stop(
     bucket_jobs, server, tmp_path, status, expected
 ):
     job = bucket_jobs.start(
-        BREAKS_THE_STORE, str(server.outage_file), status, str(tmp_path / "pid")
+        BREAKS_THE_STORE, str(server.outage_file), status, str(tmp_path / "pid"), max_preemptions=0
     )
     note = tmp_path / "pid"
     runner = int(wait_for("the function", lambda: note.exists() and note.read_text()))

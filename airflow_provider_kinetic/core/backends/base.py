@@ -44,8 +44,9 @@ class Submission:
 
     @property
     def is_group(self) -> bool:
-        """Return whether the hosts need addresses by which to find each other."""
-        return self.record.hosts > 1 or self.options.backend == "pathways"
+        """Return whether the job's processes need addresses by which to find each other."""
+        processes = self.record.hosts * self.options.hardware.processes
+        return processes > 1 or self.options.backend == "pathways"
 
 
 class QuotaInUse(Unavailable):
@@ -133,6 +134,9 @@ class Backend(Protocol):
 
     def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         """Yield whole lines of a runner's output as they come. Some may repeat or be missing."""
+
+    async def preempt(self, record: JobRecord) -> bool:
+        """Give host 0 the notice that it gets when it loses its node. Return whether it ran."""
 
     async def cancel(self, record: JobRecord) -> None:
         """Stop the attempt if it runs, and remove all of it that is not in the store."""

@@ -79,6 +79,8 @@ class Accelerator:
     label: str = ""
     topology: str = ""
     spot: bool = False
+    # How many processes share each host.
+    processes: int = 1
 
     def __str__(self) -> str:
         hosts = f"{self.hosts} {'hosts' if self.hosts > 1 else 'host'}"

@@ -12,6 +12,7 @@ from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.env_vars import NAME
 
 MAX_HOSTS = 4096
+MAX_PROCESSES = 64
 
 _QUANTITY = re.compile(r"(\d+(\.\d*)?|\.\d+)(m|k|[KMGTPE]i|[MGTPE])?", re.ASCII)
 _LABEL_VALUE = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
@@ -89,6 +90,10 @@ IMAGE = Rule(_matching(r"\w[\w.:/@-]*"), "'prebuilt', 'bundled' or an image's UR
 LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', '_' and '.'")
 OUTPUT_DIR = Rule(_is_path, "a bucket's URI or a directory")
 POD = Rule(_is_pod, "a dict or a V1Pod", may_hold_secrets=True)
+PROCESSES = Rule(
+    lambda n: n == "auto" or (type(n) is int and 0 < n <= MAX_PROCESSES),
+    f"a whole number from 1 to {MAX_PROCESSES}, or 'auto' for one for each GPU",
+)
 PROJECT = Rule(_matching(r"[a-z0-9][a-z0-9.:-]*"), "a Google Cloud project's id")
 PYTHON = Rule(_matching(r"3\.(1[1-9]|[2-9][0-9])"), "a version from '3.11' up, as text like '3.13'")
 REQUIREMENTS = Rule(_is_requirements, "a list of requirements or the path of a file")

@@ -39,6 +39,7 @@ class JobOptions:
 
     accelerator: str = _option(rules.ACCELERATOR, "cpu", templated=True)
     hosts: int | None = _option(rules.HOSTS)
+    processes: int | str = _option(rules.PROCESSES, 1)
     backend: str | None = _option(rules.BACKEND)
     spot: bool = _option(rules.FLAG, False)
     reservation: str | None = _option(rules.RESERVATION)
@@ -68,7 +69,10 @@ class JobOptions:
     @property
     def hardware(self) -> accelerators.Accelerator:
         hardware = accelerators.parse(self.accelerator, self.hosts)
-        return dataclasses.replace(hardware, spot=hardware.spot or self.spot)
+        processes = self.processes
+        if isinstance(processes, str):
+            processes = hardware.chips_per_host if hardware.kind == "gpu" else 1
+        return dataclasses.replace(hardware, spot=hardware.spot or self.spot, processes=processes)
 
     @property
     def capacity_seconds(self) -> float:
@@ -101,6 +105,11 @@ def check(options: Mapping[str, Any]) -> None:
         hardware = accelerators.parse(options["accelerator"], options.get("hosts"))
         if hardware.spot and "spot" not in sources:
             sources.insert(0, "spot")
+        if hardware.kind == "tpu" and options.get("processes", 1) not in (1, "auto"):
+            raise ConfigurationError(
+                f"processes={options['processes']} does not suit {hardware.name}, as one process "
+                "takes all the chips of a TPU's host; leave it out, or give 'auto'."
+            )
     if len(sources) > 1:
         raise ConfigurationError(
             f"{' and '.join(sources)} are different sources of capacity; keep one of them."

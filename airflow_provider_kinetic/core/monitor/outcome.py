@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import time
 from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.backends.base import Status
+from airflow_provider_kinetic.runtime.contract import first_cause
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Result
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
@@ -16,14 +16,6 @@ CANCELLED = Failure(Cause.STOPPED, "The job was cancelled.")
 _NO_RESULT = Failure(Cause.LOST, "The job ended without a result; see the log above.")
 # Causes that kill a host before it can write a result. The other hosts' errors are side effects.
 _SILENT_CAUSES = (Cause.PREEMPTED, Cause.MEMORY)
-# Any failure within this many seconds of the first one may be the root cause.
-_SIMULTANEOUS_SECONDS = 10.0
-# Errors that a host typically gets because another host has failed.
-_PEER_ERROR = re.compile(
-    r"Connection (closed|reset) by|gloo|NCCL|Dist(Backend|Network|Store)Error|Collective ops"
-    r"|coordination service|UnavailableError|killed by signal 6",
-    re.IGNORECASE,
-)
 
 
 def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: Status) -> Result:
@@ -57,22 +49,15 @@ def _first_cause(results: Sequence[Result | None], status: Status) -> Failure:
     if not reported:
         return observed
     reported.sort(key=lambda pair: pair[0])
-    first_at, first = reported[0]
+    _, first = reported[0]
     lacks_result = None in results
     # This host may have been stopped only because a host without a result failed.
     if first.cause is Cause.PREEMPTED:
         return observed if lacks_result or observed.cause is Cause.PREEMPTED else first
-    # A host that dies, or leaves its group while failing, may report later than the hosts it broke.
-    simultaneous = [failure for at, failure in reported if at - first_at < _SIMULTANEOUS_SECONDS]
-    root_cause = next(filter(_is_own_error, simultaneous), None)
+    root_cause = first_cause.root_cause(reported)
     if lacks_result and observed.cause in _SILENT_CAUSES and not (root_cause and status.is_guess):
         return observed
     return root_cause or first
-
-
-def _is_own_error(failure: Failure) -> bool:
-    """Return whether a host failed by itself, not through preemption or another host's failure."""
-    return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)
 
 
 def _with_host_number(host: int, failure: Failure, hosts: int) -> Failure:

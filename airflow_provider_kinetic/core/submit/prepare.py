@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import secrets
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,9 @@ from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_
 _LINEAGE_INPUTS = 100
 # The CPU stays listed, as JAX programs also put arrays there.
 _JAX_PLATFORMS = {"gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+_PYTORCH_PACKAGES = {"torch", "accelerate", "lightning", "pytorch_lightning", "transformers"}
+# Words of a command that starts its own processes.
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed"}
 
 
 def prepare(
@@ -74,6 +78,11 @@ def prepare(
         log(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
 
     hardware, actual = options.hardware, request.actual_hardware
+    if _leaves_gpus_idle(request, sources.reachable(packed.imports)):
+        log(
+            f"Hint: PyTorch gets one process for {hardware.chips_per_host} GPUs. For one on each, "
+            "as DDP, FSDP and Lightning need, give the task processes='auto'"
+        )
     record = JobRecord(
         job_id=files.job_id,
         attempt=attempt,
@@ -98,6 +107,7 @@ def prepare(
         job_id=files.job_id,
         store=files.store.uri,
         hosts=hardware.hosts,
+        processes=hardware.processes,
         python=code.python,
         output_uri=output_uri,
         call_digest=call_digest,
@@ -120,6 +130,7 @@ def prepare(
         jax_platforms=_JAX_PLATFORMS.get(actual.kind) if has_own_jax else None,
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
+        token=secrets.token_hex(16),
     )
     sources_of_packages = listed.uv_settings.get("sources", {}).values()
     from_git = [f"git+{s['git']}" for each in sources_of_packages for s in each if "git" in s]
@@ -155,6 +166,14 @@ def _check_has_connection(request: Request) -> None:
             "one for your cluster or, to rehearse on this machine, run: airflow connections add "
             """kinetic_default --conn-type kinetic --conn-extra '{"target": "local"}'"""
         )
+
+
+def _leaves_gpus_idle(request: Request, imports: set[str]) -> bool:
+    """Return whether a job seems to run PyTorch in one process on a host with several GPUs."""
+    hardware, command = request.options.hardware, request.call.command
+    if hardware.kind != "gpu" or hardware.chips_per_host == 1 or hardware.processes > 1:
+        return False
+    return bool(imports & _PYTORCH_PACKAGES) and not _LAUNCHERS.intersection(command)
 
 
 def _packages(request: Request, code: job_code.JobCode) -> Packages:

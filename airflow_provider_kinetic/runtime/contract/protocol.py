@@ -21,6 +21,8 @@ from airflow_provider_kinetic.runtime.contract.documents import Document
 ATTEMPT_VARIABLE = "KINETIC_ATTEMPT"
 HOST_INDEX_VARIABLE = "KINETIC_HOST_INDEX"
 HOST_COUNT_VARIABLE = "KINETIC_HOST_COUNT"
+LOCAL_RANK_VARIABLE = "_KINETIC_LOCAL_RANK"
+PROCESSES_VARIABLE = "_KINETIC_PROCESSES"
 GROUP_VARIABLE = "KINETIC_GROUP"
 VIRTUAL_DEVICES_VARIABLE = "KINETIC_VIRTUAL_DEVICES"
 SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
@@ -96,6 +98,8 @@ class Launch(Document):
     job_id: str
     store: str
     hosts: int
+    # How many processes call the function on each host.
+    processes: int = 1
     # The function's Python version, such as "3.12".
     python: str
     output_uri: str
@@ -127,6 +131,8 @@ class Launch(Document):
     predecessors: list[str] = field(default_factory=list)
     # When the task's execution_timeout expires, in seconds since the epoch.
     deadline: float | None
+    # What the job's processes show to its coordinator.
+    token: str = field(default="", repr=False)
 
 
 # What is stored when an attempt is submitted.
@@ -340,6 +346,7 @@ class Failure:
         return error
 
 
+TOLD_TO_STOP = Failure(Cause.PREEMPTED, "its process was told to stop")
 TIMED_OUT = Failure(Cause.TIMEOUT, "The job ran past the task's execution_timeout and was stopped.")
 
 

@@ -1,15 +1,18 @@
-"""A host's scratch directory, whose files connect the runner and the user process."""
+"""A host's scratch directory, whose files connect the runner and the user processes."""
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE
 
 _RESERVE_BYTES = 256 * 1024
@@ -31,8 +34,6 @@ class Scratch:
         self.packages = root / "packages"
         # Where the runner installs a storage client if the image has none.
         self.storage_client = root / "client"
-        # The root directory of the user process in a local job that has volumes.
-        self.mount_root = root / "root"
         self.inputs = root / "inputs"
         # A link to the working directory of the user process, which is in the source folder.
         self.work = root / "work"
@@ -43,24 +44,18 @@ class Scratch:
         self.success_marker = root / "succeeded"
         # The pickled return value, for a job that a script started.
         self.value = root / "value.pickle"
-        # Exists once the function has returned, though its process may wait for other hosts.
-        self.returned = root / "returned"
-        # Exists once Python has joined the threads and processes that the function started.
-        self.threads_joined = root / "joined"
-        # The Result that the user process writes for the runner.
-        self.report = root / "report.json"
-        # The exit code of a command's program that failed, in place of a report.
-        self.command_exit = root / "command-exit"
         # Where the stand-ins for Airflow's exceptions can be imported from, if the code uses them.
         self.stand_ins = root / "stand-ins"
         # The spool file that log_metrics() appends to.
         self.metrics = root / "metrics.jsonl"
         # The folder in which commit() creates request files for the runner.
         self.commit_requests = root / "commits"
-        # Exists once the runner has received SIGTERM.
+        # Copies of the files that a commit is uploading in the background.
+        self.snapshot = root / "snapshot"
+        # The last commit, while the function reads the files of other hosts.
+        self.fetched = root / "fetched"
+        # Exists once the runner has received SIGTERM, or another host's has and all are to stop.
         self.preempted = root / "preempted"
-        # Exists once the function has called preempted().
-        self.polls_preemption = root / "listening"
         # Exists once preempted() has returned True. A return is then not a success.
         self.preemption_seen = root / "heeded"
 
@@ -75,6 +70,21 @@ class Scratch:
         """Like ``current()``, for code that only runs inside a job. Raises ``KeyError`` outside."""
         return cls(Path(os.environ[SCRATCH_VARIABLE]))
 
+    def process(self, local_rank: int) -> ProcessFiles:
+        return ProcessFiles(self.root / "processes" / str(local_rank))
+
+    @functools.cached_property
+    def own_process(self) -> ProcessFiles:
+        return self.process(Ranks.own().local_rank)
+
+    @contextmanager
+    def once(self, name: str) -> Iterator[bool]:
+        """Yield whether this process is to do a piece of the host's set-up. The others wait."""
+        with (self.root / f"{name}.once").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield os.fstat(file.fileno()).st_size == 0
+            file.write("done")
+
     def create(self) -> None:
         """Create the function's folders, and a filler file that keeps disk space for the result."""
         for directory in (self.outputs, self.commit_requests):
@@ -88,10 +98,29 @@ class Scratch:
 
     def free_space(self) -> None:
         """Delete everything that may be large, but keep the files that record how the job ended."""
-        for folder in (self.outputs, self.inputs, self.source, self.packages):
+        for folder in (self.outputs, self.snapshot, self.inputs, self.source, self.packages):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)
+
+
+class ProcessFiles:
+    """The paths that belong to one of a host's user processes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # Its root directory, in a local job that has volumes.
+        self.mount_root = folder / "root"
+        # Exists once the function has returned, though its process may wait for other hosts.
+        self.returned = folder / "returned"
+        # Exists once Python has joined the threads and processes that the function started.
+        self.threads_joined = folder / "joined"
+        # The Result that it writes for the runner.
+        self.report = folder / "report.json"
+        # The exit code of a command's program that failed, in place of a report.
+        self.command_exit = folder / "command-exit"
+        # Exists while the function polls preempted(), and can stop together with the others.
+        self.polls_preemption = folder / "listening"
 
 
 @functools.cache
@@ -128,3 +157,5 @@ class Instructions(Document):
     requirements_origin: str
     # File descriptor of a pipe that reaches EOF when the runner exits.
     lifeline: int
+    # What the job's processes show to its coordinator.
+    token: str = field(repr=False)

@@ -6,7 +6,6 @@ import importlib
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any
 
@@ -20,10 +19,7 @@ def create_module(
 ) -> RebuiltModule:
     """Return a new, empty module under the name by which jobs know it."""
     rebuilt = RebuiltModule(name, source, attributes)
-    if name == "__main__":
-        # multiprocessing runs the module of this name in each process that it spawns.
-        rebuilt.namespace["__spec__"] = ModuleSpec(f"{__package__}.spawned_main", None)
-    elif worker_name.startswith("unusual_prefix_"):
+    if worker_name.startswith("unusual_prefix_"):
         sys.modules[worker_name] = rebuilt.module  # A value may hold Airflow's name for the file.
     return rebuilt
 

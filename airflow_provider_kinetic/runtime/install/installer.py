@@ -20,7 +20,8 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
 from airflow_provider_kinetic.runtime.install import uv_settings
-from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus, Supervisor
+from airflow_provider_kinetic.runtime.process.child import ExitStatus
+from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 
 # A requirement's --hash option, which packaging's parser does not accept.
 HASH = re.compile(r" --hash[= ]\S+")

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter
@@ -18,7 +17,7 @@ from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index
 from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of
-from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder, Snapshot
+from airflow_provider_kinetic.runtime.outputs.output_folder import Capture, OutputFolder, Snapshot
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
 
 _SOLO_HINT = "If one host holds the whole checkpoint, call commit(all_hosts=False) on that host."
@@ -71,14 +70,18 @@ class Commits:
         if chosen is None:
             return None
         parts = commit_index.read_parts(files, chosen)
-
-        def download(key: str, path: Path, meter: Meter) -> None:
-            files.store.download(f"{files.prefix}/{key}", path, meter)
-
-        folder.restore([part.files for part in parts], download, self._log)
+        folder.restore([part.files for part in parts], self._download_file, self._log)
         self._restored_keys = {entry.key for part in parts for entry in part.files.values()}
         self.number = parts[0].number
         return parts[0]
+
+    def download(self, path: Path) -> None:
+        """Download the last complete commit, if there is one, into another folder."""
+        if latest := last_complete(self._list()):
+            own = self._folder
+            folder = OutputFolder(path, attempt=own.attempt, host=own.host, hosts=own.hosts)
+            parts = [part.files for part in commit_index.read_parts(self._files, latest)]
+            folder.restore(parts, self._download_file, self._log)
 
     def begin(self, *, all_hosts: bool) -> None:
         """Count a ``commit()`` call. Failed calls count too, so that hosts agree on commit ids."""
@@ -86,18 +89,33 @@ class Commits:
         if all_hosts:
             self.round += 1
 
-    def commit(self, *, all_hosts: bool, metrics: dict[str, Point]) -> None:
+    def capture(self, copies: Path, *, all_hosts: bool) -> Capture:
+        """Copy what the commit that ``begin`` started needs, so that the function can go on."""
+        capture = self._folder.capture(self._round_of(all_hosts), copies)
+        self._folder.check_unchanged(capture.stamps)
+        return capture
+
+    def commit(
+        self, *, all_hosts: bool, metrics: dict[str, Point], capture: Capture | None = None
+    ) -> None:
         """Store this host's part of the commit that ``begin`` started. It is safe to retry.
 
         :param metrics: The last point of each metric, from which a restart continues.
+        :param capture: What to commit. By default, the folder as it is now.
         """
         folder = self._folder
         self._raise_if_settled()
-        snapshot = folder.scan(self.round if all_hosts else self.round + 1)
+        snapshot = (
+            folder.snapshot_of(capture) if capture else folder.scan(self._round_of(all_hosts))
+        )
         if not all_hosts and folder.hosts > 1 and not files_of(snapshot.owned):
             self._log(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
             return
-        snapshot, sent = self._upload_new_files(snapshot)
+        snapshot, sent = self._upload_new_files(
+            snapshot, capture.copies if capture else folder.path
+        )
+        if not capture:
+            folder.check_unchanged(snapshot.stamps)
         manifest = Manifest(
             files=snapshot.owned if all_hosts else snapshot.present,
             number=self.number,
@@ -144,6 +162,12 @@ class Commits:
         stored = self._stored_keys(with_earlier_attempts=clears_earlier_attempts)
         delete_all(files.store, (f"{files.prefix}/{key}" for key in stored - needed), self._log)
 
+    def _download_file(self, key: str, path: Path, meter: Meter) -> None:
+        self._files.store.download(f"{self._files.prefix}/{key}", path, meter)
+
+    def _round_of(self, all_hosts: bool) -> int:
+        return self.round if all_hosts else self.round + 1
+
     def _list(self) -> list[Commit]:
         return commit_index.list_commits(self._files, self._folder.hosts)
 
@@ -161,8 +185,8 @@ class Commits:
         chosen = json.loads(self._files.create_or_read(key, proposal))
         return next((commit for commit in self._list() if list(commit.id) == chosen), None)
 
-    def _upload_new_files(self, snapshot: Snapshot) -> tuple[Snapshot, int]:
-        """Upload the files whose content is not stored yet.
+    def _upload_new_files(self, snapshot: Snapshot, source: Path) -> tuple[Snapshot, int]:
+        """Upload the files whose content is not stored yet, from the folder ``source``.
 
         :return: The snapshot with its store keys filled in, and the number of files uploaded.
         """
@@ -176,18 +200,13 @@ class Commits:
 
         def upload(name: str, meter: Meter) -> None:
             key = keys[snapshot.present[name].digest]
-            files.store.upload(f"{files.prefix}/{key}", folder.path / name, meter)
+            files.store.upload(f"{files.prefix}/{key}", source / name, meter)
 
         def with_keys(tree: Tree) -> Tree:
             stored = {n: replace(e, key=e.key or keys[e.digest]) for n, e in files_of(tree).items()}
             return tree | stored
 
         transfer(upload, unsent, self._log)
-        if changed := folder.changed_since(snapshot):
-            raise KineticError(
-                f"{changed} changed during commit(), so nothing was committed; finish writing "
-                "before you commit, and keep files that are still open outside output_dir()."
-            )
         present, owned = with_keys(snapshot.present), with_keys(snapshot.owned)
         return replace(snapshot, present=present, owned=owned), len(unsent)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
+import shutil
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +55,21 @@ class Snapshot:
     stamps: dict[str, Stamp]
 
 
+@dataclass(frozen=True)
+class Capture:
+    """What it takes to make a ``Snapshot`` later, while ``output_dir()`` goes on changing."""
+
+    # Everything in the folder, without digests.
+    entries: Tree
+    stamps: dict[str, Stamp]
+    # The digests of the files that are stored already.
+    digests: dict[str, str]
+    # The folder with a copy of each other file.
+    copies: Path
+    # When the files were read, in nanoseconds. 0 if their stamps do not show every change.
+    made_at: int
+
+
 class OutputFolder:
     """One host's ``output_dir()`` during one attempt. Tracks which host wrote each entry."""
 
@@ -99,15 +116,28 @@ class OutputFolder:
 
     def scan(self, round_number: int) -> Snapshot:
         """Take a snapshot. Entries added or modified since ``last`` get this round number."""
-        is_mapped = may_write_through_memory(self.path)
-        if is_mapped:  # A write through mmap may not update the file's timestamps.
-            self._digests.clear()
-        entries = dict(self._walk(self.path, "", frozenset(), round_number))
-        stamps = {name: Stamp.of(self.path / name) for name in files_of(entries)}
+        entries, stamps, made_at = self._list(round_number)
+        return self.snapshot_of(Capture(entries, stamps, self._cached(stamps), self.path, made_at))
+
+    def capture(self, round_number: int, copies: Path) -> Capture:
+        """Copy the files that may have changed since ``last``. Hashing them would take longer."""
+        entries, stamps, made_at = self._list(round_number)
+        stored = {entry.digest for entry in files_of(self.last.present).values()}
+        digests = {n: digest for n, digest in self._cached(stamps).items() if digest in stored}
+
+        def copy(name: str) -> None:
+            (copies / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.path / name, copies / name)
+
         with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
-            digests = list(pool.map(self._digest, stamps, stamps.values()))
-        if is_mapped:
-            self._digests.clear()
+            list(pool.map(copy, stamps.keys() - digests.keys()))
+        return Capture(entries, stamps, digests, copies, made_at)
+
+    def snapshot_of(self, capture: Capture) -> Snapshot:
+        """Hash the captured files, and work out which of them this host has written."""
+        entries, stamps = dict(capture.entries), capture.stamps
+        with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
+            digests = list(pool.map(functools.partial(self._digest, capture), stamps))
         for (name, stamp), digest in zip(stamps.items(), digests, strict=True):
             is_copy = digest in self._copied_digests
             entries[name] = replace(entries[name], digest=digest, size=stamp.size, is_copy=is_copy)
@@ -133,13 +163,29 @@ class OutputFolder:
         self._digests.clear()
         return self.scan(round_number).owned
 
-    def changed_since(self, snapshot: Snapshot) -> str | None:
-        """Return the name of a file that was changed or deleted after the snapshot, or None."""
-        for name, stamp in snapshot.stamps.items():
+    def check_unchanged(self, stamps: dict[str, Stamp]) -> None:
+        """Raise if a file has been changed or deleted since its stamp was taken."""
+        for name, stamp in stamps.items():
             path = self.path / name
             if not path.exists() or Stamp.of(path) != stamp:
-                return name
-        return None
+                raise KineticError(
+                    f"{name} changed during commit(), so nothing was committed; finish writing "
+                    "before you commit, and keep files that are still open outside output_dir()."
+                )
+
+    def _list(self, round_number: int) -> tuple[Tree, dict[str, Stamp], int]:
+        """Return the folder's entries, its files' stamps, and the time for ``Capture.made_at``."""
+        made_at = time.time_ns()
+        if may_write_through_memory(self.path):  # That may not update a file's timestamps.
+            self._digests.clear()
+            made_at = 0
+        entries = dict(self._walk(self.path, "", frozenset(), round_number))
+        return entries, {name: Stamp.of(self.path / name) for name in files_of(entries)}, made_at
+
+    def _cached(self, stamps: dict[str, Stamp]) -> dict[str, str]:
+        """Return the digests of the files whose size, ctime and inode have not changed."""
+        known = self._digests.items()
+        return {name: digest for name, (stamp, digest) in known if stamps.get(name) == stamp}
 
     def _was_modified(self, before: Entry, now: Entry) -> bool:
         if before.content != now.content:
@@ -205,12 +251,10 @@ class OutputFolder:
     def _with_existing_hosts(self, tree: Tree) -> Tree:
         return {name: replace(entry, host=entry.host % self.hosts) for name, entry in tree.items()}
 
-    def _digest(self, name: str, stamp: Stamp) -> str:
-        """Return a file's digest, which is cached while its size, ctime and inode are unchanged."""
-        known_stamp, digest = self._digests.get(name, (None, ""))
-        if known_stamp != stamp:
-            is_settled = time.time_ns() - stamp.changed_at > _SETTLED_NANOSECONDS
-            digest = digest_of(self.path / name)
-            if is_settled:
-                self._digests[name] = stamp, digest
+    def _digest(self, capture: Capture, name: str) -> str:
+        if name in capture.digests:
+            return capture.digests[name]
+        stamp, digest = capture.stamps[name], digest_of(capture.copies / name)
+        if capture.made_at - stamp.changed_at > _SETTLED_NANOSECONDS:
+            self._digests[name] = stamp, digest
         return digest

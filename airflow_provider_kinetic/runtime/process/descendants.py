@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -82,16 +82,16 @@ def kill_all(find: Callable[[], list[Process]]) -> None:
         killed |= new_pids
 
 
-def reap_orphans(except_pid: int) -> None:
+def reap_orphans(except_pids: Set[int]) -> None:
     """Reap adopted processes that have exited, so that they do not remain as zombies.
 
-    It stops at ``except_pid`` or a process of the runner's own group, which other code waits for.
+    It stops at ``except_pids`` or a process of the runner's own group, which other code waits for.
     """
     if sys.platform != "linux":
         return
     with suppress(ChildProcessError, ProcessLookupError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if ended.si_pid == except_pid or os.getpgid(ended.si_pid) == os.getpgrp():
+            if ended.si_pid in except_pids or os.getpgid(ended.si_pid) == os.getpgrp():
                 return
             os.waitpid(ended.si_pid, 0)
 

@@ -1,9 +1,10 @@
-"""Passes SIGTERM on to the processes that a supervised child has started, once to each."""
+"""Passes SIGTERM on to the processes that supervised children have started, once to each."""
 
 from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,15 +16,15 @@ _WORKER_MARKERS = (b"from multiprocessing.", b"joblib.externals.loky")
 
 
 class Termination:
-    """Stops the processes that are running below ``child`` when this object is made.
+    """Stops the processes that are running below ``children`` when this object is made.
 
     A program gets SIGTERM at once. A worker, such as a data loader's, gets it when its parent has
     ended, because the parent may need it to finish a step and save. A process that starts later
     gets none: a SIGTERM handler may have started it.
     """
 
-    def __init__(self, child: int) -> None:
-        running = [each for each in descendants.descendants(os.getpid()) if each.pid != child]
+    def __init__(self, children: Set[int]) -> None:
+        running = [p for p in descendants.descendants(os.getpid()) if p.pid not in children]
         self._workers = {each.pid: each.parent for each in running if _is_worker(each)}
         self._programs = [each.pid for each in running if each.pid not in self._workers]
         # Whether a program was told to stop, and so may not have finished its work.

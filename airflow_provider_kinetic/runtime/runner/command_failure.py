@@ -11,8 +11,8 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Failure,
     Launch,
 )
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus
+from airflow_provider_kinetic.runtime.contract.scratch import ProcessFiles
+from airflow_provider_kinetic.runtime.process.child import ExitStatus
 
 # The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")
@@ -23,15 +23,15 @@ _OUT_OF_MEMORY = re.compile(
 _SIGNAL_CODES = 128
 
 
-def exit_code(scratch: Scratch) -> int | None:
+def exit_code(files: ProcessFiles) -> int | None:
     """Return the exit code of the job's program, or None unless the job is a failed command."""
-    text = scratch.command_exit.read_text() if scratch.command_exit.exists() else ""
+    text = files.command_exit.read_text() if files.command_exit.exists() else ""
     return int(text) if text else None
 
 
-def gave_up(scratch: Scratch) -> bool:
+def gave_up(files: ProcessFiles) -> bool:
     """Return whether the job's program failed by its own choice, and not through a signal."""
-    code = exit_code(scratch)
+    code = exit_code(files)
     return code is not None and 0 < code < _SIGNAL_CODES
 
 

@@ -5,14 +5,18 @@ The runner makes the commits, so that the function's environment needs no storag
 
 from __future__ import annotations
 
+import shutil
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.commit_request import Action, CommitRequest
+from airflow_provider_kinetic.runtime.contract.curves import Point
 from airflow_provider_kinetic.runtime.contract.retry import (
     COMMIT_POLICY,
+    RESTORE_POLICY,
     AccessDenied,
     LogFn,
     Unavailable,
@@ -20,23 +24,40 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
+from airflow_provider_kinetic.runtime.outputs.output_folder import Capture
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 
 # Seconds between checks for new requests.
 _POLL_INTERVAL = 0.05
+# Seconds that some of a host's processes wait in commit() before the log names the others.
+HINT_AFTER = 30.0
+_REMEDY = "Call it in every process or, if one saves it all, commit(all_hosts=False) in that one."
 
 
 class CommitRequestHandler:
-    """A runner thread that makes a commit for each request file that ``commit()`` writes."""
+    """A runner thread that makes one commit at a time, for the requests that ``commit()`` writes.
+
+    :param ranks: The rank of each of the host's processes.
+    """
 
     def __init__(
-        self, commits: Commits, scratch: Scratch, log: LogFn, metrics_uploader: MetricsUploader
+        self,
+        commits: Commits,
+        scratch: Scratch,
+        log: LogFn,
+        metrics_uploader: MetricsUploader,
+        ranks: range,
     ) -> None:
         self._commits = commits
         self._scratch = scratch
         self._log = log
         self._metrics_uploader = metrics_uploader
+        self._ranks = ranks
         self._commit_lock = threading.Lock()
+        self._is_stopping = False
+        self._hinted: CommitRequest | None = None
+        # After a failure in the background, the next commit blocks, so that it can raise.
+        self._must_block = False
 
     def start(self) -> None:
         threading.Thread(target=self._serve, daemon=True).start()
@@ -46,25 +67,89 @@ class CommitRequestHandler:
 
         A commit's pruning could delete files that the final upload is copying.
         """
-        self._commit_lock.acquire()
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._commit_lock.acquire()
 
     def _serve(self) -> None:
-        while True:
+        while not self._is_stopping:
             with self._commit_lock:
-                for request in self._scratch.commit_requests.glob("*.request"):
-                    all_hosts = not request.name.startswith("solo-")
-                    _answer(request, self._commit(all_hosts=all_hosts))
+                requests = self._next_requests()
+                if requests and requests[0].action is Action.FETCH:
+                    requests[0].answer(self._fetch())
+                elif requests:
+                    self._handle(requests)
             time.sleep(_POLL_INTERVAL)
 
-    def _commit(self, *, all_hosts: bool) -> str:
-        """Make one commit. Return the message of the error for the function to raise, or ""."""
-        commits, uploader = self._commits, self._metrics_uploader
+    def _next_requests(self) -> list[CommitRequest]:
+        """Return the requests that make up the next commit: a solo one, or one of each process."""
+        pending = CommitRequest.pending(self._scratch.commit_requests)
+        if solo := [request for request in pending if request.action is not Action.ALL_HOSTS]:
+            return solo[:1]
+        earliest = {request.local_rank: request for request in reversed(pending)}
+        missing = [local for local in range(len(self._ranks)) if local not in earliest]
+        if not pending or not missing:
+            return list(earliest.values())
+        names = ", ".join(str(self._ranks[local]) for local in missing)
+        if any(self._scratch.process(local).returned.exists() for local in missing):
+            for request in pending:
+                request.answer(f"commit() waits for rank {names}, which has returned. {_REMEDY}")
+        elif time.time() - pending[0].made_at > HINT_AFTER and self._hinted != pending[0]:
+            self._hinted = pending[0]
+            self._log(f"commit() is waiting for rank {names} to call it too. {_REMEDY}")
+        return []
+
+    def _handle(self, requests: list[CommitRequest]) -> None:
+        commits, all_hosts = self._commits, requests[0].action is Action.ALL_HOSTS
         commits.begin(all_hosts=all_hosts)
+        in_background = not self._must_block and not any(request.wait for request in requests)
+        self._must_block = False
+        try:
+            if in_background and (capture := self._capture(all_hosts=all_hosts)):
+                points = self._metrics_uploader.logged_points()
+                while requests:
+                    requests.pop().answer()
+                if problem := self._commit(all_hosts, capture, points):
+                    self._log(f"Commit {commits.number} failed in the background: {problem}")
+                    self._must_block = True
+            else:
+                problem = self._commit(all_hosts, None, {})
+        finally:
+            shutil.rmtree(self._scratch.snapshot, ignore_errors=True)
+        for request in requests:
+            request.answer(problem)
+
+    def _fetch(self) -> str:
+        """Download the last commit. Return the message of the error for the function, or ""."""
+        try:
+            retry(lambda: self._commits.download(self._scratch.fetched), self._log, RESTORE_POLICY)
+        except (KineticError, OSError) as error:
+            return str(error)
+        return ""
+
+    def _capture(self, *, all_hosts: bool) -> Capture | None:
+        """Copy the changed files. If that fails, the commit is made from the folder itself."""
+        try:
+            return self._commits.capture(self._scratch.snapshot, all_hosts=all_hosts)
+        except (OSError, KineticError) as error:
+            shutil.rmtree(self._scratch.snapshot, ignore_errors=True)
+            self._log(f"Commit {self._commits.number} blocks, as no snapshot was made: {error}")
+            return None
+
+    def _commit(self, all_hosts: bool, capture: Capture | None, points: dict[str, Point]) -> str:
+        """Make one commit. Return the message of the error for the function to raise, or "".
+
+        :param points: Each metric's last point when the capture was made, if this host knows.
+        """
+        commits, uploader = self._commits, self._metrics_uploader
+        save_metrics: Callable[[], dict[str, Point]] = uploader.last_points
+        if all_hosts:
+            save_metrics = uploader.save
 
         def commit() -> None:
             # Save the metrics, because a restart does not repeat the steps before this commit.
-            metrics = uploader.save() if all_hosts else uploader.last_points()
-            commits.commit(all_hosts=all_hosts, metrics=metrics)
+            latest = save_metrics()
+            commits.commit(all_hosts=all_hosts, metrics=points or latest, capture=capture)
 
         try:
             retry(commit, self._log, COMMIT_POLICY)
@@ -76,16 +161,3 @@ class CommitRequestHandler:
         with suppress(KineticError, OSError):  # The next commit prunes what this one could not.
             commits.prune()
         return ""
-
-
-def _answer(request: Path, error_message: str) -> None:
-    """Reply to a request by renaming its file to ``.done`` or ``.failed``.
-
-    A rename works even on a full disk, where the error message cannot be written.
-    """
-    with suppress(OSError):
-        request.write_text(error_message, errors="replace")
-    try:
-        request.rename(request.with_suffix(".failed" if error_message else ".done"))
-    except OSError:
-        request.unlink(missing_ok=True)

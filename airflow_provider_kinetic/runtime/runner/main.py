@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import protocol, source_folder
-from airflow_provider_kinetic.runtime.contract.group import Group
+from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result, Stage
 from airflow_provider_kinetic.runtime.contract.retry import (
     FIRST_CONTACT_POLICY,
@@ -42,12 +42,12 @@ from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocat
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import command_failure, devices
+from airflow_provider_kinetic.runtime.runner import coordinator, devices, process_env
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
-from airflow_provider_kinetic.runtime.runner.user_process import run_function
+from airflow_provider_kinetic.runtime.runner.user_process import UserProcesses
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri, store_kinds
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
@@ -61,13 +61,12 @@ MAX_TRACEBACK_LENGTH = 32_000
 STOP_RETRY_TIMEOUT = 10.0
 # Seconds between checks, while publishing files, that no watcher has settled the attempt.
 _SETTLED_CHECK_INTERVAL = 2.0
-_SIGTERM_FAILURE = Failure(Cause.PREEMPTED, "its process was told to stop")
 
 
 class Runner:
     """Runs one host of one attempt.
 
-    It installs packages, downloads code and inputs, and runs the function in the user process.
+    It installs packages, downloads code and inputs, and runs the function in the user processes.
     Then it saves the outputs and the log, and writes the host's result last.
     """
 
@@ -79,7 +78,8 @@ class Runner:
         self.scratch = scratch = Scratch.own()
         scratch.create()
         self.group = Group.of(os.environ)
-        self.env = _child_env(launch, self.group, host)
+        self.ranks = ranks = Ranks(host, launch.hosts, 0, launch.processes)
+        self.env = process_env.of_process(launch, ranks)
         self.log = JobLog(sys.stdout.buffer, _secret_masker(launch, self.env), scratch.root)
         self.supervisor = Supervisor(self.log, launch.deadline)
         self.installer = Installer(self.supervisor, self.env, scratch.root)
@@ -94,7 +94,11 @@ class Runner:
             code=_code_digest(launch),
             raise_if_settled=self._raise_if_settled,
         )
-        self.committer = CommitRequestHandler(self.commits, scratch, self.log.info, self.metrics)
+        own_ranks = range(ranks.rank, ranks.rank + ranks.per_host)
+        self.committer = CommitRequestHandler(
+            self.commits, scratch, self.log.info, self.metrics, own_ranks
+        )
+        self.processes = UserProcesses(launch, host, scratch, self.supervisor)
         self._connect_error: KineticError | None = None
         self._has_called_function = False
         self._given_up_checked_at = 0.0
@@ -131,15 +135,18 @@ class Runner:
     def _final_result(self, result: Result) -> Result:
         """Apply a timeout or SIGTERM to the result, save the outputs and return the result."""
         sigterm_at, preemption_seen = self.supervisor.terminated_at, self.scratch.preemption_seen
+        if not sigterm_at and preemption_seen.exists():  # Only another host has had the signal.
+            sigterm_at = preemption_seen.stat().st_mtime
         failed_after_sigterm = sigterm_at and result.failure and sigterm_at <= result.ended_at
         if result.failure and self.supervisor.timed_out:
             result = replace(result, failure=protocol.TIMED_OUT)
         elif sigterm_at and (failed_after_sigterm or preemption_seen.exists()):
             # The signal's time sorts this failure before the errors it causes on other hosts.
-            result = Result(failure=_SIGTERM_FAILURE, ended_at=sigterm_at)
-            if preemption_seen.exists() or not self.scratch.returned.exists():
+            result = Result(failure=protocol.TOLD_TO_STOP, ended_at=sigterm_at)
+            if preemption_seen.exists() or not self.processes.have_returned:
+                self.committer.stop()
                 return result  # The function did not finish, so its files are not saved.
-        if result.failure and self.group:
+        if result.failure and self.launch.hosts > 1:
             # Report first: once other hosts fail, this one may be killed during its upload.
             self._write_log_and_result(result)
         return self._save_outputs(result)
@@ -148,8 +155,7 @@ class Runner:
         stop_retrying_at(time.time() + STOP_RETRY_TIMEOUT)
         with suppress(OSError):  # A full disk must not keep the job from stopping.
             self.scratch.preempted.touch()
-        # A function that polls preempted() gets the grace period to commit.
-        self.supervisor.terminate(forward=not self.scratch.polls_preemption.exists())
+        self.supervisor.terminate()
 
     def _prepare_and_call(self) -> Result:
         """Install packages, download code and inputs, restore a commit and run the function."""
@@ -169,14 +175,13 @@ class Runner:
         if self.attempt > 1:
             self._retry(self._restore_last_commit, RESTORE_POLICY)
         self.log.prefix = SETUP_PREFIX
+        self._start_coordinator()
         self._retry(self._await_other_hosts, RESTORE_POLICY)
         self.log.prefix = ""
         self.metrics.enter(Stage.RUN)
         self.committer.start()
         self._has_called_function = True
-        return run_function(
-            launch, scratch, self.supervisor, environment=environment, env=self.env, inputs=inputs
-        )
+        return self.processes.run(environment, inputs)
 
     def _restore_last_commit(self) -> None:
         restored = self.commits.restore()
@@ -195,6 +200,16 @@ class Runner:
                 "An earlier attempt left files but no commit, so output_dir() starts empty. To "
                 "resume from them, call kinetic.commit() after each save."
             )
+
+    def _start_coordinator(self) -> None:
+        if not self.group or self.host > 0 or self.ranks.world_size == 1:
+            return
+        try:
+            server = coordinator.listen(self.group.name(0), self.group.agreement_port)
+        except OSError as error:
+            self.log.info(f"The processes cannot agree on a step at which to save or stop: {error}")
+        else:
+            coordinator.Coordinator(server, self.launch.token, self.ranks.world_size).start()
 
     def _await_other_hosts(self) -> None:
         if self.group:
@@ -313,10 +328,7 @@ class Runner:
         They may if the function raised. If it was killed it may have been in the middle of a
         save, so its files are published only if there is no commit to publish instead.
         """
-        report = self.scratch.report
-        if report.exists() and Result.from_json(report.read_bytes()).failure:
-            return True
-        if command_failure.gave_up(self.scratch):
+        if self.processes.have_given_up:
             return True
         commits = commit_index.list_commits(self.files, self.launch.hosts)
         return commit_index.last_complete(commits) is None
@@ -361,23 +373,6 @@ class Runner:
         message = clean(failure.message, MAX_MESSAGE_LENGTH)
         stack_trace = clean(failure.traceback, MAX_TRACEBACK_LENGTH)
         return replace(failure, message=message, traceback=stack_trace)
-
-
-def _child_env(launch: Launch, group: Group | None, host: int) -> dict[str, str]:
-    """Return the environment variables of the installer and the user process. Later entries win."""
-    env = {
-        "KERAS_BACKEND": "jax",
-        **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
-        **(group.variables(host, launch.hosts) if group else {}),
-        **os.environ,
-        **launch.function_env,
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONIOENCODING": "utf-8:backslashreplace",
-        "PYTHONFAULTHANDLER": "1",
-        protocol.HOST_COUNT_VARIABLE: str(launch.hosts),
-        protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
-    }
-    return env | devices.driver_paths(env)
 
 
 def _secret_masker(launch: Launch, env: dict[str, str]) -> Masker:

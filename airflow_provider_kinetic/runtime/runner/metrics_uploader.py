@@ -104,6 +104,20 @@ class MetricsUploader:
         curves = self._files.activity(self._attempt).curves
         return self._latest | {name: points[-1] for name, points in curves.items() if points}
 
+    def logged_points(self) -> dict[str, Point]:
+        """Return the last point of each metric so far, with no upload. Only host 0 has any."""
+        if not self._is_writer:
+            return {}
+        with self._lock, suppress(FileNotFoundError), self._spool.open("rb") as file:
+            latest = dict(self._latest)
+            file.seek(self._read_bytes)
+            for line in file:
+                with suppress(ValueError, TypeError):
+                    step, _, values = json.loads(line.decode())
+                    latest |= {name: _point(latest, name, step, values[name]) for name in values}
+            return latest
+        return dict(self._latest)
+
     def _read_chunk(self) -> bool:
         """Read new points from the spool file, and return whether they fill a chunk."""
         room = CHUNK_POINTS - sum(map(len, self._unsaved.values()))
@@ -120,9 +134,7 @@ class MetricsUploader:
     def _add_points(self, given_step: int | None, at: float, values: dict[str, float]) -> int:
         """Add the points of one ``log_metrics()`` call, and return how many there are."""
         for name, value in values.items():
-            last_step, _ = self._latest.get(name, (-1, 0.0))
-            step = last_step + 1 if given_step is None else given_step
-            self._latest[name] = step, value
+            self._latest[name] = step, _ = _point(self._latest, name, given_step, value)
             self._curves[name].add(step, value)
             self._unsaved[name].append((step, to_json_number(value), at))
         return len(values)
@@ -142,3 +154,10 @@ class MetricsUploader:
                 due_at = time.monotonic() + POINTS_INTERVAL
             with suppress(KineticError):
                 self.save(with_points=is_due)
+
+
+def _point(latest: dict[str, Point], name: str, step: int | None, value: float) -> Point:
+    """Return a metric's next point. With no step, it comes one after the last."""
+    if step is None:
+        step = latest[name][0] + 1 if name in latest else 0
+    return step, value

@@ -1,110 +1,184 @@
-"""Starts the user process, and works out its result from its report file and exit code."""
+"""Runs a host's user processes, and works out its result from their reports and exit codes."""
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import time
-from collections.abc import Mapping
+from dataclasses import replace
 
+from airflow_provider_kinetic.runtime.contract import first_cause
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.install.environments import Environment
+from airflow_provider_kinetic.runtime.process.child import Child, Command, ExitStatus
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import command_failure, memory, unsaved_files
+from airflow_provider_kinetic.runtime.runner import (
+    command_failure,
+    memory,
+    process_env,
+    unsaved_files,
+)
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
 # return there is no limit, as in Python.
 FAILURE_GRACE = 120.0
-# The same limit for a job with several hosts. It is short because the other hosts must be stopped
+# The same limit for a job with several processes. It is short because the others must be stopped
 # soon, and JAX's exit handler would wait for them.
 GROUP_FAILURE_GRACE = 2.0
 
 
-def run_function(
-    launch: Launch,
-    scratch: Scratch,
-    supervisor: Supervisor,
-    *,
-    environment: Environment,
-    env: Mapping[str, str],
-    inputs: LocalInputs,
-) -> Result:
-    """Run the task's function in a child process, and return this host's result."""
-    # The write end stays open until the runner exits, which the user process detects as EOF.
-    lifeline, _write_end = os.pipe()
-    instructions = Instructions(
-        import_roots=launch.import_roots,
-        inputs=inputs,
-        output_uri=launch.output_uri,
-        keep_value=launch.keep_value,
-        pickles_value=launch.pickles_value,
-        requirements_origin=launch.requirements_origin,
-        lifeline=lifeline,
-    )
-    scratch.instructions.write_bytes(instructions.to_json())
-    bootstrap, python = sys.path[0], environment.python
-    search_path = [bootstrap, environment.extra_packages, env.get("PYTHONPATH")]
-    programs = [str(python.parent), env.get("PATH", os.defpath)]
-    if environment.extra_packages:
-        programs.insert(0, str(environment.extra_packages / "bin"))
-    env = {
-        **env,
-        "PATH": os.pathsep.join(programs),
-        "PYTHONPATH": os.pathsep.join(str(entry) for entry in search_path if entry),
-    }
+class UserProcesses:
+    """The processes that call the task's function on one host."""
 
-    @functools.cache
-    def report() -> Result:
-        return Result.from_json(scratch.report.read_bytes())
+    def __init__(self, launch: Launch, host: int, scratch: Scratch, supervisor: Supervisor) -> None:
+        self._launch = launch
+        self._scratch = scratch
+        self._supervisor = supervisor
+        self._ranks = [
+            Ranks(host, launch.hosts, local, launch.processes) for local in range(launch.processes)
+        ]
+        self._files = [scratch.process(local) for local in range(launch.processes)]
+        self._reports: dict[int, Result] = {}
+        self._leftovers = LeftoverProcesses(scratch.outputs, supervisor.log.info)
+        self._has_leftovers = False
+        self._oom_kills_before = memory.oom_kills()
 
-    def has_succeeded() -> bool:
-        return scratch.report.exists() and report().failure is None
+    @property
+    def have_returned(self) -> bool:
+        """Whether the function has returned in every process."""
+        return all(files.returned.exists() for files in self._files)
 
-    def is_overdue() -> bool:
-        if not scratch.report.exists() or has_succeeded():
+    @property
+    def have_given_up(self) -> bool:
+        """Whether all failed by their own choice or succeeded, so that none was cut short."""
+        return any(self._has_given_up(local) for local in range(len(self._files))) and all(
+            self._has_given_up(local) or self._has_succeeded(local)
+            for local in range(len(self._files))
+        )
+
+    def run(self, environment: Environment, inputs: LocalInputs) -> Result:
+        """Run the function, and return this host's result."""
+        launch, scratch = self._launch, self._scratch
+        # The write end stays open until the runner exits, which a user process detects as EOF.
+        lifeline, _write_end = os.pipe()
+        instructions = Instructions(
+            import_roots=launch.import_roots,
+            inputs=inputs,
+            output_uri=launch.output_uri,
+            keep_value=launch.keep_value,
+            pickles_value=launch.pickles_value,
+            requirements_origin=launch.requirements_origin,
+            lifeline=lifeline,
+            token=launch.token,
+        )
+        scratch.instructions.write_bytes(instructions.to_json())
+        for files in self._files:
+            files.folder.mkdir(parents=True, exist_ok=True)
+        self._oom_kills_before = memory.oom_kills()
+        statuses = self._supervisor.run_together(
+            [self._command(ranks, environment, lifeline) for ranks in self._ranks],
+            overdue=self._is_overdue,
+            wait_for_leftovers=self._wait_for_leftovers,
+            # A function that polls preempted() gets the grace period to commit.
+            holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
+        )
+        if self._supervisor.log.is_broken:
+            return Result(failure=Failure.disk_full(scratch.root))
+        results = [self._result(local, status) for local, status in enumerate(statuses)]
+        if any(result.failure for result in results):
+            return self._first_failure(results)
+        unsaved_files.warn(scratch, self._supervisor.log.info)
+        return results[0]
+
+    def _command(self, ranks: Ranks, environment: Environment, lifeline: int) -> Command:
+        bootstrap = sys.path[0]
+        env = process_env.of_process(self._launch, ranks)
+        return Command(
+            [environment.python, bootstrap, "call"],
+            process_env.with_packages(env, environment, bootstrap),
+            cwd=self._scratch.work,
+            pass_fds=[lifeline],
+            prefix=f"[rank {ranks.rank}] " if ranks.per_host > 1 else "",
+        )
+
+    def _report(self, local: int) -> Result | None:
+        file = self._files[local].report
+        if local not in self._reports and file.exists():
+            self._reports[local] = Result.from_json(file.read_bytes())
+        return self._reports.get(local)
+
+    def _has_succeeded(self, local: int) -> bool:
+        report = self._report(local)
+        return report is not None and report.failure is None
+
+    def _has_given_up(self, local: int) -> bool:
+        report = self._report(local)
+        return bool(report and report.failure) or command_failure.gave_up(self._files[local])
+
+    def _is_overdue(self, children: list[Child]) -> bool:
+        """Return whether a process has failed, and the others have had their time to end."""
+        reports = [self._report(local) for local in range(len(children))]
+        ended_at = [
+            report.ended_at if report else child.ended_at
+            for report, child in zip(reports, children, strict=True)
+        ]
+        failed_at = [
+            at for local, at in enumerate(ended_at) if at and not self._has_succeeded(local)
+        ]
+        if not failed_at:
             return False
-        grace = GROUP_FAILURE_GRACE if launch.hosts > 1 else FAILURE_GRACE
-        return time.time() - report().ended_at > grace
+        is_alone = self._ranks[0].world_size == 1
+        # At a preemption one rank may stop while another still saves.
+        is_saving = None in ended_at and self._scratch.preempted.exists()
+        grace = FAILURE_GRACE if is_alone or is_saving else GROUP_FAILURE_GRACE
+        return time.time() - min(failed_at) > grace
 
-    leftovers = LeftoverProcesses(scratch.outputs, supervisor.log.info)
-    leftovers_pending = False
-
-    def wait_for_leftovers() -> bool:
-        nonlocal leftovers_pending
+    def _wait_for_leftovers(self) -> bool:
+        is_stopped = self._supervisor.is_stopped
         # If the job is stopped during this wait, it does not succeed: a file may be half-written.
-        if leftovers_pending and supervisor.is_stopped:
+        if self._has_leftovers and is_stopped:
             return False
-        leftovers_pending = has_succeeded() and leftovers.keep_waiting()
-        return leftovers_pending and not supervisor.is_stopped
+        have_succeeded = all(map(self._has_succeeded, range(len(self._files))))
+        self._has_leftovers = have_succeeded and self._leftovers.keep_waiting()
+        return self._has_leftovers and not is_stopped
 
-    oom_kills_before = memory.oom_kills()
-    exit_status = supervisor.run(
-        [str(python), bootstrap, "call"],
-        env,
-        cwd=scratch.work,
-        pass_fds=[lifeline],
-        overdue=is_overdue,
-        wait_for_leftovers=wait_for_leftovers,
-    )
-    if supervisor.log.is_broken:
-        return Result(failure=Failure.disk_full(scratch.root))
-    is_cut_short = leftovers_pending or exit_status.was_interrupted
-    is_finished = not is_cut_short and (exit_status.code == 0 or scratch.threads_joined.exists())
-    if is_finished and has_succeeded():
-        unsaved_files.warn(scratch, supervisor.log.info)
-    if scratch.report.exists() and (is_finished or report().failure):
-        return report()
-    if memory.oom_kills() > oom_kills_before:
-        return Result(failure=Failure.out_of_memory(memory.describe_limit()))
-    if scratch.is_disk_full():
-        return Result(failure=Failure.disk_full(scratch.root))
-    if (code := command_failure.exit_code(scratch)) is not None:
-        return Result(failure=command_failure.describe(code, exit_status.last_lines, launch))
-    when = "before the function returned"
-    if scratch.report.exists():
-        when = "before the threads and processes that the function started had finished"
-    message = f"The function's process {exit_status} {when}; see the log above."
-    return Result(failure=Failure(Cause.REMOTE, message))
+    def _result(self, local: int, status: ExitStatus) -> Result:
+        """Return the result of a process that has ended."""
+        files, report = self._files[local], self._report(local)
+        is_cut_short = self._has_leftovers or status.was_interrupted
+        is_finished = not is_cut_short and (status.code == 0 or files.threads_joined.exists())
+        if report and (is_finished or report.failure):
+            return report
+        ended_at = status.ended_at if status.ended_at and not report else time.time()
+        return Result(failure=self._explain(local, status), ended_at=ended_at)
+
+    def _explain(self, local: int, status: ExitStatus) -> Failure:
+        """Return why a process ended without reporting a failure."""
+        if memory.oom_kills() > self._oom_kills_before:
+            return Failure.out_of_memory(memory.describe_limit())
+        if self._scratch.is_disk_full():
+            return Failure.disk_full(self._scratch.root)
+        if (code := command_failure.exit_code(self._files[local])) is not None:
+            return command_failure.describe(code, status.last_lines, self._launch)
+        if status.ended_at is None and len(self._files) > 1:
+            return Failure(Cause.LOST, first_cause.STOPPED_WITH_ITS_GROUP)
+        when = "before the function returned"
+        if self._report(local):
+            when = "before the threads and processes that the function started had finished"
+        return Failure(Cause.REMOTE, f"The function's process {status} {when}; see the log above.")
+
+    def _first_failure(self, results: list[Result]) -> Result:
+        """Return the failure that caused the others, with its rank."""
+        if len(results) == 1:
+            return results[0]
+        failures = []
+        for ranks, result in zip(self._ranks, results, strict=True):
+            if failure := result.failure:
+                traceback = f"In rank {ranks.rank} of {ranks.world_size}.\n{failure.traceback}"
+                failures.append((result.ended_at, replace(failure, traceback=traceback)))
+        failures.sort(key=lambda pair: pair[0])
+        ended_at, first = failures[0]
+        return Result(failure=first_cause.root_cause(failures) or first, ended_at=ended_at)

@@ -41,12 +41,13 @@ def install() -> None:
     The modules are real files, so that a process started with ``spawn`` finds them too. They hide
     the worker's Airflow from a local job, where importing it would reconfigure logging.
     """
-    folder = Scratch.own().stand_ins
+    scratch = Scratch.own()
+    folder = scratch.stand_ins
     if str(folder) in sys.path:
         return
-    for module in MODULES:
-        path = folder.joinpath(*module.split(".")).with_suffix(".py")
-        if not path.exists():
+    with scratch.once("stand-ins") as is_first:
+        for module in MODULES if is_first else ():
+            path = folder.joinpath(*module.split(".")).with_suffix(".py")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.with_name("__init__.py").write_text("from . import exceptions\n")
             path.write_text(f"from {__name__} import {', '.join(NAMES)}\n")

@@ -8,20 +8,20 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
-import time
-import uuid
 from pathlib import Path
 
-from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.commit_request import Action
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user import metrics
+from airflow_provider_kinetic.runtime.user import agreement, commit_requests, metrics
 from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
 
 __all__ = ["commit", "host_count", "host_index", "output_dir", "preempted"]
 
 # Name prefix of the temporary directory that output_dir() returns outside a job.
 TEMPORARY_OUTPUT_PREFIX = "kinetic-outputs-"
+
+_is_preempted = False
 
 
 def output_dir() -> Path:
@@ -30,7 +30,7 @@ def output_dir() -> Path:
     When the function ends, the files are uploaded to the task's output location, whose URI is in
     ``KINETIC_OUTPUT_DIR``. If the function returns a path inside this directory, the task's result
     is the URI of the uploaded file. After a restart or a retry, the directory starts with the files
-    of the last ``commit()``. Each host has its own directory, and the uploads are merged.
+    of the last ``commit()``. A host's processes share one directory, and the hosts' are merged.
 
     Outside a job it is ``KINETIC_OUTPUT_DIR`` if that is a local path, or else a temporary
     directory that stays the same for the whole process.
@@ -54,7 +54,7 @@ def output_dir() -> Path:
     return directory
 
 
-def commit(all_hosts: bool = True) -> None:
+def commit(all_hosts: bool = True, wait: bool = True) -> None:
     """Store a snapshot of ``output_dir()`` for the job to restart from.
 
     After a preemption or an Airflow retry, the function runs again from its beginning, with
@@ -74,28 +74,20 @@ def commit(all_hosts: bool = True) -> None:
             saved.write_text(str(epoch + 1))
             kinetic.commit()
 
-    :param all_hosts: If True, the commit is complete once every host has made it, so all hosts must
-        call this equally often. They do not wait for each other. Pass False to commit from one host
-        whose ``output_dir()`` holds the whole checkpoint; a restart gives every host those files.
+    :param all_hosts: If True, the commit is complete once every process of every host has made it,
+        so all must call this equally often. A host's processes wait for each other, and hosts do
+        not. Pass False to commit from one process, whose host's ``output_dir()`` holds the whole
+        checkpoint; a restart gives every host those files.
+    :param wait: If False, return once the changed files are copied on the local disk, and upload
+        them in the background. The next commit and the job's end wait for that. If it fails, the
+        log says so, and the next commit blocks.
     :raises KineticError: If the snapshot cannot be made, for example because a file changed during
         the commit or the disk is full.
     """
     if (scratch := Scratch.current()) is None:
         return
     metrics.flush()
-    # The runner makes the commit, and replies by renaming the request file.
-    kind = "all" if all_hosts else "solo"
-    request = scratch.commit_requests / f"{kind}-{uuid.uuid4().hex}.request"
-    request.touch()
-    while request.exists():
-        time.sleep(0.01)
-    done, failed = request.with_suffix(".done"), request.with_suffix(".failed")
-    if done.exists():
-        done.unlink()
-        return
-    problem = failed.read_text() if failed.exists() else ""
-    failed.unlink(missing_ok=True)
-    raise KineticError(problem or protocol.Failure.disk_full(scratch.root).message)
+    commit_requests.ask(scratch, Action.ALL_HOSTS if all_hosts else Action.SOLO, wait=bool(wait))
 
 
 def preempted() -> bool:
@@ -105,6 +97,9 @@ def preempted() -> bool:
     keep calling it regularly. Once it has returned True, the attempt counts as preempted and the
     function's return value is ignored. A spot node on GKE gives 15 seconds of notice and a failed
     node gives none, so commit periodically as well.
+
+    With several hosts or processes, all must call this equally often, as once in each step. It then
+    turns True for all of them at the same call, so that none is left waiting in a collective.
 
     .. code-block:: python
 
@@ -117,17 +112,17 @@ def preempted() -> bool:
                 kinetic.commit()
                 break
 
-    :return: True once the job has received SIGTERM. Always False outside a job, and in a job with
-        several hosts, because they could not all stop at the same step.
+    :return: True once the job has received SIGTERM. Always False outside a job.
     """
-    if (scratch := Scratch.current()) is None or host_count() > 1:
+    global _is_preempted
+    if (scratch := Scratch.current()) is None:
         return False
-    if scratch.preempted.exists():
+    agreement.expect_notice()
+    if not _is_preempted and agreement.agree(agreement.STOP, scratch.preempted.exists()):
+        _is_preempted = True
         scratch.preemption_seen.touch()
-        return True
-    if not scratch.polls_preemption.exists():
-        scratch.polls_preemption.touch()
-    return False
+        scratch.preempted.touch()
+    return _is_preempted
 
 
 @functools.cache

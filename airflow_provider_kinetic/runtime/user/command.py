@@ -24,7 +24,9 @@ def run(words: Sequence[str], outputs: str) -> str:
 
     scratch = Scratch.own()
     folder = Path(outputs).absolute()
-    _move_outputs(scratch.outputs, folder)
+    with scratch.once("outputs") as is_first:
+        if is_first:
+            _move_outputs(scratch.outputs, folder)
     program = _start(words)
     # The runner sends SIGTERM to the program itself, and this process must outlive its handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -37,7 +39,7 @@ def run(words: Sequence[str], outputs: str) -> str:
     if code != 0:
         # The runner words the failure, as only it has the last lines and sees a lack of memory.
         scratch.reserve.unlink(missing_ok=True)
-        scratch.command_exit.write_text(str(code))
+        scratch.own_process.command_exit.write_text(str(code))
         os._exit(1)
     if folder.is_file():
         raise ConfigurationError(

@@ -1,4 +1,4 @@
-"""Import hooks that configure JAX and TensorFlow if and when the task's function imports them."""
+"""Import hooks that configure JAX, Orbax and TensorFlow if and when the function imports them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
 
+from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
-from airflow_provider_kinetic.runtime.contract.group import Group
-from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
+from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.user.hosts import host_index
 
 _DAY_SECONDS = 24 * 3600
 # How long a finished host waits for the others before it prints the hint.
@@ -57,7 +60,7 @@ class _ImportHook:
 
 
 class FrameworkHooks:
-    """Installs the import hooks for distributed JAX and for TensorFlow's virtual devices."""
+    """Installs the import hooks for JAX and Orbax in a group, and TensorFlow's virtual devices."""
 
     def __init__(self) -> None:
         self._process_id = os.getpid()
@@ -65,6 +68,8 @@ class FrameworkHooks:
         self._has_checked_rank = False
         if group := Group.of(os.environ):
             sys.meta_path.insert(0, _ImportHook("jax", functools.partial(self._patch_jax, group)))
+        if Ranks.own().hosts > 1:
+            sys.meta_path.insert(0, _ImportHook("orbax.checkpoint", _guard_orbax))
         if protocol.VIRTUAL_DEVICES_VARIABLE in os.environ:
             sys.meta_path.insert(0, _ImportHook("tensorflow", _create_virtual_cpus))
 
@@ -87,10 +92,12 @@ class FrameworkHooks:
         """
         initialize = jax.distributed.initialize
         signature = inspect.signature(initialize)
+        ranks = Ranks.own()
         defaults: dict[str, Any] = {
             "coordinator_address": f"{group.name(0)}:{group.jax_port}",
-            "num_processes": host_count(),
-            "process_id": host_index(),
+            "num_processes": ranks.world_size,
+            "process_id": ranks.rank,
+            "local_device_ids": [ranks.local_rank] if ranks.per_host > 1 else None,
             # On Kubernetes, detection queries the API server, and the pod has no token for that.
             "cluster_detection_method": "deactivate",
             # One host often works alone for a long time, to prepare data or save the model.
@@ -143,6 +150,25 @@ def _warn_if_ranks_differ(process_index: int) -> None:
             "kinetic.host_index().",
             file=sys.stderr,
         )
+
+
+def _guard_orbax(orbax: Any) -> None:
+    """Refuse an asynchronous save to ``output_dir()``, in which hosts would wait for each other."""
+    save = orbax.AsyncCheckpointer.save
+
+    @functools.wraps(save)
+    def checked_save(self: Any, directory: Any, *args: Any, **kwargs: Any) -> Any:
+        is_shared = getattr(self, "_primary_host", None) is not None
+        has_all_hosts = not getattr(self, "_active_processes", None)
+        is_local = Path(directory).resolve().is_relative_to(Scratch.own().outputs.resolve())
+        if is_shared and has_all_hosts and is_local:
+            raise ConfigurationError(
+                "Orbax needs a folder that all hosts share, and each has its own output_dir(); use "
+                "checkpoint_manager() of airflow_provider_kinetic.integrations.orbax."
+            )
+        return save(self, directory, *args, **kwargs)
+
+    orbax.AsyncCheckpointer.save = checked_save
 
 
 def _create_virtual_cpus(tensorflow: Any) -> None:

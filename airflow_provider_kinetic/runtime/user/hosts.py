@@ -24,7 +24,7 @@ def host_index() -> int:
 
 
 def host_count() -> int:
-    """Return the number of hosts in the job. Each host runs the function once.
+    """Return the number of hosts in the job. Each runs the function, in each process.
 
     .. code-block:: python
 

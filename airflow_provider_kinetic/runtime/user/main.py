@@ -11,8 +11,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from importlib.machinery import ModuleSpec
 
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.definitions import call_file
@@ -39,17 +41,26 @@ def main() -> None:
     if os.getpid() != process_id:  # Only the original process reports, not a fork of it.
         return
     scratch.reserve.unlink(missing_ok=True)
+    files = scratch.own_process
     if result.failure is None:
-        scratch.returned.touch()
+        files.returned.touch()
+    # At a preemption, another host may still need this one's JAX while it saves.
+    if result.failure is None or scratch.preemption_seen.exists():
         framework_hooks.wait_for_other_hosts()
     # Report here rather than at exit: ended_at separates the first failure from the errors that it
-    # causes on other hosts.
-    draft = scratch.report.with_suffix(".draft")
+    # causes in other processes.
+    draft = files.report.with_suffix(".draft")
     draft.write_bytes(dataclasses.replace(result, ended_at=time.time()).to_json())
-    draft.replace(scratch.report)
+    draft.replace(files.report)
     announcement = threading.Timer(_ANNOUNCE_WAIT_AFTER, _announce_wait)
     announcement.daemon = True
     announcement.start()
+
+
+def call_again() -> None:
+    """Call the function in a process that the function has started. Its result is not used."""
+    log_levels.show_users_info(Scratch.own().source)
+    _unpickle_and_call()
 
 
 def _extend_path(roots: list[str], instructions: Instructions) -> None:
@@ -67,7 +78,7 @@ def _extend_path(roots: list[str], instructions: Instructions) -> None:
 def _mark_threads_joined(scratch: Scratch, process_id: int) -> None:
     if os.getpid() == process_id:
         with suppress(OSError):
-            scratch.threads_joined.touch()
+            scratch.own_process.threads_joined.touch()
 
 
 def _announce_wait() -> None:
@@ -88,14 +99,15 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         if instructions.inputs.mounts:
             from airflow_provider_kinetic.runtime.user import mounts
 
-            mounts.mount_volumes(instructions.inputs.mounts, scratch.mount_root)
+            mounts.mount_volumes(instructions.inputs.mounts, scratch.own_process.mount_root)
         threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()
-        for folder, uri in instructions.inputs.data_sets.items():
-            hub_download.save(uri, folder)
+        with scratch.once("data-sets") as is_first:
+            for folder, uri in instructions.inputs.data_sets.items() if is_first else ():
+                hub_download.save(uri, folder)
         value = _unpickle_and_call()
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
-    if not instructions.keep_value:
+    if not instructions.keep_value or Ranks.own().local_rank > 0:
         return Result()
     if instructions.pickles_value:
         pickled_results.save(value, scratch, instructions.output_uri)
@@ -113,6 +125,8 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
 
 def _unpickle_and_call() -> object:
     function, args, kwargs = call_file.load()
+    # multiprocessing and Lightning run the module of this name in each process that they start.
+    sys.modules["__main__"].__spec__ = ModuleSpec(f"{__package__}.spawned_main", None)
     value = function(*args, **kwargs)
     if inspect.iscoroutine(value):
         import asyncio

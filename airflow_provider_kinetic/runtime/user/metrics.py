@@ -14,8 +14,8 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user.hosts import host_index
 
 MAX_METRICS = 200
 MAX_NAME_LENGTH = 200
@@ -30,7 +30,7 @@ def log_metrics(step: int | None = None, **values: Any) -> None:
     """Record metric values, each as one point on the curve of its name.
 
     The call appends to a local file that is uploaded in the background. It does not wait for the
-    store, or for a JAX value that is still being computed. Only host 0's points are kept. Outside a
+    store, or for a JAX value that is still being computed. Only rank 0's points are kept. Outside a
     job it only validates its arguments.
 
     .. code-block:: python
@@ -99,7 +99,7 @@ class _Spool:
 
 
 def _current_spool() -> _Spool | None:
-    """Return this process's spool, or None outside a job and on hosts other than host 0."""
+    """Return this process's spool, or None outside a job and in any rank but 0."""
     return _open_spool(os.getpid(), os.environ.get(protocol.SCRATCH_VARIABLE))
 
 
@@ -107,7 +107,7 @@ def _current_spool() -> _Spool | None:
 def _open_spool(_process_id: int, _scratch_root: str | None) -> _Spool | None:
     """Open the spool. The arguments are only the cache key, so that a fork opens its own."""
     scratch = Scratch.current()
-    return _Spool(scratch) if scratch and host_index() == 0 else None
+    return _Spool(scratch) if scratch and Ranks.own().rank == 0 else None
 
 
 @functools.lru_cache(1)

@@ -156,6 +156,18 @@ class KubernetesBackend:
                         return
                     await _wait(changed, next(delays))
 
+    async def preempt(self, record: JobRecord) -> bool:
+        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
+        async with self._session():
+            found, _ = await self._api.list_all("pods", labelSelector=labels)
+            pods = [pod for pod in map(Pod, found) if pod.state("running")]
+            if not pods:
+                return False
+            name = min(pods, key=lambda pod: pod.host).name
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+            path = self._api.path("pods", f"{name}/eviction")
+            return await self._call_if_exists("POST", path, eviction) is not None
+
     async def cancel(self, record: JobRecord) -> None:
         async with self._session():
             # Delete the previous attempt first, or a watcher could recreate this one from it.

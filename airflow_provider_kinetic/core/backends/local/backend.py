@@ -5,24 +5,24 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import fcntl
+import json
 import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Capabilities, Phase, Status, Submission
 from airflow_provider_kinetic.core.backends.credentials import Credentials
-from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation
+from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation, keeper
+from airflow_provider_kinetic.core.backends.local.host import Host, stop
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.env_vars import matches_any
@@ -31,16 +31,14 @@ from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_z
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Packages
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.install.environments import cache_root
-from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 # Seconds between checks of a runner's lock and output.
 POLL_INTERVAL = 0.1
 # Seconds from SIGTERM to SIGKILL when a job is cancelled.
 STOP_GRACE = 3.0
-# The same, for the remaining hosts after one host has failed.
+# The same, after a preemption or one host's failure. It is a pod's default grace period.
 GROUP_STOP_GRACE = 30.0
 # Bytes of a process's environment that are reserved for inherited and runner variables.
 _ENVIRONMENT_MARGIN = 64 * 1024
@@ -55,63 +53,12 @@ _INHERITED_VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
-class _Host:
-    """The folder and runner process of one host of a local job.
+class _Kept(NamedTuple):
+    """All that it takes to start an attempt's runners, besides the files in its folder."""
 
-    The runner holds a lock on its pid file for as long as it lives. Unlike a check of the process
-    id, the lock is not fooled when an id is reused.
-    """
-
-    folder: Path
-
-    @property
-    def output(self) -> Path:
-        return self.folder / "output.log"
-
-    @property
-    def lock(self) -> Path:
-        return self.folder / "pid"
-
-    @property
-    def scratch(self) -> Scratch:
-        return Scratch(self.folder / "scratch")
-
-    @property
-    def succeeded(self) -> bool:
-        return self.scratch.success_marker.exists()
-
-    def is_alive(self) -> bool:
-        try:
-            with self.lock.open("rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
-
-    def send_signal(self, number: signal.Signals) -> None:
-        """Send a signal to the runner, if it is alive and on this machine."""
-        with suppress(FileNotFoundError, ProcessLookupError, ValueError):
-            pid, machine = self.lock.read_text().split()
-            if machine == socket.gethostname() and self.is_alive():
-                if number == signal.SIGKILL:  # A killed runner cannot stop its own children.
-                    descendants.kill_all(lambda: descendants.descendants(int(pid)))
-                os.kill(int(pid), number)
-
-    def kill_orphans(self) -> None:
-        """Kill any processes left behind by a runner that was killed."""
-        if not self.succeeded:
-            marker = protocol.SCRATCH_VARIABLE, str(self.scratch.root)
-            descendants.kill_all(lambda: descendants.find_by_env(*marker))
-
-    def output_tail(self) -> str:
-        """Return the last 2,000 bytes of the runner's output."""
-        with suppress(OSError), self.output.open("rb") as file:
-            file.seek(max(0, self.output.stat().st_size - 2000))
-            return file.read().decode(errors="replace")
-        return ""
+    python: str
+    env: dict[str, str]
+    launch: str
 
 
 @dataclass(frozen=True)
@@ -140,32 +87,36 @@ class LocalBackend:
         return "this machine", emulation.describe(submission.options.hardware)
 
     async def submit(self, submission: Submission) -> None:
-        try:
+        with self._start_errors():
             await in_thread(self._start, submission)
-        except OSError as error:
-            raise KineticError(
-                f"The job cannot be started in {self.home} ({error.strerror}); check that the "
-                "directory is writable and its disk has room."
-            ) from None
 
     async def watch(self, record: JobRecord) -> AsyncGenerator[Status]:
         hosts = self._hosts(record)
-        if not self._has_ended(hosts):
+        if not self._is_ending(hosts):
             yield Status(Phase.RUNNING)
-        while not self._has_ended(hosts):  # noqa: ASYNC110 - files send no events
+        while not self._is_ending(hosts):  # noqa: ASYNC110 - files send no events
             await asyncio.sleep(POLL_INTERVAL)
-        failed = next((h for h in hosts if not h.is_alive() and not h.succeeded), hosts[0])
+        failed = [host for host in hosts if not host.is_alive() and not host.succeeded]
+        crashed = [host for host in failed if not host.has_had_sigterm]
+        was_told_to_stop = any(host.has_had_sigterm for host in hosts)
+        if was_told_to_stop and any(host.is_alive() for host in hosts):
+            yield Status(Phase.RUNNING)  # Only to look at a job must not end it.
         # Stop the other hosts, as Kubernetes would. One that is failing can still save its error.
-        await _stop(hosts, GROUP_STOP_GRACE)
+        await stop(hosts, GROUP_STOP_GRACE)
+        is_last_attempt = record.preemptions >= record.max_preemptions  # It has no keeper.
+        can_restart = was_told_to_stop and (is_last_attempt or self._keeper(record).is_alive())
         message = (
             "The job's process ended without a result; it was killed, or the machine restarted."
         )
-        failure = Failure(Cause.LOST, message, failed.output_tail())
-        if failed.scratch.is_disk_full():
+        first = [*crashed, *failed, *hosts][0]
+        failure = Failure(Cause.LOST, message, first.output_tail())
+        if first.scratch.is_disk_full():
             failure = Failure.disk_full(self.home)
             for host in hosts:  # The store may be on the same disk, and needs room for the outcome.
                 await in_thread(host.scratch.free_space)
-        yield Status(Phase.ENDED, failure=failure, has_log=True)
+        elif can_restart and not crashed:
+            failure = protocol.TOLD_TO_STOP
+        yield Status(Phase.ENDED, failure=failure, can_restart=can_restart, has_log=True)
 
     async def logs(self, record: JobRecord, host: int) -> AsyncGenerator[bytes]:
         process = self._hosts(record)[host]
@@ -185,9 +136,21 @@ class LocalBackend:
         """Do nothing: a local job never waits for an image."""
 
     async def restart(self, record: JobRecord) -> None:
-        """Do nothing: a local job is never preempted."""
+        previous = self._folder(record, attempts_back=1)
+        if previous.exists():
+            with self._start_errors():
+                await in_thread(self._start_again, record, previous)
+            await _remove(previous)
+
+    async def preempt(self, record: JobRecord) -> bool:
+        host = self._hosts(record)[0]
+        await in_thread(host.send_signal, signal.SIGTERM)
+        return host.is_alive() or host.has_had_sigterm
 
     async def cancel(self, record: JobRecord) -> None:
+        # The previous attempt goes first, or a watcher could start this one again from it.
+        if record.preemptions:
+            await _remove(self._folder(record, attempts_back=1))
         await _remove(self._folder(record))
 
     async def cancel_all(self, job_id: str) -> None:
@@ -195,7 +158,8 @@ class LocalBackend:
             await _remove(folder)
 
     async def has_attempt(self, record: JobRecord) -> bool:
-        return self._folder(record).exists()
+        may_restart = record.preemptions > 0 and self._folder(record, attempts_back=1).exists()
+        return may_restart or self._folder(record).exists()
 
     async def fingerprint(self) -> str:
         return digest(socket.gethostname(), str(self.home.resolve()))[:16]
@@ -212,87 +176,110 @@ class LocalBackend:
     async def find(self, slot: str | None) -> set[str]:
         return {folder.name.split(".")[1] for folder in self.home.glob(f"{slot or '*'}.job-*")}
 
-    def _folder(self, record: JobRecord) -> Path:
-        return self.home / f"{record.slot}.{record.job_id}.{record.attempt}"
+    def _folder(self, record: JobRecord, attempts_back: int = 0) -> Path:
+        return self.home / f"{record.slot}.{record.job_id}.{record.attempt - attempts_back}"
 
-    def _hosts(self, record: JobRecord) -> list[_Host]:
-        return [_Host(self._folder(record) / f"host-{index}") for index in range(record.hosts)]
+    def _hosts(self, record: JobRecord) -> list[Host]:
+        return [Host(self._folder(record) / f"host-{index}") for index in range(record.hosts)]
+
+    def _keeper(self, record: JobRecord) -> Host:
+        return Host(self._folder(record) / "keeper")
 
     @staticmethod
-    def _has_ended(hosts: list[_Host]) -> bool:
-        """Return whether every host has exited, or any host has failed."""
+    def _is_ending(hosts: list[Host]) -> bool:
+        """Return whether every host has exited, or any has failed or been told to stop."""
         dead = [host for host in hosts if not host.is_alive()]
-        return len(dead) == len(hosts) or not all(host.succeeded for host in dead)
+        if len(dead) == len(hosts) or not all(host.succeeded for host in dead):
+            return True
+        return any(host.has_had_sigterm for host in hosts)
+
+    @contextmanager
+    def _start_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise KineticError(
+                f"The job cannot be started in {self.home} ({error.strerror}); check that the "
+                "directory is writable and its disk has room."
+            ) from None
 
     def _start(self, submission: Submission) -> None:
         """Start a runner for each host, unless the attempt already exists."""
-        record = submission.record
         _check_can_run_locally(submission)
-        folder = self._folder(record)
+        folder = self._folder(submission.record)
         try:
             folder.mkdir(mode=0o700, parents=True)
         except FileExistsError:
             return
         (folder / "bootstrap.zip").write_bytes(compiled_bootstrap_zip())
-        (folder / "output_uri").write_bytes(os.fsencode(record.output_uri))
+        (folder / "output_uri").write_bytes(os.fsencode(submission.record.output_uri))
         env = {k: v for k, v in os.environ.items() if matches_any(k, _INHERITED_VARIABLES)}
         if submission.launch.packages is Packages.PRESENT and "PYTHONPATH" in os.environ:
             env["PYTHONPATH"] = os.environ["PYTHONPATH"]
         if submission.is_group:
-            env |= emulation.group_variables(record.hosts)
+            env[protocol.GROUP_VARIABLE] = ""  # Each attempt gets its own.
         else:  # A group gets no cache: hosts with different cache hits could run different code.
             env |= compilation_cache.variables()
         job_env = submission.launch.runner_env | submission.launch.function_env
         function_env = emulation.with_devices(submission.options.hardware, job_env)
         launch = dataclasses.replace(submission.launch, function_env=function_env)
-        for index, host in enumerate(self._hosts(record)):
-            host_env = {
-                protocol.ATTEMPT_VARIABLE: str(record.attempt),
-                protocol.HOST_INDEX_VARIABLE: str(index),
-                protocol.SCRATCH_VARIABLE: str(host.scratch.root),
-            }
-            _spawn(host, folder / "bootstrap.zip", env | host_env, launch.to_json())
+        self._spawn(submission.record, _Kept(sys.executable, env, launch.to_json().decode()))
+
+    def _start_again(self, record: JobRecord, previous: Path) -> None:
+        """Start a copy of a preempted attempt, unless another watcher has."""
+        folder = self._folder(record)
+        with suppress(FileNotFoundError), (previous / "output_uri").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if folder.exists():
+                return
+            if kept := _receive(previous / keeper.PIPE, Host(previous / "keeper")):
+                folder.mkdir(mode=0o700)
+                for name in ("bootstrap.zip", "output_uri"):
+                    shutil.copy(previous / name, folder)
+                self._spawn(record, _Kept(*json.loads(kept)))
+
+    def _spawn(self, record: JobRecord, kept: _Kept) -> None:
+        folder, env = self._folder(record), kept.env
+        if protocol.GROUP_VARIABLE in env:
+            env = env | emulation.group_variables(record.hosts)
+        # The runners hold this pipe open, so that the keeper sees when all have exited.
+        keepers_end, runners_end = os.pipe()
+        try:
+            for index, host in enumerate(self._hosts(record)):
+                host_env = {
+                    protocol.ATTEMPT_VARIABLE: str(record.attempt),
+                    protocol.HOST_INDEX_VARIABLE: str(index),
+                    protocol.SCRATCH_VARIABLE: str(host.scratch.root),
+                }
+                args: list[str | Path] = [kept.python, folder / "bootstrap.zip", "/dev/stdin"]
+                host.spawn(args, env | host_env, kept.launch.encode(), runners_end)
+            if record.preemptions < record.max_preemptions:
+                os.mkfifo(folder / keeper.PIPE, 0o600)
+                args = [kept.python, "-I", "-S", keeper.__file__, folder, str(keepers_end)]
+                self._keeper(record).spawn(args, env, json.dumps(kept).encode(), keepers_end)
+        finally:
+            os.close(keepers_end)
+            os.close(runners_end)
 
 
 async def _remove(folder: Path) -> None:
-    paths = await in_thread(lambda: list(folder.glob("host-*")))
-    await _stop(list(map(_Host, paths)), STOP_GRACE)
+    paths = await in_thread(lambda: [*folder.glob("keeper"), *folder.glob("host-*")])
+    await stop(list(map(Host, paths)), STOP_GRACE)
     await in_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
-async def _stop(hosts: list[_Host], grace: float) -> None:
-    """Send SIGTERM and then SIGKILL, waiting up to ``grace`` seconds after each."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for host in hosts:
-            await in_thread(host.send_signal, number)
-        deadline = time.monotonic() + grace
-        while any(h.is_alive() for h in hosts) and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(POLL_INTERVAL / 5)
-    for host in hosts:
-        await in_thread(host.kill_orphans)
-
-
-def _spawn(host: _Host, bootstrap: Path, env: dict[str, str], launch: bytes) -> None:
-    """Start a detached runner, which inherits the lock on the host's pid file."""
-    host.folder.mkdir()
-    with host.lock.open("w") as lock, host.output.open("wb") as output:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        runner = subprocess.Popen(
-            [sys.executable, bootstrap, "/dev/stdin"],
-            env=env,
-            cwd=host.folder,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            pass_fds=[lock.fileno()],
-            start_new_session=True,
-        )
-        lock.write(f"{runner.pid} {socket.gethostname()}")
-    assert runner.stdin is not None
-    # The launch document has secrets, so it goes through a pipe and never touches the disk.
-    with suppress(BrokenPipeError), runner.stdin:
-        runner.stdin.write(launch)
-    threading.Thread(target=runner.wait, daemon=True).start()
+def _receive(pipe: Path, keeper_process: Host) -> bytes:
+    """Return all that a keeper writes before it exits, which is nothing if it has died."""
+    data = b""
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+        while True:
+            was_alive = keeper_process.is_alive()
+            if chunk := file.read():
+                data += chunk
+            elif was_alive:
+                time.sleep(POLL_INTERVAL / 5)
+            else:
+                return data
 
 
 def _check_can_run_locally(submission: Submission) -> None:

@@ -26,18 +26,22 @@ def has_gpu() -> bool:
 def uses_gpu(hardware: Accelerator) -> bool:
     """Return whether a local job runs on this machine's real GPU.
 
-    Only single-host jobs do, because hosts that shared one GPU could not form a group.
+    Processes that shared one GPU could not form a group, so the job must have one host, and the
+    machine a GPU for each process.
     """
-    return hardware.kind == "gpu" and hardware.hosts == 1 and has_gpu()
+    if hardware.kind != "gpu" or hardware.hosts > 1 or not has_gpu():
+        return False
+    return hardware.processes <= max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))
 
 
 def describe(hardware: Accelerator) -> list[str]:
     """Return the log line that says how an accelerator is emulated. A CPU job has none."""
     if hardware.kind == "cpu":
         return []
-    virtual = f"{hardware.chips_per_host} virtual CPU device(s) each"
+    virtual = f"{_devices_per_process(hardware)} virtual CPU device(s) each"
     devices = "its GPU" if uses_gpu(hardware) else virtual
-    return [f"Rehearsing {hardware} on this machine: {hardware.hosts} process(es) with {devices}"]
+    processes = hardware.hosts * hardware.processes
+    return [f"Rehearsing {hardware} on this machine: {processes} process(es) with {devices}"]
 
 
 def refuse_too_large(hardware: Accelerator) -> None:
@@ -49,20 +53,30 @@ def refuse_too_large(hardware: Accelerator) -> None:
             f"{hardware} is too large to rehearse on a machine with {memory >> 30} GiB of memory; "
             f"choose a slice of at most {max_hosts} host(s)."
         )
+    if hardware.hosts * hardware.processes > max_hosts and not uses_gpu(hardware):
+        raise ConfigurationError(
+            f"{hardware.hosts * hardware.processes} processes are too many to rehearse on a "
+            f"machine with {memory >> 30} GiB of memory; choose at most {max_hosts} in all."
+        )
 
 
 def with_devices(hardware: Accelerator, env: dict[str, str]) -> dict[str, str]:
     """Return ``env`` plus the variables that give JAX one virtual CPU device for each chip."""
     if hardware.kind == "cpu" or uses_gpu(hardware):
         return env
-    devices = f"--xla_force_host_platform_device_count={hardware.chips_per_host}"
+    count = _devices_per_process(hardware)
+    devices = f"--xla_force_host_platform_device_count={count}"
     return {
         **env,
         "JAX_PLATFORMS": "cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "XLA_FLAGS": f"{devices} {env.get('XLA_FLAGS', '')}".strip(),
-        protocol.VIRTUAL_DEVICES_VARIABLE: str(hardware.chips_per_host),
+        protocol.VIRTUAL_DEVICES_VARIABLE: str(count),
     }
+
+
+def _devices_per_process(hardware: Accelerator) -> int:
+    return hardware.chips_per_host if hardware.processes == 1 else 1
 
 
 def group_variables(hosts: int) -> dict[str, str]:
@@ -72,10 +86,15 @@ def group_variables(hosts: int) -> dict[str, str]:
     """
     ports = []
     with ExitStack() as stack:  # All sockets stay open until the end, so that the ports differ.
-        for _ in range(hosts + 2):
+        for _ in range(hosts + 3):
             server = stack.enter_context(socket.create_server((_LOOPBACK, 0)))
             ports.append(server.getsockname()[1])
-    jax, torch, *others = ports
-    group = Group(names=_LOOPBACK, jax_port=jax, torch_port=torch, tensorflow_ports=tuple(others))
+    group = Group(
+        names=_LOOPBACK,
+        jax_port=ports[0],
+        torch_port=ports[1],
+        agreement_port=ports[2],
+        tensorflow_ports=tuple(ports[3:]),
+    )
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {protocol.GROUP_VARIABLE: group.to_json().decode(), "GLOO_SOCKET_IFNAME": interface}

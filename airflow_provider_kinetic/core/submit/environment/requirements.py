@@ -28,7 +28,7 @@ from airflow_provider_kinetic.runtime.process.masking import Masker, url_credent
 HF_INPUT_MARKER = "hf://"
 
 _CALLBACKS = "airflow_provider_kinetic.keras_callbacks"
-_NEEDS_JAX = frozenset({"jax", "jaxlib", "flax", "optax"})
+_NEEDS_JAX = frozenset({"jax", "jaxlib", "flax", "optax", "orbax", "orbax-checkpoint"})
 _JAX_BUILDS = {"cpu": "jax", "tpu": "jax[tpu]"}
 # The package to add for each of these imports.
 _INPUT_CLIENTS = {"google.cloud.storage": "google-cloud-storage", HF_INPUT_MARKER: "datasets"}

@@ -1,0 +1,196 @@
+"""A callback for Lightning's ``Trainer``, and the checkpoint from which to resume it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.exceptions import Preempted
+from airflow_provider_kinetic.integrations import _random_state, _torch_ranks
+from airflow_provider_kinetic.runtime.user.api import output_dir
+from airflow_provider_kinetic.runtime.user.checkpoint_settings import (
+    DEFAULT_INTERVAL,
+    SaveTimer,
+    checkpoint_name,
+)
+from airflow_provider_kinetic.runtime.user.metrics import log_values
+
+# Lightning has two package names, and a Trainer refuses a callback of the other.
+_USES_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
+if _USES_OLD_NAME or (find_spec("pytorch_lightning") and not find_spec("lightning")):
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
+
+__all__ = ["KineticCallback", "last_checkpoint"]
+
+
+class KineticCallback(Callback):  # type: ignore[misc]
+    """Logs a ``Trainer``'s metrics, and saves and commits the checkpoint from which it resumes.
+
+    It saves periodically, after any other callback has saved, on a preemption notice and when the
+    fit ends. A resumed fit goes on at the same batch, with the same random state.
+
+    .. code-block:: python
+
+        # Inside the task's function:
+        from airflow_provider_kinetic.integrations.lightning import KineticCallback, last_checkpoint
+
+        trainer = lightning.Trainer(max_epochs=3, callbacks=[KineticCallback()])
+        trainer.fit(model, loader, ckpt_path=last_checkpoint())
+
+    :param every: The longest wall time between checkpoints, as seconds or a ``timedelta``.
+    :param name: The checkpoint is ``{name}.ckpt`` in ``output_dir()``. Give each fit of a job its
+        own.
+    :raises ConfigurationError: If ``every`` or ``name`` is invalid.
+    :raises Preempted: From ``fit``, after the save on preemption. Do not catch it.
+    """
+
+    def __init__(
+        self, every: float | timedelta = DEFAULT_INTERVAL, *, name: str = "resume"
+    ) -> None:
+        self._timer = SaveTimer(every, "KineticCallback")
+        self._name = checkpoint_name(name, "KineticCallback")
+        # What goes into the checkpoint that is being saved, or came from the one that was loaded.
+        self._state: dict[str, Any] = {}
+        self._epoch_random_state: dict[str, Any] = {}
+        self._has_other_checkpoint = False
+        self._has_polled = False
+        self._logged: dict[str, object] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        state, self._state = self._state, {}
+        if state:
+            self._resume(trainer, state)
+        elif trainer.is_global_zero and not trainer.ckpt_path and last_checkpoint(self._name):
+            print(
+                "Warning: the Trainer starts afresh, though it has a checkpoint. To resume, pass "
+                "ckpt_path=last_checkpoint() to fit(). Give each of several fits its own name=."
+            )
+        self._timer.restart()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        # The loader shuffles after this hook, so this state reproduces the epoch's order.
+        self._epoch_random_state = _random_state.get()
+        self._has_polled = False
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (batch_idx + 1) % trainer.accumulate_grad_batches:
+            return  # A checkpoint would lose the gradients that have been added up.
+        if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
+            self._log_metrics(trainer)
+        # Resumed from an epoch's last batch, Lightning would leave out the end of that epoch.
+        if not trainer.is_last_batch:
+            self._save_if_due(trainer, batches_done=batch_idx + 1)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_metrics(trainer)
+        if not self._has_polled:  # The epoch was a single step.
+            self._save_if_due(trainer, batches_done=0)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._log_metrics(trainer)
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_metrics(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._has_other_checkpoint = True
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._save(trainer, batches_done=0, wait=False)
+
+    def _log_metrics(self, trainer: Any) -> None:
+        """Log the values that are new. Every rank reads them, as that may be a collective."""
+        current = dict(trainer.callback_metrics)
+        new = {name: v for name, v in current.items() if v is not self._logged.get(name)}
+        self._logged = current
+        if trainer.is_global_zero:
+            log_values(trainer.global_step, {n: v for n, v in new.items() if v.numel() == 1})
+
+    def _save_if_due(self, trainer: Any, batches_done: int) -> None:
+        self._has_polled = True
+        is_stopping, is_due = _torch_ranks.poll(self._timer)
+        if is_stopping or is_due or self._has_other_checkpoint:
+            self._save(trainer, batches_done, wait=is_stopping)
+        if is_stopping:
+            raise Preempted(
+                f"The job is losing its node, and resumes at step {trainer.global_step}."
+            )
+
+    def _save(self, trainer: Any, batches_done: int, *, wait: bool) -> None:
+        own = {"epoch": self._epoch_random_state, "now": _random_state.get()}
+        self._state = {"batches_done": batches_done, "random": _torch_ranks.from_all(own)}
+        try:
+            trainer.save_checkpoint(_path(self._name))
+        finally:
+            self._state = {}
+        _torch_ranks.commit_together(is_first_on_host=trainer.local_rank == 0, wait=wait)
+        self._has_other_checkpoint = False
+        self._timer.restart()
+
+    def _resume(self, trainer: Any, state: dict[str, Any]) -> None:
+        """Restore this rank's random state, and move its loader to where the checkpoint was."""
+        random = state["random"][trainer.global_rank % len(state["random"])]
+        self._epoch_random_state = random["epoch"]
+        if state["batches_done"] and random["epoch"]:
+            _random_state.restore(random["epoch"])
+            _skip_batches(trainer, state["batches_done"])
+        _random_state.restore(random["now"])
+
+
+def last_checkpoint(name: str = "resume") -> Path | None:
+    """Return the checkpoint to pass to ``fit`` as ``ckpt_path``, or None to start afresh.
+
+    .. code-block:: python
+
+        # Inside the task's function:
+        from airflow_provider_kinetic.integrations.lightning import KineticCallback, last_checkpoint
+
+        trainer = lightning.Trainer(callbacks=[KineticCallback(name="warm-up")])
+        trainer.fit(model, loader, ckpt_path=last_checkpoint("warm-up"))
+
+    :param name: The ``name`` of the fit's ``KineticCallback``.
+    """
+    path = _path(name)
+    return path if path.exists() else None
+
+
+def _path(name: str) -> Path:
+    return output_dir() / f"{name}.ckpt"
+
+
+def _skip_batches(trainer: Any, count: int) -> None:
+    """Read an epoch's first batches again without training, unless the loaders keep their place.
+
+    Lightning resumes the count of batches but not the data, and has no public way to move that.
+    """
+    fetcher = trainer.fit_loop._data_fetcher
+    loaders = fetcher.combined_loader.flattened
+    if all(hasattr(loader, "load_state_dict") for loader in loaders):
+        return
+    warnings.filterwarnings("ignore", ".*resuming from a checkpoint that ended before the epoch")
+    for loader in loaders:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        for sampler in (getattr(owner, "sampler", None) for owner in (loader, batch_sampler)):
+            if sampler is not None and hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(trainer.current_epoch)
+    # Only the first epoch's iterator is made before the epoch starts.
+    if trainer.current_epoch > 0:
+        iter(fetcher)
+    for _ in range(count):
+        next(fetcher)
+    fetcher.fetched -= count  # The loop adds the count that it has restored.

@@ -1,0 +1,146 @@
+"""An Orbax ``CheckpointManager`` whose checkpoints are commits, on any number of hosts.
+
+Orbax expects one folder that all hosts share. Here each host writes its shards to its own
+``output_dir()``, as files with names of their own, and a commit puts them together. So an attempt
+that was given up cannot touch a checkpoint, and no host needs Orbax's client for the store.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
+from airflow_provider_kinetic.runtime.contract.group import Ranks
+from airflow_provider_kinetic.runtime.user import commit_requests
+from airflow_provider_kinetic.runtime.user.api import commit, output_dir, preempted
+from airflow_provider_kinetic.runtime.user.checkpoint_settings import checkpoint_name
+
+__all__ = ["checkpoint_manager"]
+
+
+def checkpoint_manager(
+    name: str = "checkpoints",
+    options: Any = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return a ``CheckpointManager`` that commits each checkpoint, and saves on preemption.
+
+    Call its ``save`` at every step, on every host. That returns once the checkpoint is on the local
+    disk, and uploads it in the background. After the save on a notice it raises ``Preempted``.
+
+    .. code-block:: python
+
+        # Inside the task's function:
+        from airflow_provider_kinetic.integrations.orbax import checkpoint_manager
+
+        manager = checkpoint_manager(options=ocp.CheckpointManagerOptions(save_interval_steps=100))
+        if (done := manager.latest_step()) is not None:
+            state = manager.restore(done, args=ocp.args.StandardRestore(state))
+        for step in range((done or 0) + 1, 1001):
+            state = train_step(state)
+            manager.save(step, args=ocp.args.StandardSave(state))
+
+    :param name: The checkpoints' folder in ``output_dir()``.
+    :param options: Orbax's ``CheckpointManagerOptions``. By default every step is saved, and only
+        the last is kept. Those for asynchronous saves and for multiprocessing are replaced.
+    :param metadata: Stored once with the checkpoints, as by ``CheckpointManager``.
+    :raises ConfigurationError: If ``name`` is invalid, or there are several hosts that each have
+        several processes.
+    """
+    directory = output_dir() / checkpoint_name(name, "checkpoint_manager")
+    # A commit must find the files whole. It makes the slow part, the upload, asynchronous itself.
+    options = dataclasses.replace(
+        options or ocp.CheckpointManagerOptions(max_to_keep=1),
+        enable_async_checkpointing=False,
+        enable_background_delete=False,
+    )
+    ranks = Ranks.own()
+    if ranks.hosts == 1:
+        return _Manager(directory, options=options, metadata=metadata)
+    if ranks.per_host > 1:
+        raise ConfigurationError(
+            "checkpoint_manager() needs one process on each of several hosts; leave out "
+            "processes=, as JAX uses all of a host's chips from one."
+        )
+    each_host_leads = ocp.options.MultiprocessingOptions(primary_host=None)
+    options = dataclasses.replace(options, multiprocessing_options=each_host_leads)
+    handlers = _handlers(each_host_leads)
+    return _Manager(directory, options=options, metadata=metadata, handler_registry=handlers)
+
+
+class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
+    """Commits after each save. A restart's ``output_dir()`` has the shards of all hosts."""
+
+    def __init__(self, directory: Path, **arguments: Any) -> None:
+        self._is_stopping = False
+        # The steps of which, if there are several hosts, this one has only its own shards.
+        self._new_steps: set[int] = set()
+        super().__init__(directory, **arguments)
+
+    def reached_preemption(self, step: int) -> bool:
+        return self._is_stopping
+
+    def should_save(self, step: int) -> bool:
+        self._is_stopping = preempted()
+        return self._is_stopping or bool(super().should_save(step))
+
+    def save(
+        self,
+        step: int,
+        items: Any = None,
+        save_kwargs: Any = None,
+        metrics: Any = None,
+        force: bool = False,
+        **options: Any,
+    ) -> bool:
+        self._is_stopping = preempted()
+        force = force or (self._is_stopping and step not in self.all_steps())
+        has_saved = bool(super().save(step, items, save_kwargs, metrics, force, **options))
+        if has_saved:
+            self.wait_until_finished()
+            self._new_steps.add(step)
+            self._drop_timestamps()
+            commit(wait=self._is_stopping)
+        if self._is_stopping:
+            raise Preempted(f"The job is losing its node, and resumes after step {step}.")
+        return has_saved
+
+    def restore(self, step: int | None, *arguments: Any, **options: Any) -> Any:
+        step = self.latest_step() if step is None else step
+        if step not in self._new_steps or Ranks.own().hosts == 1 or options.get("directory"):
+            return super().restore(step, *arguments, **options)
+        commit()
+        multihost_utils.sync_global_devices("kinetic: all shards are stored")
+        with commit_requests.last_commit() as folder:
+            options["directory"] = folder / self.directory.name
+            return super().restore(step, *arguments, **options)
+
+    def _drop_timestamps(self) -> None:
+        """Leave to host 0 the one file whose content differs between hosts."""
+        if Ranks.own().host > 0:
+            for file in Path(self.directory).glob("*/_CHECKPOINT_METADATA"):
+                file.unlink()
+
+
+def _handlers(multiprocessing: Any) -> Any:
+    """Return handlers that write a file for each shard, and need no file of another host."""
+    # StandardSave takes no handler for arrays but the global one.
+    arrays = ocp.type_handlers.ArrayHandler(primary_host=None)
+    ocp.type_handlers.register_type_handler(jax.Array, arrays, override=True)
+    settings = {"use_ocdbt": False, "multiprocessing_options": multiprocessing}
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    standard = ocp.StandardCheckpointHandler(**settings)
+    trees = ocp.PyTreeCheckpointHandler(**settings)
+    for args in (ocp.args.StandardSave, ocp.args.StandardRestore):
+        registry.add(None, args, standard)
+    for args in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
+        registry.add(None, args, trees)
+    return registry

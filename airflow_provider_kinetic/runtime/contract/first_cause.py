@@ -1,0 +1,35 @@
+"""Telling which of several failures caused the others, among a job's hosts or a host's ranks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+
+# Any failure within this many seconds of the first one may be the root cause.
+_SIMULTANEOUS_SECONDS = 10.0
+# The message of a process that was killed because another of its host had failed.
+STOPPED_WITH_ITS_GROUP = "The process was stopped with the others of its host"
+# Errors that a process typically gets because another one has failed.
+_PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by|gloo|NCCL|Dist(Backend|Network|Store)Error|Collective ops"
+    r"|coordination service|UnavailableError|killed by signal 6"
+    rf"|{STOPPED_WITH_ITS_GROUP}",
+    re.IGNORECASE,
+)
+
+
+def root_cause(failures: Sequence[tuple[float, Failure]]) -> Failure | None:
+    """Return the earliest failure that no other provoked, given each with its time, in order.
+
+    A process that dies, or leaves its group while failing, may report later than those it broke.
+    """
+    first_at = failures[0][0]
+    simultaneous = (failure for at, failure in failures if at - first_at < _SIMULTANEOUS_SECONDS)
+    return next(filter(_is_own_error, simultaneous), None)
+
+
+def _is_own_error(failure: Failure) -> bool:
+    """Return whether a process failed by itself, not through preemption or another's failure."""
+    return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)

@@ -1,0 +1,42 @@
+"""The environment variables of the installer and of each user process."""
+
+from __future__ import annotations
+
+import os
+
+from airflow_provider_kinetic.runtime.contract import protocol
+from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
+from airflow_provider_kinetic.runtime.contract.protocol import Launch
+from airflow_provider_kinetic.runtime.install.environments import Environment
+from airflow_provider_kinetic.runtime.runner import devices
+
+
+def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
+    """Return the variables of one of the host's processes. Later entries win."""
+    group = Group.of(os.environ)
+    env = {
+        "KERAS_BACKEND": "jax",
+        **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
+        **(group.variables(ranks, launch.job_id) if group else {}),
+        **os.environ,
+        **launch.function_env,
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",
+        "PYTHONFAULTHANDLER": "1",
+        protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
+        **ranks.variables(),
+    }
+    return env | devices.driver_paths(env)
+
+
+def with_packages(env: dict[str, str], environment: Environment, bootstrap: str) -> dict[str, str]:
+    """Return ``env`` with the job's Python, its packages and this package on the search paths."""
+    modules = [bootstrap, environment.extra_packages, env.get("PYTHONPATH")]
+    programs = [str(environment.python.parent), env.get("PATH", os.defpath)]
+    if environment.extra_packages:
+        programs.insert(0, str(environment.extra_packages / "bin"))
+    return {
+        **env,
+        "PATH": os.pathsep.join(programs),
+        "PYTHONPATH": os.pathsep.join(str(entry) for entry in modules if entry),
+    }

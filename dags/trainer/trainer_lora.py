@@ -1,0 +1,58 @@
+"""Fine-tune a language model with LoRA and Hugging Face's Trainer, on every GPU of two hosts."""
+
+from pathlib import Path
+from typing import Any
+
+from airflow.sdk import dag, task
+
+import airflow_provider_kinetic as kinetic
+
+
+@task.kinetic(accelerator="{{ params.accelerator }}", hosts=2, processes="auto", spot=True)
+def fine_tune(model_name: str, corpus: str, epochs: int) -> dict[str, Any]:
+    import peft
+    import torch
+    import transformers
+
+    from airflow_provider_kinetic.integrations.transformers import KineticCallback, last_checkpoint
+
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.05)
+    lines = Path(corpus).read_text(encoding="utf-8-sig").splitlines()
+    examples = [tokenizer(line, truncation=True, max_length=128) for line in lines if line.strip()]
+    held_out = len(examples) // 10
+
+    trainer = transformers.Trainer(
+        peft.get_peft_model(model, lora),
+        transformers.TrainingArguments(
+            output_dir=kinetic.output_dir() / "checkpoints",
+            save_total_limit=1,
+            num_train_epochs=int(epochs),
+            per_device_train_batch_size=2,
+            learning_rate=1e-3,
+            logging_steps=5,
+            use_cpu=not torch.cuda.is_available(),
+            ddp_find_unused_parameters=False,
+        ),
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train_dataset=examples[held_out:],
+        eval_dataset=examples[:held_out],
+        callbacks=[KineticCallback()],
+    )
+    trainer.train(resume_from_checkpoint=last_checkpoint())
+    trainer.save_model(adapter := kinetic.output_dir() / "adapter")
+    return {"adapter": adapter, "eval_loss": trainer.evaluate()["eval_loss"]}
+
+
+@dag(schedule=None)
+def trainer_lora(
+    accelerator: str = "gpu-l4x2",
+    model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    epochs: int = 1,
+) -> None:
+    fine_tune(model_name, kinetic.Data("timetable.txt"), epochs)
+
+
+trainer_lora()

@@ -1,0 +1,39 @@
+"""Running an example's task so that a test has the time to preempt it in mid-epoch."""
+
+import importlib.util
+import sys
+
+from tests.examples import DAGS
+
+IN_MID_EPOCH = "in mid-epoch"
+# Calls the example's function. Only the first attempt's steps are slow, from the fifth on.
+SLOWED = f"""
+    import itertools, os, time
+    steps = itertools.count(1)
+
+    def after_step(*_):
+        if os.environ["KINETIC_ATTEMPT"] == "1" and (step := next(steps)) >= 5:
+            if step == 5:
+                print({IN_MID_EPOCH!r})
+            time.sleep(1)
+
+    def slow_down_pytorch():
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+        register_optimizer_step_post_hook(after_step)
+
+    def slow_down_orbax():
+        from orbax.checkpoint import CheckpointManager
+        save = CheckpointManager.save
+        CheckpointManager.save = lambda *args, **kwargs: after_step() or save(*args, **kwargs)
+
+    def main(framework, function, *args):
+        slow_down_pytorch() if framework == "pytorch" else slow_down_orbax()
+        return function(*args)
+"""
+
+
+def example_function(file, name):
+    spec = importlib.util.spec_from_file_location(f"unusual_prefix_{name}", DAGS / file)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name).function
