@@ -14,7 +14,7 @@ PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers fast quick lint format constraints clean
+.PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -49,14 +49,18 @@ matrix:  ## `make test` on each Python and Airflow, each in an environment of it
 bench: $(INSTALLED)  ## This provider beside Airflow's pod operators, on the testbed
 	tests/testbed/testbed run $(BIN)/pytest tests/benchmarks/bench_*.py -s --no-skips
 
-soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SEED; then four tests at full size
+soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SEED; then the tests that are too long for CI
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
+	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
 		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 
 bench-transfers: $(INSTALLED)  ## Move inputs to a bucket and back; SCALE=10 for ten times the size
 	$(BIN)/python tests/benchmarks/transfers.py $(SCALE)
+
+bench-commits: $(INSTALLED)  ## Commit 1 GiB to a slow bucket, with and without waiting
+	$(BIN)/python -m tests.benchmarks.commits
 
 fast: $(INSTALLED)  ## The unit tests that start no process
 	$(BIN)/pytest tests/unit -q -m 'not slow'

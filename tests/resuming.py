@@ -3,6 +3,8 @@
 import importlib.util
 import sys
 
+import numpy as np
+
 from tests.examples import DAGS
 
 IN_MID_EPOCH = "in mid-epoch"
@@ -37,3 +39,15 @@ def example_function(file, name):
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return getattr(module, name).function
+
+
+def safetensors_values(data):
+    return data[8 + int.from_bytes(data[:8], "little") :]
+
+
+def assert_same_weights(ours, theirs):
+    """Compare float32 bytes. DDP adds up in another order in its first step, also of a restart."""
+    ours, theirs = np.frombuffer(ours, "float32"), np.frombuffer(theirs, "float32")
+    assert len(ours) > 1000
+    print("Largest difference:", abs(ours - theirs).max())
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)

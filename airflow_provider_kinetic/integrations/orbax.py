@@ -8,6 +8,9 @@ that was given up cannot touch a checkpoint, and no host needs Orbax's client fo
 from __future__ import annotations
 
 import dataclasses
+import logging
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,11 @@ from airflow_provider_kinetic.runtime.user.api import commit, output_dir, preemp
 from airflow_provider_kinetic.runtime.user.checkpoint_settings import checkpoint_name
 
 __all__ = ["checkpoint_manager"]
+
+# Warnings that Orbax logs at each save about the settings that are chosen here.
+_EXPECTED_WARNINGS = re.compile("Global object size logging|merge of OCDBT|Type handler registry")
+# For each folder, the steps that this attempt has saved. A host has only its own shards of those.
+_new_steps: dict[Path, set[int]] = defaultdict(set)
 
 
 def checkpoint_manager(
@@ -70,6 +78,7 @@ def checkpoint_manager(
             "checkpoint_manager() needs one process on each of several hosts; leave out "
             "processes=, as JAX uses all of a host's chips from one."
         )
+    logging.getLogger("absl").addFilter(_is_unexpected)
     each_host_leads = ocp.options.MultiprocessingOptions(primary_host=None)
     options = dataclasses.replace(options, multiprocessing_options=each_host_leads)
     handlers = _handlers(each_host_leads)
@@ -81,8 +90,7 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
 
     def __init__(self, directory: Path, **arguments: Any) -> None:
         self._is_stopping = False
-        # The steps of which, if there are several hosts, this one has only its own shards.
-        self._new_steps: set[int] = set()
+        self._new_steps = _new_steps[directory]
         super().__init__(directory, **arguments)
 
     def reached_preemption(self, step: int) -> bool:
@@ -107,7 +115,7 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
         if has_saved:
             self.wait_until_finished()
             self._new_steps.add(step)
-            self._drop_timestamps()
+            self._make_hosts_alike()
             commit(wait=self._is_stopping)
         if self._is_stopping:
             raise Preempted(f"The job is losing its node, and resumes after step {step}.")
@@ -123,11 +131,18 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
             options["directory"] = folder / self.directory.name
             return super().restore(step, *arguments, **options)
 
-    def _drop_timestamps(self) -> None:
-        """Leave to host 0 the one file whose content differs between hosts."""
-        if Ranks.own().host > 0:
-            for file in Path(self.directory).glob("*/_CHECKPOINT_METADATA"):
-                file.unlink()
+    def _make_hosts_alike(self) -> None:
+        """Remove from Orbax's own files the times and paths, which differ between hosts."""
+        ranks, directory = Ranks.own(), Path(self.directory)
+        for marker in directory.rglob("commit_success.txt") if ranks.hosts > 1 else ():
+            if marker.stat().st_size:
+                marker.write_text("")
+        for metadata in directory.glob("*/_CHECKPOINT_METADATA") if ranks.host > 0 else ():
+            metadata.unlink()
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    return not _EXPECTED_WARNINGS.search(str(record.msg))
 
 
 def _handlers(multiprocessing: Any) -> Any:

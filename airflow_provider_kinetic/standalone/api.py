@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
@@ -254,24 +254,24 @@ class _RunArguments(JobOptions):
     kinetic_conn_id: str = DEFAULT_ID
 
 
-def _takes_arguments_of(
-    cls: Callable[Options, Any],
-) -> Callable[[Callable[..., T]], Callable[Options, T]]:
+class _TypedRun(Protocol[Options]):
+    """The two ways to call ``run``, for type checkers and editors."""
+
+    @overload
+    def __call__(self, function: Callable[P, Any], /) -> RemoteFunction[P]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(
+        self, *args: Options.args, **kwargs: Options.kwargs
+    ) -> Callable[[Callable[P, Any]], RemoteFunction[P]]: ...
+
+
+def _takes_arguments_of(cls: Callable[Options, Any]) -> Callable[[Any], _TypedRun[Options]]:
     """Give ``run`` the types of a class's arguments. It changes nothing at run time."""
     return lambda function: function
 
 
 @_takes_arguments_of(_RunArguments)
-@overload
-def run(function: Callable[P, Any], /) -> RemoteFunction[P]: ...
-
-
-@overload
-def run(
-    *, kinetic_conn_id: str = DEFAULT_ID, **options: Any
-) -> Callable[[Callable[P, Any]], RemoteFunction[P]]: ...
-
-
 def run(
     function: Callable[P, Any] | None = None,
     /,

@@ -38,6 +38,22 @@ COMMITS_AND_HANGS = """
 """
 
 
+WAITS_FOR_NOTICE = """
+    import itertools, os, time
+    import airflow_provider_kinetic as kinetic
+    def main():
+        if saved := [path.read_text() for path in kinetic.output_dir().iterdir()]:
+            return saved
+        for step in itertools.count():
+            time.sleep(0.05)
+            if step == 60:
+                print("waiting")
+            if kinetic.preempted():
+                (kinetic.output_dir() / os.environ["RANK"]).write_text(str(step))
+                return kinetic.commit()
+"""
+
+
 def outputs_of(jobs, job):
     store = jobs.client.stores.open(job.files.latest_record().output_uri)
     return {key: store.read(key).decode() for key in store.list("")}
@@ -108,6 +124,16 @@ class BackendContract:
         with pytest.raises(KineticError, match="was stopped"):
             jobs.result(job)
         assert jobs.start(FOREVER, identity=next_try(identity)).files.job_id != job.files.job_id
+
+    def test_preempted_job_gets_notice_on_every_process_and_restarts_from_its_commit(self, jobs):
+        job = jobs.start(WAITS_FOR_NOTICE, hosts=2, processes=2)
+        with jobs.watching(job) as result:
+            wait_for("the ranks", lambda: sum("waiting" in line for line in jobs.lines) == 4)
+            assert asyncio.run(job.backend.preempt(job.files.latest_record()))
+            steps = result()
+        assert steps == [steps[0]] * 4
+        assert job.files.latest_record().preemptions == 1
+        assert not asyncio.run(job.backend.preempt(job.files.latest_record()))
 
     def test_retry_adopts_a_live_job(self, jobs):
         identity = new_identity()

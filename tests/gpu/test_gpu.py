@@ -77,3 +77,94 @@ def test_jax_that_cannot_see_the_gpu_does_not_fall_back_to_the_cpu(gpu_jobs):
     hidden = JAX_ON_GPU | {"CUDA_VISIBLE_DEVICES": ""}
     with pytest.raises(RemoteError, match="Unable to initialize backend"):
         gpu_jobs.run("def main():\n import jax\n jax.devices()", env_vars=hidden)
+
+
+DATA_PARALLEL = """
+    import os, signal, time
+    import airflow_provider_kinetic as kinetic
+    def main(is_preempted):
+        import torch
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.manual_seed(0)
+        model, saved, first = torch.nn.Linear(4, 1).cuda(), kinetic.output_dir() / "model.pt", 0
+        inputs = torch.randn(64, 4, device="cuda") + int(os.environ.get("RANK", 0))
+        if saved.exists():
+            first, state = torch.load(saved, map_location="cpu")
+            model.load_state_dict(state)
+        in_step = model
+        if "WORLD_SIZE" in os.environ:
+            torch.distributed.init_process_group("nccl")
+            in_step = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+        for step in range(first, 40):
+            optimizer.zero_grad()
+            (in_step(inputs)[:, 0] - inputs.sum(1)).square().mean().backward()
+            optimizer.step()
+            time.sleep(0.05)
+            if is_preempted and step == 10 and os.environ["KINETIC_ATTEMPT"] == "1":
+                os.kill(os.getppid(), signal.SIGTERM)
+            if (is_stopping := kinetic.preempted()) or step % 8 == 0:
+                if os.environ.get("RANK", "0") == "0":
+                    torch.save((step + 1, model.state_dict()), saved)
+                kinetic.commit(wait=is_stopping)
+            if is_stopping:
+                return None
+        return {"began_at": first, "weights": model.weight[0]}
+"""
+
+
+def one_process_for_each_gpu():
+    count = len(subprocess.check_output(["nvidia-smi", "--list-gpus"], text=True).splitlines())
+    fitting = max(size for size in (1, 2, 4, 8) if size <= count)
+    return {"accelerator": f"gpu-l4x{fitting}", "processes": "auto"}
+
+
+@needs("torch")
+def test_each_gpu_has_a_process_and_all_resume_after_a_preemption(gpu_jobs):
+    resumed = gpu_jobs.run(DATA_PARALLEL, True, **one_process_for_each_gpu())
+    gpu_jobs.new_task()
+    alone = gpu_jobs.run(DATA_PARALLEL, False, **one_process_for_each_gpu())
+    assert 10 < resumed["began_at"] < 16
+    assert resumed["weights"] == pytest.approx(alone["weights"], abs=1e-5)
+
+
+LIGHTNING = """
+    import os, signal, time
+    def main(is_preempted):
+        import lightning, torch
+        from airflow_provider_kinetic.integrations.lightning import KineticCallback, last_checkpoint
+
+        class Line(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+            def training_step(self, batch, batch_idx):
+                if is_preempted and batch_idx == 3 and os.environ["KINETIC_ATTEMPT"] == "1":
+                    os.kill(os.getppid(), signal.SIGTERM)
+                    time.sleep(1)
+                return (self.layers(batch)[:, 0] - batch.sum(1)).square().mean()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters(), 0.1)
+
+        lightning.seed_everything(0)
+        devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        trainer = lightning.Trainer(devices=devices, max_epochs=1, callbacks=[KineticCallback()])
+        model, loader = Line(), torch.utils.data.DataLoader(torch.randn(512, 4), 4, shuffle=True)
+        trainer.fit(model, loader, ckpt_path=last_checkpoint())
+        return model.layers[1].weight[0], os.environ["KINETIC_ATTEMPT"]
+"""
+
+
+@needs("lightning")
+def test_lightning_resumes_with_the_gpus_random_state(gpu_jobs):
+    weights, attempt = gpu_jobs.run(LIGHTNING, True, **one_process_for_each_gpu())
+    gpu_jobs.new_task()
+    expected, _ = gpu_jobs.run(LIGHTNING, False, **one_process_for_each_gpu())
+    assert (weights, attempt) == (pytest.approx(expected, abs=1e-4), "2")
+
+
+@needs("torch")
+def test_more_processes_than_gpus_are_rehearsed_on_the_cpu(gpu_jobs):
+    source = "def main():\n import torch\n return torch.cuda.is_available()"
+    processes = len(list(Path("/dev").glob("nvidia[0-9]*"))) + 1
+    assert gpu_jobs.run(source, processes=processes) is False

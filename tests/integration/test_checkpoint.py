@@ -78,7 +78,7 @@ def run_tries(jobs, tmp_path_factory):
 
     def run(source, *args, tries=1, **options):
         function, identity = jobs.load(source), new_identity()
-        options = {"requirements": REQUIREMENTS, "env_vars": env, **options}
+        options = {"requirements": REQUIREMENTS, "env_vars": env, "max_preemptions": 0, **options}
 
         def run_try(number):
             this_try = dataclasses.replace(identity, try_number=number)

@@ -90,7 +90,7 @@ def test_sigterm_still_reaches_the_function(jobs, start, tmp_path):
         open(f"{{folder}}/runner-{{os.getppid()}}", "w").close()
         time.sleep(600)
     """
-    job = start(source, str(tmp_path), hosts=2)
+    job = start(source, str(tmp_path), hosts=2, max_preemptions=0)
     wait_for("both hosts", lambda: len(list(tmp_path.glob("runner-*"))) == 2)
     os.kill(int(next(tmp_path.glob("runner-*")).name[7:]), signal.SIGTERM)
     with pytest.raises(KineticError, match="process"):

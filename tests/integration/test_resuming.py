@@ -1,7 +1,8 @@
-"""Each example is preempted in its only epoch, and ends as a run of its DAG that was left alone."""
+"""Training that is preempted in mid-epoch, on several hosts, ends as a run that was left alone."""
 
 import asyncio
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,13 @@ from dev.runs import Run
 from dev.stack import wait_for
 from tests.examples import BUILD_PRESET, DAGS
 from tests.jobs import Jobs
-from tests.resuming import IN_MID_EPOCH, SLOWED, example_function
+from tests.resuming import (
+    IN_MID_EPOCH,
+    SLOWED,
+    assert_same_weights,
+    example_function,
+    safetensors_values,
+)
 from tests.sizes import TINY_MODEL_ENV
 
 CORPUS = DAGS / "trainer" / "timetable.txt"
@@ -48,7 +55,9 @@ def preempted(jobs, *arguments, **options):
         value = result()
     assert job.files.latest_record().preemptions == 1
     assert "Restored output_dir() from commit" in "".join(jobs.lines)
-    assert not [line for line in jobs.lines if re.search(r"Warning: .*(differ|afresh)", line)]
+    assert not [
+        line for line in jobs.lines if re.search("wrote different files|starts afresh", line)
+    ]
     return value, job.files.activity(2)
 
 
@@ -57,14 +66,19 @@ def files_in(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
+def state_dict_values(path):
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(archive.read(name) for name in archive.namelist() if "/data/" in name)
+
+
 def test_trainer(jobs, left_alone, tiny_llama):
     expected = left_alone("trainer_lora", "fine_tune", model_name=tiny_llama)
     function = example_function("trainer/trainer_lora.py", "fine_tune")
     arguments = "pytorch", function, tiny_llama, Data(CORPUS), 1
     value, activity = preempted(jobs, *arguments, **TWO_BY_TWO, **options("trainer"))
     adapters = [Path(each["adapter"], "adapter_model.safetensors") for each in (value, expected)]
-    assert adapters[0].read_bytes() == adapters[1].read_bytes()
-    assert value["eval_loss"] == expected["eval_loss"]
+    assert_same_weights(*(safetensors_values(path.read_bytes()) for path in adapters))
+    assert value["eval_loss"] == pytest.approx(expected["eval_loss"])
     # 198 lines, in batches of 2 on each of 4 ranks, are 25 steps.
     assert 5 <= activity.restored["loss"] < 25
     assert activity.curves["eval_loss"] == [(25, value["eval_loss"])]
@@ -78,7 +92,7 @@ def test_lightning(jobs, left_alone):
     value, activity = preempted(
         jobs, "pytorch", function, 32, 1, **TWO_BY_TWO, **options("lightning_ddp")
     )
-    assert Path(value["weights"]).read_bytes() == Path(expected["weights"]).read_bytes()
+    assert_same_weights(*(state_dict_values(each["weights"]) for each in (value, expected)))
     assert value["accuracy"] == expected["accuracy"] > 0.7
     # 1,438 images, in batches of 8 on each of 4 ranks, are 45 steps.
     assert 5 <= activity.restored["loss"] < 45
@@ -97,3 +111,118 @@ def test_orbax(jobs, left_alone):
     assert sum(name.startswith("default/weights.0/") and name[-1] == "0" for name in ours) >= 8
     assert value["loss"] == expected["loss"] < 1
     assert 5 <= activity.restored["loss"] < 25
+
+
+@pytest.mark.timeout(300)
+def test_accelerate_finds_a_process_for_each_gpu(jobs):
+    source = """
+        def main():
+            import accelerate, torch
+            accelerator = accelerate.Accelerator()
+            return accelerator.gather(torch.tensor([accelerator.process_index]))
+    """
+    on_two = {"accelerator": "gpu-a100x2", "processes": "auto"}
+    assert jobs.run(source, **on_two, **options("trainer")) == [0, 1]
+
+
+STARTS_ITS_OWN = """
+    import os, signal, time
+    import airflow_provider_kinetic as kinetic
+    def main(is_preempted):
+        import lightning, torch
+        from airflow_provider_kinetic.integrations.lightning import KineticCallback, last_checkpoint
+
+        class Line(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+            def training_step(self, batch, batch_idx):
+                is_time = (self.current_epoch, batch_idx, self.global_rank) == (1, 2, 0)
+                if is_time and is_preempted and os.environ["KINETIC_ATTEMPT"] == "1":
+                    os.kill(os.getppid(), signal.SIGTERM)
+                    time.sleep(1)
+                return (self.layers(batch)[:, 0] - batch.sum(1)).square().mean()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters(), 0.1)
+
+        lightning.seed_everything(0)
+        trainer = lightning.Trainer(
+            devices=2, max_epochs=3, accumulate_grad_batches=2, logger=False,
+            enable_checkpointing=False, callbacks=[KineticCallback()],
+        )
+        model, loader = Line(), torch.utils.data.DataLoader(torch.randn(64, 4), 4, shuffle=True)
+        trainer.fit(model, loader, ckpt_path=last_checkpoint())
+        return model.layers[1].weight, trainer.world_size, os.environ["KINETIC_ATTEMPT"]
+"""
+
+
+@pytest.mark.timeout(400)
+def test_lightning_that_starts_its_own_processes_resumes_in_a_later_epoch(jobs):
+    weights, _, _ = jobs.run(STARTS_ITS_OWN, False, **options("lightning_ddp"))
+    assert jobs.run(STARTS_ITS_OWN, True, **options("lightning_ddp")) == [weights, 2, "2"]
+
+
+SHARDED = """
+    import airflow_provider_kinetic as kinetic
+    def main(folder):
+        import jax, numpy, orbax.checkpoint as ocp
+        from airflow_provider_kinetic.integrations.orbax import checkpoint_manager
+        if folder:  # As a later task does, on other hardware and with Orbax alone.
+            target = {"weights": numpy.zeros(8), "seen": 0}
+            return ocp.CheckpointManager(folder).restore(1, args=ocp.args.StandardRestore(target))
+        mesh = jax.sharding.Mesh(jax.devices(), "chips")
+        split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("chips"))
+        state = {"weights": jax.jit(lambda: jax.numpy.arange(8.0), out_shardings=split)(), "seen": 5}
+        manager = checkpoint_manager()
+        manager.save(1, args=ocp.args.StandardSave(state))
+        restored = manager.restore(1, args=ocp.args.StandardRestore(state))
+        assert (restored["weights"].sum(), restored["seen"]) == (28, 5)
+        try:
+            own = ocp.CheckpointManager(kinetic.output_dir() / "own")
+            own.save(1, args=ocp.args.StandardSave(state))
+        except Exception as error:
+            return manager.directory, str(error)
+"""
+
+
+@pytest.mark.timeout(300)
+def test_orbax_checkpoint_is_whole_at_once_and_saving_without_the_manager_is_refused(jobs):
+    folder, refusal = jobs.run(SHARDED, None, hosts=2, **options("orbax_slice"))
+    assert "each has its own output_dir(); use checkpoint_manager()" in refusal
+    restored = jobs.run(SHARDED, folder, **options("orbax_slice"))
+    assert restored == {"weights": list(range(8)), "seen": 5}
+
+
+KERAS_ON_TWO_HOSTS = """
+    import os, signal, time
+    import airflow_provider_kinetic as kinetic
+    def main(is_preempted):
+        import keras, numpy
+        from airflow_provider_kinetic.keras_callbacks import Checkpoint
+        keras.utils.set_random_seed(0)
+        keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+        x = numpy.random.default_rng(kinetic.host_index()).normal(size=(160, 4)).astype("float32")
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+
+        def at_step(step, logs):
+            if is_preempted and os.environ["KINETIC_ATTEMPT"] == "1":
+                time.sleep(0.2)
+                if (step, kinetic.host_index()) == (20, 1):
+                    os.kill(os.getppid(), signal.SIGTERM)
+
+        slow = keras.callbacks.LambdaCallback(on_train_batch_begin=at_step)
+        model.fit(x, x.sum(1), 4, verbose=0, shuffle=False, callbacks=[slow, Checkpoint(every=1)])
+        return model.get_weights()
+"""
+
+
+@pytest.mark.timeout(400)
+def test_keras_on_two_hosts_saves_in_its_only_epoch_and_on_notice(jobs):
+    expected = jobs.run(KERAS_ON_TWO_HOSTS, False, hosts=2, **options("digits"))
+    jobs.lines.clear()
+    assert jobs.run(KERAS_ON_TWO_HOSTS, True, hosts=2, **options("digits")) == expected
+    log = "\n".join(jobs.lines)
+    first, second = map(int, re.findall(r"resumes epoch 1 at step (\d+)", log))
+    assert 20 <= first == second < 25
+    assert int(re.search(r"Restored output_dir\(\) from commit (\d+)", log)[1]) > 1

@@ -41,7 +41,7 @@ PROGRAM = """
 def start(jobs, source, names):
     """Start a job, and return it and its runner's pid once the named programs are running."""
     jobs.write("program.py", PROGRAM)
-    job = jobs.start(source, str(jobs.folder))
+    job = jobs.start(source, str(jobs.folder), max_preemptions=0)
     wait_for("the programs", lambda: all(lines(jobs, name) for name in names))
     (pid_file,) = jobs.folder.glob("store/processes/*/host-0/pid")
     return job, int(pid_file.read_text().split()[0])

@@ -15,14 +15,12 @@ from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import (
     ConfigurationError,
     EnvironmentSetupError,
-    KineticError,
     OutOfMemory,
     RemoteError,
 )
 from airflow_provider_kinetic.operators import KineticCommandOperator
 from airflow_provider_kinetic.runtime.runner import command_failure
 from dev.stack import wait_for
-from tests.jobs import new_identity
 
 
 @pytest.fixture
@@ -236,11 +234,9 @@ RESUMES = """
 @pytest.mark.slow
 def test_handler_gets_one_sigterm_and_its_checkpoint_is_restored(commands, tmp_path):
     commands.write("train.py", RESUMES)
-    command, identity = ["python", "train.py", tmp_path / "runner"], new_identity()
-    job = commands.start(command, identity=identity)
+    job = commands.start(["python", "train.py", tmp_path / "runner"])
     wait_for("the program to start", (tmp_path / "runner").is_symlink)
     os.kill(int((tmp_path / "runner").readlink().name), signal.SIGTERM)
-    with pytest.raises(KineticError):  # An exit code of 0 is no success here.
-        commands.result(job)
-    saved = commands.run(command, identity=dataclasses.replace(identity, try_number=2))
+    saved = commands.result(job)
+    assert job.files.latest_record().preemptions == 1  # An exit code of 0 was no success.
     assert Path(saved, "signals.txt").read_text() == "SIGTERM"

@@ -239,8 +239,8 @@ def test_function_that_heeds_preemption_commits_and_is_no_success(jobs):
             kinetic.commit()
             return "cut short"
     """
-    with pytest.raises(KineticError, match="without a result"):
-        jobs.run(source)
+    with pytest.raises(KineticError, match="was preempted"):
+        jobs.run(source, max_preemptions=0)
     assert "Commit 1 is stored (1 file(s) sent)" in jobs.lines
 
 

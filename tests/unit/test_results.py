@@ -221,11 +221,13 @@ def test_result_that_repeats_a_large_string_is_refused_before_it_is_built():
 
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
+# XCom reserves some keys that start with two underscores.
+keys = texts.filter(lambda text: not text.startswith("__"))
 leaves = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats() | texts
 
 
 @pytest.mark.slow
-@given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(texts, inner)))
+@given(st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(keys, inner)))
 def test_json_values_survive_and_nothing_is_non_finite(value):
     converted = convert(value)
     assert json.loads(json.dumps(converted, allow_nan=False)) == converted

@@ -249,6 +249,24 @@ def test_cancel_and_status_say_where_the_last_commit_is(jobs, kinetic_cli):
 
 
 @pytest.mark.slow
+def test_preempt_command_restarts_a_running_job_and_refuses_any_other(jobs, kinetic_cli):
+    source = """
+        import os, time
+        import airflow_provider_kinetic as kinetic
+        def main():
+            kinetic.commit()
+            time.sleep(600 if os.environ["KINETIC_ATTEMPT"] == "1" else 0)
+            return os.environ["KINETIC_ATTEMPT"]
+    """
+    handle = kinetic.run()(jobs.load(source)).run_async()
+    await_commit(jobs.client.job(handle.job_id))
+    assert "is preempted, and restarts" in kinetic_cli(f"jobs preempt {handle.job_id}")
+    wait_for("its end", lambda: handle.status() == "preempted")
+    assert handle.result() == "2"
+    assert "Only a running job" in kinetic_cli(f"jobs preempt {handle.job_id}", fails=True)
+
+
+@pytest.mark.slow
 def test_commit_of_a_job_that_died_unwatched_outlasts_prune(jobs, kinetic_cli):
     handle = kinetic.run()(jobs.load(COMMITS_AND_HANGS)).run_async(True)
     wait_for("its end", lambda: handle.status() == "failed")

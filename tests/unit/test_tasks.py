@@ -115,8 +115,9 @@ assert_type(kinetic.kinetic_task(train), Task[[int], str])
 assert_type(kinetic.kinetic_task(accelerator="gpu-l4", retries=3)(train), Task[[int], str])
 kinetic.run(accelerator="gpu-l4", kinetic_conn_id="mine")(train).run_async(3)
 kinetic.kinetic_task(hosts="two")  # type: ignore[call-overload]
-kinetic.run(hosts="two")  # type: ignore[arg-type]
-kinetic.run(host=2)  # type: ignore[call-arg]
+kinetic.run(train).run_async(3)
+kinetic.run(hosts="two")  # type: ignore[call-overload]
+kinetic.run(host=2)  # type: ignore[call-overload]
 kinetic.run()(train)("three")  # type: ignore[arg-type]
 """
 

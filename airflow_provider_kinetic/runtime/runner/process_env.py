@@ -18,6 +18,8 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
         "KERAS_BACKEND": "jax",
         **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
         **(group.variables(ranks, launch.job_id) if group else {}),
+        # Without this, Accelerate runs each process by itself where it finds no GPU.
+        **({"ACCELERATE_USE_CPU": "true"} if ranks.world_size > 1 and not launch.device else {}),
         **os.environ,
         **launch.function_env,
         "PYTHONUNBUFFERED": "1",
