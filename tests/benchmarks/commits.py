@@ -20,7 +20,8 @@ MEASURES = """
     import airflow_provider_kinetic as kinetic
 
     def peak_megabytes(pid):
-        return int(re.search(r"VmHWM:\\s+(\\d+)", open(f"/proc/{pid}/status").read())[1]) * 1024 / 1e6
+        status = open(f"/proc/{pid}/status").read()
+        return int(re.search(r"VmHWM:\\s+(\\d+)", status)[1]) * 1024 / 1e6
 
     def main(wait):
         checkpoint = kinetic.output_dir() / "checkpoint"

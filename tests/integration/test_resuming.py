@@ -172,7 +172,8 @@ SHARDED = """
             return ocp.CheckpointManager(folder).restore(1, args=ocp.args.StandardRestore(target))
         mesh = jax.sharding.Mesh(jax.devices(), "chips")
         split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("chips"))
-        state = {"weights": jax.jit(lambda: jax.numpy.arange(8.0), out_shardings=split)(), "seen": 5}
+        weights = jax.jit(lambda: jax.numpy.arange(8.0), out_shardings=split)()
+        state = {"weights": weights, "seen": 5}
         manager = checkpoint_manager()
         manager.save(1, args=ocp.args.StandardSave(state))
         restored = manager.restore(1, args=ocp.args.StandardRestore(state))
