@@ -258,7 +258,7 @@ class _TypedRun(Protocol[Options]):
     """The two ways to call ``run``, for type checkers and editors."""
 
     @overload
-    def __call__(self, function: Callable[P, Any], /) -> RemoteFunction[P]: ...  # type: ignore[overload-overlap]
+    def __call__(self, function: Callable[P, Any], /) -> RemoteFunction[P]: ...
 
     @overload
     def __call__(
