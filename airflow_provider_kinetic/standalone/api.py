@@ -29,7 +29,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
 from airflow_provider_kinetic.runtime.definitions import rebuilt_module
-from airflow_provider_kinetic.runtime.user import pickled_results
+from airflow_provider_kinetic.runtime.user.report import pickled_results
 from airflow_provider_kinetic.standalone.settings import load_settings
 
 P = ParamSpec("P")

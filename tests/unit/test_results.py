@@ -21,7 +21,7 @@ from airflow_provider_kinetic.exceptions import (
     RemoteError,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.results import to_json_value
 
 
 def convert(value):

@@ -18,10 +18,11 @@ from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.definitions import call_file
-from airflow_provider_kinetic.runtime.user import hub_download, log_levels, pickled_results
-from airflow_provider_kinetic.runtime.user.errors import failure_from
-from airflow_provider_kinetic.runtime.user.framework_hooks import FrameworkHooks
-from airflow_provider_kinetic.runtime.user.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report import pickled_results
+from airflow_provider_kinetic.runtime.user.report.errors import failure_from
+from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.set_up import hub_download, log_levels
+from airflow_provider_kinetic.runtime.user.set_up.framework_hooks import FrameworkHooks
 
 # Seconds after the function ends before the log lists the threads and processes still running.
 _ANNOUNCE_WAIT_AFTER = 2.0
@@ -97,7 +98,7 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     """Set up mounts and data sets, call the function, and convert its value or exception."""
     try:
         if instructions.inputs.mounts:
-            from airflow_provider_kinetic.runtime.user import mounts
+            from airflow_provider_kinetic.runtime.user.set_up import mounts
 
             mounts.mount_volumes(instructions.inputs.mounts, scratch.own_process.mount_root)
         threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()

@@ -30,7 +30,8 @@ from airflow_provider_kinetic.core.packaging.pickling.source_modules import (
 )
 from airflow_provider_kinetic.runtime.definitions import code_objects, steps
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
-from airflow_provider_kinetic.runtime.user import airflow_exceptions, pickled_results, unpickling
+from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
+from airflow_provider_kinetic.runtime.user.report import pickled_results
 
 _WORKER_ONLY_ANNOTATION = re.compile(r"\b(airflow|airflow_provider_kinetic|pendulum)\.")
 

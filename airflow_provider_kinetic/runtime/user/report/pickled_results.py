@@ -18,7 +18,7 @@ from typing import Any
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.definitions import portable_classes
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, REBUILT
-from airflow_provider_kinetic.runtime.user.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.results import to_json_value
 
 # In a script: its classes that went to a job by value. One that comes back must not change them.
 classes_sent_by_value: weakref.WeakSet[type] = weakref.WeakSet()

@@ -10,7 +10,8 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user import airflow_exceptions, missing_imports
+from airflow_provider_kinetic.runtime.user import airflow_exceptions
+from airflow_provider_kinetic.runtime.user.report import missing_imports
 
 # Modules that exist only on the worker. Airflow imports a DAG file as "unusual_prefix_...".
 _WORKER_MODULE = re.compile("airflow|unusual_prefix_")

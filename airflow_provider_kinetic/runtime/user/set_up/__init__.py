@@ -1,0 +1,1 @@
+"""What the user process arranges before it calls the function."""
