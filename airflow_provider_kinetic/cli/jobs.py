@@ -73,7 +73,7 @@ def preempt(args: Namespace) -> None:
     job, record = _find(args)
     state = run_blocking(queries.summarise(job, record)).state
     if state != "running" or not run_blocking(job.backend.preempt(record)):
-        raise KineticError(f"Only a running job can be preempted, and {record.job_id} is {state}.")
+        raise KineticError(f"Only a running job can be preempted, and this one's state is {state}.")
     if record.preemptions < record.max_preemptions:
         echo(f"{record.job_id} is preempted, and restarts if its task or a script waits for it.")
     else:

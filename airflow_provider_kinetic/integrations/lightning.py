@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.exceptions import Preempted
+from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
 from airflow_provider_kinetic.integrations import _random_state, _torch_ranks
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.user.api import output_dir
 from airflow_provider_kinetic.runtime.user.checkpoint_settings import (
     DEFAULT_INTERVAL,
@@ -46,7 +47,8 @@ class KineticCallback(Callback):  # type: ignore[misc]
     :param every: The longest wall time between checkpoints, as seconds or a ``timedelta``.
     :param name: The checkpoint is ``{name}.ckpt`` in ``output_dir()``. Give each fit of a job its
         own.
-    :raises ConfigurationError: If ``every`` or ``name`` is invalid.
+    :raises ConfigurationError: If ``every`` or ``name`` is invalid. From ``fit``, if the
+        ``Trainer`` does not use all the job's processes.
     :raises Preempted: From ``fit``, after the save on preemption. Do not catch it.
     """
 
@@ -60,6 +62,7 @@ class KineticCallback(Callback):  # type: ignore[misc]
         self._epoch_random_state: dict[str, Any] = {}
         self._has_other_checkpoint = False
         self._has_polled = False
+        self._has_resumed_in_epoch = False
         self._logged: dict[str, object] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -69,6 +72,12 @@ class KineticCallback(Callback):  # type: ignore[misc]
         self._state = state_dict
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        ranks = Ranks.own()
+        if trainer.world_size < ranks.world_size:
+            raise ConfigurationError(
+                f"The job has {ranks.world_size} processes and the Trainer uses "
+                f"{trainer.world_size}; give it devices={ranks.per_host}, num_nodes={ranks.hosts}."
+            )
         state, self._state = self._state, {}
         if state:
             self._resume(trainer, state)
@@ -91,13 +100,16 @@ class KineticCallback(Callback):  # type: ignore[misc]
             return  # A checkpoint would lose the gradients that have been added up.
         if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
             self._log_metrics(trainer)
-        # Resumed from an epoch's last batch, Lightning would leave out the end of that epoch.
-        if not trainer.is_last_batch:
+        # Resumed from this batch, Lightning would leave out a validation or the end of the epoch.
+        loop = trainer.fit_loop
+        if not (trainer.is_last_batch or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)):
             self._save_if_due(trainer, batches_done=batch_idx + 1)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._log_metrics(trainer)
-        if not self._has_polled:  # The epoch was a single step.
+        if self._has_resumed_in_epoch:  # Or Lightning would not step a ReduceLROnPlateau.
+            self._has_resumed_in_epoch = trainer.fit_loop._restarting = False
+        if not self._has_polled:  # The epoch had no step at which to save.
             self._save_if_due(trainer, batches_done=0)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -149,6 +161,7 @@ class KineticCallback(Callback):  # type: ignore[misc]
         if state["batches_done"] and random["epoch"]:
             _random_state.restore(random["epoch"])
             _skip_batches(trainer, state["batches_done"])
+            self._has_resumed_in_epoch = self._has_polled = True
         _random_state.restore(random["now"])
 
 

@@ -92,6 +92,10 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
         self._is_stopping = False
         self._new_steps = _new_steps[directory]
         super().__init__(directory, **arguments)
+        # A restart needs the latest checkpoint, also if only the best ones are to be kept.
+        policies = ocp.checkpoint_managers
+        kept: list[Any] = [self._preservation_policy, policies.LatestN(1)]  # type: ignore[has-type]
+        self._preservation_policy = policies.AnyPreservationPolicy(kept)
 
     def reached_preemption(self, step: int) -> bool:
         return self._is_stopping

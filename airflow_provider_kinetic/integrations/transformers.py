@@ -71,11 +71,12 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
             log_values(state.global_step, numbers)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._is_stopping, is_due = _torch_ranks.poll(self._timer)
-        if self._is_stopping:
-            control.should_evaluate = False  # It would come before the save.
-        if self._is_stopping or is_due:
-            control.should_save = True
+        # Resumed from here, the Trainer would leave out the end of the epoch and its evaluation.
+        if not (control.should_training_stop or float(state.epoch).is_integer()):
+            self._save_if_due(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._save_if_due(control)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # save_total_limit deletes only rank 0's old checkpoints, and each host has a part of them.
@@ -91,6 +92,12 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
         self._timer.restart()
         if self._is_stopping:
             raise Preempted(f"The job is losing its node, and resumes at step {state.global_step}.")
+
+    def _save_if_due(self, control: Any) -> None:
+        is_stopping, is_due = _torch_ranks.poll(self._timer)
+        self._is_stopping |= is_stopping
+        if self._is_stopping or is_due:
+            control.should_save = True
 
 
 def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:

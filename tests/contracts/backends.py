@@ -135,6 +135,22 @@ class BackendContract:
         assert job.files.latest_record().preemptions == 1
         assert not asyncio.run(job.backend.preempt(job.files.latest_record()))
 
+    def test_retry_has_the_same_paths_and_none_of_the_files(self, jobs):
+        source = """
+            import os
+            import airflow_provider_kinetic as kinetic
+            def main():
+                print("paths", kinetic.output_dir().resolve(), os.getcwd(), os.listdir())
+                open("left", "w").close()
+                assert os.environ["KINETIC_ATTEMPT"] == "2"
+        """
+        identity = new_identity()
+        with pytest.raises(RemoteError):
+            jobs.run(source, identity=identity)
+        jobs.run(source, identity=next_try(identity))
+        first, second = (line for line in jobs.lines if line.startswith("paths"))
+        assert first == second
+
     def test_retry_adopts_a_live_job(self, jobs):
         identity = new_identity()
         first = jobs.start(FOREVER, identity=identity)

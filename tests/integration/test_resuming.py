@@ -142,24 +142,77 @@ STARTS_ITS_OWN = """
                     os.kill(os.getppid(), signal.SIGTERM)
                     time.sleep(1)
                 return (self.layers(batch)[:, 0] - batch.sum(1)).square().mean()
+            def validation_step(self, batch):
+                self.log("worse", float(self.global_step), sync_dist=True)
             def configure_optimizers(self):
-                return torch.optim.Adam(self.parameters(), 0.1)
+                optimizer = torch.optim.Adam(self.parameters(), 0.1)
+                plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+                return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "worse"}
 
         lightning.seed_everything(0)
+        best = lightning.pytorch.callbacks.ModelCheckpoint(kinetic.output_dir(), monitor="worse")
         trainer = lightning.Trainer(
-            devices=2, max_epochs=3, accumulate_grad_batches=2, logger=False,
-            enable_checkpointing=False, callbacks=[KineticCallback()],
+            devices=2, max_epochs=3, accumulate_grad_batches=2, val_check_interval=4, logger=False,
+            callbacks=[best, KineticCallback()],
         )
         model, loader = Line(), torch.utils.data.DataLoader(torch.randn(64, 4), 4, shuffle=True)
-        trainer.fit(model, loader, ckpt_path=last_checkpoint())
-        return model.layers[1].weight, trainer.world_size, os.environ["KINETIC_ATTEMPT"]
+        trainer.fit(model, loader, loader, ckpt_path=last_checkpoint())
+        result = model.layers[1].weight, os.path.basename(best.best_model_path)
+        return result, trainer.world_size, os.environ["KINETIC_ATTEMPT"]
 """
 
 
 @pytest.mark.timeout(400)
 def test_lightning_that_starts_its_own_processes_resumes_in_a_later_epoch(jobs):
-    weights, _, _ = jobs.run(STARTS_ITS_OWN, False, **options("lightning_ddp"))
-    assert jobs.run(STARTS_ITS_OWN, True, **options("lightning_ddp")) == [weights, 2, "2"]
+    alone, _, _ = jobs.run(STARTS_ITS_OWN, False, **options("lightning_ddp"))
+    assert jobs.run(STARTS_ITS_OWN, True, **options("lightning_ddp")) == [alone, 2, "2"]
+    assert alone[1] == "epoch=0-step=2.ckpt"
+
+
+LOADS_THE_BEST = """
+    import os, signal, time
+    import airflow_provider_kinetic as kinetic
+    def main(preempted_at):
+        import torch, transformers
+        from airflow_provider_kinetic.integrations import transformers as integration
+
+        class Line(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+            def forward(self, x, labels):
+                return {"loss": (self.layers(x)[:, 0] - labels).square().mean()}
+
+        class Notice(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step in preempted_at:
+                    os.kill(os.getppid(), signal.SIGTERM)
+                    time.sleep(1)
+
+        transformers.set_seed(0)
+        rows = torch.randn(32, 4)
+        # The more that it learns, the worse it does on the evaluation's labels.
+        training, held_out = ([{"x": x, "labels": n * x.sum()} for x in rows] for n in (1, -1))
+        arguments = transformers.TrainingArguments(
+            kinetic.output_dir(), num_train_epochs=3, learning_rate=0.1, save_total_limit=1,
+            eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True, use_cpu=True,
+        )
+        trainer = transformers.Trainer(
+            Line(), arguments, train_dataset=training, eval_dataset=held_out,
+            callbacks=[Notice(), integration.KineticCallback()],
+        )
+        trainer.train(resume_from_checkpoint=integration.last_checkpoint())
+        losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        return trainer.model.layers[1].weight, losses
+"""
+
+
+@pytest.mark.timeout(400)
+def test_trainer_that_is_preempted_at_the_end_of_an_epoch_ends_with_the_best_model(jobs):
+    expected = jobs.run(LOADS_THE_BEST, [], **options("trainer"))
+    assert jobs.run(LOADS_THE_BEST, [4, 12], **options("trainer")) == expected
+    assert len(expected[1]) == 3
+    assert sum(note.startswith("Restart") for note in jobs.notes) == 2
 
 
 SHARDED = """
@@ -174,8 +227,10 @@ SHARDED = """
         split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("chips"))
         weights = jax.jit(lambda: jax.numpy.arange(8.0), out_shardings=split)()
         state = {"weights": weights, "seen": 5}
-        manager = checkpoint_manager()
-        manager.save(1, args=ocp.args.StandardSave(state))
+        best = ocp.CheckpointManagerOptions(best_fn=lambda score: score, max_to_keep=1)
+        manager = checkpoint_manager(options=best)
+        for step in (0, 1):
+            manager.save(step, args=ocp.args.StandardSave(state), metrics=-step)
         restored = manager.restore(1, args=ocp.args.StandardRestore(state))
         assert (restored["weights"].sum(), restored["seen"]) == (28, 5)
         try:

@@ -242,10 +242,13 @@ class LocalBackend:
         folder, env = self._folder(record), kept.env
         if protocol.GROUP_VARIABLE in env:
             env = env | emulation.group_variables(record.hosts)
+        for earlier in self.home.glob(f"*.{record.job_id}.*/host-*"):
+            Host(earlier).release_scratch()
         # The runners hold this pipe open, so that the keeper sees when all have exited.
         keepers_end, runners_end = os.pipe()
         try:
             for index, host in enumerate(self._hosts(record)):
+                host.take_scratch(self.home / f"scratch-{record.job_id}-{index}")
                 host_env = {
                     protocol.ATTEMPT_VARIABLE: str(record.attempt),
                     protocol.HOST_INDEX_VARIABLE: str(index),
@@ -264,7 +267,10 @@ class LocalBackend:
 
 async def _remove(folder: Path) -> None:
     paths = await in_thread(lambda: [*folder.glob("keeper"), *folder.glob("host-*")])
-    await stop(list(map(Host, paths)), STOP_GRACE)
+    hosts = list(map(Host, paths))
+    await stop(hosts, STOP_GRACE)
+    for host in hosts:
+        await in_thread(host.release_scratch)
     await in_thread(shutil.rmtree, folder, ignore_errors=True)
 
 

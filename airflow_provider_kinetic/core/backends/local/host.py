@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -43,7 +44,10 @@ class Host:
 
     @property
     def scratch(self) -> Scratch:
-        return Scratch(self.folder / "scratch")
+        link = self.folder / "scratch"
+        with suppress(OSError):
+            return Scratch(link.readlink())
+        return Scratch(link)
 
     @property
     def succeeded(self) -> bool:
@@ -53,11 +57,29 @@ class Host:
     def has_had_sigterm(self) -> bool:
         return self.scratch.preempted.exists()
 
+    def take_scratch(self, path: Path) -> None:
+        """Make this attempt's scratch directory at a path that all the job's attempts use in turn.
+
+        So ``output_dir()`` keeps its path across restarts, as in a pod. Checkpoints hold that path.
+        """
+        self.folder.mkdir()
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir(mode=0o700)
+        (self.folder / "scratch").symlink_to(path.absolute())
+
+    def release_scratch(self) -> None:
+        """Free the scratch directory's path, by moving it to where it goes with the attempt."""
+        link = self.folder / "scratch"
+        with suppress(OSError):
+            path = link.readlink()
+            link.unlink()  # Of several watchers, only one gets past this.
+            path.rename(link)
+
     def spawn(
         self, args: Sequence[str | Path], env: Mapping[str, str], stdin: bytes, fd: int
     ) -> None:
         """Start the detached process, which inherits the lock on the pid file and ``fd``."""
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)
         with self.lock.open("w") as lock, self.output.open("wb") as output:
             fcntl.flock(lock, fcntl.LOCK_EX)
             process = subprocess.Popen(
