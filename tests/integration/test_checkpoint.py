@@ -167,7 +167,7 @@ def test_hosts_that_share_a_sharded_model_save_together_after_each_epoch(jobs, r
                 return history, process_allgather(kernel, tiled=True)
 
             death = Fault(lambda: os._exit(1), try_number, 3) if try_number < 3 else Fault()
-            resumed = train(death, Checkpoint(every=1e-6))
+            resumed = train(death, Checkpoint())
             return resumed, train()
     """
     resumed, alone = run_tries(source, tries=3, hosts=2)
