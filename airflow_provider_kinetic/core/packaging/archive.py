@@ -18,6 +18,8 @@ from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
 JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "old_paths", "runtime")
+# Folders that get no bytecode, as a Kubernetes Secret has little room.
+_SELDOM_IMPORTED = {VENDOR_FOLDER, "integrations", "keras_callbacks"}
 
 
 def zip_files(files: Mapping[str, Path]) -> bytes:
@@ -51,10 +53,9 @@ def bootstrap_zip() -> bytes:
 def compiled_bootstrap_zip() -> bytes:
     """Return the bootstrap zip with this Python's bytecode, which makes a job start sooner."""
     buffer = io.BytesIO(bootstrap_zip())
-    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as archive:
         for name, path in _bootstrap_files().items():
-            # Few jobs import the vendored files, and a Kubernetes Secret has little room.
-            if name != "__main__.py" and not name.startswith(f"{VENDOR_FOLDER}/"):
+            if name != "__main__.py" and not _SELDOM_IMPORTED.intersection(name.split("/")):
                 archive.writestr(f"{name}c", bytecode.compiled(path, f"bootstrap.zip/{name}"))
     return buffer.getvalue()
 

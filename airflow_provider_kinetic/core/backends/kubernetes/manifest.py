@@ -21,6 +21,8 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 Manifest = dict[str, Any]
 
 MAX_SECRET_BYTES = 2**20
+# In Base64 this stays under the 1 MiB to which a proxy before the API server may limit a request.
+_MAX_BYTES_WITH_BYTECODE = 780_000
 # Seconds until Kubernetes deletes a finished Job that no watcher removed, along with its Secret.
 UNCOLLECTED_SECONDS = 24 * 3600
 # Seconds added to the Job's deadline. The runner enforces the timeout itself, so the Job's deadline
@@ -42,7 +44,7 @@ _TPU_METRICS_PORT = 8431
 def secret(submission: Submission) -> Manifest:
     """Return the Secret that holds the bootstrap zip and the launch document."""
     files = {"bootstrap.zip": compiled_bootstrap_zip(), "launch.json": submission.launch.to_json()}
-    if sum(map(len, files.values())) > MAX_SECRET_BYTES:  # The job can do without bytecode.
+    if sum(map(len, files.values())) > _MAX_BYTES_WITH_BYTECODE:  # The job can do without it.
         files["bootstrap.zip"] = bootstrap_zip()
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
