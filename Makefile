@@ -55,6 +55,7 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
 		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_resuming.py
 
 bench-transfers: $(INSTALLED)  ## Move inputs to a bucket and back; SCALE=10 for ten times the size
 	$(BIN)/python tests/benchmarks/transfers.py $(SCALE)

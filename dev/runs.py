@@ -75,6 +75,11 @@ class Run:
         lines = (line for text in said for line in text.split("\n"))
         return [line for line in lines if not line.startswith(("::group::", "::endgroup::"))]
 
+    def lines_from_start(self, task_id: str) -> list[str]:
+        """Like ``job_lines``, from the line that announces the job. Notes on files come before."""
+        lines = self.job_lines(task_id)
+        return lines[[line.startswith("Starting job-") for line in lines].index(True) :]
+
     def summary(self, task_id: str, try_number: int = 1, map_index: int = -1) -> list[str]:
         entries = self.log(task_id, try_number, map_index)
         return [e["event"] for e in entries if e.get("filename") == "reporting.py"]

@@ -97,7 +97,7 @@ def test_retry_keeps_the_job_id_and_the_first_error_is_readable(failures):
     error = failures.error("flaky")
     assert error.startswith("RemoteError: ValueError: bad batch\n")
     assert 'raise ValueError("bad batch")' in error
-    assert failures.job_lines("flaky")[0].endswith(failures.xcom("flaky"))
+    assert failures.lines_from_start("flaky")[0].endswith(failures.xcom("flaky"))
 
 
 @pytest.mark.parametrize(

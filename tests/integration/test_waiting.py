@@ -41,7 +41,7 @@ def test_printed_line_reaches_the_log_api_within_two_seconds(airflow, tmp_path, 
     (tmp_path / "end").touch()
     assert run.wait() == "success"
     assert sorted(delays)[2] < 2
-    assert run.job_lines("obey")[1:] == ["ready", *"abcde"]
+    assert run.lines_from_start("obey")[1:] == ["ready", *"abcde"]
 
 
 @both_ways
@@ -51,7 +51,7 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
     await_exit(pid)
     (tmp_path / "end").touch()
     assert run.wait() == "success"
-    assert not run.job_lines("obey")[0].endswith(run.xcom("obey"))
+    assert not run.lines_from_start("obey")[0].endswith(run.xcom("obey"))
 
 
 @both_ways
@@ -88,7 +88,9 @@ def test_last_lines_reach_the_tasks_log_though_the_triggerer_is_slow_to_read_the
         (tmp_path / "end").touch()
         time.sleep(6)
     assert run.wait() == "success"
-    assert [line.split()[0] for line in run.job_lines("talk")[1:]] == list(map(str, range(129)))
+    assert [line.split()[0] for line in run.lines_from_start("talk")[1:]] == list(
+        map(str, range(129))
+    )
 
 
 def test_job_that_ends_just_after_deferring_succeeds_every_time(airflow):
