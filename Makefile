@@ -14,7 +14,7 @@ PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui test local testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
+.PHONY: demo ui test local minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -26,13 +26,19 @@ ui: $(INSTALLED)  ## Open the example DAGs in a real Airflow on loopback
 test:  ## Every check; with CLUSTER=1, also those on a cluster
 	@$(MAKE) --no-print-directory $(if $(CLUSTER),-j3 cluster) local
 
-local: $(if $(AIRFLOW),$(INSTALLED),lint)
+local: $(if $(AIRFLOW),$(INSTALLED),lint) minio
 	$(BIN)/pytest tests/unit tests/programs tests/integration tests/gpu
+
+# The release of 2023 ignores conditional writes. Without micromamba, tests use a minio on the PATH.
+minio: $(INSTALLED)  ## Install the S3 server that the tests start
+	@! command -v micromamba > /dev/null || test -x $(VENV)/minio-2023/bin/minio || { \
+		micromamba create -q -y -p $(abspath $(VENV))/minio -c conda-forge minio-server && \
+		micromamba create -q -y -p $(abspath $(VENV))/minio-2023 -c conda-forge 'minio-server=2023'; }
 
 testbed:
 	@$(if $(KINETIC_TEST_KUBECONFIG),true,tests/testbed/testbed install || [ $$? = 3 ])
 
-cluster: $(INSTALLED) testbed  ## The cluster suite, on the testbed or where KINETIC_TEST_KUBECONFIG points
+cluster: $(INSTALLED) minio testbed  ## The cluster suite, on the testbed or where KINETIC_TEST_KUBECONFIG points
 ifdef KINETIC_TEST_KUBECONFIG
 	$(BIN)/pytest tests/cluster
 else
@@ -57,8 +63,8 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_resuming.py
 
-bench-transfers: $(INSTALLED)  ## Move inputs to a bucket and back; SCALE=10 for ten times the size
-	$(BIN)/python tests/benchmarks/transfers.py $(SCALE)
+bench-transfers: minio  ## Move inputs to a bucket and back; SCALE=10 for ten times the size, STORES=s3 for one kind
+	$(BIN)/python -m tests.benchmarks.transfers $(SCALE) $(STORES)
 
 bench-commits: $(INSTALLED)  ## Commit 1 GiB to a slow bucket, with and without waiting
 	$(BIN)/python -m tests.benchmarks.commits
@@ -66,7 +72,7 @@ bench-commits: $(INSTALLED)  ## Commit 1 GiB to a slow bucket, with and without 
 fast: $(INSTALLED)  ## The unit tests that start no process
 	$(BIN)/pytest tests/unit -q -m 'not slow'
 
-quick: lint  ## The checks that need no running Airflow
+quick: lint minio  ## The checks that need no running Airflow
 	$(BIN)/pytest tests/unit -q
 
 lint: $(INSTALLED)

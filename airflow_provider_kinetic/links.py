@@ -30,17 +30,18 @@ class _JobLink(BaseOperatorLink):
 
 
 class OutputsLink(_JobLink):
-    """Links to the job's output folder, if that is in a bucket."""
+    """Links to the job's output folder, if that is in a bucket of Google or Amazon."""
 
     name = "Outputs"
 
     def url(self, site: Site, record: JobRecord) -> str:
         from airflow_provider_kinetic.runtime.stores import STORE_KINDS, parse_bucket_uri
 
-        if (outputs := parse_bucket_uri(record.output_uri)) is None:
+        if (outputs := parse_bucket_uri(record.output_uri)) is None or not record.has_console:
             return ""
-        path = quote(f"{outputs.bucket}/{outputs.name}".rstrip("/"))
-        return STORE_KINDS[outputs.scheme].console_url.format(path=path)
+        folder = quote(f"{outputs.name}/" if outputs.name else "")
+        url = STORE_KINDS[outputs.scheme].console_url.format(bucket=outputs.bucket, folder=folder)
+        return url if "?" in url else url.rstrip("/")
 
 
 class WorkloadLink(_JobLink):

@@ -11,7 +11,7 @@ CONNECTION_FIELDS = {
     "target": ("Target", "Where jobs run: local, kubernetes or gke."),
     "store": (
         "Store",
-        "For code, logs and outputs: gs://bucket[/prefix], or a directory for local.",
+        "For code, logs and outputs: gs:// or s3://bucket[/prefix], or a directory for local.",
     ),
     "namespace": ("Namespace", "Where pods run."),
     "service_account": ("Service account", "The Kubernetes service account of the pods."),
@@ -19,7 +19,8 @@ CONNECTION_FIELDS = {
         "Kubernetes connection",
         "For kubernetes. Default: in-cluster, else KUBECONFIG.",
     ),
-    "gcp_conn_id": ("Google Cloud connection", "For gke, and for the store's requests."),
+    "gcp_conn_id": ("Google Cloud connection", "For gke, and for Airflow's requests to gs://."),
+    "aws_conn_id": ("AWS connection", "For Airflow's requests to s3://."),
     "project": ("Project", "For gke."),
     "zone": ("Zone or region", "For gke."),
     "cluster": ("Cluster", "For gke."),
@@ -29,9 +30,14 @@ CONNECTION_FIELDS = {
         "If set, requirements are built into an image here once, not installed at each start.",
     ),
     "env": ("Environment", 'Variables for every job, as JSON: {"NAME": "value"}.'),
+    "node_labels": (
+        "Node labels",
+        "gke (the default), karpenter, eks-auto, nvidia, or a JSON map of selectors.",
+    ),
+    "pod_override": ("Pod override", 'Merged into every pod, as JSON: {"spec": {...}}.'),
 }
 # Fields stored as JSON objects. Airflow masks secrets by key, and cannot see keys inside a string.
-OBJECT_FIELDS = ("env",)
+OBJECT_FIELDS = ("env", "pod_override")
 HIDDEN_FIELDS = ["host", "port", "schema", "login", "password"]
 
 

@@ -9,6 +9,8 @@ FROM ${BASE}
 
 # cpu, gpu or tpu
 ARG ACCELERATOR=cpu
+# The store's client: google-cloud-storage, boto3 for S3, or both
+ARG STORAGE=google-cloud-storage
 # More requirements, or pins of those below, separated by spaces
 ARG PACKAGES=""
 
@@ -29,6 +31,6 @@ RUN case "${ACCELERATOR}" in \
     && pip install --no-cache-dir uv \
     && set -f \
     && uv pip install --python /opt/venv --no-cache --system-certs --compile-bytecode \
-        "${jax}" keras google-cloud-storage ${PACKAGES}
+        "${jax}" keras ${STORAGE} ${PACKAGES}
 
 WORKDIR /home/kinetic

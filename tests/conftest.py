@@ -6,9 +6,16 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-_NOT_INHERITED = ("AIRFLOW", "CLOUDSDK_", "GOOGLE_", "KUBERNETES_SERVICE_", "STORAGE_EMULATOR_HOST")
+_NOT_INHERITED = (
+    "AIRFLOW",
+    "AWS_",
+    "CLOUDSDK_",
+    "GOOGLE_",
+    "KUBERNETES_SERVICE_",
+    "STORAGE_EMULATOR_HOST",
+)
 
-# Before anything imports Airflow or a Google library.
+# Before anything imports Airflow or a cloud's library.
 for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
     del os.environ[name]
 for name in ("PROJECT", "ZONE", "CLUSTER", "NAMESPACE"):
@@ -20,6 +27,9 @@ os.environ.update(
     KUBECONFIG=os.devnull,
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     JAX_PLATFORMS="cpu",
 )
 

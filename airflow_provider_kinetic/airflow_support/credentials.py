@@ -1,4 +1,4 @@
-"""Gets credentials from the connections of Airflow's Kubernetes and Google providers."""
+"""Gets credentials from the connections of Airflow's Kubernetes, Google and AWS providers."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException
 
+from airflow_provider_kinetic.airflow_support import secret_lookup
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.extras import missing_gke_extra
+from airflow_provider_kinetic.core.extras import missing_extra
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.stores.s3.client import S3Access
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.backends.credentials import Endpoint
@@ -21,7 +23,7 @@ EMAIL_SCOPE = "https://www.googleapis.com/auth/userinfo.email"
 
 
 class ConnectionCredentials:
-    """Provides a site's Google and Kubernetes credentials from its Airflow connections."""
+    """Provides a site's credentials from its Airflow connections."""
 
     def google(self, site: Site) -> Any:
         """Return Google credentials, or None if the site has no Google connection."""
@@ -30,7 +32,7 @@ class ConnectionCredentials:
         try:
             from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
         except ImportError:
-            raise missing_gke_extra("A Google connection") from None
+            raise missing_extra("gke", "A Google connection") from None
 
         class Hook(GoogleBaseHook):
             @property
@@ -41,6 +43,35 @@ class ConnectionCredentials:
             return Hook(gcp_conn_id=site.gcp_conn_id).get_credentials()
         except Exception as error:
             raise _connection_error("gcp_conn_id", site.gcp_conn_id, error) from None
+
+    def s3(self, site: Site) -> S3Access:
+        """Return the session and endpoint of the site's AWS connection, if it has one."""
+        if site.aws_conn_id is None:
+            return S3Access()
+        try:
+            from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+        except ImportError:
+            raise missing_extra("s3", "An AWS connection") from None
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        # For a missing connection, the hook would go on with the environment's credentials.
+        if secret_lookup.connection(site.aws_conn_id) is None:
+            raise ConfigurationError(
+                f"aws_conn_id {site.aws_conn_id!r} names no connection; create it."
+            )
+        try:
+            hook = AwsBaseHook(site.aws_conn_id, client_type="s3")
+            settings = hook.conn_config
+            return S3Access(
+                session=hook.get_session(hook.region_name),
+                endpoint_url=settings.get_service_endpoint_url("s3"),
+                verify=hook.verify,
+                config=settings.botocore_config,
+            )
+        except (BotoCoreError, ClientError):
+            raise  # From assuming a role. The store tells an outage from a refusal.
+        except Exception as error:
+            raise _connection_error("aws_conn_id", site.aws_conn_id, error) from None
 
     def cluster(self, site: Site) -> Endpoint:
         """Return the address and credentials of the site's Kubernetes API server."""

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import structlog
 from airflow.cli.cli_config import ActionCommand, Arg, GroupCommand
 
-from airflow_provider_kinetic.core.extras import missing_gke_extra
+from airflow_provider_kinetic.core.extras import missing_extra
 from airflow_provider_kinetic.exceptions import KineticError
 
 
@@ -69,7 +69,7 @@ def _command(name: str, handler: str, summary: str, *flags: Arg) -> ActionComman
         except ModuleNotFoundError as error:
             if not (error.name or "").startswith("google"):
                 raise
-            sys.exit(str(missing_gke_extra("This command")))
+            sys.exit(str(missing_extra("gke", "This command")))
         except KineticError as error:
             sys.exit(str(error))
         except KeyboardInterrupt:

@@ -10,19 +10,22 @@ from contextlib import redirect_stdout, suppress
 
 from airflow_provider_kinetic.cli.console import confirm, echo, settings, show
 from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Finding
-from airflow_provider_kinetic.cli.inspection import Capacity, capacity
+from airflow_provider_kinetic.cli.inspection import capacity
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.backends.kubernetes import node_labels
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels.offers import Offer
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
-from airflow_provider_kinetic.core.gcp.provision import machines, pools
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
-_ListPools = Callable[[], list[Capacity]]
+_ListPools = Callable[[], list[Offer]]
 
 
 def doctor(args: Namespace) -> None:
@@ -31,7 +34,7 @@ def doctor(args: Namespace) -> None:
     site = config.conn.site
     requested = accelerators.parse(args.accelerator) if args.accelerator else None
     # Cached, as both the pools check and the trial job need the list.
-    list_pools = functools.cache(lambda: _matching_pools(site, requested))
+    list_pools = functools.cache(lambda: _matching_pools(config.conn, requested))
     has_nodes = capabilities(site).has_nodes
     findings = {"credentials": _run_check(lambda: _check_credentials(site))} if has_nodes else {}
     if not _has_failure(findings):
@@ -39,11 +42,11 @@ def doctor(args: Namespace) -> None:
             findings[name] = ("failed", problem) if problem else ("ok", "")
     if has_nodes:
         if findings.get("cluster", NOT_CHECKED)[0] == "ok":
-            findings["pools"] = _run_check(lambda: _check_pools(site, requested, list_pools))
+            findings["pools"] = _run_check(lambda: _check_pools(config.conn, requested, list_pools))
         for name in ("cluster", "permissions", "store", "pools"):
             findings.setdefault(name, NOT_CHECKED)
-        is_on_google = site.target == "gke" and not site.storage_emulator
-        if is_on_google and findings["credentials"][0] == "ok":
+        is_on_google = site.target == "gke" and site.store.startswith("gs://")
+        if is_on_google and not site.storage_emulator and findings["credentials"][0] == "ok":
             findings["bucket"] = _run_check(lambda: _check_bucket(site))
         findings["python"] = _check_python(config.conn)
     if args.run:
@@ -101,18 +104,23 @@ def _check_credentials(site: Site) -> Finding:
     return "ok", getattr(google, "service_account_email", "")
 
 
-def _matching_pools(site: Site, requested: Accelerator | None) -> list[Capacity]:
+def _matching_pools(conn: ConnectionConfig, requested: Accelerator | None) -> list[Offer]:
     """Return the pools that can run the accelerator, sorted by how many task options they need."""
-    matching = capacity(site)
+    matching = capacity(conn)
     if requested:
-        matching = [pool for pool in matching if machines.can_run(pool.hardware, requested)]
+        matching = [pool for pool in matching if requested.runs_on(pool.hardware)]
         if requested.spot:
             matching = [pool for pool in matching if pool.options.get("spot")]
     return sorted(matching, key=lambda pool: len(pool.options))
 
 
-def _check_pools(site: Site, requested: Accelerator | None, list_pools: _ListPools) -> Finding:
+def _check_pools(
+    conn: ConnectionConfig, requested: Accelerator | None, list_pools: _ListPools
+) -> Finding:
     """Check that a pool has the requested accelerator, or any accelerator if none is requested."""
+    site, labels = conn.site, node_labels.of_connection(conn)
+    if requested:
+        labels.request(JobOptions(accelerator=requested.name, spot=requested.spot))
     if site.target == "gke" and TerminalCredentials().cluster(site).is_autopilot:
         return "warning", "Autopilot makes its own nodes, and has never been tried; set disk=."
     try:
@@ -125,10 +133,13 @@ def _check_pools(site: Site, requested: Accelerator | None, list_pools: _ListPoo
     if matching or (requested and requested.kind == "cpu"):
         return "ok", ", ".join(sorted({pool.hardware.name for pool in matching}))
     name = f"{requested.name}{':spot' if requested.spot else ''}" if requested else None
+    if labels.has_nodes_on_demand:
+        return "unknown", "Nodes are added when a job needs one; --run tries that."
     add_pool = f"run: airflow kinetic pool add --accelerator {name or 'NAME'}"
     if requested and not requested.spot and not pools.is_sold_on_demand(requested):
         add_pool += " --spot (or --flex-start, or --reservation NAME)"
-    remedy = add_pool if site.target == "gke" else "add nodes with GKE's labels for it."
+    add_nodes = f"add such nodes, or correct node_labels, which is {labels.setting}."
+    remedy = add_pool if site.target == "gke" else add_nodes
     return "failed", f"No pool has {name or 'an accelerator'}; {remedy}"
 
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from argparse import Namespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from airflow_provider_kinetic.cli.console import settings, show
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.backends.kubernetes import placement
+from airflow_provider_kinetic.core.backends.kubernetes import node_labels
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import offers
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels.offers import Offer
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
-from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.config.connection import FIELDS, Site
+from airflow_provider_kinetic.core.config.connection import FIELDS, ConnectionConfig
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.images.choice import default_image
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -21,18 +22,9 @@ from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.standalone.settings import TerminalCredentials
 
 
-class Capacity(NamedTuple):
-    """A node pool with an accelerator or, outside GKE, a single node with one."""
-
-    name: str
-    hardware: Accelerator
-    # The options that a task must set to run there, such as spot=True.
-    options: dict[str, Any]
-
-
-def capacity(site: Site) -> list[Capacity]:
+def capacity(conn: ConnectionConfig) -> list[Offer]:
     """Return the cluster's usable accelerator pools or, outside GKE, its accelerator nodes."""
-    credentials = TerminalCredentials()
+    site, credentials = conn.site, TerminalCredentials()
     if not capabilities(site).has_nodes:
         raise ConfigurationError("A local connection has no nodes; it rehearses any accelerator.")
     if site.target == "gke":
@@ -41,7 +33,7 @@ def capacity(site: Site) -> list[Capacity]:
         gke = Gke(site, credentials.google(site))
         pools = [pool for pool in gke.existing_cluster().node_pools if not gke.is_broken(pool)]
         return [
-            Capacity(pool.name, hardware, _options_for_pool(pool.config))
+            Offer(pool.name, hardware, _options_for_pool(pool.config))
             for pool in pools
             if (hardware := machines.pool_accelerator(pool))
         ]
@@ -51,13 +43,7 @@ def capacity(site: Site) -> list[Capacity]:
     except ApiError:
         message = "These credentials may not list nodes; use an administrator's."
         raise AccessDenied(message) from None
-    available = []
-    for node in nodes:
-        labels = node["metadata"].get("labels", {})
-        if hardware := machines.node_accelerator(labels, node["status"]["capacity"]):
-            options = _options_for_node(labels)
-            available.append(Capacity(node["metadata"]["name"], hardware, options))
-    return available
+    return list(offers.of_nodes(nodes, node_labels.of_connection(conn)))
 
 
 def _options_for_pool(config: Any) -> dict[str, Any]:
@@ -66,18 +52,9 @@ def _options_for_pool(config: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def _options_for_node(labels: dict[str, str]) -> dict[str, Any]:
-    options = {
-        "spot": labels.get(placement.SPOT_LABEL) == "true",
-        "flex_start": labels.get(placement.FLEX_START_LABEL) == "true",
-        "reservation": labels.get(placement.RESERVATION_LABEL),
-    }
-    return {name: value for name, value in options.items() if value}
-
-
 def list_accelerators(args: Namespace) -> None:
     """Print every GPU and TPU name or, with ``--live``, those that the cluster can run."""
-    available = capacity(settings(args).conn.site) if args.live else []
+    available = capacity(settings(args).conn) if args.live else []
     rows = []
     for hardware in map(accelerators.parse, accelerators.names()[1:]):  # The first is "cpu".
         row = {
@@ -87,7 +64,7 @@ def list_accelerators(args: Namespace) -> None:
             "topology": hardware.topology,
             "machine_type": machines.machine_type(hardware),
         }
-        pools = [pool.name for pool in available if machines.can_run(pool.hardware, hardware)]
+        pools = [pool.name for pool in available if hardware.runs_on(pool.hardware)]
         if not args.live:
             rows.append(row)
         elif pools:
@@ -102,6 +79,9 @@ def config(args: Namespace) -> None:
     conn = loaded.conn
     values = {**vars(conn.site), **vars(conn), "env": " ".join(conn.env) or None}
     runs_images = capabilities(conn.site).runs_images
+    values["pod_override"] = "set" if conn.pod_override else None  # It may hold secrets.
+    labels = " ".join(conn.node_selectors) or conn.site.node_labels
+    values["node_labels"] = labels if capabilities(conn.site).has_nodes else None
     values["base_image"] = default_image(conn) if runs_images else None
     rows = [
         {"setting": name, "value": values[name], "source": loaded.sources.get(name, "default")}

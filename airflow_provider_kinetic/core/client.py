@@ -24,7 +24,7 @@ from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
-from airflow_provider_kinetic.core.extras import missing_gke_extra
+from airflow_provider_kinetic.core.extras import missing_extra
 from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
@@ -47,6 +47,7 @@ from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
+from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
 
 # How long others may assume that a worker which waits for quota is still trying to submit.
 _STILL_SUBMITTING_SECONDS = 60
@@ -67,7 +68,8 @@ class Client:
     @classmethod
     def connect(cls, site: Site, credentials: Credentials) -> Client:
         gcs = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
-        stores = Stores(gs=gcs)
+        s3 = S3Client(functools.partial(credentials.s3, site), site.s3_endpoint)
+        stores = Stores(gs=gcs, s3=s3)
         backend = backend_class(site).connect(site, credentials)
         store = stores.open(site.store)
         builder = functools.cache(lambda: _builder(site, credentials, store))
@@ -219,14 +221,28 @@ class Client:
     async def check(self) -> dict[str, str]:
         """Check the backend and store. Map each check's name to its problem, or '' if it passed."""
         problems = await self.backend.check()
-        probe = f"probes/{uuid.uuid4().hex}"
         try:
-            await in_thread(self.store.write, probe, b"")
-            await in_thread(self.store.list, "probes")
-            await in_thread(self.store.delete, probe)
+            await in_thread(_check_store, self.store)
         except KineticError as error:
             return {**problems, "store": str(error)}
         return {**problems, "store": ""}
+
+
+def _check_store(store: Store) -> None:
+    """Raise unless the store can be written and listed, and lets only the first writer win."""
+    probe = f"probes/{uuid.uuid4().hex}"
+    store.create(probe, b"first")
+    try:
+        store.list("probes")
+        store.create(probe, b"second")
+        kept = store.read(probe)
+    finally:
+        store.delete(probe)
+    if kept != b"first":
+        raise ConfigurationError(
+            f"The server of {store.uri} ignores conditional writes (If-None-Match), so two "
+            "processes could each decide a job's outcome; upgrade it, or use another."
+        )
 
 
 def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
@@ -235,7 +251,7 @@ def _builder(site: Site, credentials: Credentials, store: Store) -> Builder:
     try:
         from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
     except ImportError:
-        raise missing_gke_extra("Cloud Build") from None
+        raise missing_extra("gke", "Cloud Build") from None
     return CloudBuilder(site, functools.partial(credentials.google, site), store)
 
 

@@ -3,8 +3,8 @@
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 
-def missing_gke_extra(what: str) -> ConfigurationError:
-    """Return the error to raise when the feature ``what`` is used without the gke extra."""
+def missing_extra(extra: str, what: str) -> ConfigurationError:
+    """Return the error to raise when the feature ``what`` is used without its extra."""
     return ConfigurationError(
-        f"{what} needs the gke extra; from the provider's source, run: pip install '.[gke]'"
+        f"{what} needs the {extra} extra; from the provider's source, run: pip install '.[{extra}]'"
     )

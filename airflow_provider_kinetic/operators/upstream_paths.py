@@ -5,7 +5,6 @@ Otherwise code on the cluster could choose which of the worker's files the next 
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
@@ -15,7 +14,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.backends.registry import capabilities
-from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # The operator's arguments that can contain a Data.
@@ -95,12 +94,13 @@ def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
 def _data_sources(value: object) -> Iterator[str]:
     """Yield the path or URI of every ``Data`` in a nested value."""
     for leaf in _leaves(value):
-        if isinstance(leaf, Data) and isinstance(leaf.source, str | os.PathLike):
-            yield str(leaf.source)
+        if isinstance(leaf, Data) and (text := location_text(leaf.source)):
+            yield text
 
 
 def _strings(value: object) -> Iterator[str]:
-    return (leaf for leaf in _leaves(value) if isinstance(leaf, str))
+    """Yield every string and path in a nested value. XCom can hold an ``ObjectStoragePath``."""
+    return filter(None, map(location_text, _leaves(value)))
 
 
 def _leaves(value: object) -> Iterator[object]:

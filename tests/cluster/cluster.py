@@ -35,6 +35,7 @@ HARDWARE = {
     ),
     "gpu-a100x4": ("nvidia.com/gpu", {f"{GKE}/gke-accelerator": "nvidia-tesla-a100"}),
     "gpu-b200x8": ("nvidia.com/gpu", {f"{GKE}/gke-accelerator": "nvidia-b200"}),
+    "NVIDIA-L40S": ("nvidia.com/gpu", {"nvidia.com/gpu.product": "NVIDIA-L40S"}),
 }
 
 
@@ -178,7 +179,7 @@ class Namespace:
 
     @contextmanager
     def accelerator(self, node, name, *, has_device=True, **more_labels):
-        """Give a node what GKE gives one with that accelerator. Its device is a stand-in."""
+        """Give a node the labels and taint of that accelerator. Its device is a stand-in."""
         resource, labels = HARDWARE[name]
         labels = labels | more_labels
         broken = Path(testbed_home(), "run", node, "no-device")

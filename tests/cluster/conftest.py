@@ -85,6 +85,8 @@ def index(tmp_path_factory):
     images.download_wheels(folder)
     build_wheel(folder / "private", "widget", "1.0", "def main(): print(VERSION)")
     build_wheel(folder / "private" / "direct", "gadget", "1.0")
+    # An empty stand-in for JAX's CUDA libraries, as no GPU here is real.
+    build_wheel(folder, "jax_cuda12_plugin", "0.10.2", metadata="Provides-Extra: with-cuda\n")
     script = cluster.ROOT / "tests" / "testbed" / "index.py"
     with serving("index", [script, "{host}", "{port}", folder]) as url:
         yield url

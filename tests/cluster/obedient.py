@@ -32,6 +32,17 @@ def job_id_of(run, task_id, try_number=1):
     return wait_for("the job's id", announced).group(1)
 
 
+def tab_of(run, task_id):
+    response = httpx.get(
+        f"{run.stack.url}/kinetic/dags/{run.dag_id}/view",
+        params={"run_id": run.run_id, "task_id": task_id},
+        headers={"Authorization": f"Bearer {run.stack.token('admin')}"},
+        timeout=120,
+        trust_env=False,
+    )
+    return response.json().get("job", {})
+
+
 class Obedient:
     def __init__(self, airflow, storage, variant="deferred", **params):
         self.run = Run.trigger(airflow, variant, **params)
@@ -74,12 +85,4 @@ class Obedient:
         return links["extra_links"][name]
 
     def tab(self):
-        run, stack = self.run, self.run.stack
-        response = httpx.get(
-            f"{stack.url}/kinetic/dags/{run.dag_id}/view",
-            params={"run_id": run.run_id, "task_id": "obey"},
-            headers={"Authorization": f"Bearer {stack.token('admin')}"},
-            timeout=120,
-            trust_env=False,
-        )
-        return response.json().get("job", {})
+        return tab_of(self.run, "obey")

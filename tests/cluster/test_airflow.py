@@ -1,11 +1,9 @@
 """Pods under a real scheduler and triggerer."""
 
 import asyncio
-import hashlib
 import re
 import time
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
@@ -13,26 +11,7 @@ from airflow_provider_kinetic.core.monitor import quick_finish
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from dev.runs import Run
 from dev.stack import wait_for
-from tests.cluster import images
-from tests.cluster.obedient import Obedient, default_connection_changed
-from tests.examples import TINY_GEMMA_PARAMS, assert_learned
-
-
-@pytest.mark.cpu_bound
-def test_tiny_gemma_learns_in_real_pods(airflow, image, tiny_gemma, storage, tmp_path):
-    preset = Path(tiny_gemma)
-    version = hashlib.sha256(
-        b"".join(f.read_bytes() for f in sorted(preset.rglob("*.*")))
-    ).hexdigest()
-    with_preset = images.with_folder("gemma", image, preset, "/preset", tmp_path, version)
-    with default_connection_changed(airflow, base_image=with_preset):
-        run = Run.trigger(airflow, "lora", preset="/preset", **TINY_GEMMA_PARAMS)
-        assert run.wait(timeout=600) == "success", run.error("fine_tune") + run.error("infer")
-    adapter = run.xcom("fine_tune")
-    assert adapter.startswith("gs://jobs/outputs/job-")
-    assert storage.bucket.exists(adapter.removeprefix("gs://jobs/"))
-    assert any("DEFERRED" in entry["event"] for entry in run.log("fine_tune"))
-    assert_learned(run.xcom("infer"))
+from tests.cluster.obedient import Obedient
 
 
 def test_argparse_script_runs_as_a_command_and_the_next_gets_its_model(airflow, storage):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.jobs import build_wheel
 from tests.testbed import storage
+from tests.testbed.minio import Minio
 
 _PROCESS_EVENTS = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system")
 _started_processes = []
@@ -24,7 +25,7 @@ sys.addaudithook(_note_process)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"server", "bucket"} & set(item.fixturenames):
+        if {"server", "bucket", "minio", "own_minio"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 
@@ -50,4 +51,10 @@ def index(jobs, tmp_path, monkeypatch):
 def server(tmp_path):
     """The Cloud Storage emulator."""
     with storage.serving(tmp_path / "outage") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with Minio(tmp_path_factory.mktemp("minio")) as running:
         yield running

@@ -8,35 +8,20 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.backends.base import Mount, Phase, Submission
-from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
+from airflow_provider_kinetic.core.backends.base import Mount, Phase
+from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names
 from airflow_provider_kinetic.core.backends.kubernetes.backend import PERMISSIONS
-from airflow_provider_kinetic.core.backends.kubernetes.diagnosis import diagnose
-from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NODE_LABELS
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
-from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from tests.jobs import new_record
+from tests.manifests import GKE, JOB, pod, submission, unplaced
 
 TESTS = Path(__file__).parents[1]
-GKE = {"target": "gke", "project": "my-project", "zone": "us-central1-a", "cluster": "mine"}
-
-
-def submission(**options):
-    checked = JobOptions(**options)
-    blank = dict.fromkeys(field.name for field in dataclasses.fields(Launch))
-    return Submission(
-        record=new_record(hosts=checked.hardware.hosts, submitted_at=0, owner={"task_id": "训练"}),
-        launch=Launch(**{**blank, "deadline": 3600}),
-        image="python:3.11-slim",
-        options=checked,
-        conn=ConnectionConfig.from_fields("test", GKE, Path()),
-        variables=JobVariables(from_cluster={"TOKEN": ("mine", "key")}),
-    )
 
 
 def pod_spec(**options):
@@ -161,21 +146,11 @@ def test_documented_role_is_what_is_checked():
     assert granted == PERMISSIONS | {"pods/eviction": ("create",)}
 
 
-JOB = {"metadata": {"name": "job"}, "spec": {}}
+def diagnose(record, job, pods, events, now):
+    return diagnosis.diagnose(record, job, pods, events, now, NODE_LABELS["gke"])
+
+
 FAILED_JOB = {**JOB, "status": {"conditions": [{"type": "Failed", "status": "True"}]}}
-
-
-def pod(state=None, deleted=False, **status):
-    statuses = [{"name": "base", "state": state}] if state else []
-    metadata = {"name": "pod", **({"deletionTimestamp": "2026-01-01T00:00:30Z"} if deleted else {})}
-    spec = {"containers": [{"name": "base", "image": "image"}]}
-    return Pod(
-        {"metadata": metadata, "spec": spec, "status": {"containerStatuses": statuses, **status}}
-    )
-
-
-def unplaced(message):
-    return pod(conditions=[{"type": "PodScheduled", "status": "False", "message": message}])
 
 
 @pytest.mark.parametrize(

@@ -271,7 +271,7 @@ def test_data_arrives_as_a_path_however_it_is_nested(jobs):
         ("./absent/", "does not exist at .*bundle/absent"),
         (["a", "b"], "one path"),
         ("", "one path"),
-        ("s3://bucket/key", "cannot read"),
+        ("ftp://host/key", "cannot read"),
     ],
 )
 def test_wrong_data_is_refused(jobs, source, expected):

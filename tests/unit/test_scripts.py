@@ -322,7 +322,9 @@ def test_every_accelerators_pool_is_read_back_as_that_accelerator(kinetic_cli):
     assert [
         row["accelerator"] for row in kinetic_cli("accelerators -o json")
     ] == accelerators.names()[1:]
-    for hardware in map(accelerators.parse, accelerators.names()[1:]):
+    on_google = [each for each in accelerators.all_shapes() if machines.machine_type(each)]
+    assert len(on_google) > 70
+    for hardware in on_google:
         if hardware.label != "tpu7x" or hardware.hosts == 1:
             assert (
                 machines.pool_accelerator(
@@ -343,3 +345,9 @@ def test_doctor_runs_a_job_on_the_local_machine_and_asks_first(
     assert kinetic_cli("jobs list --all -o json") == []
     rows = kinetic_cli("doctor --run --yes -o json")
     assert [row["result"] for row in rows if row["check"].startswith("job")] == ["ok"] * 5
+
+
+@pytest.mark.parametrize("name", ["gpu", "gpu-l40s", "gpu-h200"])
+def test_pool_of_a_machine_that_google_lacks_is_refused(name):
+    with pytest.raises(ConfigurationError, match="Google has no such machine"):
+        PoolRequest(name="a", hardware=accelerators.parse(name))

@@ -117,6 +117,10 @@ class Backend(Protocol):
     def hardware_for(requested: Accelerator) -> Accelerator:
         """Return the hardware that a job really gets when it asks for ``requested``."""
 
+    @staticmethod
+    def check_options(options: JobOptions, conn: ConnectionConfig) -> None:
+        """Raise ``ConfigurationError`` for an option that the backend cannot honour."""
+
     def describe(self, submission: Submission) -> tuple[str, list[str]]:
         """Return where a job will run and any notes about that, in words for the task's log."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.runtime.stores.s3.client import S3Access
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Credentials(Protocol):
 
     def google(self, site: Site) -> Any:
         """Return Google credentials, or None for the environment's."""
+
+    def s3(self, site: Site) -> S3Access:
+        """Return the address and credentials of the S3 server."""
 
     def cluster(self, site: Site) -> Endpoint:
         """Return the address and credentials of the site's Kubernetes API server."""

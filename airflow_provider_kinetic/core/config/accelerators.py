@@ -10,15 +10,8 @@ from typing import Literal
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-# The resource names and labels by which a GKE node advertises its accelerator.
+# The resource names by which a node advertises its accelerator.
 RESOURCES = {"gpu": "nvidia.com/gpu", "tpu": "google.com/tpu"}
-MODEL_LABELS = {
-    "gpu": "cloud.google.com/gke-accelerator",
-    "tpu": "cloud.google.com/gke-tpu-accelerator",
-}
-TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
-# Label aliases: Kinetic's label for TPU v3 nodes, and the labels that GKE gives them.
-LABEL_ALIASES = {"tpu-v3-podslice": ("tpu-v3-device", "tpu-v3-slice")}
 
 _TOPOLOGIES_2D = ("1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _TOPOLOGIES_3D = (
@@ -48,18 +41,27 @@ _TPUS = {
     "tpu7x": _Tpu("tpu7x", _TOPOLOGIES_3D),
 }
 _ALIASES = {"v5e": "v5litepod", "7x": "tpu7x"}
-# Each GPU model's node label, and the possible numbers of GPUs per node.
+_GPU_COUNTS = (1, 2, 4, 8)
+# Each GPU model's label on GKE, if Google has it, and the possible numbers of GPUs per host.
 _GPUS = {
-    "t4": ("nvidia-tesla-t4", (1, 2, 4)),
-    "v100": ("nvidia-tesla-v100", (1, 2, 4, 8)),
-    "l4": ("nvidia-l4", (1, 2, 4, 8)),
-    "a100": ("nvidia-tesla-a100", (1, 2, 4, 8, 16)),
-    "a100-80gb": ("nvidia-a100-80gb", (1, 2, 4, 8)),
-    "h100": ("nvidia-h100-80gb", (1, 2, 4, 8)),
+    "t4": ("nvidia-tesla-t4", _GPU_COUNTS),
+    "v100": ("nvidia-tesla-v100", _GPU_COUNTS),
+    "a10": ("", _GPU_COUNTS),
+    "a10g": ("", _GPU_COUNTS),
+    "a40": ("", _GPU_COUNTS),
+    "l4": ("nvidia-l4", _GPU_COUNTS),
+    "l40": ("", _GPU_COUNTS),
+    "l40s": ("", _GPU_COUNTS),
+    "a100": ("nvidia-tesla-a100", (*_GPU_COUNTS, 16)),
+    "a100-80gb": ("nvidia-a100-80gb", _GPU_COUNTS),
+    "h100": ("nvidia-h100-80gb", _GPU_COUNTS),
     "h100-mega": ("nvidia-h100-mega-80gb", (8,)),
-    "h200": ("nvidia-h200-141gb", (8,)),
-    "b200": ("nvidia-b200", (8,)),
+    "h200": ("nvidia-h200-141gb", _GPU_COUNTS),
+    "b200": ("nvidia-b200", _GPU_COUNTS),
 }
+# The name for any model, as in gpux4, and the most GPUs that it may ask for.
+_ANY_GPU = "gpu"
+_MAX_GPUS = 16
 _NAME = re.compile(
     r"(?:(?P<kind>gpu|tpu)[-:])?(?P<model>[a-z0-9-]+?)"
     r"(?:x(?P<count>\d{1,4})|-(?P<size>\d{1,5}(?:x\d{1,3}){0,2}))?",
@@ -81,6 +83,17 @@ class Accelerator:
     spot: bool = False
     # How many processes share each host.
     processes: int = 1
+    # Such as "l4" or "v6e". It is empty for the CPU, and for a GPU of any model.
+    model: str = ""
+
+    def fits_host(self, chips: int) -> bool:
+        """Return whether it can run on a host with so many chips. It needs all of a TPU's."""
+        return chips >= self.chips_per_host if self.kind == "gpu" else chips == self.chips_per_host
+
+    def runs_on(self, node: Accelerator) -> bool:
+        """Return whether a node with the accelerator ``node`` can be one of the job's hosts."""
+        is_same = (node.kind, node.topology) == (self.kind, self.topology)
+        return is_same and self.model in ("", node.model) and self.fits_host(node.chips_per_host)
 
     def __str__(self) -> str:
         hosts = f"{self.hosts} {'hosts' if self.hosts > 1 else 'host'}"
@@ -95,7 +108,13 @@ def names() -> list[str]:
     """Return the canonical name of every accelerator, with 'cpu' first."""
     gpus = [_gpu_name(model, count) for model, (_, counts) in _GPUS.items() for count in counts]
     tpus = [f"tpu-{model}-{_chips(t)}" for model, tpu in _TPUS.items() for t in tpu.topologies]
-    return ["cpu", *gpus, *tpus]
+    return ["cpu", *(_gpu_name("", count) for count in _GPU_COUNTS), *gpus, *tpus]
+
+
+def all_shapes() -> list[Accelerator]:
+    """Return every named GPU and TPU, including the TPU shapes with a non-default host count."""
+    other_hosts = [parse("v5litepod-8", hosts=2), parse("v6e-8", hosts=1)]
+    return [*map(parse, names()[1:]), *other_hosts]
 
 
 def parse(name: str, hosts: int | None = None) -> Accelerator:
@@ -110,7 +129,9 @@ def parse(name: str, hosts: int | None = None) -> Accelerator:
         accelerator = Accelerator("cpu", "cpu", hosts or 1)
     elif len(base) < 40 and (match := _NAME.fullmatch(base)):
         kind, model = match["kind"], _ALIASES.get(match["model"], match["model"])
-        if model in _GPUS and kind != "tpu" and not match["size"]:
+        if model == _ANY_GPU and not kind and not match["size"]:
+            accelerator = _gpu("", int(match["count"] or 1), hosts)
+        elif model in _GPUS and kind != "tpu" and not match["size"]:
             accelerator = _gpu(model, int(match["count"] or 1), hosts)
         elif model in _TPUS and kind != "gpu" and match["size"]:
             accelerator = _tpu(model, match["size"], hosts)
@@ -122,14 +143,15 @@ def parse(name: str, hosts: int | None = None) -> Accelerator:
 
 
 def _gpu(model: str, count: int, hosts: int | None) -> Accelerator | None:
-    label, counts = _GPUS[model]
+    label, counts = _GPUS[model] if model else ("", range(1, _MAX_GPUS + 1))
     if count not in counts:
         return None
-    return Accelerator(_gpu_name(model, count), "gpu", hosts or 1, count, label)
+    return Accelerator(_gpu_name(model, count), "gpu", hosts or 1, count, label, model=model)
 
 
 def _gpu_name(model: str, count: int) -> str:
-    return f"gpu-{model}" if count == 1 else f"gpu-{model}x{count}"
+    name = f"gpu-{model}" if model else _ANY_GPU
+    return name if count == 1 else f"{name}x{count}"
 
 
 def _tpu(model: str, size: str, hosts: int | None) -> Accelerator | None:
@@ -146,7 +168,7 @@ def _tpu(model: str, size: str, hosts: int | None) -> Accelerator | None:
             "leave hosts out or choose another slice."
         )
     hosts = hosts or host_counts[0]
-    return Accelerator(name, "tpu", hosts, chips // hosts, tpu.label, topology or size)
+    return Accelerator(name, "tpu", hosts, chips // hosts, tpu.label, topology or size, model=model)
 
 
 def _is_custom_topology(size: str) -> bool:
@@ -170,7 +192,10 @@ def _closest_name(text: str) -> str:
         else:
             sizes = {_chips(t): f"tpu-{model}-{_chips(t)}" for t in _TPUS[model].topologies}
         return sizes[min(sizes, key=lambda chips: abs(math.log(chips / requested)))]
-    spellings = {name[4:]: name for name in names()[1:]} | {name: name for name in names()}
-    spellings |= {label: _gpu_name(model, counts[0]) for model, (label, counts) in _GPUS.items()}
-    spellings |= {"gpu": "gpu-l4", "tpu": "tpu-v5litepod-4"}
+    spellings = {name.partition("-")[2]: name for name in names()} | {
+        name: name for name in names()
+    }
+    for model, (label, counts) in _GPUS.items():
+        spellings[label or f"nvidia-{model}"] = _gpu_name(model, counts[0])
+    spellings |= {"tpu": "tpu-v5litepod-4", "": "cpu"}
     return spellings[difflib.get_close_matches(text, spellings, n=1, cutoff=0)[0]]

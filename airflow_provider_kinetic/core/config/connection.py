@@ -6,16 +6,19 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.core.config import gcp_names, options, spelling
+from airflow_provider_kinetic.core.config import gcp_names, node_selectors, options, spelling
 from airflow_provider_kinetic.core.config.env_vars import NAME
+from airflow_provider_kinetic.core.config.node_selectors import Selectors
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Location
 from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.s3.client import endpoint_in
 
 TARGETS = ("local", "kubernetes", "gke")
 # The fields that a task, a script or a command may override.
@@ -26,11 +29,20 @@ _SITE_FIELDS = (
     "namespace",
     "kubernetes_conn_id",
     "gcp_conn_id",
+    "aws_conn_id",
     "project",
     "zone",
     "cluster",
 )
-FIELDS = (*_SITE_FIELDS, "service_account", "base_image", "image_repository", "env")
+FIELDS = (
+    *_SITE_FIELDS,
+    "service_account",
+    "base_image",
+    "image_repository",
+    "env",
+    "node_labels",
+    "pod_override",
+)
 _PLACE_TEXT = re.compile(r"the namespace (\S+)(?: of (\S+))?")
 # For each image field, the pattern that it must match and an example for the error message.
 _IMAGE_FIELDS = {
@@ -55,6 +67,11 @@ class Site(Document):
     zone: str | None = None
     cluster: str | None = None
     storage_emulator: str | None = None
+    aws_conn_id: str | None = None
+    # The S3 server that jobs use, which Airflow uses too unless it has an address of its own.
+    s3_endpoint: str | None = None
+    # One of ``node_selectors.NAMES``, or ``node_selectors.CUSTOM``.
+    node_labels: str = "gke"
 
     @property
     def is_local(self) -> bool:
@@ -114,6 +131,9 @@ class ConnectionConfig:
     base_image: str | None = None
     image_repository: str | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
+    pod_override: dict[str, Any] | None = field(default=None, repr=False)
+    # The selectors, if node_labels is a map.
+    node_selectors: Selectors = field(default_factory=dict)
     # Whether env is stored as a JSON string, in which Airflow's API masks no secrets.
     is_env_text: bool = False
     # Whether this is the built-in config that is used when there is no connection.
@@ -134,12 +154,16 @@ class ConnectionConfig:
         given: dict[str, Any] = {k: v for k, v in stripped.items() if v not in (None, "")}
         try:
             env = _parse_env(given.pop("env", {}))
+            pod_override = _parse_pod_override(given.pop("pod_override", {}))
+            labels, selectors = node_selectors.parse(_from_text(given.pop("node_labels", "gke")))
             _check_fields(given)
             given["target"] = given.get("target", "").lower()
             if given["target"] not in TARGETS:
                 choices = " or ".join(map(repr, TARGETS))
                 raise ValueError(f"has target {given['target']!r}; set it to {choices}")
             if given["target"] == "gke":
+                if labels != "gke":
+                    raise ValueError("has the target 'gke' and other node_labels; leave them out")
                 given = _gke_defaults(given) | given
             given["store"] = _parse_store(given, home)
             given |= _parse_image_fields(given)
@@ -149,8 +173,20 @@ class ConnectionConfig:
         except ValueError as problem:
             raise ConfigurationError(f"The connection {conn_id!r} {problem}.") from None
         place = {name: given.pop(name) for name in _SITE_FIELDS if name in given}
-        site = Site(**place, storage_emulator=env.get("STORAGE_EMULATOR_HOST"))
-        return cls(site=site, env=env, is_env_text=isinstance(fields.get("env"), str), **given)
+        site = Site(
+            **place,
+            storage_emulator=env.get("STORAGE_EMULATOR_HOST"),
+            s3_endpoint=endpoint_in(env),
+            node_labels=labels,
+        )
+        return cls(
+            site=site,
+            env=env,
+            is_env_text=isinstance(fields.get("env"), str),
+            pod_override=pod_override,
+            node_selectors=selectors,
+            **given,
+        )
 
 
 def _check_fields(given: Mapping[str, object]) -> None:
@@ -201,11 +237,23 @@ def _parse_store(given: Mapping[str, str], home: Path) -> str:
     return os.path.normpath(store)
 
 
+def _from_text(value: object) -> object:
+    """Return a field's value, decoded if it is JSON text, as a form's text box saves an object."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _parse_pod_override(value: object) -> dict[str, Any] | None:
+    pod = _from_text(value)
+    if not isinstance(pod, dict) or pod.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+        raise ValueError('has a pod_override that is no pod; write it as {"spec": {...}}')
+    return pod or None
+
+
 def _parse_env(env: object) -> dict[str, str]:
-    try:
-        parsed = json.loads(env) if isinstance(env, str) else env
-    except ValueError:
-        parsed = None
+    parsed = _from_text(env)
     if not isinstance(parsed, dict) or not all(
         NAME.fullmatch(name) and isinstance(value, str | int | float)
         for name, value in parsed.items()

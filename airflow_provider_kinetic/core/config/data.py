@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
+
+# Other names that ObjectStoragePath accepts for a scheme.
+_SCHEME_ALIASES = {"gcs": "gs", "s3a": "s3", "s3n": "s3", "local": "file"}
 
 
 # A named tuple, because Airflow renders templates in its fields and adds a dependency for an XCom
@@ -23,13 +27,24 @@ class Data(NamedTuple):
 
         count_files(kinetic.Data("gs://bucket/corpus/"))
 
-    :param source: A local path, a ``gs://`` object or prefix, a Hugging Face data set such as
-        ``hf://owner/name?split=train``, or an upstream task's result that is one of these. A path
-        is relative to the DAG file or, in a script, to the working directory. Templated. If it
-        is None, the function gets None, as on a first run that has no earlier model.
+    :param source: A local path, a ``gs://`` or ``s3://`` object or prefix, an
+        ``ObjectStoragePath``, a Hugging Face data set such as ``hf://owner/name?split=train``, or
+        an upstream task's result that is one of these. A path is relative to the DAG file or, in
+        a script, to the working directory. Templated. If it is None, the function gets None, as
+        on a first run that has no earlier model.
     :param fuse: On a cluster, mount the input read-only with GKE's Cloud Storage FUSE driver
-        instead of copying it. Ignored on the local machine, and not allowed for ``hf://``.
+        instead of copying it. Ignored on the local machine, and not allowed for ``hf://`` or
+        ``s3://``.
     """
 
     source: Any
     fuse: bool = False
+
+
+def location_text(location: object) -> str | None:
+    """Return a path, a URI or an ``ObjectStoragePath`` as text, or None for any other value."""
+    # The core cannot import Airflow's class, whose str() has the connection's id in it.
+    if hasattr(location, "conn_id") and hasattr(location, "protocol") and hasattr(location, "path"):
+        scheme = _SCHEME_ALIASES.get(location.protocol, location.protocol)
+        return f"{scheme}://{location.path}" if scheme else str(location.path)
+    return str(location) if isinstance(location, str | os.PathLike) else None

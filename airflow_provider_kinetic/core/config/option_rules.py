@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from airflow_provider_kinetic.core.config import reservations
-from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import NAME
 
 MAX_HOSTS = 4096
@@ -88,7 +88,7 @@ HOSTS = Rule(
 )
 IMAGE = Rule(_matching(r"\w[\w.:/@-]*"), "'prebuilt', 'bundled' or an image's URI")
 LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', '_' and '.'")
-OUTPUT_DIR = Rule(_is_path, "a bucket's URI or a directory")
+OUTPUT_DIR = Rule(lambda value: _is_path(location_text(value)), "a bucket's URI or a directory")
 POD = Rule(_is_pod, "a dict or a V1Pod", may_hold_secrets=True)
 PROCESSES = Rule(
     lambda n: n == "auto" or (type(n) is int and 0 < n <= MAX_PROCESSES),

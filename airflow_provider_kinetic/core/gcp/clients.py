@@ -8,6 +8,10 @@ from typing import Any, TypeVar
 
 from google.api_core import exceptions as api
 
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.stores import BucketUri, parse_bucket_uri
+
 T = TypeVar("T")
 # Call options that turn off the library's retries, because callers have their own retry policy.
 ONE_TRY: dict[str, Any] = {"retry": None, "timeout": 30.0}
@@ -44,3 +48,13 @@ def connect(kind: Callable[..., T], service: str, credentials: Any) -> T:
     """Create a Cloud client of the class ``kind``."""
     # Use REST, because gRPC does not survive the forks of Airflow's workers.
     return kind(credentials=credentials, transport="rest", client_options=_options(service))
+
+
+def google_bucket(site: Site, purpose: str) -> BucketUri:
+    """Return the site's store, and raise unless it is in Cloud Storage."""
+    store = parse_bucket_uri(site.store)
+    if store is None or store.scheme != "gs":
+        raise ConfigurationError(
+            f"{purpose} needs a gs:// store, and the connection has {site.store}; change that."
+        )
+    return store

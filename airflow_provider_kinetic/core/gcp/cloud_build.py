@@ -20,7 +20,7 @@ from google.cloud.secretmanager_v1 import Secret, SecretManagerServiceClient, Se
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, google_bucket
 from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.images.base import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
@@ -62,6 +62,7 @@ class CloudBuilder:
     def __init__(self, site: Site, credentials: Callable[[], Any], store: Store) -> None:
         self._site = site
         self._credentials = functools.cache(credentials)
+        google_bucket(site, "Cloud Build")
         self._store = store
         self._polls: dict[tuple[object, ...], asyncio.Task[BuildProgress]] = {}
 

@@ -21,9 +21,14 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     ProjectSetup,
     Result,
 )
-from airflow_provider_kinetic.runtime.install.image_build import SECRET_ID, ImageContents
+from airflow_provider_kinetic.runtime.install.image_build import (
+    DEFAULT_STORES,
+    SECRET_ID,
+    ImageContents,
+)
 from airflow_provider_kinetic.runtime.install.uv_settings import REFERENCE, map_texts, texts
 from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
+from airflow_provider_kinetic.runtime.stores import schemes_of
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
 SECRET_OPTION = f"--secret=id={SECRET_ID},env={SECRET_VARIABLE}"
@@ -95,6 +100,7 @@ class Recipe:
             requirements_origin=launch.requirements_origin,
             env={name: public_part(name) for name in env},
             project=replace(launch.project, uv_settings=settings),
+            stores=schemes_of(launch.uris),
         )
         return cls(repository, base, contents, secrets)
 
@@ -106,6 +112,8 @@ class Recipe:
         inputs.append(sorted(contents.env.items()))
         if contents.project != ProjectSetup():
             inputs.append(asdict(contents.project))
+        if contents.stores != DEFAULT_STORES:
+            inputs.append(contents.stores)
         return digest(_DOCKERFILE, self.repository, self.base, contents.python, *inputs)[:20]
 
     @property

@@ -91,7 +91,9 @@ def capacity_failure(record: JobRecord, reason: str) -> Failure:
     if record.accelerator == "cpu":
         remedy = "add nodes to the cluster"
     if "scaling up failed" in reason:
-        remedy = "ask Google for more quota" if "quota" in reason else "try another zone"
+        remedy = "ask for more quota" if "quota" in reason else "try another zone"
+    elif "reached its limits" in reason:
+        remedy = "raise the NodePool's limits"
     elif "max node group size" in reason:
         remedy = "let the pool have more nodes"
     return Failure(

@@ -11,14 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.base import Mount
-from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.submit import input_upload
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores import (
+    BUCKET_PREFIXES,
+    STORE_KINDS,
+    Stores,
+    is_bucket_uri,
+    parse_bucket_uri,
+)
 
 _MOUNTS_DIR = "/run/kinetic/mounts"
 
@@ -53,6 +59,9 @@ def stage(
         else:
             given.append((posixpath.normpath(path), data))
     origins = [_locate(data, base, stores) for _, data in given]
+    for (_, data), origin in zip(given, origins, strict=True):
+        if data.fuse:
+            _check_can_mount(origin, cluster_store.uri if cluster_store else "")
     sources = {origin: Input(origin) for origin in origins}
     for origin in sources:
         if cluster_store and origin.startswith("/"):
@@ -82,13 +91,24 @@ def likely_mounts(
     for volume, data in [*((None, data) for data in arguments), *volumes.items()]:
         if data.source is None:
             continue
-        is_in_bucket = isinstance(data.source, str) and is_bucket_uri(data.source)
-        uri = data.source if is_in_bucket else placeholder
+        text = location_text(data.source) or ""
+        uri = text if is_bucket_uri(text) else placeholder
         if data.fuse:
+            _check_can_mount(text, store)
             _mount(Input(f"{uri}/" if volume else uri, volume=volume), staged, Stores())
         elif volume:
             staged.mounts.append(Mount(volume))
     return staged.mounts
+
+
+def _check_can_mount(origin: str, store: str) -> None:
+    """Raise unless a pod can mount an input, which is uploaded to ``store`` if it is local."""
+    place = parse_bucket_uri(origin) or parse_bucket_uri(store)
+    if place and not STORE_KINDS[place.scheme].can_mount:
+        raise ConfigurationError(
+            f"fuse=True cannot mount {origin[:200]!r}, as the job reads it from {place.scheme}:// "
+            "and only gs:// has a driver; leave out fuse=True to copy it."
+        )
 
 
 def _mount(source: Input, staged: Staged, stores: Stores) -> None:
@@ -154,9 +174,9 @@ def _source_text(source: object) -> str:
     """Return the source of a ``Data`` as a string, and raise unless it is one path."""
     if hasattr(source, "iter_references"):
         problem = "cannot get a task's result here; pass it in an argument, list, tuple or dict"
-    elif not isinstance(source, str | os.PathLike) or not str(source).strip():
+    elif (text := location_text(source)) and text.strip():
+        return text
+    else:
         shown = f"{type(source).__name__} {str(source)[:80]!r}"
         problem = f"needs one path and got {shown}; wrap each path in a Data of its own"
-    else:
-        return str(source)
     raise ConfigurationError(f"Data {problem}.")

@@ -188,7 +188,7 @@ class _Gathering:
     def _frameworks(self, listed: JobRequirements, imports: Set[str]) -> list[str]:
         hardware = self.request.actual_hardware
         return requirements.frameworks(
-            listed, imports, hardware.kind, self.keras_backend, hardware.label
+            listed, imports, hardware.kind, self.keras_backend, hardware.model
         )
 
     def _needed(self, code: JobCode) -> set[str]:

@@ -11,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.base import Submission
+from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config import env_vars
+from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.core.packaging.archive import zip_files
@@ -51,6 +53,7 @@ def prepare(
     """Check all that can be checked on the worker, then put the code and inputs in the store."""
     call, options, conn = request.call, request.options, request.conn
     _check_has_connection(request)
+    backend_class(conn.site).check_options(options, conn)
     repository = choice.image_repository(conn) if request.image_mode == "bundled" else None
     env = env_vars.gather(
         options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
@@ -69,6 +72,7 @@ def prepare(
     upload_to = None if request.capabilities.shares_worker_files else files.store
     for line in sources.notes:
         log(line)
+    _note_other_connections(request, packed.inputs, log)
     staged = inputs.stage(
         packed.inputs, options.volumes or {}, call.base_dir, stores, upload_to, log, files.mark_used
     )
@@ -98,7 +102,9 @@ def prepare(
         place=conn.site.place,
         chips=hardware.hosts * hardware.chips_per_host if request.capabilities.has_nodes else 0,
         inputs=staged.origins[:_LINEAGE_INPUTS],
+        has_console=all(client.has_console() for client in stores.clients_for([output_uri])),
     )
+    runner_env = _runner_env(request, stores, [files.store.uri, output_uri, *staged.origins])
     packages = _packages(request, code)
     # The worker's own JAX may have no build for the accelerator.
     has_own_jax = bool(lines) or request.capabilities.runs_images
@@ -120,9 +126,9 @@ def prepare(
         constraints=listed.lines.constraints,
         requirements_origin=listed.origin,
         project=code.project,
-        runner_env=conn.env,
+        runner_env=runner_env,
         function_env=env.values | ({OWN_PACKAGES_VARIABLE: json.dumps(advice)} if advice else {}),
-        masked_names=sorted({*env.masked, *env_vars.sensitive(conn.env)}),
+        masked_names=sorted({*env.masked, *env_vars.sensitive(runner_env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
         device=None if actual.kind == "cpu" else actual.kind,
@@ -168,6 +174,27 @@ def _check_has_connection(request: Request) -> None:
         )
 
 
+def _note_other_connections(request: Request, arguments: list[Data], log: LogFn) -> None:
+    """Say so if an ``ObjectStoragePath`` names a connection that the job will not use."""
+    options, site = request.options, request.conn.site
+    sources = [data.source for data in (*arguments, *(options.volumes or {}).values())]
+    for path in (*sources, options.output_dir):
+        conn_id = getattr(path, "conn_id", None)
+        if conn_id not in (None, site.aws_conn_id, site.gcp_conn_id):
+            log(
+                f"Warning: {location_text(path)} is reached with the Kinetic connection's server "
+                f"and credentials, and not through {conn_id!r}"
+            )
+
+
+def _runner_env(request: Request, stores: Stores, uris: list[str]) -> dict[str, str]:
+    """Return the connection's variables, with those that the job needs to reach its buckets."""
+    env, runs_on_worker = request.conn.env, request.capabilities.shares_worker_files
+    for client in stores.clients_for(uris):
+        env = client.job_variables(env, runs_on_worker=runs_on_worker) | env
+    return env
+
+
 def _leaves_gpus_idle(request: Request, imports: set[str]) -> bool:
     """Return whether a job seems to run PyTorch in one process on a host with several GPUs."""
     hardware, command = request.options.hardware, request.call.command
@@ -197,7 +224,8 @@ def _store_code(files: JobFiles, attempt: int, source: bytes, call: bytes) -> tu
 
 def _output_uri(request: Request, files: JobFiles) -> str:
     """Return the job's output location, having created it if it is a directory."""
-    uri = str(request.options.output_dir or files.default_output_uri).removeprefix("file://")
+    uri = location_text(request.options.output_dir) or files.default_output_uri
+    uri = uri.removeprefix("file://")
     if is_bucket_uri(uri):
         return uri.rstrip("/")
     may_be_directory = request.capabilities.shares_worker_files

@@ -134,6 +134,11 @@ class Launch(Document):
     # What the job's processes show to its coordinator.
     token: str = field(default="", repr=False)
 
+    @property
+    def uris(self) -> list[str]:
+        """Every place that the runner reads or writes."""
+        return [self.store, self.output_uri, *(source.uri for source in self.inputs)]
+
 
 # What is stored when an attempt is submitted.
 
@@ -188,6 +193,8 @@ class JobRecord(Document):
     chips: int = 0
     # The sources of the job's inputs, for lineage.
     inputs: list[str] = field(default_factory=list)
+    # False if the outputs are on a server of the user's own, which no cloud's console shows.
+    has_console: bool = True
 
     @property
     def first_submitted_at(self) -> float:

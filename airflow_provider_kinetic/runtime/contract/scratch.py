@@ -34,6 +34,8 @@ class Scratch:
         self.packages = root / "packages"
         # Where the runner installs a storage client if the image has none.
         self.storage_client = root / "client"
+        # The home directory, if the image's cannot be written.
+        self.home = root / "home"
         self.inputs = root / "inputs"
         # A link to the working directory of the user process, which is in the source folder.
         self.work = root / "work"

@@ -87,16 +87,22 @@ def provide_storage_client(
     if kind.is_installed():
         return
     if BUNDLED_CLIENT.is_dir():
-        folder = BUNDLED_CLIENT
-    else:
-        project = kind.requirement.partition(">")[0]
-        installer.supervisor.log.info(f"Installing {project}, which the image lacks")
-        origin = f"the image, which needs {project} or an index"
-        client = spec.from_same_index(kind.requirement, origin)
-        installer.install_into_image(client, "--quiet", "--target", folder)
+        _import_from(BUNDLED_CLIENT, kind.package)
+        if kind.is_installed():
+            return
+    project = kind.requirement.partition(">")[0]
+    installer.supervisor.log.info(f"Installing {project}, which the image lacks")
+    origin = f"the image, which needs {project} or an index"
+    client = spec.from_same_index(kind.requirement, origin)
+    installer.install_into_image(client, "--quiet", "--target", folder)
+    _import_from(folder, kind.package)
+
+
+def _import_from(folder: Path, package: str) -> None:
+    """Make this process take a package from a folder, and no longer from the image."""
     sys.path.insert(1, str(folder))
     # Looking for the library may have imported the image's own part of its namespace package.
-    for name in [name for name in sys.modules if name.partition(".")[0] == kind.package]:
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         del sys.modules[name]
     importlib.invalidate_caches()
 

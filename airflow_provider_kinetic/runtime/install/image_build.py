@@ -23,6 +23,8 @@ from airflow_provider_kinetic.runtime.stores import STORE_KINDS
 # The build secret with the index credentials: a JSON object of environment variables.
 SECRET_ID = "kinetic"
 SECRET_FILE = Path("/run/secrets", SECRET_ID)
+# These are left out of an image's tag, so that images which were built with them stay in use.
+DEFAULT_STORES = ["gs"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,8 @@ class ImageContents(Document):
     requirements_origin: str
     env: dict[str, str]
     project: ProjectSetup = field(default_factory=ProjectSetup)
+    # The kinds of store whose clients the image gets.
+    stores: list[str] = field(default_factory=lambda: list(DEFAULT_STORES))
 
 
 class _BuildLog(JobLog):
@@ -59,9 +63,9 @@ def install(contents: ImageContents) -> None:
         installer = Installer(supervisor, env, Path(workspace))
         try:
             environments.add_to_image(spec, installer, spare_folder)
-            for kind in STORE_KINDS.values():
+            for scheme in contents.stores:
                 environments.provide_storage_client(
-                    kind, spec, installer, environments.BUNDLED_CLIENT
+                    STORE_KINDS[scheme], spec, installer, environments.BUNDLED_CLIENT
                 )
         except EnvironmentSetupError as error:
             error.args = (mask(str(error)),)

@@ -42,13 +42,13 @@ from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocat
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import coordinator, devices, process_env
+from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, process_env
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import UserProcesses
-from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri, store_kinds
+from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, is_bucket_uri, schemes_of
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
@@ -77,6 +77,7 @@ class Runner:
         self.host = host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
         self.scratch = scratch = Scratch.own()
         scratch.create()
+        home.ensure(scratch.home)
         self.group = Group.of(os.environ)
         self.ranks = ranks = Ranks(host, launch.hosts, 0, launch.processes)
         self.env = process_env.of_process(launch, ranks)
@@ -235,9 +236,8 @@ class Runner:
             return
         read_result = functools.partial(self.files.result, self.attempt, self.host)
         try:
-            uris = self.launch.store, self.launch.output_uri, *(i.uri for i in self.launch.inputs)
             spec, folder = environments.install_spec(self.launch), self.scratch.storage_client
-            for kind in store_kinds(uris):
+            for kind in (STORE_KINDS[scheme] for scheme in schemes_of(self.launch.uris)):
                 environments.provide_storage_client(kind, spec, self.installer, folder)
             # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
             if result := self._retry(read_result, FIRST_CONTACT_POLICY):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -136,3 +137,14 @@ class DirectoryStore:
         finally:
             with suppress(OSError):
                 temp.unlink()
+
+
+@contextmanager
+def as_file(store: Store, key: str, meter: Meter | None) -> Iterator[Path]:
+    """Yield the path of an object of any store. A bucket's is downloaded to a temporary file."""
+    if isinstance(store, DirectoryStore):
+        yield store.root / key
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        store.download(key, Path(folder, "file"), meter)
+        yield Path(folder, "file")

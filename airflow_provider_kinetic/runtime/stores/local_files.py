@@ -1,8 +1,9 @@
-"""Helpers for local files: content digests, and safe paths for downloaded objects."""
+"""Helpers for local files: content digests and types, and safe paths for downloaded objects."""
 
 from __future__ import annotations
 
 import hashlib
+import mimetypes
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -12,6 +13,14 @@ def digest_of(path: Path) -> str:
     """Return the SHA-256 digest of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_type(name: str) -> str:
+    """Return the media type to store with an object of this name."""
+    if name.endswith(".log"):
+        return "text/plain; charset=utf-8"
+    kind, encoding = mimetypes.guess_type(name)
+    return kind if kind and not encoding else "application/octet-stream"
 
 
 def safe_join(folder: Path, name: str) -> Path:

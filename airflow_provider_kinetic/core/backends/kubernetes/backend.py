@@ -20,12 +20,19 @@ from airflow_provider_kinetic.core.backends.base import (
     Submission,
 )
 from airflow_provider_kinetic.core.backends.credentials import Credentials, Endpoint
-from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, pending
+from airflow_provider_kinetic.core.backends.kubernetes import (
+    diagnosis,
+    manifest,
+    names,
+    node_labels,
+    pending,
+)
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
 from airflow_provider_kinetic.core.backends.kubernetes.watch import JobCache, NamespaceWatch
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import (
@@ -61,17 +68,22 @@ class KubernetesBackend:
         shares_worker_files=False, runs_images=True, has_nodes=True, visible_to_triggerer=True
     )
 
-    def __init__(self, namespace: str, find_endpoint: Callable[[], Endpoint]) -> None:
-        self._api = Api(namespace, find_endpoint)
+    def __init__(self, site: Site, find_endpoint: Callable[[], Endpoint]) -> None:
+        self._api = Api(site.namespace, find_endpoint)
+        self._node_labels = node_labels.NODE_LABELS[site.node_labels]
         self._watch = PerLoop(lambda: NamespaceWatch.running(self._api))
 
     @classmethod
     def connect(cls, site: Site, credentials: Credentials) -> KubernetesBackend:
-        return cls(site.namespace, lambda: credentials.cluster(site))
+        return cls(site, lambda: credentials.cluster(site))
 
     @staticmethod
     def hardware_for(requested: Accelerator) -> Accelerator:
         return requested
+
+    @staticmethod
+    def check_options(options: JobOptions, conn: ConnectionConfig) -> None:
+        node_labels.of_connection(conn).request(options)
 
     def describe(self, submission: Submission) -> tuple[str, list[str]]:
         hardware, image = submission.options.hardware, submission.image
@@ -237,8 +249,8 @@ class KubernetesBackend:
             return None
 
         def diagnose(job: Any, pods: Iterable[Any]) -> Status:
-            events = list(cache.events.values())
-            return diagnosis.diagnose(record, job, _pods(pods, cache), events, time.time())
+            known, events = _pods(pods, cache), list(cache.events.values())
+            return diagnosis.diagnose(record, job, known, events, time.time(), self._node_labels)
 
         status = diagnose(next(iter(cache.jobs.values()), None), cache.pods.values())
         if status.failure is None:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.backends.kubernetes import capacity, manifest, pending
+from airflow_provider_kinetic.core.backends.kubernetes import manifest, pending
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeLabels
 from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     Pod,
     condition,
@@ -48,13 +49,19 @@ _REFUSED_BY_NODE = re.compile(
 
 
 def diagnose(
-    record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
+    record: JobRecord,
+    job: Any,
+    pods: Sequence[Pod],
+    events: Sequence[Any],
+    now: float,
+    node_labels: NodeLabels,
 ) -> Status:
     """Return the attempt's status. ``job`` is None if its Kubernetes Job does not exist."""
     scheduled_times = [condition(pod.raw, "PodScheduled").get("lastTransitionTime") for pod in pods]
     is_placed = len(pods) >= record.hosts and all(scheduled_times)
     placed_at = max(timestamp(str(at)) for at in scheduled_times) if is_placed else 0.0
-    return dataclasses.replace(_status(record, job, pods, events, now), placed_at=placed_at)
+    status = _status(record, job, pods, events, now, node_labels)
+    return dataclasses.replace(status, placed_at=placed_at)
 
 
 def can_change_with_time(pods: Sequence[Pod]) -> bool:
@@ -66,7 +73,12 @@ def can_change_with_time(pods: Sequence[Pod]) -> bool:
 
 
 def _status(
-    record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
+    record: JobRecord,
+    job: Any,
+    pods: Sequence[Pod],
+    events: Sequence[Any],
+    now: float,
+    node_labels: NodeLabels,
 ) -> Status:
     if job is None or "deletionTimestamp" in job["metadata"]:
         return DELETED
@@ -82,14 +94,15 @@ def _status(
             return Status(Phase.RUNNING)
         queued = condition(job, "Suspended") or condition(job, "Suspended", "False")
         since = timestamp(queued["lastTransitionTime"]) if queued else 0.0
-        return dataclasses.replace(pending.diagnose(record, job, pods, events, now), since=since)
+        status = pending.diagnose(record, job, pods, events, now, node_labels)
+        return dataclasses.replace(status, since=since)
     # Wait until the Job controller has stopped the other hosts, or a restart would overlap them.
     if not all(pod.is_over(now) for pod in pods):
         return Status(Phase.RUNNING if any(pod.has_started for pod in pods) else Phase.WAITING)
     if job_failure.get("reason") == "DeadlineExceeded":
         return Status(Phase.ENDED, failure=TIMED_OUT)
     for pod in broken:
-        if failure := _eviction_failure(pod):
+        if failure := _eviction_failure(pod, node_labels.advice.disk):
             return Status(Phase.ENDED, failure=failure)
     failure = _first_cause(broken)
     # When a node is lost, the other hosts may fail before Kubernetes notices the loss.
@@ -105,7 +118,7 @@ def _status(
     )
 
 
-def _eviction_failure(pod: Pod) -> Failure | None:
+def _eviction_failure(pod: Pod, disk_advice: str) -> Failure | None:
     """Return the failure of a pod that was evicted for its own memory or disk use, if it was.
 
     The kubelet marks these evictions as disruptions, but a restart would end the same way.
@@ -115,7 +128,7 @@ def _eviction_failure(pod: Pod) -> Failure | None:
         return Failure.out_of_memory(None)
     if re.search("ephemeral|EmptyDir", message):
         evicted = f"The pod was evicted: {message.rstrip('. ')}"
-        return Failure(Cause.LOST, f"{evicted}; raise disk= ({capacity.DISK_REMEDY}).")
+        return Failure(Cause.LOST, f"{evicted}; raise disk= ({disk_advice}).")
     return None
 
 

@@ -9,7 +9,13 @@ import math
 from typing import Any
 
 from airflow_provider_kinetic.core.backends.base import Mount, Submission
-from airflow_provider_kinetic.core.backends.kubernetes import names, override, placement
+from airflow_provider_kinetic.core.backends.kubernetes import (
+    names,
+    node_labels,
+    override,
+    placement,
+)
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeRequest
 from airflow_provider_kinetic.core.config.accelerators import RESOURCES
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip, compiled_bootstrap_zip
@@ -87,17 +93,8 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
         # Kubernetes would replace only the failed pod, but all hosts must restart together.
         "backoffLimit": 0,
         "ttlSecondsAfterFinished": UNCOLLECTED_SECONDS,
-        "template": override.apply(_pod(submission, is_autopilot), submission.options.pod_override),
+        "template": _pod_template(submission, is_autopilot),
     }
-    pod = placement.with_node_affinity(
-        spec["template"]["spec"], submission, is_autopilot=is_autopilot
-    )
-    spec["template"]["spec"] = pod
-    if isinstance(pod.get("initContainers"), list):  # Lets a failed one report its log.
-        pod["initContainers"] = [
-            {**_LOG_ON_ERROR, **container} if isinstance(container, dict) else container
-            for container in pod["initContainers"]
-        ]
     if (deadline := submission.launch.deadline) is not None:
         remaining = max(0, math.ceil(deadline - record.submitted_at))
         spec["activeDeadlineSeconds"] = remaining + DEADLINE_MARGIN
@@ -201,16 +198,47 @@ def _shared_metadata(record: JobRecord) -> Manifest:
     return {"name": names.secret_name(record), "labels": _labels(record)}
 
 
-def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
-    record, options = submission.record, submission.options
-    hardware = options.hardware
+def _pod_template(submission: Submission, is_autopilot: bool) -> Manifest:
+    """Return the generated pod with the overrides, and with what they make necessary."""
+    labels = node_labels.of_connection(submission.conn, is_autopilot=is_autopilot)
+    overrides = {
+        "The connection's pod_override": submission.conn.pod_override,
+        "pod_override": submission.options.pod_override,
+    }
+    template = override.apply(_pod(submission, labels.request(submission.options)), overrides)
+    spec = _with_writable_tmp(placement.with_node_affinity(template["spec"], submission, labels))
+    if isinstance(spec.get("initContainers"), list):  # Lets a failed one report its log.
+        spec["initContainers"] = [
+            {**_LOG_ON_ERROR, **container} if isinstance(container, dict) else container
+            for container in spec["initContainers"]
+        ]
+    return {**template, "spec": spec}
+
+
+def _with_writable_tmp(spec: Manifest) -> Manifest:
+    """Return the pod spec with a volume at /tmp, if its root is read-only and it has none."""
+    container, *sidecars = spec["containers"]
+    context, mounts = container.get("securityContext"), container["volumeMounts"]
+    is_read_only = isinstance(context, dict) and context.get("readOnlyRootFilesystem")
+    if not is_read_only or any(mount["mountPath"] == "/tmp" for mount in mounts):
+        return spec
+    mounts = [*mounts, {"name": "kinetic-tmp", "mountPath": "/tmp"}]
+    return {
+        **spec,
+        "containers": [{**container, "volumeMounts": mounts}, *sidecars],
+        "volumes": [*spec["volumes"], {"name": "kinetic-tmp", "emptyDir": {}}],
+    }
+
+
+def _pod(submission: Submission, request: NodeRequest) -> Manifest:
+    record = submission.record
     spec: Manifest = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "containers": [_container(submission)],
-        "nodeSelector": placement.node_selector(options, is_autopilot=is_autopilot),
-        "tolerations": placement.tolerations(options),
+        "nodeSelector": request.selector,
+        "tolerations": placement.tolerations(submission.options.hardware, request),
         "volumes": [
             {"name": "kinetic-launch", "secret": {"secretName": names.secret_name(record)}},
             {"name": "kinetic-scratch", "emptyDir": {}},
@@ -223,12 +251,9 @@ def _pod(submission: Submission, is_autopilot: bool) -> Manifest:
         spec["serviceAccountName"] = account
     if submission.is_group:
         spec["subdomain"] = names.secret_name(record)
-    if hardware.kind == "tpu" and hardware.hosts > 1:
-        spec["affinity"] = placement.slice_affinity(record.job_id)
-    annotations = _annotations(record)
-    # Autopilot does not add a spot node for a pod that is marked unsafe to evict.
-    if not (is_autopilot and hardware.spot):
-        annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "false"
+    if request.slice_label:
+        spec["affinity"] = placement.slice_affinity(record.job_id, request.slice_label)
+    annotations = _annotations(record) | request.annotations
     if any(mount.bucket for mount in submission.mounts):
         annotations["gke-gcsfuse/volumes"] = "true"
     return {"metadata": {"labels": _labels(record), "annotations": annotations}, "spec": spec}

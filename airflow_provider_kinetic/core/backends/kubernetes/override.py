@@ -1,4 +1,4 @@
-"""Merges the user's ``pod_override`` into the generated pod template."""
+"""Merges a ``pod_override`` into the generated pod template."""
 
 from __future__ import annotations
 
@@ -8,43 +8,52 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.kubernetes.names import CONTAINER
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
-# Lists that are merged item by item, and the field that identifies an item. Others are replaced.
-_MERGE_KEYS = {
-    "containers": "name",
+Pod = dict[str, Any]
+
+# Lists in which the override's items replace those with the same value in one field.
+_ITEM_KEYS = {
     "env": "name",
     "volumes": "name",
     "volumeMounts": "mountPath",
     "tolerations": "key",
+    "initContainers": "name",
+    "imagePullSecrets": "name",
 }
 
 
-def apply(pod: dict[str, Any], override: Any) -> dict[str, Any]:
-    """Return ``pod`` merged with ``override``, which is a dict, a ``V1Pod`` or None.
+def apply(generated: Pod, overrides: Mapping[str, Any]) -> Pod:
+    """Return the pod merged with each override in turn.
 
-    Raises ``ConfigurationError`` if the override is malformed or changes a part that the job needs.
+    Raises ``ConfigurationError`` if one is malformed, or changes a part that the job needs.
+
+    :param overrides: Each a dict, a ``V1Pod`` or None, by its name in errors.
     """
-    if override is None:
-        return pod
-    changes = dict(override) if isinstance(override, Mapping) else _from_model(override)
-    if unknown := changes.keys() - {"apiVersion", "kind", "metadata", "spec"}:
-        name = next(iter(unknown))
-        raise ConfigurationError(
-            f"pod_override has {name!r} at its top; give a pod, like {{'spec': {{{name!r}: ...}}}}."
-        )
-    try:
-        merged = {part: _merge(pod[part], changes.get(part), part) for part in pod}
-        before, after = _fixed_parts(pod, pod), _fixed_parts(merged, pod)
-    except (AttributeError, KeyError, TypeError):
-        raise ConfigurationError(
-            "pod_override does not have the shape of a pod; compare it with a pod's manifest."
-        ) from None
-    if changed := [name for name in before if before[name] != after[name]]:
-        name = changed[0]
-        raise ConfigurationError(f"pod_override changes {name}, which the job needs; leave it out.")
-    return merged
+    pod = generated
+    for origin, override in overrides.items():
+        if override is None:
+            continue
+        changes = dict(override) if isinstance(override, Mapping) else _from_model(override)
+        if unknown := changes.keys() - {"apiVersion", "kind", "metadata", "spec"}:
+            name = next(iter(unknown))
+            raise ConfigurationError(
+                f"{origin} has {name!r} at its top; give a pod, like {{'spec': {{{name!r}: ...}}}}."
+            )
+        try:
+            pod = {part: _merge(pod[part], changes.get(part) or {}, part) for part in pod}
+            before, after = _fixed_parts(generated), _fixed_parts(pod)
+        except (AttributeError, KeyError, TypeError):
+            raise ConfigurationError(
+                f"{origin} does not have the shape of a pod; compare it with a pod's manifest."
+            ) from None
+        for name, value in before.items():
+            if after.get(name) != value:
+                verb = "changes" if name in after else "removes"
+                message = f"{origin} {verb} {name}, which the job needs; leave it out."
+                raise ConfigurationError(message)
+    return pod
 
 
-def _from_model(pod: object) -> dict[str, Any]:
+def _from_model(pod: object) -> Pod:
     from kubernetes.client import ApiClient
 
     with ApiClient() as client:
@@ -53,28 +62,55 @@ def _from_model(pod: object) -> dict[str, Any]:
 
 def _merge(base: Any, change: Any, field: str) -> Any:
     """Merge ``change`` into ``base`` recursively. ``field`` is the key that holds both."""
-    if change is None:
-        return base
-    if isinstance(base, dict):
-        return base | {name: _merge(base.get(name), item, name) for name, item in change.items()}
-    if not isinstance(base, list) or field not in _MERGE_KEYS:
+    if isinstance(base, dict) or (base is None and isinstance(change, Mapping)):
+        merged = dict(base or {})
+        for name, item in change.items():
+            if item is None:
+                merged.pop(name, None)
+            else:
+                merged[name] = _merge(merged.get(name), item, name)
+        return merged
+    if not isinstance(base, list):
         return change
-    key = _MERGE_KEYS[field]
-    items = {item[key]: item for item in base}
-    for index, item in enumerate(change):
-        if field == "containers":
-            name = item.get(key) or CONTAINER
-            items[name] = _merge(items.get(name), {**item, key: name}, "container")
-        else:
-            items[item.get(key, index)] = item
-    return list(items.values())
+    if field == "containers":
+        containers = {container["name"]: container for container in base}
+        for item in change:
+            name = item.get("name") or CONTAINER
+            containers[name] = _merge(containers.get(name), {**item, "name": name}, "container")
+        return list(containers.values())
+    if field == "envFrom":
+        return [*base, *change]
+    if key := _ITEM_KEYS.get(field):
+        return _replace_items(base, change, key)
+    return change
 
 
-def _fixed_parts(pod: dict[str, Any], generated: dict[str, Any]) -> dict[str, object]:
-    """Return the parts of ``pod`` that an override must not change, by their name in errors."""
-    container, labels = pod["spec"]["containers"][0], pod["metadata"]["labels"]
-    return {
-        "restartPolicy": pod["spec"]["restartPolicy"],
-        "the command": (container["command"], container.get("args")),
-        **{f"the label {name}": labels[name] for name in generated["metadata"]["labels"]},
+def _replace_items(base: list[Any], change: list[Any], key: str) -> list[Any]:
+    """Return a list with the items of ``change`` in the place of those that have their key."""
+    groups: dict[object, list[Any]] = {}
+    for items in (base, change):
+        own: dict[object, list[Any]] = {}
+        for item in items:
+            # Only tolerations may share a key, or have none.
+            earlier = own.get(item.get(key), []) if key == "key" else []
+            own[item.get(key)] = [*earlier, item]
+        groups |= own
+    return [item for group in groups.values() for item in group]
+
+
+def _fixed_parts(pod: Pod) -> dict[str, object]:
+    """Return the parts of a pod that an override must keep, by their name in errors."""
+    spec, labels = pod["spec"], pod["metadata"].get("labels", {})
+    container = spec.get("containers", [{}])[0]
+    parts: dict[str, object] = {
+        "the container": container.get("name"),
+        "the image": True if container.get("image") else None,
+        "restartPolicy": spec.get("restartPolicy"),
+        "the command": (container.get("command"), container.get("args")),
+        **{f"the label {name}": value for name, value in labels.items()},
+        # These may be replaced, but not removed.
+        **{f"the volume {item['name']}": True for item in spec.get("volumes", ())},
+        **{f"the mount {item['mountPath']}": True for item in container.get("volumeMounts", ())},
+        **{f"the variable {item['name']}": True for item in container.get("env", ())},
     }
+    return {name: value for name, value in parts.items() if value is not None}

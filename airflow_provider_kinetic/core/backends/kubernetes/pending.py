@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from kubernetes.utils.quantity import parse_quantity
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.backends.kubernetes import capacity, manifest, names
+from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeLabels
 from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     Pod,
     condition,
@@ -78,7 +79,12 @@ def init_failure(pod: Pod) -> Failure | None:
 
 
 def diagnose(
-    record: JobRecord, job: Any, pods: Sequence[Pod], events: Sequence[Any], now: float
+    record: JobRecord,
+    job: Any,
+    pods: Sequence[Pod],
+    events: Sequence[Any],
+    now: float,
+    node_labels: NodeLabels,
 ) -> Status:
     """Return the status of a Job whose pods have not all started: waiting, or failed to start."""
     if manifest.held_for(job):
@@ -88,7 +94,13 @@ def diagnose(
     creation = latest_event(events, job["metadata"]["name"], "FailedCreate", "SuccessfulCreate")
     if len(pods) < record.hosts and creation.get("reason") == "FailedCreate":
         return _not_created(creation["message"].removeprefix("Error creating: "))
-    statuses = [_pod_status(record, pod, events, now) for pod in pods if not pod.has_started]
+    statuses = []
+    for pod in pods:
+        if condition(pod.raw, "PodScheduled", "False"):
+            reason = node_labels.why_unplaced(record.accelerator, pod, events)
+            statuses.append(_waiting(f"for a node: {reason}"))
+        elif not pod.has_started:
+            statuses.append(_scheduled_pod_status(pod, events, now))
     for status in statuses:
         if status.failure:
             return status
@@ -112,6 +124,8 @@ def _not_created(message: str) -> Status:
         remedy = "ask for less or raise the quota"
     elif "serviceaccount" in message and "not found" in message:
         remedy = "create it, or correct the connection's service_account"
+    elif "violates PodSecurity" in message:
+        remedy = "give the connection the pod_override for Pod Security in docs/connection.md"
     elif re.search("forbidden|invalid|denied", message) and "status unknown" not in message:
         remedy = "change the task's options, or its pod_override, to comply"
     else:
@@ -120,9 +134,7 @@ def _not_created(message: str) -> Status:
     return _failed_to_start(Cause.CONFIGURATION, text)
 
 
-def _pod_status(record: JobRecord, pod: Pod, events: Sequence[Any], now: float) -> Status:
-    if condition(pod.raw, "PodScheduled", "False"):
-        return _waiting(f"for a node: {capacity.why_unplaced(record.accelerator, pod, events)}")
+def _scheduled_pod_status(pod: Pod, events: Sequence[Any], now: float) -> Status:
     if failure := init_failure(pod):
         return Status(Phase.ENDED, failure=failure)
     waiting, image = pod.state("waiting"), pod.container["image"]

@@ -24,9 +24,10 @@ from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation, keeper
 from airflow_provider_kinetic.core.backends.local.host import Host, stop
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
-from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
@@ -49,6 +50,7 @@ _INHERITED_VARIABLES = (
     *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "CUDA_*", "NVIDIA_*", "JAX_PLATFORMS"),
     *("OMP_*", "MKL_*", "OPENBLAS_*", "UV_*", "PIP_*", "*_PROXY", "*_proxy", "NO_GCE_CHECK"),
     *("SSL_CERT_*", "*_CA_BUNDLE", "GIT_SSL_CAINFO", "STORAGE_EMULATOR_HOST"),
+    "AWS_EC2_METADATA_DISABLED",
     *("HF_HOME", "HF_HUB_*", "HF_ENDPOINT", "KERAS_HOME", "KAGGLEHUB_CACHE", "TORCH_HOME"),
 )
 
@@ -82,6 +84,10 @@ class LocalBackend:
         if emulation.uses_gpu(requested):  # It needs one GPU, and takes all that there are.
             return dataclasses.replace(requested, chips_per_host=1)
         return Accelerator("cpu", "cpu", requested.hosts)
+
+    @staticmethod
+    def check_options(options: JobOptions, conn: ConnectionConfig) -> None:
+        """Do nothing: any hardware is emulated, and the options for a cluster have no effect."""
 
     def describe(self, submission: Submission) -> tuple[str, list[str]]:
         return "this machine", emulation.describe(submission.options.hardware)

@@ -1,8 +1,7 @@
-"""Maps accelerators to Compute Engine machine types, and pools and nodes to accelerators."""
+"""Maps accelerators to Compute Engine machine types, and pools to accelerators."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_kinetic.core.config import accelerators
@@ -25,8 +24,8 @@ _MACHINES: dict[str, str | dict[int, str]] = {
     "nvidia-a100-80gb": "a2-ultragpu-{}g",
     "nvidia-h100-80gb": "a3-highgpu-{}g",
     "nvidia-h100-mega-80gb": "a3-megagpu-{}g",
-    "nvidia-h200-141gb": "a3-ultragpu-{}g",
-    "nvidia-b200": "a4-highgpu-{}g",
+    "nvidia-h200-141gb": {8: "a3-ultragpu-8g"},
+    "nvidia-b200": {8: "a4-highgpu-8g"},
     "tpu-v3-podslice": "ct3p-hightpu-{}t",
     "tpu-v4-podslice": "ct4p-hightpu-{}t",
     "tpu-v5-lite-podslice": "ct5lp-hightpu-{}t",
@@ -37,57 +36,22 @@ _MACHINES: dict[str, str | dict[int, str]] = {
 
 
 def machine_type(hardware: Accelerator) -> str:
-    """Return the Compute Engine machine type of one host of the accelerator."""
+    """Return the Compute Engine machine type of one host, or '' if Google has none."""
     if hardware.name == "tpu-v3-4":
         return "ct3-hightpu-4t"
-    machines, chips = _MACHINES[hardware.label], hardware.chips_per_host
-    return machines.format(chips) if isinstance(machines, str) else machines[chips]
+    machines, chips = _MACHINES.get(hardware.label, {}), hardware.chips_per_host
+    return machines.format(chips) if isinstance(machines, str) else machines.get(chips, "")
 
 
 def pool_accelerator(pool: Any) -> Accelerator | None:
     """Return the accelerator of a GKE ``NodePool``, or None if it has no known one."""
-    if gpus := pool.config.accelerators:
-        return _find_accelerator(gpus[0].accelerator_type, gpus[0].accelerator_count, "")
-    for hardware in _all_accelerators():
+    gpus = [(each.accelerator_type, each.accelerator_count) for each in pool.config.accelerators]
+    for hardware in accelerators.all_shapes():
+        if gpus[:1] == [(hardware.label, hardware.chips_per_host)]:
+            return hardware
         if hardware.kind == "tpu" and machine_type(hardware) == pool.config.machine_type:
             topology = pool.placement_policy.tpu_topology
             # A single-host pool need not state its topology.
             if topology == hardware.topology or (topology == "" and hardware.hosts == 1):
                 return hardware
     return None
-
-
-def node_accelerator(labels: Mapping[str, str], capacity: Mapping[str, str]) -> Accelerator | None:
-    """Return a node's accelerator from its labels and capacity, or None if it has no known one."""
-    for kind, key in accelerators.MODEL_LABELS.items():
-        if label := labels.get(key):
-            chips = int(capacity.get(accelerators.RESOURCES[kind], "0"))
-            return _find_accelerator(label, chips, labels.get(accelerators.TOPOLOGY_LABEL, ""))
-    return None
-
-
-def can_run(node: Accelerator, wanted: Accelerator) -> bool:
-    """Return whether a node can run a job that asks for ``wanted``.
-
-    A job may use some of a node's GPUs, but must use all of its TPU chips.
-    """
-    enough = node.chips_per_host >= wanted.chips_per_host
-    same = node.chips_per_host == wanted.chips_per_host
-    fits = enough if wanted.kind == "gpu" else same
-    return fits and (node.label, node.topology) == (wanted.label, wanted.topology)
-
-
-def _find_accelerator(label: str, chips: int, topology: str) -> Accelerator | None:
-    for canonical, aliases in accelerators.LABEL_ALIASES.items():
-        if label in aliases:
-            label = canonical
-    for hardware in _all_accelerators():
-        if (hardware.label, hardware.chips_per_host, hardware.topology) == (label, chips, topology):
-            return hardware
-    return None
-
-
-def _all_accelerators() -> list[Accelerator]:
-    """Return every named GPU and TPU, including the TPU shapes with a non-default host count."""
-    other_hosts = [accelerators.parse("v5litepod-8", hosts=2), accelerators.parse("v6e-8", hosts=1)]
-    return [*map(accelerators.parse, accelerators.names()[1:]), *other_hosts]

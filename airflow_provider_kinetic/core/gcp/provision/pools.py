@@ -109,6 +109,8 @@ class PoolRequest:
         sources = [name for name, value in capacity_options.items() if value]
         if hardware.kind == "cpu":
             return "cpu jobs run on the cluster's own nodes; name a GPU or a TPU"
+        if not machine_type(hardware):
+            return "Google has no such machine; see: airflow kinetic accelerators"
         if len(sources) > 1:
             return f"{' and '.join(sources)} are different sources of capacity; keep one of them"
         if not 0 <= least <= most or not most:

@@ -11,7 +11,13 @@ from google.api_core.exceptions import Conflict, NotFound
 
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute
+from airflow_provider_kinetic.core.gcp.clients import (
+    ONE_TRY,
+    connect,
+    discover,
+    execute,
+    google_bucket,
+)
 from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.gcp.provision.grants import IamResource
 from airflow_provider_kinetic.core.gcp.provision.plan import (
@@ -22,7 +28,6 @@ from airflow_provider_kinetic.core.gcp.provision.plan import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.stores import parse_bucket_uri
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
@@ -48,9 +53,8 @@ class Project:
     """
 
     def __init__(self, site: Site, credentials: Any) -> None:
-        store = parse_bucket_uri(site.store)
+        store = google_bucket(site, "Setting up a project")
         assert site.zone
-        assert store
         self.site = site
         self.name = f"projects/{site.project}"
         self.region = gcp_names.region(site.zone)

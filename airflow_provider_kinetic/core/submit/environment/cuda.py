@@ -32,7 +32,7 @@ def jax_build(lines: Sequence[str], used: Set[str], gpu_model: str) -> str:
     """Return the requirement that installs JAX for the same CUDA as the job's other packages."""
     if any(_EXPLICIT_JAX_BUILD.match(line) for line in lines):
         return "jax"
-    if gpu_model == "nvidia-tesla-v100" or _is_pinned_below(lines, "jax", _FIRST_CUDA13_JAX):
+    if gpu_model == "v100" or _is_pinned_below(lines, "jax", _FIRST_CUDA13_JAX):
         return "jax[cuda12]"
     if versions := _CUDA_VERSION.findall(" ".join(lines)):
         return f"jax[cuda{max(versions)}]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,12 @@ class GcsClient:
         """Read the credentials again for the next call, as a denied key may have been replaced."""
         with self._lock:
             self._client = None
+
+    def has_console(self) -> bool:
+        return True
+
+    def job_variables(self, given: Mapping[str, str], *, runs_on_worker: bool) -> dict[str, str]:
+        return {}
 
     def _connect(self) -> Any:
         from google.cloud.storage import Client

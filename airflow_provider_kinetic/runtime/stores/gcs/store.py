@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import mimetypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,10 +14,11 @@ from typing import Any
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable, may_retry
 from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
-from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
+from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.gcs.errors import brief, google_errors
+from airflow_provider_kinetic.runtime.stores.local_files import content_type
 
 # How long Google's client retries one request. The caller's retry policy covers longer outages.
 RETRY_SECONDS = 10.0
@@ -58,14 +58,14 @@ class GcsStore:
 
     def write(self, key: str, data: bytes) -> None:
         with self._request("write") as options:
-            self._blob(key).upload_from_string(data, _content_type(key), **options)
+            self._blob(key).upload_from_string(data, content_type(key), **options)
 
     def create(self, key: str, data: bytes) -> bool:
         if self.exists(key):  # Emulators ignore the precondition.
             return False
         with self._request("write") as options, self._suppress_exists(key):
             blob = self._blob(key)
-            blob.upload_from_string(data, _content_type(key), if_generation_match=0, **options)
+            blob.upload_from_string(data, content_type(key), if_generation_match=0, **options)
             return True
         return False
 
@@ -94,16 +94,16 @@ class GcsStore:
     ) -> bool:
         if isinstance(source, GcsStore):
             return self._rewrite(key, source, source_key, replace)
-        assert isinstance(source, DirectoryStore)
-        if replace:
-            self.upload(key, source.root / source_key, meter)
-            return True
-        # A multipart upload accepts no precondition, so this one uses a single connection.
-        with self._request("write") as options, self._suppress_exists(key):
-            blob, path = self._blob(key), source.root / source_key
-            blob.chunk_size = multipart.PART_BYTES
-            blob.upload_from_filename(path, _content_type(key), if_generation_match=0, **options)
-            return True
+        with as_file(source, source_key, meter) as path:
+            if replace:
+                self.upload(key, path, meter)
+                return True
+            # A multipart upload accepts no precondition, so this one uses a single connection.
+            with self._request("write") as options, self._suppress_exists(key):
+                blob = self._blob(key)
+                blob.chunk_size = multipart.PART_BYTES
+                blob.upload_from_filename(path, content_type(key), if_generation_match=0, **options)
+                return True
         return False
 
     def make_folder(self, key: str) -> None:
@@ -114,14 +114,14 @@ class GcsStore:
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
         with source.open("rb") as file:
-            size, content_type = os.fstat(file.fileno()).st_size, _content_type(key)
+            size, media_type = os.fstat(file.fileno()).st_size, content_type(key)
             is_large = size >= multipart.LARGE_BYTES
             with self._request("write", long_retry=is_large) as options:
                 blob = self._blob(key)
-                if is_large and multipart.upload(blob, source, content_type, meter, options):
+                if is_large and multipart.upload(blob, source, media_type, meter, options):
                     return
                 blob.chunk_size = multipart.PART_BYTES
-                blob.upload_from_file(file, size=size, content_type=content_type, **options)
+                blob.upload_from_file(file, size=size, content_type=media_type, **options)
 
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -144,7 +144,7 @@ class GcsStore:
         """Copy an object within Cloud Storage. A large object takes several requests."""
         blob, source_blob = self._blob(key), source._blob(source_key)
         token = None
-        blob.content_type = _content_type(key)
+        blob.content_type = content_type(key)
         condition = {} if replace else {"if_generation_match": 0}
         try:
             with self._request("write") as options, self._suppress_exists(key):
@@ -225,10 +225,3 @@ def _client_retry(seconds: float) -> Any:
 
     retry = DEFAULT_RETRY.with_timeout(seconds).with_delay(0.25, 2.0, 2.0)
     return retry.with_predicate(lambda error: may_retry() and DEFAULT_RETRY._predicate(error))
-
-
-def _content_type(key: str) -> str:
-    if key.endswith(".log"):
-        return "text/plain; charset=utf-8"
-    kind, encoding = mimetypes.guess_type(key)
-    return kind if kind and not encoding else "application/octet-stream"

@@ -1,0 +1,1 @@
+"""The store for Amazon S3 and compatible servers."""

@@ -1,0 +1,137 @@
+"""Pods on a real MinIO, in a namespace under Pod Security `restricted`."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_kinetic import Data
+from airflow_provider_kinetic.exceptions import ConfigurationError
+from dev.runs import Run
+from dev.stack import wait_for
+from tests.cluster import cluster, images
+from tests.cluster.obedient import default_connection_changed, job_id_of, tab_of
+from tests.examples import TINY_GEMMA_PARAMS, assert_learned
+from tests.sizes import TINY_MODEL_ENV
+from tests.testbed.minio import Minio
+
+RESUMES = """
+    import getpass, importlib.util, os, pathlib, time
+    import airflow_provider_kinetic as kinetic
+    def main(corpus):
+        import six
+        notes = kinetic.output_dir() / "notes"
+        if not notes.exists():
+            notes.write_text(pathlib.Path(corpus, "text").read_text())
+            kinetic.commit()
+            print("committed")
+            time.sleep(600)
+        for folder in (pathlib.Path.home() / ".cache", pathlib.Path("/tmp")):
+            (folder / "file").write_text("writable")
+        is_read_only = bool(os.statvfs("/").f_flag & os.ST_RDONLY)
+        installed = [path.name for path in pathlib.Path("/var/lib/kinetic").glob("*/*.dist-info")]
+        return notes, [os.getuid(), getpass.getuser(), is_read_only], " ".join(installed)
+"""
+
+
+class TestbedMinio(Minio):
+    __test__ = False
+
+    def _spawn(self, command):
+        cluster.testbed("serve", "minio", *command)
+
+    def stop(self):
+        cluster.testbed("stop", "minio")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    kind = TestbedMinio if "KINETIC_TESTBED" in os.environ else Minio
+    with kind(tmp_path_factory.mktemp("minio"), os.environ["KINETIC_TEST_HOST"]) as running:
+        yield running
+
+
+@pytest.fixture
+def restricted(namespace, fields, minio):
+    """Lock the namespace down, and return the connection's fields that the docs give for that."""
+    page = (cluster.ROOT / "docs" / "connection.md").read_text()
+    documented = json.loads(re.search(r"(?s)## Pod Security.*?```json\n(.*?)```", page)[1])
+    env = {name: value for name, value in fields["env"].items() if "STORAGE" not in name}
+    env |= {"AWS_EC2_METADATA_DISABLED": "true", **minio.keys}
+    label = "pod-security.kubernetes.io/enforce"
+    namespace.kubectl("label", "namespace", namespace.name, f"{label}=restricted")
+    yield {"store": "s3://jobs", "aws_conn_id": "minio", "env": env, **documented}
+    namespace.kubectl("label", "namespace", namespace.name, f"{label}-")
+
+
+@pytest.fixture
+def s3_jobs(jobs, restricted, minio, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_MINIO", json.dumps(minio.connection()))
+    jobs.connection |= restricted
+    yield jobs
+    jobs.stop_all()
+
+
+def test_plain_image_installs_resumes_and_needs_nothing_of_googles(s3_jobs, namespace, minio):
+    s3_jobs.connection["base_image"] = images.BASE
+    s3_jobs.write("corpus/text", "from the worker")
+    job = s3_jobs.start(RESUMES, Data("corpus"), requirements=["six"])
+    with s3_jobs.watching(job) as result:
+        wait_for("the commit", lambda: "committed" in s3_jobs.lines)
+        pod = namespace.pod(job.files.job_id)
+        assert minio.secret not in json.dumps([pod, *namespace.get("jobs")])
+        namespace.evict(pod)
+        notes, user, installed = result()
+    assert (minio.read(notes), user) == (b"from the worker", [1000, "kinetic", True])
+    assert ("boto3" in installed, "google" in installed) == (True, False)
+
+
+def test_missing_override_and_missing_keys_are_each_explained(s3_jobs, minio):
+    override = s3_jobs.connection.pop("pod_override")
+    with pytest.raises(ConfigurationError, match=r"violates PodSecurity.*pod_override for Pod Sec"):
+        s3_jobs.run("def main(): pass")
+    env = {k: v for k, v in s3_jobs.connection["env"].items() if k not in minio.keys}
+    s3_jobs.connection |= {"pod_override": override, "env": env}
+    with pytest.raises(ConfigurationError, match=r"no working AWS credentials.*in its env"):
+        s3_jobs.run("def main(): pass")
+
+
+@pytest.mark.cpu_bound
+def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
+    airflow, namespace, restricted, minio, image, tiny_gemma, tmp_path
+):
+    preset = Path(tiny_gemma)
+    content = b"".join(file.read_bytes() for file in sorted(preset.rglob("*.*")))
+    version = hashlib.sha256(content).hexdigest()
+    with_preset = images.with_folder("gemma", image, preset, "/preset", tmp_path, version)
+    aws = minio.connection()
+    aws |= {"connection_id": "minio", "extra": json.dumps(aws["extra"])}
+    airflow.request("POST", "/connections", aws)
+    changes = {**restricted, "node_labels": "nvidia", "base_image": with_preset}
+    changes["env"] |= TINY_MODEL_ENV
+    first, second = namespace.nodes()
+    with (
+        namespace.accelerator(first, "NVIDIA-L40S"),
+        namespace.accelerator(second, "NVIDIA-L40S"),
+        default_connection_changed(airflow, **changes),
+    ):
+        params = {"preset": "/preset", "accelerator": "gpu-l40s", **TINY_GEMMA_PARAMS}
+        run = Run.trigger(airflow, "lora", **params)
+
+        def is_training():
+            return run.final_state() or "Epoch 1/" in " ".join(run.job_lines("fine_tune"))
+
+        wait_for("the first epoch", is_training, 400)
+        assert not run.final_state(), run.error("fine_tune")
+        namespace.drain(namespace.pod(job_id_of(run, "fine_tune"))["spec"]["nodeName"])
+        assert run.wait(timeout=600) == "success", run.error("fine_tune") + run.error("infer")
+        tab = tab_of(run, "fine_tune")
+    assert_learned(run.xcom("infer"))
+    assert minio.read(run.xcom("fine_tune")).startswith(b"\x89HDF")
+    assert run.task("fine_tune")["try_number"] == 1
+    assert any("DEFERRED" in entry["event"] for entry in run.log("fine_tune"))
+    assert [attempt["state"] for attempt in tab["attempts"]] == ["preempted", "success"]
+    assert "adapter.lora.h5" in json.dumps(tab["outputs"])
