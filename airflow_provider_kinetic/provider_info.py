@@ -55,7 +55,9 @@ def get_provider_info() -> dict[str, Any]:
         "triggers": [
             {
                 "integration-name": "Kinetic",
-                "python-modules": [f"{_PACKAGE}.triggers.job", f"{_PACKAGE}.triggers.node_pool"],
+                "python-modules": [
+                    f"{_PACKAGE}.triggers.{name}" for name in ("job", "node_pool", "twin")
+                ],
             }
         ],
         "cli": [f"{_PACKAGE}.cli.definition.get_commands"],

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.core import cache
+from airflow_provider_kinetic.core.cache_lease import Leases
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
@@ -22,7 +24,9 @@ from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.submit.prepare import Request, prepare
+from airflow_provider_kinetic.core.submit.package import package
+from airflow_provider_kinetic.core.submit.prepare import prepare
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 
@@ -103,7 +107,7 @@ class Jobs:
     def prepare(self, function, *args, **options):
         request, client = self.request(function, *args, **options), self.client
         files = client.job(request.identity.job_id()).files
-        return prepare(request, files, 1, client.stores, self._note)
+        return prepare(package(request, self._note), files, 1, client.stores, self._note)
 
     def start(self, function, *args, **options):
         request = self.request(function, *args, **options)
@@ -112,7 +116,13 @@ class Jobs:
             client = self.client
             job = await client.claim(request.identity, self._note)
             self.started.append(job)
-            await client.start(job, request, self._note)
+            if not request.options.cache:
+                await client.start(job, request, self._note)
+                return job
+            while isinstance(
+                twin := await cache.start(client, job, request, self._note), cache.Twin
+            ):
+                await Leases(client, twin.key).wait_until_free()
             return job
 
         return asyncio.run(start())

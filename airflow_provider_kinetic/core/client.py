@@ -29,7 +29,9 @@ from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.submit.prepare import Request, prepare
+from airflow_provider_kinetic.core.submit.package import Package, package
+from airflow_provider_kinetic.core.submit.prepare import prepare
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.core.submit.start_messages import start_messages
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import (
@@ -106,20 +108,26 @@ class Client:
 
     async def claim(self, identity: Identity, log: LogFn) -> Job:
         """Return the job that a task instance must use, and stop any other job in its slot."""
+        job = await self.next_job(identity, log)
 
-        async def claim() -> Job:
-            for retired in itertools.count():
-                job = self.job(identity.job_id(retired))
-                if not await in_thread(_needs_new_id, job.files, identity):
-                    break
+        async def stop_others() -> None:
             slots = filter(None, {identity.slot, identity.former_slot})
             ids_by_slot = await asyncio.gather(*map(self.backend.find, slots))
             for other in set().union(*ids_by_slot) - {job.files.job_id}:
                 log(f"Stopping {other}, which an earlier try of this task left behind")
                 await self.job(other).stop(log=log)
-            return job
 
-        return await retry_async(claim, log, REQUEST_POLICY)
+        await retry_async(stop_others, log, REQUEST_POLICY)
+        return job
+
+    async def next_job(self, identity: Identity, log: LogFn) -> Job:
+        """Return the job that a task instance must use. This asks only the store."""
+
+        def find() -> Job:
+            jobs = (self.job(identity.job_id(retired)) for retired in itertools.count())
+            return next(job for job in jobs if not _needs_new_id(job.files, identity))
+
+        return await retry_async(lambda: in_thread(find), log, REQUEST_POLICY)
 
     def last_job(self, identity: Identity) -> Job:
         """Return the job that a task instance submitted last. This call blocks."""
@@ -133,22 +141,46 @@ class Client:
 
         An adopted job stays at its original site, so watch it through ``locate``.
         """
+        if adopted := await self.adopt(job, log):
+            return adopted
+        return await self.submit(job, await in_thread(package, request, log), log)
 
-        async def plan() -> Submission | JobRecord:
+    async def adopt(self, job: Job, log: LogFn) -> JobRecord | None:
+        """Return the record of an earlier try's job, if that is alive or has succeeded."""
+
+        async def find() -> JobRecord | None:
             earlier = await in_thread(job.files.latest_record)
-            if earlier and await self._adopt_or_cancel(earlier, log):
-                return earlier
+            return earlier if earlier and await self._adopt_or_cancel(earlier, log) else None
+
+        if record := await retry_async(find, log, REQUEST_POLICY):
+            where = "" if record.place in (None, self.site.place) else f" to {record.place}"
+            log(f"Attaching to {record.job_id}, which an earlier try submitted{where}")
+        return record
+
+    async def submit(
+        self,
+        job: Job,
+        packaged: Package,
+        log: LogFn,
+        *,
+        cache_key: str | None = None,
+        cache_note: str = "",
+    ) -> JobRecord:
+        """Submit the job's next attempt, and return its record."""
+
+        async def plan() -> Submission:
+            earlier = await in_thread(job.files.latest_record)
             attempt = earlier.attempt + 1 if earlier else 1
-            submission = await in_thread(prepare, request, job.files, attempt, self.stores, log)
-            location = self.site.location(await self.backend.fingerprint())
-            record = dataclasses.replace(submission.record, location=location)
+            submission = await in_thread(prepare, packaged, job.files, attempt, self.stores, log)
+            record = dataclasses.replace(
+                submission.record,
+                location=self.site.location(await self.backend.fingerprint()),
+                cache_key=cache_key,
+                cache_note=cache_note,
+            )
             return await self._with_image(dataclasses.replace(submission, record=record), log)
 
         planned = await retry_async(plan, log, REQUEST_POLICY)
-        if isinstance(planned, JobRecord):
-            where = "" if planned.place in (None, self.site.place) else f" to {planned.place}"
-            log(f"Attaching to {planned.job_id}, which an earlier try submitted{where}")
-            return planned
         for message in start_messages(planned, self.backend):
             log(message)
         try:
@@ -209,13 +241,26 @@ class Client:
         await retry_async(submit, log, REQUEST_POLICY)
 
     async def _with_image(self, submission: Submission, log: LogFn) -> Submission:
-        """Build the image, or start its build, if needed. Return the updated submission."""
+        """Build each choice's image, or start its build. Return the updated submission."""
         if submission.recipe is None:
             return submission
         builder = await in_thread(self.builder)
-        build = await build_lease.ensure_image(submission.recipe, builder, self.store, log)
+        builds: dict[str, str | None] = {}
+        for each in (submission, *submission.choices):
+            if each.recipe and each.image not in builds:
+                build = await build_lease.ensure_image(each.recipe, builder, self.store, log)
+                builds[each.image] = build
+        choices = [
+            dataclasses.replace(choice, build=builds[each.image])
+            for choice, each in zip(submission.record.choices, submission.choices, strict=True)
+        ]
         # Reset submitted_at so that the time spent here does not count as waiting for a node.
-        record = dataclasses.replace(submission.record, build=build, submitted_at=time.time())
+        record = dataclasses.replace(
+            submission.record,
+            build=builds[submission.image],
+            choices=choices,
+            submitted_at=time.time(),
+        )
         return dataclasses.replace(submission, record=record)
 
     async def check(self) -> dict[str, str]:

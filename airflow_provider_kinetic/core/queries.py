@@ -29,7 +29,7 @@ class Summary:
     """A job's latest attempt, with its state and the reason for that state."""
 
     record: JobRecord
-    # waiting, running, preempted (and due to restart), or one of FINAL_STATES.
+    # waiting, running, preempted or moved (and due to restart), or one of FINAL_STATES.
     state: str
     reason: str = ""
 
@@ -123,5 +123,7 @@ def _describe_location(record: JobRecord) -> str:
 async def replay(job: Job, record: JobRecord, emit: Callable[[str], None], *, last: int) -> None:
     """Send the stored log of attempts 1 to ``last`` to ``emit``."""
     for attempt in range(1, last + 1):
-        relay = LogRelay(job.backend, job.files, replace(record, attempt=attempt), None, emit)
+        # Attempts on different accelerators may have different host counts.
+        own = await in_thread(job.files.record, attempt) or replace(record, attempt=attempt)
+        relay = LogRelay(job.backend, job.files, own, None, emit)
         await relay.finish()

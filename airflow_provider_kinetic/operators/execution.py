@@ -26,7 +26,7 @@ from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
 from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.submit.prepare import Request
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.operators import reporting, task_identity
@@ -40,9 +40,12 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
 from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUEST_POLICY, LogFn
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
+from airflow_provider_kinetic.triggers.twin import TwinTrigger
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
+
+    from airflow_provider_kinetic.core.cache import Twin
 
 T = TypeVar("T")
 
@@ -74,8 +77,10 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> None:
-        """Submit the call as a job, or attach to the live job of an earlier try.
+    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> Twin | None:
+        """Submit the call as a job, attach to an earlier try's, or take its result from the cache.
+
+        If another job is running the same call, return that instead, and leave ``record`` unset.
 
         :param call_fields: The fields of the ``Call`` that say what it runs.
         """
@@ -97,35 +102,61 @@ class Execution:
             identity=task_identity.with_former_slot(identity, self._context),
             secrets=SECRET_READERS,
             deadline=self.deadline,
+            # Clearing a task raises its max_tries.
+            refreshes_cache=self.ti.max_tries > (self._operator.retries or 0),
         )
         client = self._connect(conn.site)
 
-        async def claim_and_start(log: LogFn) -> JobRecord:
-            self.job = await client.claim(request.identity, log)
+        async def claim_and_start(log: LogFn) -> JobRecord | Twin:
+            # A first try has no earlier job to stop, so a cache hit need not reach the cluster.
+            is_first = options.cache and self.ti.try_number == 1
+            self.job = await (client.next_job if is_first else client.claim)(request.identity, log)
             await in_thread(task_identity.save_slot, request.identity, self._context)
             await in_thread(self._save_job_pointer, request.identity)
-            record = await client.start(self.job, request, log)
+            started = await _start(client, self.job, request, log)
             if self.ti.try_number > 1:
                 await retry_async(self._reconnect_to_job, log, REQUEST_POLICY)
-            return record
+            return started
 
         with self._listening() as listener:
-            self.record = self._run_or_time_out(claim_and_start(listener.note))
+            started = self._run_or_time_out(claim_and_start(listener.note))
+        if not isinstance(started, JobRecord):
+            return started
+        self.record = started
+        return None
+
+    def twin_trigger(self, twin: Twin) -> TwinTrigger:
+        """Return the trigger that waits for the job of an identical call."""
+        if self.deadline is not None and time.time() >= self.deadline:
+            raise AirflowTaskTimeout(f"The task ran out of time as it waited for {twin.job_id}.")
+        elapsed = time.time() - self.ti.start_date.timestamp()
+        site = self.site.to_dict()
+        return TwinTrigger(key=twin.key, site=site, deadline=self.deadline, worker_seconds=elapsed)
+
+    def wait_for_twin(self, twin: Twin) -> None:
+        from airflow_provider_kinetic.core.cache_lease import Leases
+
+        run_blocking(Leases(self.client, twin.key).wait_until_free())
 
     def attach(self, job_id: str, site: dict[str, Any]) -> None:
         """Connect to the job that the trigger's event names."""
         self.job = self._connect(Site.from_dict(site)).job(job_id)
 
-    def recover(self) -> None:
-        """Find the task's job after its trigger failed, when there is no event with the job id."""
+    def recover(self) -> bool:
+        """Find the task's job after its trigger failed, and return whether this try has one."""
         client = self._connect(self._read_connection().site)
         identity = task_identity.identity(self._context)
 
-        async def find() -> None:
+        async def find() -> bool:
             self.job = await in_thread(client.last_job, identity)
             await self._reconnect_to_job()
+            record = await in_thread(self.job.files.latest_record)
+            if record is None or record.try_number >= self.ti.try_number:
+                return record is not None
+            # An earlier try's job is this one's only if it was adopted.
+            return not await self.job.has_failed(record)
 
-        self._run_or_time_out(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
+        return self._run_or_time_out(retry_async(find, self._operator.log.info, LOOKUP_POLICY))
 
     def is_worth_deferring(self) -> bool:
         """Return whether to wait in the triggerer. This may block for a few seconds.
@@ -254,3 +285,12 @@ class Execution:
         except AirflowTaskTimeout:
             self.stop(TIMED_OUT)
             raise
+
+
+async def _start(client: Client, job: Job, request: Request, log: LogFn) -> JobRecord | Twin:
+    if not request.options.cache:
+        return await client.start(job, request, log)
+    # Imported here, so that other tasks start sooner.
+    from airflow_provider_kinetic.core import cache
+
+    return await cache.start(client, job, request, log)

@@ -55,18 +55,21 @@ class KineticOperator(BaseOperator):
         data, such as ``params`` and ``ds``, by its parameters' names.
     :param op_args: Its positional arguments. Templated.
     :param op_kwargs: Its keyword arguments. Templated.
-    :param accelerator: The hardware, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``. Templated.
+    :param accelerator: The hardware, such as ``"gpu-l4"`` or ``"tpu-v6e-8"``, or a list of
+        choices in order of preference. ``KINETIC_ACCELERATOR`` tells the job which it got.
+        Templated.
     :param hosts: How many hosts run a CPU or GPU job. For a TPU that is sold as one host or as
         two, which of them to use.
     :param processes: How many processes call the function on each host, each with the variables
         that torchrun sets. ``"auto"`` is one for each GPU. The result is rank 0's.
     :param backend: ``"pathways"`` gives even one host the Service of a multi-host job.
     :param spot: Whether to run on spot nodes.
-    :param reservation: A Compute Engine reservation to run in, by its name or its path.
+    :param reservation: A reservation to run in: its name or path on GKE, or its id on EC2.
     :param flex_start: Whether to run on flex-start nodes.
     :param kueue_queue: The Kueue local queue that admits the job.
     :param cpu: The cores to request for each host, such as ``4`` or ``"500m"``.
-    :param memory: Each host's memory request and limit, such as ``"16Gi"``.
+    :param memory: Each host's memory request and limit, such as ``"16Gi"``, or a list of sizes to
+        step through after running out of memory.
     :param disk: The disk space to request for each host, such as ``"100Gi"``.
     :param requirements: The packages to install, as a list or the path of a ``requirements.txt``,
         ``pyproject.toml`` or ``uv.lock``. By default, those of such a file beside the DAG file,
@@ -81,6 +84,10 @@ class KineticOperator(BaseOperator):
     :param output_dir: Where ``kinetic.output_dir()`` is saved. By default, a folder of the job's
         own in the connection's store. Templated.
     :param capacity_timeout: The longest wait for a node, in seconds or as a ``timedelta``.
+    :param fallback_after: How long to wait for one of several accelerators while no node is on
+        its way, in seconds or as a ``timedelta``.
+    :param cache: Whether to reuse the result of an identical earlier call. A ``timedelta`` is the
+        greatest age of that result.
     :param max_preemptions: How often the job may restart after a preemption before the try fails.
     :param project: Overrides the connection's Google Cloud project. Templated.
     :param zone: Overrides the connection's zone. Templated.
@@ -105,7 +112,7 @@ class KineticOperator(BaseOperator):
         python_callable: Callable[..., Any] | None = None,
         op_args: Collection[Any] | None = None,
         op_kwargs: Mapping[str, Any] | None = None,
-        accelerator: str = "cpu",
+        accelerator: str | Sequence[str] = "cpu",
         hosts: int | None = None,
         processes: int | str = 1,
         backend: str | None = None,
@@ -114,7 +121,7 @@ class KineticOperator(BaseOperator):
         flex_start: bool = False,
         kueue_queue: str | None = None,
         cpu: Quantity | None = None,
-        memory: Quantity | None = None,
+        memory: Quantity | Sequence[Quantity] | None = None,
         disk: Quantity | None = None,
         requirements: Requirements | None = None,
         python: str | None = None,
@@ -124,6 +131,8 @@ class KineticOperator(BaseOperator):
         volumes: Mapping[str, Data] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         capacity_timeout: float | timedelta = JobOptions.capacity_timeout,
+        fallback_after: float | timedelta = JobOptions.fallback_after,
+        cache: bool | timedelta = False,
         max_preemptions: int = JobOptions.max_preemptions,
         project: str | None = None,
         zone: str | None = None,
@@ -168,7 +177,13 @@ class KineticOperator(BaseOperator):
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             upstream_paths.check(self, context, KineticOperator)
             execution = self._new_execution(context)
-            execution.start(self._call_fields(context), options)
+            while twin := execution.start(self._call_fields(context), options):
+                can_defer = execution.job.backend.capabilities.visible_to_triggerer
+                if self.deferrable or (self.deferrable is None and can_defer):
+                    self.defer(trigger=execution.twin_trigger(twin), method_name="_execute_again")
+                execution.wait_for_twin(twin)
+            if execution.record and execution.record.origin:
+                return execution.wait()
             should_defer = self.deferrable
             if should_defer is None:
                 should_defer = execution.is_worth_deferring()
@@ -199,13 +214,19 @@ class KineticOperator(BaseOperator):
         self.log.warning("%s; waiting in this worker instead\n%s", failure.get("error"), traceback)
         with airflow_errors():
             execution = self._new_execution(context)
-            execution.recover()
-            return execution.wait()
+            if execution.recover() or not vars(self)["cache"]:
+                return execution.wait()
+        self.deferrable = False  # It has no job, as it was waiting for another task's.
+        return self._execute_again(context)
 
     def on_kill(self) -> None:
         """Stop the job if the task was cleared, marked or deleted, but not on worker shutdown."""
         if self._execution is not None:
             self._execution.stop_if_abandoned()
+
+    def _execute_again(self, context: Context, event: object = None) -> Any:
+        """Look in the cache again, after the job of an identical call has ended."""
+        return KineticOperator.execute(self, context)
 
     def _call_fields(self, context: Context) -> dict[str, Any]:
         """Return the fields of the job's ``Call`` that say what it runs."""

@@ -47,7 +47,7 @@ def describe_outlets(
     """
     last_values = report.last_values if report else {}
     extra: dict[str, Any] = {
-        "job_id": record.job_id,
+        "job_id": record.origin.job_id if record.origin else record.job_id,
         "output_uri": record.output_uri,
         "metrics": {name: to_json_number(number) for name, number in last_values.items()},
     }
@@ -71,8 +71,10 @@ def collect_lineage(hook: BaseHook, record: JobRecord) -> None:
 def emit_stats(ti: Any, report: Report) -> None:
     """Emit this try's queue time, run time and preemption count as Airflow metrics."""
     record = report.last.record
+    if record.origin:
+        return
     # Only this try's attempts, as each earlier try emitted its own.
-    seconds = seconds_by_stage(report.attempts[-record.preemptions - 1 :])
+    seconds = seconds_by_stage(report.attempts[-record.restarts - 1 :])
     tags = {"dag_id": ti.dag_id, "task_id": ti.task_id, "accelerator": record.accelerator}
     for name, stage in (("queue_time", Stage.QUEUE), ("run_time", Stage.RUN)):
         Stats.timing(f"kinetic.{name}", timedelta(seconds=seconds.get(stage, 0)), tags=tags)
@@ -82,13 +84,16 @@ def emit_stats(ti: Any, report: Report) -> None:
 
 def _summary_lines(report: Report) -> Iterator[str]:
     record = report.last.record
-    cost = f", {report.chip_hours:.3f} chip-hours" if record.chips else ""
-    yield (
-        f"Job {record.job_id}: {report.last.state} on {record.accelerator}, "
-        f"{record.attempt} attempt(s){cost}"
-    )
-    times = seconds_by_stage(report.attempts).items()
-    yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)
+    if record.origin:
+        yield f"Job {record.job_id}: {record.cache_note}"
+    else:
+        cost = f", {report.chip_hours:.3f} chip-hours" if report.chip_hours else ""
+        yield (
+            f"Job {record.job_id}: {report.last.state} on {record.choice_name}, "
+            f"{record.attempt} attempt(s){cost}"
+        )
+        times = seconds_by_stage(report.attempts).items()
+        yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)
     if values := [f"{name} {value:.4g}" for name, value in report.last_values.items()]:
         omitted = len(values) - _METRICS_IN_SUMMARY
         suffix = f" and {omitted} more" if omitted > 0 else ""

@@ -16,6 +16,8 @@ def check_options(arguments: Mapping[str, Any]) -> None:
     for name in options.TEMPLATED_OPTIONS:
         if is_rendered_later(known.get(name)):
             del known[name]
+    if isinstance(names := known.get("accelerator"), list | tuple):
+        known["accelerator"] = ["cpu" if is_rendered_later(name) else name for name in names]
     if isinstance(variables := known.get("env_vars"), Mapping):
         known["env_vars"] = {k: "" if is_rendered_later(v) else v for k, v in variables.items()}
     options.check(known)

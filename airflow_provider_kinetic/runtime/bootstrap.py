@@ -1,7 +1,7 @@
 """Entry point of every job and image build: the ``__main__`` of ``bootstrap.zip``.
 
 Usage: ``python bootstrap.zip [STEP] FILE``. The step ``build`` installs an image's packages,
-``call`` (with no file) runs the user process, and by default it starts the runner.
+``call`` runs the user process, ``prefetch`` downloads inputs, and by default it starts the runner.
 
 Until it has checked the Python version, this module must run on any Python 3 and must not import
 the rest of the package.
@@ -34,6 +34,12 @@ def main(*arguments: str) -> int:
         from airflow_provider_kinetic.runtime.user import main
 
         main.main()
+        return 0
+
+    if arguments == ("prefetch",):
+        from airflow_provider_kinetic.runtime.runner import prefetch
+
+        prefetch.main()
         return 0
 
     # A container's first process ignores a signal for which it has no handler.

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import inspect
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,15 +17,17 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
-from airflow_provider_kinetic.core import queries
+from airflow_provider_kinetic.core import cache, queries
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.cache_lease import Leases
+from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.submit.prepare import Request
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.operators import validation
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
@@ -68,9 +71,10 @@ class JobHandle:
         return self._job.files.job_id
 
     def status(self) -> str:
-        """Return "waiting", "running", "preempted", "success", "failed" or "stopped".
+        """Return "waiting", "running", "preempted", "moved", "success", "failed" or "stopped".
 
-        A preempted job restarts when a process waits for it, as ``result`` does.
+        A job that was preempted, or moves to another accelerator or memory size, restarts when a
+        process waits for it, as ``result`` does.
 
         .. code-block:: python
 
@@ -134,6 +138,8 @@ class JobHandle:
         if outcome.failure:
             raise _to_exception(outcome.failure)
         record, files = self._latest_record(), self._job.files
+        # The wait leaves a large checkpoint in the store, and a script has no sweeper.
+        threading.Thread(target=self._job.delete_commits, args=[record]).start()
         if "script" not in record.owner:  # Only a script's job stores a pickled result.
             return outcome.value
         if not (data := files.store.read(files.value_key(record.attempt))):
@@ -199,7 +205,8 @@ class RemoteFunction(Generic[P]):
     def run_async(self, *args: P.args, **kwargs: P.kwargs) -> JobHandle:
         """Submit the function as a job, and return a handle without waiting for the result.
 
-        A bundled image is built before this returns. After that, this process may exit.
+        A bundled image is built before this returns. After that, this process may exit. With
+        ``cache=``, it first waits for any identical call that is running.
 
         .. code-block:: python
 
@@ -233,7 +240,7 @@ class RemoteFunction(Generic[P]):
         job = client.job(request.identity.job_id())
 
         async def start() -> None:
-            record = await client.start(job, request, _print_note)
+            record = await _start(client, job, request)
             status = await job.wait_for_image(record, _PRINT_LISTENER, None)
             if status.failure:
                 await job.stop(status.failure)
@@ -336,6 +343,15 @@ def list_jobs(*, kinetic_conn_id: str = DEFAULT_ID) -> list[JobHandle]:
     client = load_settings(kinetic_conn_id, {}).connect()
     summaries = run_blocking(queries.summaries(client, _print_note, with_finished=False))
     return [JobHandle(client.job(summary.record.job_id)) for summary in summaries]
+
+
+async def _start(client: Client, job: Job, request: Request) -> JobRecord:
+    """Submit a job, or take its result from the cache once any identical call has ended."""
+    if not request.options.cache:
+        return await client.start(job, request, _print_note)
+    while isinstance(started := await cache.start(client, job, request, _print_note), cache.Twin):
+        await Leases(client, started.key).wait_until_free()
+    return started
 
 
 def _stop_for_interrupt(handle: JobHandle) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
@@ -37,6 +38,8 @@ BACKLOG = timedelta(days=30)
 # How far each query reaches back before the last one. A claim is committed a little after its
 # timestamp, which also comes from another machine's clock.
 _OVERLAP = timedelta(minutes=1)
+# Deletes the commits that were too many for a job's result to wait for.
+_deleter = ThreadPoolExecutor(1, "kinetic-delete")
 
 
 @dataclass
@@ -160,6 +163,8 @@ async def _stop_job(client: Client, claim: Claim) -> bool:
     job = (await client.locate(job_id)).job(job_id)
     outcome = await in_thread(files.outcome, record.attempt)
     has_succeeded = outcome is not None and outcome.failure is None
+    if has_succeeded and not record.origin:
+        _deleter.submit(job.delete_commits, record)
     if await job.backend.has_attempt(record):
         log.info("Stopping %s: its task %s no longer waits for it", job_id, tuple(claim.task))
     elif has_succeeded:

@@ -53,6 +53,18 @@ def worker_exit_time(trigger: BaseTrigger, worker_seconds: float) -> float:
     return heartbeat + min(max(_SHORTEST_MARGIN, 2 * worker_seconds), _LONGEST_MARGIN)
 
 
+def shared_client(stored_site: dict[str, Any]) -> Client:
+    """Return the client that a site's triggers share, creating it if necessary. This blocks."""
+    # Imported here, as Airflow imports this module on its event loop.
+    from airflow_provider_kinetic.airflow_support.credentials import connect
+    from airflow_provider_kinetic.core.config.connection import Site
+
+    site = Site.from_dict(stored_site)
+    with _clients_lock:
+        client = _clients.get(site) or connect(site)
+        return _clients.setdefault(site, client)
+
+
 class KineticJobTrigger(BaseTrigger):
     """Streams a job's log until it ends, and stops it if its task is cleared, marked or deleted.
 
@@ -95,7 +107,7 @@ class KineticJobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
         self._is_waiting = True
-        client = await in_reserved_thread(self._connect)
+        client = await in_reserved_thread(shared_client, self.site)
         await _start_limiter.take()
         job, ti = client.job(self.job_id), self.task_instance
         trigger_log = TriggerLog()
@@ -124,20 +136,9 @@ class KineticJobTrigger(BaseTrigger):
             stop_task.add_done_callback(_stop_tasks.discard)
             await asyncio.shield(stop_task)  # Airflow cancels a trigger again after a second.
 
-    def _connect(self) -> Client:
-        """Return the site's shared client, creating it if necessary. This blocks."""
-        # Imported here, as Airflow imports this module on its event loop.
-        from airflow_provider_kinetic.airflow_support.credentials import connect
-        from airflow_provider_kinetic.core.config.connection import Site
-
-        site = Site.from_dict(self.site)
-        with _clients_lock:
-            client = _clients.get(site) or connect(site)
-            return _clients.setdefault(site, client)
-
     async def _stop_if_abandoned(self) -> None:
         is_abandoned = in_reserved_thread(task_state.is_abandoned, self.task_instance)
         if await asyncio.wait_for(is_abandoned, _TASK_STATE_TIMEOUT):
             self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
-            client = await in_reserved_thread(self._connect)
+            client = await in_reserved_thread(shared_client, self.site)
             await client.job(self.job_id).stop(policy=ABANDONED_POLICY, log=self.log.info)

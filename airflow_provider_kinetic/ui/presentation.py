@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.monitor.report import Attempt, Line, Report, seconds_by_stage
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
 def present(report: Report, is_watched: bool) -> dict[str, Any]:
@@ -24,6 +25,8 @@ def present(report: Report, is_watched: bool) -> dict[str, Any]:
         "accelerator": record.accelerator,
         "hosts": record.hosts,
         "place": record.place,
+        "is_cached": record.origin is not None,
+        "cache_note": record.cache_note,
         "chips": record.chips,
         "chip_hours": report.chip_hours,
         "seconds": seconds_by_stage(report.attempts),
@@ -42,9 +45,16 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
         "number": attempt.record.attempt,
         "try_number": attempt.record.try_number,
         "state": attempt.state,
+        "hardware": _hardware(attempt.record),
         "reason": failure.message.partition("\n")[0] if failure else attempt.reason,
         "spans": [span._asdict() for span in attempt.spans],
     }
+
+
+def _hardware(record: JobRecord) -> str:
+    """Return what an attempt had, if that may differ from one attempt to the next."""
+    parts = (record.choice_name if record.choices else None, record.memory)
+    return ", ".join(filter(None, parts))
 
 
 def _metric(name: str, line: Line) -> dict[str, Any]:

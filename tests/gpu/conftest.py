@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.submit.prepare import Request
+from airflow_provider_kinetic.core.submit.request import Request
 
 
 class NoCredentials:

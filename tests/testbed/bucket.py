@@ -51,6 +51,9 @@ class Handler(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         self.query = dict(parse_qsl(query, keep_blank_values=True))
         self.length = int(self.headers.get("Content-Length", 0))
+        self.server.received.append(
+            len(self.raw_requestline) + len(str(self.headers)) + self.length
+        )
         for pattern, name in ROUTES:
             if match := re.fullmatch(pattern, f"{self.command} {path}"):
                 self.server.requests[name] += 1
@@ -99,13 +102,17 @@ class Handler(BaseHTTPRequestHandler):
     def delete(self, name):
         self.answer(204 if self.server.keep(name, None) else 404)
 
-    def rewrite(self, name):
+    def rewrite(self, name, target):
         self.rfile.read(self.length)
-        if name not in self.server.objects:
+        if (content := self.server.objects.get(name)) is None:
             return self.answer(404)
-        self.server.objects[name].created = time.time()
+        copy = Content(checksum=content.checksum)
+        for number, (path, size) in content.parts.items():
+            (link := self.server.new_file()).hardlink_to(path)
+            copy.parts[number] = link, size
+        self.server.keep(target, copy)
         done = {"done": True, "totalBytesRewritten": 0, "objectSize": 0}
-        return self.answer(200, {**done, "resource": self.server.describe(name)})
+        return self.answer(200, {**done, "resource": self.server.describe(target)})
 
     def download(self, name):
         if (content := self.server.objects.get(name)) is None:
@@ -161,7 +168,7 @@ ROUTES = [
     (r"GET /storage/v1/b/jobs/o", "list_objects"),
     (r"GET /storage/v1/b/jobs/o/(.+)", "describe"),
     (r"DELETE /storage/v1/b/jobs/o/(.+)", "delete"),
-    (r"POST /storage/v1/b/jobs/o/(.+)/rewriteTo/.+", "rewrite"),
+    (r"POST /storage/v1/b/jobs/o/(.+)/rewriteTo/b/jobs/o/(.+)", "rewrite"),
     (r"GET /download/storage/v1/b/jobs/o/(.+)", "download"),
     (r"POST /upload/storage/v1/b/jobs/o", "upload"),
     (r"PUT /resume/(.+)", "resume"),
@@ -178,6 +185,7 @@ class Bucket(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folder, self.page_size = folder, page_size
         self.objects, self.uploads, self.requests = {}, {}, Counter()
+        self.received = []  # The bytes of each request, with its headers.
         self._numbers, self._names, self._lock = itertools.count(), None, threading.Lock()
         folder.mkdir(parents=True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.exceptions import KineticError, RemoteError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
 from airflow_provider_kinetic.runtime.stores import Stores
 from tests.contracts.backends import next_try
 from tests.hosts import Host, contents
@@ -275,3 +275,18 @@ def test_memory_mapped_file_is_committed_and_saved_as_it_is_now(jobs):
         jobs.run(source, identity=identity)
     assert Path(jobs.run(source, identity=next_try(identity))).read_text() == "4"
     assert "restored 2" in jobs.lines
+
+
+def test_commit_of_another_host_count_is_announced_or_refused(store, start):
+    for n, host in enumerate(start(1, hosts=2)):
+        host.write(**{f"shard-{n}": "1"}).commit()
+    (alone,) = start(2)
+    assert "was made by 2 process(es) on 2 host(s), and the job now has 1 on 1" in alone.said[0]
+    for n, host in enumerate(start(3, hosts=2)):
+        host.write(state=f"of host {n}").commit()
+    with pytest.raises(
+        ConfigurationError, match=r"on 3 host.*each of 2 has its own state"
+    ) as raised:
+        start(4, hosts=3)
+    assert raised.value.hosts == 2
+    assert contents(start(5, hosts=2)[1].path)["state"] == "of host 1"

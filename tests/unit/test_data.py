@@ -78,7 +78,7 @@ def test_folder_arrives_whole_and_is_sent_once(store, bucket, folder, fetch):
     assert tree(fetch(stored)) == tree(folder)
     (folder / "zero").touch()
     assert input_upload.upload(folder, store, print) == stored
-    assert bucket.requests["upload"] == 5
+    assert bucket.requests["upload"] == 6  # With the manifest.
     (folder / "zero").write_text("changed")
     assert input_upload.upload(folder, store, print) != stored
 
@@ -115,8 +115,31 @@ def test_old_copy_is_renewed_without_being_sent(store, bucket, folder):
     for content in bucket.objects.values():
         content.created -= 25 * 24 * 3600
     input_upload.upload(folder, store, print)
-    assert (bucket.requests["upload"], bucket.requests["rewrite"]) == (5, 5)
-    assert min(content.created for content in bucket.objects.values()) > time.time() - 60
+    assert (bucket.requests["upload"], bucket.requests["rewrite"]) == (6, 5)
+    ages = [info.created_at for info in store.scan("data")]
+    assert min(ages) > time.time() - 60
+
+
+def test_changed_folder_sends_only_what_changed_or_is_gone(store, bucket, tmp_path, fetch):
+    (folder := tmp_path / "set").mkdir()
+    for number in range(20):
+        (folder / f"{number:02}").write_bytes(os.urandom(20_000))
+    first = input_upload.upload(folder, store, print)
+    before = tree(folder)
+    (folder / "00").write_bytes(os.urandom(20_000))
+    (folder / "01").rename(folder / "renamed")
+    bucket.received.clear()
+    said = []
+    assert tree(fetch(input_upload.upload(folder, store, said.append))) == tree(folder)
+    assert "1 uploaded, 19 copied" in said[0]
+    assert [size // 20_000 for size in bucket.received if size > 10_000] == [1]
+    assert tree(fetch(first)) == before
+
+    for name in [name for name in bucket.objects if name.endswith("set/02")]:
+        bucket.keep(name, None)
+    (folder / "03").unlink()
+    assert tree(fetch(input_upload.upload(folder, store, said.append))) == tree(folder)
+    assert "1 uploaded, 18 copied" in said[1]
 
 
 def test_job_never_runs_on_part_of_an_upload(store, bucket, folder, fetch):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core.backends.base import Mount, Phase
-from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names
+from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest, names, restarts
 from airflow_provider_kinetic.core.backends.kubernetes.backend import PERMISSIONS
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NODE_LABELS
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
@@ -238,7 +238,7 @@ def test_restart_is_free_of_what_the_queue_chose():
     job["metadata"]["labels"] |= manifest.release(job)["metadata"]["labels"]
     job["spec"] |= {"selector": {}, "suspend": False}
     job["spec"]["template"]["spec"]["nodeSelector"]["flavor"] = "spot"
-    spec = manifest.next_job(job, new_record(attempt=2), 0)["spec"]
+    spec = restarts.next_job(job, new_record(attempt=2), 0)["spec"]
     assert (spec["suspend"], spec["template"]["spec"]["nodeSelector"]) == (True, {})
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.images.choice import PYTHON
+from airflow_provider_kinetic.core.submit.package import package
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime import bootstrap
@@ -36,7 +37,8 @@ def on_cluster(jobs, main):
         conn = ConnectionConfig.from_fields("test", fields, jobs.folder)
         request = jobs.request(function, output_dir="gs://jobs/out", **options)
         files = jobs.client.job(request.identity.job_id()).files
-        return prepare(replace(request, conn=conn), files, 1, jobs.client.stores, jobs.notes.append)
+        packaged = package(replace(request, conn=conn), jobs.notes.append)
+        return prepare(packaged, files, 1, jobs.client.stores, jobs.notes.append)
 
     return submit
 

@@ -41,6 +41,8 @@ class Submission:
     mounts: Sequence[Mount] = ()
     # For an image that must be built, unless it has been.
     recipe: Recipe | None = None
+    # If the job has several accelerators, the submission for each.
+    choices: Sequence[Submission] = ()
 
     @property
     def is_group(self) -> bool:
@@ -70,6 +72,17 @@ class Phase(Enum):
     UNKNOWN = auto()
 
 
+class Outlook(Enum):
+    """Whether an attempt that is waiting will get its nodes."""
+
+    # It has them, one is on its way, or a queue holds the job.
+    COMING = auto()
+    # Nothing shows that a node is on its way.
+    UNCERTAIN = auto()
+    # The cluster has said that it cannot provide one now.
+    REFUSED = auto()
+
+
 @dataclass(frozen=True)
 class Status:
     """An attempt's state on its backend. It has ended once it has succeeded, failed or gone."""
@@ -88,6 +101,7 @@ class Status:
     since: float = 0.0
     # When its last host got a node.
     placed_at: float = 0.0
+    outlook: Outlook = Outlook.COMING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +145,7 @@ class Backend(Protocol):
         """Let an attempt start that was held back for the build in its record."""
 
     async def restart(self, record: JobRecord) -> None:
-        """Replace the attempt before this one, if it is still there, with a copy."""
+        """Replace the attempt before this one, if it is still there, with this one."""
 
     def watch(self, record: JobRecord) -> AsyncGenerator[Status]:
         """Yield the attempt's status now and at each change, up to its end."""

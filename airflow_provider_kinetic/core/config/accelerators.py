@@ -40,6 +40,29 @@ _TPUS = {
     "v6e": _Tpu("tpu-v6e-slice", _TOPOLOGIES_2D, hosts_of_eight=(2, 1)),
     "tpu7x": _Tpu("tpu7x", _TOPOLOGIES_3D),
 }
+# The memory of one chip, in GB. A model that comes in several sizes has its smallest.
+_CHIP_MEMORY = {
+    "v3": 32,
+    "v4": 32,
+    "v5litepod": 16,
+    "v5p": 95,
+    "v6e": 32,
+    "tpu7x": 192,
+    "t4": 16,
+    "v100": 16,
+    "a10": 24,
+    "a10g": 24,
+    "l4": 24,
+    "a40": 48,
+    "l40": 48,
+    "l40s": 48,
+    "a100": 40,
+    "a100-80gb": 80,
+    "h100": 80,
+    "h100-mega": 80,
+    "h200": 141,
+    "b200": 180,
+}
 _ALIASES = {"v5e": "v5litepod", "7x": "tpu7x"}
 _GPU_COUNTS = (1, 2, 4, 8)
 # Each GPU model's label on GKE, if Google has it, and the possible numbers of GPUs per host.
@@ -85,6 +108,11 @@ class Accelerator:
     processes: int = 1
     # Such as "l4" or "v6e". It is empty for the CPU, and for a GPU of any model.
     model: str = ""
+
+    @property
+    def chip_memory(self) -> int:
+        """The memory of one chip in GB, or 0 if the model is not known."""
+        return _CHIP_MEMORY.get(self.model, 0)
 
     def fits_host(self, chips: int) -> bool:
         """Return whether it can run on a host with so many chips. It needs all of a TPU's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 JOB_ID = r"job-[0-9a-f]{1,64}"
@@ -12,6 +13,15 @@ JOB_ID = r"job-[0-9a-f]{1,64}"
 def digest(*parts: object) -> str:
     """Return the SHA-256 hex digest of the arguments as JSON."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def task_fields(owner: Mapping[str, str]) -> list[str | None]:
+    """Return the parts of a job's owner that are the same in every run of its task."""
+    return [owner.get(name) for name in ("dag_id", "task_id", "map_index", "script", "function")]
+
+
+def task_digest(owner: Mapping[str, str]) -> str:
+    return digest(*task_fields(owner))[:32]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,8 @@ from airflow_provider_kinetic.core.config.env_vars import NAME
 
 MAX_HOSTS = 4096
 MAX_PROCESSES = 64
+# The most accelerators or memory sizes in a list.
+MAX_CHOICES = 8
 
 _QUANTITY = re.compile(r"(\d+(\.\d*)?|\.\d+)(m|k|[KMGTPE]i|[MGTPE])?", re.ASCII)
 _LABEL_VALUE = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
@@ -60,6 +62,19 @@ def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list | tuple) and all(map(is_valid, value))
 
 
+def _one_or_several(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    is_list = _list_of(is_valid)
+    return lambda value: is_valid(value) or (is_list(value) and 0 < len(value) <= MAX_CHOICES)
+
+
+def to_bytes(size: object) -> float:
+    """Return the number of bytes in a size that ``SIZE`` accepts."""
+    match = _QUANTITY.fullmatch(str(size))
+    assert match is not None
+    unit = match[3] or " "
+    return float(match[1]) * (1024.0 if "i" in unit else 1000.0) ** " KMGTPE".index(unit[0].upper())
+
+
 def _is_volumes(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(path, str) and path.startswith("/") and isinstance(data, Data)
@@ -75,9 +90,16 @@ def _is_pod(value: object) -> bool:
     return isinstance(value, Mapping) or type(value).__name__ == "V1Pod"
 
 
-ACCELERATOR = Rule(lambda value: isinstance(value, str), "a name such as 'gpu-l4'")
+ACCELERATOR = Rule(
+    _one_or_several(lambda value: isinstance(value, str)),
+    f"a name such as 'gpu-l4', or a list of up to {MAX_CHOICES}",
+)
 BACKEND = Rule(_matching("gke|pathways"), "'gke' or 'pathways'")
 CORES = Rule(_is_quantity, "a number of cores such as 4 or '500m'")
+CACHE = Rule(
+    lambda value: isinstance(value, bool) or (isinstance(value, timedelta) and _is_duration(value)),
+    "True, False, or the greatest age as a positive timedelta",
+)
 COUNT = Rule(lambda value: type(value) is int and value >= 0, "a whole number from 0 up")
 DNS_NAME = Rule(_matching(_DNS_LABEL), "a name of up to 63 lower-case letters, digits and '-'")
 DURATION = Rule(_is_duration, "a positive number of seconds or a timedelta")
@@ -88,6 +110,9 @@ HOSTS = Rule(
 )
 IMAGE = Rule(_matching(r"\w[\w.:/@-]*"), "'prebuilt', 'bundled' or an image's URI")
 LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', '_' and '.'")
+MEMORY = Rule(
+    _one_or_several(_is_size), f"a size such as '512Mi' or '16Gi', or a list of up to {MAX_CHOICES}"
+)
 OUTPUT_DIR = Rule(lambda value: _is_path(location_text(value)), "a bucket's URI or a directory")
 POD = Rule(_is_pod, "a dict or a V1Pod", may_hold_secrets=True)
 PROCESSES = Rule(

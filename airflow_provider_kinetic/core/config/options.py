@@ -37,7 +37,7 @@ class JobOptions:
     ``KineticOperator`` documents them, and names them in the signature that Airflow reads.
     """
 
-    accelerator: str = _option(rules.ACCELERATOR, "cpu", templated=True)
+    accelerator: str | Sequence[str] = _option(rules.ACCELERATOR, "cpu", templated=True)
     hosts: int | None = _option(rules.HOSTS)
     processes: int | str = _option(rules.PROCESSES, 1)
     backend: str | None = _option(rules.BACKEND)
@@ -46,7 +46,7 @@ class JobOptions:
     flex_start: bool = _option(rules.FLAG, False)
     kueue_queue: str | None = _option(rules.LABEL)
     cpu: Quantity | None = _option(rules.CORES)
-    memory: Quantity | None = _option(rules.SIZE)
+    memory: Quantity | Sequence[Quantity] | None = _option(rules.MEMORY)
     disk: Quantity | None = _option(rules.SIZE)
     requirements: Requirements | None = _option(rules.REQUIREMENTS)
     python: str | None = _option(rules.PYTHON)
@@ -56,6 +56,8 @@ class JobOptions:
     volumes: Mapping[str, Data] | None = _option(rules.VOLUMES, templated=True)
     output_dir: str | os.PathLike[str] | None = _option(rules.OUTPUT_DIR, templated=True)
     capacity_timeout: float | timedelta = _option(rules.DURATION, timedelta(hours=6))
+    fallback_after: float | timedelta = _option(rules.DURATION, timedelta(minutes=2))
+    cache: bool | timedelta = _option(rules.CACHE, False)
     max_preemptions: int = _option(rules.COUNT, 10)
     project: str | None = _option(rules.PROJECT, templated=True)
     zone: str | None = _option(rules.ZONE, templated=True)
@@ -67,8 +69,23 @@ class JobOptions:
         check({name: getattr(self, name) for name in OPTION_NAMES})
 
     @property
+    def choices(self) -> list[JobOptions]:
+        """The options with each of the accelerators in turn."""
+        return [dataclasses.replace(self, accelerator=name) for name in _as_list(self.accelerator)]
+
+    @property
+    def accelerator_name(self) -> str:
+        """The first accelerator, as the task spells it."""
+        return str(_as_list(self.accelerator)[0]).strip()
+
+    @property
+    def memory_sizes(self) -> list[str]:
+        return [str(size) for size in _as_list(self.memory or [])]
+
+    @property
     def hardware(self) -> accelerators.Accelerator:
-        hardware = accelerators.parse(self.accelerator, self.hosts)
+        """The hardware of the first accelerator."""
+        hardware = accelerators.parse(self.accelerator_name, self.hosts)
         processes = self.processes
         if isinstance(processes, str):
             processes = hardware.chips_per_host if hardware.kind == "gpu" else 1
@@ -77,6 +94,10 @@ class JobOptions:
     @property
     def capacity_seconds(self) -> float:
         return rules.to_seconds(self.capacity_timeout)
+
+    @property
+    def fallback_seconds(self) -> float:
+        return rules.to_seconds(self.fallback_after)
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(JobOptions)}
@@ -100,9 +121,23 @@ def check(options: Mapping[str, Any]) -> None:
             raise ConfigurationError(f"{name} cannot be {shown}; give {rule.expected}.")
     _check_variables(options.get("env_vars") or {})
     _check_volumes(options.get("volumes") or {})
+    sizes = list(map(rules.to_bytes, _as_list(options.get("memory") or [])))
+    if sizes != sorted(set(sizes)):
+        raise ConfigurationError(
+            f"memory={options['memory']!r} does not rise; put the least first."
+        )
+    for name in _as_list(options.get("accelerator", [None])):
+        _check_hardware(name, options)
+
+
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _check_hardware(accelerator: str | None, options: Mapping[str, Any]) -> None:
     sources = [name for name in ("spot", "reservation", "flex_start") if options.get(name)]
-    if "accelerator" in options:
-        hardware = accelerators.parse(options["accelerator"], options.get("hosts"))
+    if accelerator is not None:
+        hardware = accelerators.parse(accelerator, options.get("hosts"))
         if hardware.spot and "spot" not in sources:
             sources.insert(0, "spot")
         if hardware.kind == "tpu" and options.get("processes", 1) not in (1, "auto"):

@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.images import build_log
 from airflow_provider_kinetic.core.images.base import Builder
-from airflow_provider_kinetic.core.monitor import last_commit, restart
+from airflow_provider_kinetic.core.monitor import cache_entry, fallback, last_commit, restart
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.observer import Observer
@@ -28,13 +29,15 @@ from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, Failur
 from airflow_provider_kinetic.runtime.contract.retry import LogFn, RetryPolicy
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import Stores
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
 T = TypeVar("T")
 
 # After a crash, the last lines are in the log stream and not in the store.
 LOG_DRAIN_TIMEOUT = 3.0
+# The most objects of a bucket whose deletion a result waits for. The sweeper deletes any more.
+QUICK_DELETES = 250
 # A worker that is told to stop has five seconds left.
 _STOP_RECORD_TIMEOUT = 2.0
 
@@ -57,13 +60,16 @@ class Job:
     async def wait(
         self, listener: Listener, reader: str | None, deadline: float | None = None
     ) -> Result:
-        """Stream the log until the job ends, restarting it if it is preempted. Return its outcome.
+        """Stream the log until the job ends, restarting it where it can go on. Return its outcome.
 
         :param reader: Names a cursor, so that a later wait resumes the log. None shows all of it.
         :param deadline: When to stop the job, in seconds since the epoch.
         """
         log = listener.note
         record = await _retried(log, self.observer.latest_record)
+        if record.origin and (reused := await _retried(log, self.observer.outcome, record)):
+            await in_thread(listener.attempt, record)
+            return reused
         # To anyone but its own task, a job that is still being submitted looks lost.
         if reader is None:
             await _retried(log, self.observer.wait_until_submitted, record)
@@ -72,11 +78,9 @@ class Job:
             outcome = await self._finish_attempt(record, listener, reader, deadline or math.inf)
             if outcome.failure is None or not should_restart(record, outcome):
                 return outcome
-            record = await _retried(log, restart.record_next_attempt, self.files, record)
-            log(
-                f"Restart {record.preemptions} of {record.max_preemptions}: {record.job_id} was "
-                f"preempted ({outcome.failure.message})"
-            )
+            ended, failure = record, outcome.failure
+            record = await _retried(log, restart.record_next_attempt, self.files, ended, failure)
+            log(fallback.describe_restart(ended, failure, record))
 
     async def wait_for_image(
         self, record: JobRecord, listener: Listener, reader: str | None, deadline: float = math.inf
@@ -112,6 +116,30 @@ class Job:
                 return False
             outcome = await self.settle(record, status)
         return outcome.failure is not None and not should_restart(record, outcome)
+
+    async def save_in_cache(self, record: JobRecord, result: Result | None, log: LogFn) -> None:
+        """Enter a successful job in the cache, if its task has ``cache=``."""
+        # A pod can rewrite its record, and must not be able to have this machine's folders listed.
+        may_list = is_bucket_uri(record.output_uri) or self.backend.capabilities.shares_worker_files
+        if record.cache_key and result and may_list:
+            outputs = self.stores.open(record.output_uri)
+            save = functools.partial(
+                cache_entry.save, self.files, record, result.value, outputs, log
+            )
+            await _clean_up(log, lambda: in_thread(save), retry.REQUEST_POLICY)
+
+    def delete_commits(self, record: JobRecord, limit: int | None = None) -> None:
+        """Delete a successful job's commits, and its spare copies of the outputs. This blocks.
+
+        :param limit: A folder with more files is left for a later call.
+        """
+        files = self.files
+        with suppress(KineticError):  # They only cost storage.
+            for folder in (files.commits_prefix, files.attempt_key(record.attempt, "files")):
+                keys = files.store.list(folder, limit and limit + 1)
+                if keys and (limit is None or len(keys) <= limit):
+                    delete_all(files.store, keys, ignore)
+                    files.store.remove_empty_folders(folder)
 
     async def stop(
         self,
@@ -150,7 +178,9 @@ class Job:
         finally:
             await relay.close()
         if outcome.failure is None:
-            await in_thread(self._delete_commits, record)
+            await _clean_up(log, lambda: in_thread(sizing.remember, self.files, record))
+            await self.save_in_cache(record, outcome, log)
+            await in_thread(self.delete_commits, record, self._quick_deletes)
             if outcome.value is None and record.hosts > 1:
                 await _clean_up(log, lambda: self._warn_of_lost_value(record, log))
         elif not should_restart(record, outcome):
@@ -161,7 +191,7 @@ class Job:
     async def _outcome_or_restart(self, record: JobRecord) -> Result | None:
         """Return a settled attempt's outcome. Otherwise make sure that a restart has started."""
         outcome = await self.observer.outcome(record)
-        if outcome is not None or not record.preemptions:
+        if outcome is not None or not record.restarts:
             return outcome
         if failure := await restart.start_next_attempt(self.backend, record):
             await self.settle(record, Status(Phase.ENDED, failure=failure))
@@ -198,9 +228,9 @@ class Job:
         record = await in_thread(self.files.latest_record)
         while record:
             outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
-            if not should_restart(record, outcome):
+            if outcome.failure is None or not should_restart(record, outcome):
                 return record, outcome
-            record = await restart.record_next_attempt(self.files, record)
+            record = await restart.record_next_attempt(self.files, record, outcome.failure)
         return None, None
 
     async def _cancel_and_open_outputs(self, record: JobRecord, outcome: Result) -> Store | None:
@@ -217,14 +247,9 @@ class Job:
                 log(f"Warning: host {host} returned a value, but the result is host 0's None.")
                 return
 
-    def _delete_commits(self, record: JobRecord) -> None:
-        """Delete a successful job's commits, and its spare copies of the outputs."""
-        files = self.files
-        with suppress(KineticError):  # They only cost storage.
-            for folder in (files.commits_prefix, files.attempt_key(record.attempt, "files")):
-                if keys := files.store.list(folder):
-                    delete_all(files.store, keys, ignore)
-                    files.store.remove_empty_folders(folder)
+    @property
+    def _quick_deletes(self) -> int | None:
+        return QUICK_DELETES if is_bucket_uri(self.files.store.uri) else None
 
 
 async def _retried(log: LogFn, step: Callable[..., Awaitable[T]], *args: object) -> T:

@@ -3,14 +3,15 @@
 import asyncio
 import math
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.core.aio import in_thread, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import capacity_failure, decide_outcome
+from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
+from airflow_provider_kinetic.core.monitor.wait_limits import WaitLimits
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
@@ -70,12 +71,13 @@ class Observer:
     ) -> Status:
         """Stream an attempt's log and its reasons for waiting, and return its final status.
 
-        An attempt that passes ``deadline`` or its capacity timeout is reported as ended.
+        An attempt that passes ``deadline`` or a limit on its wait for a node is reported as ended.
 
         :param since: When the attempt began to wait for a node.
         """
         reason = ""
         timeout_failure = TIMED_OUT
+        limits = WaitLimits(record, since, deadline, await self._has_run(record))
         recorder = StatusRecorder(self.files, record, since)
         statuses = self.backend.watch(record)
         try:
@@ -94,13 +96,16 @@ class Observer:
                         log(reason)
                     if status.phase is Phase.RUNNING:
                         relay.follow()
-                    capacity_deadline = max(since, status.since) + record.capacity_timeout
-                    if status.phase is Phase.WAITING and capacity_deadline <= deadline:
-                        timeout_failure = capacity_failure(record, reason)
-                        set_deadline(timeout, capacity_deadline)
-                    else:
-                        timeout_failure = TIMED_OUT
-                        set_deadline(timeout, deadline)
+                    limit, timeout_failure = limits.limit(status, reason)
+                    set_deadline(timeout, limit)
         except TimeoutError:
             return Status(Phase.ENDED, failure=timeout_failure)
         return Status(Phase.ENDED)
+
+    async def _has_run(self, record: JobRecord) -> bool:
+        """Return whether an attempt that goes on with an earlier one's wait has had its nodes."""
+        if record.waiting_since:
+            with suppress(KineticError):
+                scheduling = await in_thread(self.files.scheduling_status, record.attempt)
+                return bool(scheduling.running_at)
+        return False

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.backends.base import Status
+from airflow_provider_kinetic.core.monitor import fallback
 from airflow_provider_kinetic.runtime.contract import first_cause
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Result
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
@@ -68,17 +69,16 @@ def _with_host_number(host: int, failure: Failure, hosts: int) -> Failure:
 
 
 def should_restart(record: JobRecord, outcome: Result) -> bool:
-    """Return whether the attempt was preempted and the job has restarts left."""
-    preempted = outcome.failure is not None and outcome.failure.cause is Cause.PREEMPTED
-    return preempted and record.preemptions < record.max_preemptions
+    """Return whether another attempt follows, without an Airflow retry."""
+    return fallback.next_attempt(record, outcome.failure) is not None
 
 
 def state_of(record: JobRecord, outcome: Result) -> str:
-    """Return an ended attempt's state: 'success', 'preempted', 'stopped' or 'failed'."""
+    """Return an ended attempt's state: 'success', 'preempted', 'moved', 'stopped' or 'failed'."""
     if outcome.failure is None:
         return "success"
     if should_restart(record, outcome):
-        return "preempted"
+        return "preempted" if outcome.failure.cause is Cause.PREEMPTED else "moved"
     if outcome.failure.cause is Cause.STOPPED or airflow_exceptions.is_skip(outcome.failure.types):
         return "stopped"
     return "failed"
@@ -96,8 +96,11 @@ def capacity_failure(record: JobRecord, reason: str) -> Failure:
         remedy = "raise the NodePool's limits"
     elif "max node group size" in reason:
         remedy = "let the pool have more nodes"
+    where = ""
+    if record.passed_over:
+        where = f" on any of {', '.join(choice.name for choice in record.choices)}"
     return Failure(
         Cause.CAPACITY,
-        f"The job did not start within {record.capacity_timeout:g} s{why}; {remedy}, or raise "
-        "capacity_timeout.",
+        f"The job did not start{where} within {record.capacity_timeout:g} s{why}; {remedy}, or "
+        "raise capacity_timeout.",
     )

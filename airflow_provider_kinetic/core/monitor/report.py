@@ -20,6 +20,7 @@ from airflow_provider_kinetic.runtime.contract.curves import Point
 from airflow_provider_kinetic.runtime.contract.protocol import (
     HEARTBEAT_INTERVAL,
     Activity,
+    Cause,
     Failure,
     FinalSummary,
     JobRecord,
@@ -55,7 +56,8 @@ class Attempt:
     """One attempt in a report: its state, stage times, cost and metrics."""
 
     record: JobRecord
-    # waiting, running, finishing (its runner is done), preempted, success, failed or stopped.
+    # waiting, running, finishing (its runner is done), preempted, moved (to another accelerator or
+    # memory size), success, failed or stopped.
     state: str
     reason: str
     spans: list[Span]
@@ -158,6 +160,8 @@ def describe(
         state = state_of(record, outcome)
         # A failure may quote a secret, so it is shown only from the masked final summary.
         reason = outcome.failure.message if outcome.failure and state != "failed" else ""
+        if state == "moved" and outcome.failure and outcome.failure.cause is Cause.MEMORY:
+            reason = "It ran out of memory."
     elif started_at:
         state = "finishing" if ended_at else "running"
         reason = scheduling.reason

@@ -51,6 +51,9 @@ class PackedCall:
     payload: bytes = field(repr=False)
     inputs: list[Data]
     imports: set[str]
+    # The calls that rebuild its modules in the job, and what was decided in planning them.
+    plan: list[object] = field(repr=False)
+    target: Target = field(repr=False)
 
 
 class _LimitedBuffer(io.BytesIO):
@@ -93,4 +96,4 @@ def pack(
         }
         raise errors.explain(parts, error, planner.plan, planner.words) from None
     payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
-    return PackedCall(payload, pickler.inputs, plan.imports)
+    return PackedCall(payload, pickler.inputs, plan.imports, plan.calls, target)

@@ -7,14 +7,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.config.identity import digest, task_fields
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-
-# The keys of a record's owner that identify a task across runs.
-_TASK_KEYS = ("dag_id", "task_id", "map_index", "script", "function")
 
 
 def register(files: JobFiles, record: JobRecord) -> list[str]:
@@ -50,5 +47,4 @@ def _has_succeeded(files: JobFiles) -> bool:
 
 def _folder(record: JobRecord) -> str:
     """Return the store folder with one marker for each job of this task and output location."""
-    task = [record.owner.get(name) for name in _TASK_KEYS]
-    return f"locations/{digest(record.output_uri, *task)[:32]}"
+    return f"locations/{digest(record.output_uri, *task_fields(record.owner))[:32]}"

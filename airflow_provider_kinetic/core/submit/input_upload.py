@@ -1,42 +1,49 @@
-"""Uploads local inputs to the store, under a hash of their content."""
+"""Uploads local inputs to the store, under a hash of their content.
 
-# Paths are strings here: over many small files, making a Path takes longer than the work.
-# ruff: noqa: PTH112, PTH116, PTH123
+When a folder changes, the files that did not are copied inside the store from its last upload.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import os
-import re
-import stat
 import time
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.submit import input_scan
+from airflow_provider_kinetic.core.submit.input_scan import Entry, Scan
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import Input
-from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
-from airflow_provider_kinetic.runtime.contract.store_layout import data_prefix
+from airflow_provider_kinetic.runtime.contract.store_layout import data_manifest_key, data_prefix
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
 
 # Older objects are renewed. Kinetic's buckets delete objects after 30 days, and a job may need
 # its input again days after it starts.
 RENEW_AFTER_SECONDS = 20 * 24 * 3600
-MAX_NAME_BYTES = 800
-_FORBIDDEN_CHARACTERS = re.compile(r"[\r\n\ud800-\udfff]")
 
 
-class _Entry(NamedTuple):
-    """A file, or an empty folder if its name ends with a slash."""
+@dataclass(frozen=True, kw_only=True)
+class _Manifest(Document):
+    """The files of a folder's last upload."""
 
-    name: str
-    path: str
-    size: int
-    # A hash of the name, size and times, which changes whenever the content may have changed.
-    stamp: int
+    digest: str
+    # The name of a file with each content, by the content's digest.
+    names: dict[str, str]
+
+
+class _Work(NamedTuple):
+    """An entry that the store lacks, or has and must renew."""
+
+    entry: Entry
+    digest: str
+    is_stored: bool
 
 
 def is_fresh(store: Store, key: str) -> bool:
@@ -46,128 +53,102 @@ def is_fresh(store: Store, key: str) -> bool:
 
 
 def upload(
-    path: Path, store: Store, log: LogFn, mark_used: Callable[[str], None] = lambda _: None
+    path: Path,
+    store: Store,
+    log: LogFn,
+    mark_used: Callable[[str], None] = lambda _: None,
+    scans: input_scan.Scans | None = None,
+    owner: str = "",
 ) -> Input:
     """Upload a file or folder, skipping files that the store already has.
 
-    Both the folder and the store's listing are streamed, so neither is ever held in memory.
+    :param owner: The DAG or script, among whose uploads an earlier version is looked for.
     """
     name = path.name or "data"
-    try:
-        digest, stamps, size = _hash_tree(path, name, log)
-        prefix = data_prefix(digest)
-        mark_used(prefix)
+    scan = input_scan.scan(path, {} if scans is None else scans, log)
+    prefix, manifest_key = data_prefix(scan.digest), data_manifest_key(digest(owner, name)[:32])
+    mark_used(prefix)
+    has_several_files = len(scan.stamps) > 1
+    earlier = _read_manifest(store, manifest_key) if has_several_files else None
+    names: dict[str, str] = {}
+    uploaded = array("q")
 
-        def send(work: tuple[_Entry, bool], meter: Meter) -> None:
-            entry, is_stored = work
-            key = f"{prefix}/{entry.name}"
-            if is_stored:
-                store.copy(key, store, key, replace=True)  # This resets the object's age.
-            elif key.endswith("/"):
-                store.make_folder(key[:-1])
-            else:
-                store.upload(key, Path(entry.path), meter)
-                if _file_entry(entry.name, entry.path).stamp != entry.stamp:
-                    store.delete(key)  # Its content may not match the hash in its key.
-                    raise _changed_error(entry.path)
+    def send(work: _Work, meter: Meter) -> None:
+        entry, key = work.entry, f"{prefix}/{work.entry.name}"
+        if work.is_stored:
+            store.copy(key, store, key, replace=True)  # This resets the object's age.
+        elif key.endswith("/"):
+            store.make_folder(key[:-1])
+        elif not (earlier and earlier.digest != scan.digest and _copy(store, key, earlier, work)):
+            store.upload(key, Path(entry.path), meter)
+            uploaded.append(entry.size)
+            if input_scan.file_entry(entry.name, entry.path).stamp != entry.stamp:
+                store.delete(key)  # Its content may not match the hash in its key.
+                raise _changed_error(entry.path)
 
-        entries = _verify_stamps(_walk(str(path), name), stamps, path)
-        sent = transfers.transfer(send, _to_send(entries, store, prefix), log, total=size)
-    except OSError as error:
-        raise ConfigurationError(
-            f"{error.filename} cannot be read ({error.strerror}); make it readable to the worker."
-        ) from None
-    summary = f"{sent} uploaded or renewed" if sent else "all are in the store already"
-    log(f"{path} has {len(stamps)} file(s), {size >> 20} MiB: {summary}")
+    def entries() -> Iterator[tuple[Entry, str]]:
+        for index, entry in enumerate(_verify_stamps(path, name, scan)):
+            if entry.size:
+                names[scan.file_digest(index)] = entry.name
+            yield entry, scan.file_digest(index)
+
+    with input_scan.read_errors():
+        stored = transfers.transfer(send, _to_send(entries(), store, prefix), log, total=scan.size)
+    if has_several_files and (earlier is None or earlier.digest != scan.digest):
+        store.write(manifest_key, _Manifest(digest=scan.digest, names=names).to_json())
+    summary = f"{len(uploaded)} uploaded" if stored else "all are in the store already"
+    if stored > len(uploaded):
+        summary += f", {stored - len(uploaded)} copied or renewed inside the store"
+    log(f"{path} has {len(scan.stamps)} file(s), {scan.size >> 20} MiB: {summary}")
     slash = "/" if path.is_dir() else ""
-    return Input(f"{store.uri}/{prefix}/{name}{slash}", objects=len(stamps))
+    return Input(f"{store.uri}/{prefix}/{name}{slash}", objects=len(scan.stamps))
 
 
-def _hash_tree(path: Path, name: str, log: LogFn) -> tuple[str, array[int], int]:
-    """Return the digest of all names and contents, each entry's stamp, and the total size."""
-    hasher, stamps, size = hashlib.sha256(), array("q"), 0
-    report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
-    for entry in _walk(str(path), name):
-        stamps.append(entry.stamp)
-        hasher.update(f"{entry.name}\n{entry.size}\n".encode())
-        for block in _blocks(entry):
-            hasher.update(block)
-            size += len(block)
-            if time.monotonic() > report_at:
-                log(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
-                report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
-    return hasher.hexdigest(), stamps, size
+def _read_manifest(store: Store, key: str) -> _Manifest | None:
+    with suppress(UnreadableDocument):
+        if data := store.read(key):
+            return _Manifest.from_json(data)
+    return None
 
 
-def _blocks(entry: _Entry) -> Iterator[bytes]:
-    if entry.size:
-        with open(entry.path, "rb", buffering=0) as file:
-            while block := file.read(min(entry.size, 2**20)):
-                yield block
+def _copy(store: Store, key: str, earlier: _Manifest, work: _Work) -> bool:
+    """Copy a file from the earlier upload, and return False if that does not have it."""
+    if (name := earlier.names.get(work.digest)) is None:
+        return False
+    try:
+        return store.copy(key, store, f"{data_prefix(earlier.digest)}/{name}", replace=True)
+    except Unavailable:
+        raise
+    except KineticError:  # A lifecycle rule or a prune has removed it.
+        return False
 
 
-def _verify_stamps(entries: Iterator[_Entry], stamps: array[int], path: Path) -> Iterator[_Entry]:
-    """Yield the entries, and raise if one has changed since it was hashed."""
-    for stamp in stamps:
+def _verify_stamps(path: Path, name: str, scan: Scan) -> Iterator[Entry]:
+    """Yield the input's entries, and raise if one has changed since it was hashed."""
+    entries = input_scan.walk(str(path), name)
+    for stamp in scan.stamps:
         if (entry := next(entries, None)) is None or entry.stamp != stamp:
             raise _changed_error(entry.path if entry else str(path))
         yield entry
 
 
 def _to_send(
-    entries: Iterator[_Entry], store: Store, prefix: str
-) -> Iterator[tuple[tuple[_Entry, bool], int]]:
-    """Yield ``((entry, is_stored), size)`` for each entry to upload or renew.
+    entries: Iterator[tuple[Entry, str]], store: Store, prefix: str
+) -> Iterator[tuple[_Work, int]]:
+    """Yield each entry to upload or renew, with its size.
 
     The entries and the store's listing are both sorted, so one pass compares them.
     """
     listing, oldest = store.scan(prefix), time.time() - RENEW_AFTER_SECONDS
     stored = next(listing, None)
-    for entry in entries:
+    for entry, content in entries:
         key = f"{prefix}/{entry.name}"
         while stored and stored.key < key:
             stored = next(listing, None)
         if stored is None or (stored.key, stored.size) != (key, entry.size):
-            yield (entry, False), entry.size
+            yield _Work(entry, content, is_stored=False), entry.size
         elif stored.created_at < oldest:
-            yield (entry, True), entry.size
-
-
-def _walk(path: str, name: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Entry]:
-    """Yield entries in the order in which a bucket lists their names. Links are followed."""
-    if _FORBIDDEN_CHARACTERS.search(name):
-        problem = "has a line break or a byte that is no UTF-8 in its name; rename it"
-        raise _input_error(path, problem)
-    if len(name.encode()) > MAX_NAME_BYTES:
-        raise _input_error(path, f"has a name of over {MAX_NAME_BYTES} bytes; shorten it")
-    if not os.path.isdir(path):
-        yield _file_entry(name, path)
-        return
-    if (real := os.path.realpath(path)) in ancestors:
-        raise _input_error(path, "is a link to a folder that holds it; remove it")
-    with os.scandir(path) as entries:
-        children = sorted(f"{e.name}/" if os.path.isdir(e) else e.name for e in entries)
-    if not children:
-        yield _Entry(f"{name}/", path, 0, hash(name))
-    for child in (child.rstrip("/") for child in children):
-        yield from _walk(f"{path}/{child}", f"{name}/{child}", (*ancestors, real))
-
-
-def _file_entry(name: str, path: str) -> _Entry:
-    try:
-        status = os.stat(path)
-    except OSError:
-        if Path(path).is_symlink():
-            raise _input_error(path, "is a link to nothing; correct or remove it") from None
-        raise
-    if not stat.S_ISREG(status.st_mode):
-        raise _input_error(path, "is neither a file nor a folder; move it away")
-    stamp = hash((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return _Entry(name, path, status.st_size, stamp)
-
-
-def _input_error(path: str, problem: str) -> ConfigurationError:
-    return ConfigurationError(f"The input {path[:1000]!r} {problem}.")
+            yield _Work(entry, content, is_stored=True), entry.size
 
 
 def _changed_error(path: str) -> KineticError:

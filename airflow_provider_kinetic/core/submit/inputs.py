@@ -13,6 +13,7 @@ from pathlib import Path
 from airflow_provider_kinetic.core.backends.base import Mount
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.core.submit.input_scan import Scans
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
@@ -47,6 +48,8 @@ def stage(
     cluster_store: Store | None,
     log: LogFn,
     mark_used: Callable[[str], None] = lambda _: None,
+    scans: Scans | None = None,
+    owner: str = "",
 ) -> Staged:
     """Validate all inputs, then upload local ones and work out the mounts.
 
@@ -58,14 +61,16 @@ def stage(
             log(f"The job has no volume {path}, as its Data is None")
         else:
             given.append((posixpath.normpath(path), data))
-    origins = [_locate(data, base, stores) for _, data in given]
+    origins = [locate(data, base, stores) for _, data in given]
     for (_, data), origin in zip(given, origins, strict=True):
         if data.fuse:
             _check_can_mount(origin, cluster_store.uri if cluster_store else "")
     sources = {origin: Input(origin) for origin in origins}
     for origin in sources:
         if cluster_store and origin.startswith("/"):
-            sources[origin] = input_upload.upload(Path(origin), cluster_store, log, mark_used)
+            sources[origin] = input_upload.upload(
+                Path(origin), cluster_store, log, mark_used, scans, owner
+            )
     staged = Staged(origins=list(sources))
     for (volume, data), origin in zip(given, origins, strict=True):
         source = dataclasses.replace(sources[origin], volume=volume)
@@ -135,7 +140,7 @@ def _mount(source: Input, staged: Staged, stores: Stores) -> None:
         staged.mounts.append(mount)
 
 
-def _locate(data: Data, base: Path, stores: Stores) -> str:
+def locate(data: Data, base: Path, stores: Stores) -> str:
     """Return an input's URI or absolute path, and raise if the input does not exist."""
     text = _source_text(data.source).removeprefix("file://")
     if hub.is_data_set(text):

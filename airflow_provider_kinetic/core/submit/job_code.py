@@ -41,6 +41,8 @@ class JobCode:
     # The lines for the installer: the listed ones, and the frameworks that the job uses.
     lines: list[str] = field(default_factory=list)
     project: ProjectSetup = field(default_factory=ProjectSetup)
+    # What the job would be without its project, if the image decides whether it needs that.
+    without_project: JobCode | None = None
 
 
 def gather(request: Request, keras_backend: str, log: LogFn) -> JobCode:
@@ -51,6 +53,15 @@ def gather(request: Request, keras_backend: str, log: LogFn) -> JobCode:
     if code.python != choice.PYTHON:
         log(f"The job runs on Python {code.python}, and the worker has {choice.PYTHON}")
     return code
+
+
+def for_hardware(code: JobCode, request: Request, keras_backend: str) -> JobCode:
+    """Return the same code with the builds of its frameworks that a request's accelerator needs."""
+    gathering = _Gathering(request, keras_backend, lambda _: None)
+    project = code.project
+    if code.without_project:
+        project = replace(project, otherwise=gathering.lines_to_install(code.without_project))
+    return replace(code, lines=gathering.lines_to_install(code), project=project)
 
 
 class _Gathering:
@@ -114,7 +125,7 @@ class _Gathering:
             return with_project
         self.log(f"Using {listed.origin}, unless the image has {names}")
         setup = replace(with_project.project, needed_for=sorted(missing), otherwise=code.lines)
-        return replace(with_project, project=setup)
+        return replace(with_project, project=setup, without_project=code)
 
     def _for_unknown_image(self, listed: JobRequirements) -> JobRequirements:
         """Keep the worker's Python, as the image may have that and all that the job needs."""
@@ -156,9 +167,9 @@ class _Gathering:
             other_python=None if python == choice.PYTHON else python,
         )
         code = JobCode(python, listed, sources, packed, project=ProjectSetup(listed.uv_settings))
-        return replace(code, lines=self._lines_to_install(code))
+        return replace(code, lines=self.lines_to_install(code))
 
-    def _lines_to_install(self, code: JobCode) -> list[str]:
+    def lines_to_install(self, code: JobCode) -> list[str]:
         request, listed = self.request, code.listed
         lines = listed.lines.requirements
         if listed.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,8 @@ class Request:
     identity: Identity
     secrets: env_vars.SecretReaders
     deadline: float | None = None
+    # Whether to run the call even if the cache has its result, as after a task is cleared.
+    refreshes_cache: bool = False
 
     @property
     def capabilities(self) -> Capabilities:
@@ -53,3 +57,22 @@ class Request:
         if self.call.script_dir and self.options.requirements is None:
             return self.call.script_dir
         return self.call.base_dir
+
+    def new_record(self, job_id: str, attempt: int, output_uri: str) -> JobRecord:
+        """Return the record of an attempt that is submitted now, on the first accelerator."""
+        options, hardware = self.options, self.options.hardware
+        return JobRecord(
+            job_id=job_id,
+            attempt=attempt,
+            slot=self.identity.slot,
+            accelerator=hardware.name,
+            hosts=hardware.hosts,
+            output_uri=output_uri,
+            submitted_at=time.time(),
+            capacity_timeout=options.capacity_seconds,
+            max_preemptions=options.max_preemptions,
+            try_number=self.identity.try_number,
+            owner=self.identity.owner,
+            place=self.conn.site.place,
+            chips=hardware.hosts * hardware.chips_per_host if self.capabilities.has_nodes else 0,
+        )

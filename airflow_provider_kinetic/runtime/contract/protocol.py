@@ -6,8 +6,10 @@ They are in the order of a job's life: launch, record, progress and result.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import re
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any, Self
@@ -27,6 +29,9 @@ GROUP_VARIABLE = "KINETIC_GROUP"
 VIRTUAL_DEVICES_VARIABLE = "KINETIC_VIRTUAL_DEVICES"
 SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
 OUTPUT_URI_VARIABLE = "KINETIC_OUTPUT_DIR"
+ACCELERATOR_VARIABLE = "KINETIC_ACCELERATOR"
+# Which of the task's accelerators a pod has, counted from 0.
+CHOICE_VARIABLE = "_KINETIC_CHOICE"
 # A JSON object with the advice to give when one of the user's own packages cannot be imported.
 OWN_PACKAGES_VARIABLE = "_KINETIC_OWN_PACKAGES"
 
@@ -133,6 +138,30 @@ class Launch(Document):
     deadline: float | None
     # What the job's processes show to its coordinator.
     token: str = field(default="", repr=False)
+    # The accelerator, as the task spells it.
+    accelerator: str = "cpu"
+    # For each accelerator that the job may move to, the fields that differ there.
+    choices: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    def with_choices(self, launches: list[Launch]) -> Launch:
+        """Return the launch that ``of_choice`` turns into each of these."""
+        own, choices = self.to_dict(), []
+        for launch in launches:
+            changes = {name: v for name, v in launch.to_dict().items() if v != own[name]}
+            # A lock file is long, and only the frameworks at its end differ.
+            pairs = zip(self.requirements, launch.requirements, strict=False)
+            shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            changes["requirements"] = [shared, *launch.requirements[shared:]]
+            choices.append(changes)
+        return dataclasses.replace(self, choices=choices)
+
+    def of_choice(self, index: int) -> Launch:
+        if not self.choices:
+            return self
+        changes = self.choices[index]
+        shared, *rest = changes["requirements"]
+        requirements = [*self.requirements[:shared], *rest]
+        return Launch.from_dict(self.to_dict() | changes | {"requirements": requirements})
 
     @property
     def uris(self) -> list[str]:
@@ -161,6 +190,39 @@ def _read_slot(value: str) -> str:
     if not re.fullmatch(r"[\w-]+", value):  # The slot is used in paths and label selectors.
         raise ValueError("its slot is no name")
     return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One of the accelerators in a task's list."""
+
+    # As the task spells it.
+    name: str
+    accelerator: str
+    hosts: int
+    chips: int
+    # In GB. 0 for the CPU, and for a GPU of any model.
+    chip_memory: int
+    is_spot: bool
+    # The image build that must finish before the job can run there.
+    build: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The job that computed a cached result."""
+
+    job_id: str
+    owner: dict[str, str]
+    ended_at: Timestamp
+
+    def __str__(self) -> str:
+        owner = self.owner
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(self.ended_at))
+        if "run_id" not in owner:
+            return f"{self.job_id}, from {owner.get('script')} at {when}"
+        task = f"{owner.get('dag_id')}.{owner.get('task_id')}"
+        return f"{self.job_id}, from {task} in the run {owner['run_id']} at {when}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,20 +257,63 @@ class JobRecord(Document):
     inputs: list[str] = field(default_factory=list)
     # False if the outputs are on a server of the user's own, which no cloud's console shows.
     has_console: bool = True
+    # The accelerators that the job may move between, if it has several, and the attempt's own.
+    choices: list[Choice] = field(default_factory=list)
+    choice: int = 0
+    fallback_after: float = 0.0
+    # The choices with too little device memory.
+    outgrown: list[int] = field(default_factory=list)
+    # The only host count that can restore the job's last commit, or 0 if any can.
+    needs_hosts: int = 0
+    # How often the job has been preempted since it moved to this choice.
+    choice_preemptions: int = 0
+    # How many choices in a row gave no node, and when the wait for the first of them began.
+    passed_over: int = 0
+    waiting_since: float | None = None
+    # The memory sizes that the job may step through, if it has several, and the attempt's own.
+    memory_sizes: list[str] = field(default_factory=list)
+    memory_step: int = 0
+    # How many restarts were not for a preemption.
+    moves: int = 0
+    # For a task with cache=: the key to enter the result under, and why it ran or did not.
+    cache_key: str | None = None
+    cache_note: str = ""
+    # Set if nothing ran, as the cache had the result.
+    origin: Origin | None = None
+
+    def __post_init__(self) -> None:
+        for index, items in ((self.choice, self.choices), (self.memory_step, self.memory_sizes)):
+            if not 0 <= index < max(len(items), 1):
+                raise ValueError("it selects what it does not list")
 
     @property
     def first_submitted_at(self) -> float:
         return self.began_at or self.submitted_at
 
-    def restarted(self, at: float) -> JobRecord:
-        """Return the record of the next attempt, submitted at time ``at`` after a preemption."""
+    @property
+    def restarts(self) -> int:
+        """How many attempts have come before this one since a worker last submitted the job."""
+        return self.preemptions + self.moves
+
+    @property
+    def choice_name(self) -> str:
+        return self.choices[self.choice].name if self.choices else self.accelerator
+
+    @property
+    def memory(self) -> str | None:
+        return self.memory_sizes[self.memory_step] if self.memory_sizes else None
+
+    def on_choice(self, index: int) -> JobRecord:
+        """Return the record for running on one of the choices."""
+        chosen = self.choices[index]
         return dataclasses.replace(
             self,
-            attempt=self.attempt + 1,
-            preemptions=self.preemptions + 1,
-            submitted_at=at,
-            build=None,
-            began_at=self.first_submitted_at,
+            choice=index,
+            choice_preemptions=0,
+            accelerator=chosen.accelerator,
+            hosts=chosen.hosts,
+            chips=chosen.chips,
+            build=chosen.build,
         )
 
 
@@ -295,6 +400,8 @@ class Cause(StrEnum):
     MEMORY = "memory"
     PREEMPTED = "preempted"
     CAPACITY = "capacity"
+    # The attempt got no node, and the job tries its next accelerator.
+    PASSED_OVER = "passed_over"
     ENVIRONMENT = "environment"
     PACKAGING = "packaging"
     CONFIGURATION = "configuration"
@@ -324,6 +431,10 @@ class Failure:
     retryable: bool = True
     # The class of the function's exception and its base classes, each as "module:name".
     types: tuple[str, ...] = ()
+    # For MEMORY: whether it was the accelerator's memory, and not the host's.
+    is_on_device: bool = False
+    # Set if the job's last commit can be restored only on this many hosts.
+    needs_hosts: int = 0
 
     @classmethod
     def of(cls, error: exceptions.KineticError) -> Failure:

@@ -22,6 +22,8 @@ class ObjectInfo(NamedTuple):
     key: str
     size: int
     created_at: float
+    # It differs between two contents. Where the store has a hash of the content, it is that.
+    version: str
 
 
 class Store(Protocol):

@@ -42,6 +42,21 @@ def data_prefix(digest: str) -> str:
     return f"data/{digest}"
 
 
+def data_manifest_key(digest: str) -> str:
+    """Return the key of the list of files in the last upload of one DAG's or script's folder."""
+    return f"data-manifests/{digest}.json"
+
+
+def cache_prefix(key: str) -> str:
+    """Return the folder with a cache key's entry and leases."""
+    return f"cache/{key}"
+
+
+def task_key(task: str, name: str) -> str:
+    """Return the key of a file that a task's runs hand on to each other."""
+    return f"tasks/{task}/{name}"
+
+
 def image_prefix(tag: str) -> str:
     """Return the folder with an image's build leases, source and logs."""
     return f"images/{tag}"
@@ -116,11 +131,14 @@ class JobFiles:
         return self._read_record(self._record_key(attempt))
 
     def write_result(self, attempt: int, host: int, result: Result) -> None:
-        self.store.write(self.attempt_key(attempt, f"result-{host}.json"), result.to_json())
+        self.store.write(self.result_key(attempt, host), result.to_json())
+
+    def result_key(self, attempt: int, host: int) -> str:
+        return self.attempt_key(attempt, f"result-{host}.json")
 
     def result(self, attempt: int, host: int) -> Result | None:
         """Return one host's result, or None if the host has written none."""
-        return self.read(Result, self.attempt_key(attempt, f"result-{host}.json"))
+        return self.read(Result, self.result_key(attempt, host))
 
     def settle(self, attempt: int, outcome: Result) -> Result:
         """Store an attempt's outcome and return the stored one. The first writer wins."""

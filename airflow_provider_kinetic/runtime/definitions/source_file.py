@@ -83,6 +83,10 @@ class SourceFile:
             self._compiled[key] = self._compile(ast.Module(body, type_ignores=[]))
         return self._compiled[key]
 
+    def as_run(self, statement: Statement) -> ast.AST:
+        """Return a statement as a job runs it, which is without a task's options."""
+        return self._editor.rewrite(statement.node, ())
+
     def names_read(self, statement: Statement) -> set[str]:
         """Return the globals that a statement reads, also in the bodies of its functions."""
         return code_objects.global_names(code_objects.nested(self.compile(statement)))

@@ -13,6 +13,7 @@ import shutil
 import sys
 import sysconfig
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,18 +52,29 @@ def install_spec(launch: Launch) -> InstallSpec:
     )
 
 
-def prepare(launch: Launch, installer: Installer, spare_folder: Path) -> Environment:
-    """Return the job's environment, after installing its requirements if necessary."""
+def prepare(
+    launch: Launch, installer: Installer, spare_folder: Path, before_install: Callable[[], None]
+) -> Environment:
+    """Return the job's environment, after installing its requirements if necessary.
+
+    :param before_install: Called only if there is something to install.
+    """
     if launch.packages is Packages.CACHED:
-        return Environment(_cached_python(install_spec(launch), launch.python, installer))
+        spec = install_spec(launch)
+        return Environment(_cached_python(spec, launch.python, installer, before_install))
     if launch.packages is Packages.INSTALLED:
-        return add_to_image(install_spec(launch), installer, spare_folder)
+        return add_to_image(install_spec(launch), installer, spare_folder, before_install)
     if launch.packages is Packages.BUNDLED and BUNDLED_PACKAGES.is_dir():
         return Environment(extra_packages=BUNDLED_PACKAGES)
     return Environment()
 
 
-def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) -> Environment:
+def add_to_image(
+    spec: InstallSpec,
+    installer: Installer,
+    spare_folder: Path,
+    before_install: Callable[[], None] = lambda: None,
+) -> Environment:
     """Install what the image lacks, into ``spare_folder`` if site-packages is read-only."""
     started = time.monotonic()
     if spec.project.needed_for and all(map(_can_import, spec.project.needed_for)):
@@ -73,6 +85,7 @@ def add_to_image(spec: InstallSpec, installer: Installer, spare_folder: Path) ->
         took = time.monotonic() - started
         installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
         return Environment()
+    before_install()
     if os.access(sysconfig.get_path("purelib"), os.W_OK):
         installer.install_into_image(spec)
         return Environment()
@@ -90,12 +103,21 @@ def provide_storage_client(
         _import_from(BUNDLED_CLIENT, kind.package)
         if kind.is_installed():
             return
+    install_storage_client(kind, spec, installer, folder)
+    _import_from(folder, kind.package)
+
+
+def install_storage_client(
+    kind: StoreKind, spec: InstallSpec, installer: Installer, folder: Path
+) -> None:
+    """Install a store's client library into a folder, unless that has been done."""
+    if (folder / kind.package).is_dir():
+        return
     project = kind.requirement.partition(">")[0]
     installer.supervisor.log.info(f"Installing {project}, which the image lacks")
     origin = f"the image, which needs {project} or an index"
     client = spec.from_same_index(kind.requirement, origin)
     installer.install_into_image(client, "--quiet", "--target", folder)
-    _import_from(folder, kind.package)
 
 
 def _import_from(folder: Path, package: str) -> None:
@@ -114,7 +136,9 @@ def _can_import(module: str) -> bool:
         return False
 
 
-def _cached_python(spec: InstallSpec, version: str, installer: Installer) -> Path:
+def _cached_python(
+    spec: InstallSpec, version: str, installer: Installer, before_install: Callable[[], None]
+) -> Path:
     """Return the Python of the cached venv for ``spec``, building the venv on first use."""
     log = installer.supervisor.log.info
     home = cache_root() / "environments" / _cache_key(spec, version, installer)
@@ -125,6 +149,7 @@ def _cached_python(spec: InstallSpec, version: str, installer: Installer) -> Pat
         if complete.exists() and python.exists():
             log(f"Using the cached environment {home}")
             return python
+        before_install()
         log(f"Installing requirements into {home}")
         shutil.rmtree(home, ignore_errors=True)
         try:

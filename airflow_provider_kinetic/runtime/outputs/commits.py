@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs import commit_index
+from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
 from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_folder import Capture, OutputFolder, Snapshot
@@ -23,10 +24,17 @@ from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfe
 _SOLO_HINT = "If one host holds the whole checkpoint, call commit(all_hosts=False) on that host."
 
 
+class OtherHostCount(ConfigurationError):
+    """The last commit can be restored only on as many hosts as made it."""
+
+    hosts: int
+
+
 class Commits:
     """Commits and restores one host's ``output_dir()`` during one attempt.
 
     :param code: A digest of the job's code, recorded in each manifest.
+    :param processes: How many processes each host has, recorded likewise.
     :param raise_if_settled: Raises if a watcher has abandoned this attempt, which must then stop
         writing to the store.
     """
@@ -38,12 +46,14 @@ class Commits:
         log: LogFn,
         *,
         code: str = "",
+        processes: int = 1,
         raise_if_settled: Callable[[], None] = lambda: None,
     ) -> None:
         self._files = files
         self._folder = folder
         self._log = log
         self._code = code
+        self._processes = processes
         self._raise_if_settled = raise_if_settled
         self._own_prefix = f"commits/files/{folder.attempt}-{folder.host}"
         self._restored_keys: set[str] = set()
@@ -70,6 +80,8 @@ class Commits:
         if chosen is None:
             return None
         parts = commit_index.read_parts(files, chosen)
+        if not chosen.id.solo:
+            self._check_shape(parts)
         folder.restore([part.files for part in parts], self._download_file, self._log)
         self._restored_keys = {entry.key for part in parts for entry in part.files.values()}
         self.number = parts[0].number
@@ -120,6 +132,7 @@ class Commits:
             files=snapshot.owned if all_hosts else snapshot.present,
             number=self.number,
             code=self._code,
+            processes=self._processes,
             steps={name: step for name, (step, _) in metrics.items()},
             values={name: to_json_number(value) for name, (_, value) in metrics.items()},
         )
@@ -161,6 +174,25 @@ class Commits:
         delete_all(files.store, old_manifests, self._log)
         stored = self._stored_keys(with_earlier_attempts=clears_earlier_attempts)
         delete_all(files.store, (f"{files.prefix}/{key}" for key in stored - needed), self._log)
+
+    def _check_shape(self, parts: list[Manifest]) -> None:
+        """Refuse or announce a commit that another number of hosts or processes made."""
+        made_by, hosts, number = len(parts), self._folder.hosts, parts[0].number
+        if made_by != hosts and (names := manifests.conflicts(part.files for part in parts)):
+            error = OtherHostCount(
+                f"Commit {number} cannot be restored on {hosts} host(s), as each of {made_by} has "
+                f"its own {manifests.format_names(names)}; run it on {made_by}, or clear the task "
+                "to start afresh."
+            )
+            error.hosts = made_by
+            raise error
+        before, now = made_by * parts[0].processes, hosts * self._processes
+        if (made_by, before) != (hosts, now) and self._folder.host == 0:
+            self._log(
+                f"Warning: commit {number} was made by {before} process(es) on {made_by} host(s), "
+                f"and the job now has {now} on {hosts}. Every host gets all of its files; code "
+                "that loads one shard for each rank must regroup them."
+            )
 
     def _download_file(self, key: str, path: Path, meter: Meter) -> None:
         self._files.store.download(f"{self._files.prefix}/{key}", path, meter)

@@ -86,6 +86,8 @@ class Manifest(Document):
     number: int = 0
     # A digest of the source and requirements that made the commit.
     code: str = ""
+    # How many processes each host had.
+    processes: int = 1
     # The last step of each metric, and its value at that step.
     steps: dict[str, int] = field(default_factory=dict)
     values: dict[str, float | str] = field(default_factory=dict)

@@ -130,6 +130,11 @@ class OutputLocation:
         }
         return published >= {(name, entry.digest) for name, entry in files_of(tree).items()}
 
+    def published_names(self) -> set[str]:
+        """Return the files that this attempt has put in the location."""
+        own = (each for each in self._publications().values() if each.attempt == self.attempt)
+        return {name for publication in own for name in publication.files}
+
     def source_of(self, tree: Tree, name: str) -> tuple[Store, str]:
         """Return the store and key to copy a file from: the job's store, or else the disk."""
         if tree[name].key:

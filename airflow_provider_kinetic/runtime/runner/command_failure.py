@@ -16,8 +16,8 @@ from airflow_provider_kinetic.runtime.process.child import ExitStatus
 
 # The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")
-_OUT_OF_MEMORY = re.compile(
-    r"\w*MemoryError|ResourceExhaustedError|(Xla|Jax)RuntimeError: RESOURCE_EXHAUSTED"
+_OUT_OF_DEVICE_MEMORY = re.compile(
+    r"OutOfMemoryError|ResourceExhaustedError|(Xla|Jax)RuntimeError: RESOURCE_EXHAUSTED"
 )
 # Shells report a child that a signal killed with codes above this.
 _SIGNAL_CODES = 128
@@ -52,5 +52,9 @@ def describe(code: int, last_lines: list[str], launch: Launch) -> Failure:
             own = json.loads(launch.function_env.get(OWN_PACKAGES_VARIABLE, "{}"))
             remedy = own.get(module[1], remedy)
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", output, retryable=False)
-    cause = Cause.MEMORY if _OUT_OF_MEMORY.match(raised[-1]) else Cause.REMOTE
+    # A launcher such as torchrun raises an error of its own after that of its process.
+    is_launcher = raised[-1].startswith(("ChildFailedError", "CalledProcessError"))
+    if any(map(_OUT_OF_DEVICE_MEMORY.match, raised if is_launcher else raised[-1:])):
+        return Failure(Cause.MEMORY, message, output, is_on_device=True)
+    cause = Cause.MEMORY if re.match(r"\w*MemoryError", raised[-1]) else Cause.REMOTE
     return Failure(cause, message, output)

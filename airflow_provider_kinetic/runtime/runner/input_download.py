@@ -19,7 +19,7 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
 class InputDownloader:
-    """Downloads a job's inputs. A retry continues from the first incomplete input."""
+    """Downloads a job's inputs. A retry, or another process, skips those that are complete."""
 
     def __init__(self, folder: Path, stores: Stores, log: LogFn) -> None:
         self._folder = folder
@@ -32,7 +32,7 @@ class InputDownloader:
         local = LocalInputs()
         for source in inputs:
             if source not in self._fetched:
-                self._fetched[source] = self._fetch(source)
+                self._fetched[source] = self._fetch_once(source)
             path = self._fetched[source]
             if hub.is_data_set(source.uri):
                 local.data_sets[str(path)] = source.uri
@@ -42,6 +42,17 @@ class InputDownloader:
                 suffix = "" if path.is_dir() else f"/{path.name}"
                 local.mounts[source.volume + suffix] = str(path)
         return local
+
+    def _fetch_once(self, source: Input) -> Path:
+        """Return an input's local path, which is recorded once its download is complete."""
+        if not is_bucket_uri(source.uri):
+            return self._fetch(source)
+        note = self._folder / f"{len(self._fetched)}.done"
+        if not note.is_symlink():
+            path = self._fetch(source)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            note.symlink_to(path)
+        return note.readlink()
 
     def _fetch(self, source: Input) -> Path:
         """Return an input's local path, after downloading it if it is in a bucket."""

@@ -35,7 +35,7 @@ from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.install.uv_settings import texts
 from airflow_provider_kinetic.runtime.outputs import commit_index
-from airflow_provider_kinetic.runtime.outputs.commits import Commits
+from airflow_provider_kinetic.runtime.outputs.commits import Commits, OtherHostCount
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
@@ -46,6 +46,7 @@ from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, 
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
+from airflow_provider_kinetic.runtime.runner.prefetch import Prefetch
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import UserProcesses
 from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, is_bucket_uri, schemes_of
@@ -71,8 +72,9 @@ class Runner:
     """
 
     def __init__(self, launch: Launch) -> None:
+        self._code_digest = _code_digest(launch)
+        self.launch = launch = launch.of_choice(int(os.environ.get(protocol.CHOICE_VARIABLE, 0)))
         os.environ.update(launch.runner_env)
-        self.launch = launch
         self.attempt = attempt = int(os.environ[protocol.ATTEMPT_VARIABLE])
         self.host = host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
         self.scratch = scratch = Scratch.own()
@@ -92,7 +94,8 @@ class Runner:
             self.files,
             self.folder,
             self.log.info,
-            code=_code_digest(launch),
+            code=self._code_digest,
+            processes=launch.processes,
             raise_if_settled=self._raise_if_settled,
         )
         own_ranks = range(ranks.rank, ranks.rank + ranks.per_host)
@@ -100,6 +103,7 @@ class Runner:
             self.commits, scratch, self.log.info, self.metrics, own_ranks
         )
         self.processes = UserProcesses(launch, host, scratch, self.supervisor)
+        self.prefetch = Prefetch(self.supervisor)
         self._connect_error: KineticError | None = None
         self._has_called_function = False
         self._given_up_checked_at = 0.0
@@ -113,6 +117,7 @@ class Runner:
             result = self._prepare_and_call()
         except Exception as error:
             result = Result(failure=self._failure_from(error))
+        self.prefetch.stop()
         self.scratch.reserve.unlink(missing_ok=True)
         result = replace(result, ended_at=result.ended_at or time.time())
         self.log.prefix = ""
@@ -126,6 +131,8 @@ class Runner:
 
     def _failure_from(self, error: Exception) -> Failure:
         """Return the failure for the exception that is being handled."""
+        if isinstance(error, OtherHostCount):
+            return replace(Failure.of(error), needs_hosts=error.hosts)
         if isinstance(error, KineticError):
             return Failure.of(error)
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
@@ -165,11 +172,15 @@ class Runner:
         self.metrics.enter(Stage.INSTALL)
         if launch.device:
             self.log.info(f"Found {devices.check(launch.device, launch.chips, self.env)}")
-        environment = environments.prepare(launch, self.installer, scratch.packages)
+        environment = environments.prepare(
+            launch, self.installer, scratch.packages, self._start_prefetch
+        )
         self._connect()
         self.metrics.enter(Stage.DATA)
         self._retry(self._check_output_uri, SET_UP_POLICY)
         self._retry(self._fetch_code, SET_UP_POLICY)
+        self.prefetch.wait()
+        self.prefetch.stop()
         downloader = InputDownloader(scratch.inputs, self.stores, self.log.info)
         inputs = self._retry(lambda: downloader.place(launch.inputs), SET_UP_POLICY)
         self.log.prefix = ""
@@ -184,6 +195,16 @@ class Runner:
         self._has_called_function = True
         return self.processes.run(environment, inputs)
 
+    def _start_prefetch(self) -> None:
+        launch, folder = self.launch, self.scratch.storage_client
+        kinds = [STORE_KINDS[scheme] for scheme in schemes_of(each.uri for each in launch.inputs)]
+        missing = [kind for kind in kinds if not kind.is_installed()]
+        for kind in missing:
+            spec = environments.install_spec(launch)
+            environments.install_storage_client(kind, spec, self.installer, folder)
+        if kinds:
+            self.prefetch.start(launch.inputs, self.scratch.inputs, [folder] if missing else [])
+
     def _restore_last_commit(self) -> None:
         restored = self.commits.restore()
         if restored:
@@ -191,7 +212,7 @@ class Runner:
             self.log.info(f"Restored output_dir() from commit {restored.number}")
         if self.host > 0:
             return
-        if restored and restored.code not in ("", _code_digest(self.launch)):
+        if restored and restored.code not in ("", self._code_digest):
             self.log.info(
                 f"Commit {restored.number} was made by other code: the DAG's files or requirements "
                 "have changed since. To start afresh, clear the task."

@@ -25,6 +25,7 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         "PYTHONFAULTHANDLER": "1",
+        protocol.ACCELERATOR_VARIABLE: launch.accelerator,
         protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
         **ranks.variables(),
     }

@@ -41,7 +41,9 @@ class DirectoryStore:
         if self.exists(key):
             with suppress(FileNotFoundError):
                 status = (self.root / key).stat()
-                return ObjectInfo(key, status.st_size, status.st_mtime)
+                return ObjectInfo(
+                    key, status.st_size, status.st_mtime, f"{status.st_size} {status.st_mtime_ns}"
+                )
         return None
 
     def write(self, key: str, data: bytes) -> None:

@@ -7,10 +7,12 @@ const total = (amounts) => amounts.reduce((sum, amount) => sum + amount, 0);
 const lengthOf = ({ spans }) => total(spans.map(({ seconds }) => seconds));
 const badge = (state) => element("span", `badge ${state}`, state);
 
-export function headline({ id, state, reason, place }) {
+export function headline({ id, state, reason, place, is_cached, cache_note }) {
+  const where = reason || (!is_cached && place && `On ${place}`);
   return [
-    element("h1", "", badge(state), element("code", "", id)),
-    element("p", reason ? "reason" : "muted", reason || (place && `On ${place}`)),
+    element("h1", "", badge(state), is_cached && badge("cached"), element("code", "", id)),
+    where && element("p", reason ? "reason" : "muted", where),
+    cache_note && element("p", "muted", `Cache ${is_cached ? "hit" : "miss"}; ${cache_note}`),
   ];
 }
 
@@ -40,13 +42,14 @@ export function attempts(all) {
   const longest = Math.max(...all.map(lengthOf), 0.001);
   return all.map((attempt) => {
     const bar = element("div", "bar", ...attempt.spans.map(segment));
+    const note = [attempt.hardware, attempt.reason].filter(Boolean).join(": ");
     bar.style.width = `${(100 * lengthOf(attempt)) / longest}%`;
     return element(
       "div",
       "attempt",
       element("span", "", `Attempt ${attempt.number}`, tryLabel(attempt)),
       badge(attempt.state),
-      element("div", "", bar, attempt.reason && element("p", "muted", attempt.reason)),
+      element("div", "", bar, note && element("p", "muted", note)),
       element("span", "amount", duration(lengthOf(attempt))),
     );
   });

@@ -30,8 +30,8 @@ function draw({ job, notice }) {
   notify(notice);
   part("job").hidden = !job;
   if (!job) return;
-  const { id, state, reason, place } = job;
-  fill(part("headline"), { id, state, reason, place }, sections.headline);
+  const { id, state, reason, place, is_cached, cache_note } = job;
+  fill(part("headline"), { id, state, reason, place, is_cached, cache_note }, sections.headline);
   part("facts").replaceChildren(...sections.facts(job));
   part("error").hidden = !job.error;
   if (job.error) fill(part("error"), job.error, sections.error);

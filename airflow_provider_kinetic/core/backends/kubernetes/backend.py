@@ -26,6 +26,7 @@ from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
     node_labels,
     pending,
+    restarts,
 )
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, timestamp
@@ -54,6 +55,8 @@ PERMISSIONS = {
 # A log stream is reopened after this long without data, in case its connection is dead.
 LOG_SILENCE_SECONDS = 300.0
 _RECHECK_SECONDS = 3.0
+# How often, and at what interval in seconds, to look whether a deleted Job's pods have gone.
+_POD_REMOVAL_CHECKS, _POD_REMOVAL_INTERVAL = 60, 0.5
 _REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "check the connection's credentials",
     HTTPStatus.FORBIDDEN: "grant Airflow the role in deploy/rbac.yaml",
@@ -99,9 +102,7 @@ class KubernetesBackend:
             if service:
                 await self._create("services", manifest.owned(service, job))
             if manifest.held_for(job):
-                awaits_image = submission.record.build is not None
-                patch = manifest.hold("image") if awaits_image else manifest.release(job)
-                await self._api.call("PATCH", self._job_path(submission.record), patch)
+                await self._release(job, submission.record)
 
     async def unsuspend(self, record: JobRecord) -> None:
         async with self._session():
@@ -114,9 +115,16 @@ class KubernetesBackend:
         async with self._session():
             if previous := await self._call_if_exists("GET", path):
                 elapsed = time.time() - timestamp(previous["metadata"]["creationTimestamp"])
-                job = await self._create_job(manifest.next_job(previous, record, elapsed))
+                job = await self._create_job(restarts.next_job(previous, record, elapsed))
                 await self._add_owner(record, job)
                 await self._delete("jobs", previous["metadata"]["name"])
+            elif record.choices:  # Another watcher may have stopped half-way.
+                job = await self._call_if_exists("GET", self._job_path(record))
+            else:
+                return
+            if job and manifest.held_for(job) == restarts.PREVIOUS_CHOICE:
+                await self._wait_until_pods_leave(names.job(record, attempts_back=1))
+                await self._release(job, record)
 
     async def watch(self, record: JobRecord) -> AsyncGenerator[Status]:
         last: Status | None = None
@@ -183,7 +191,7 @@ class KubernetesBackend:
     async def cancel(self, record: JobRecord) -> None:
         async with self._session():
             # Delete the previous attempt first, or a watcher could recreate this one from it.
-            if record.preemptions:
+            if record.restarts:
                 await self._delete("jobs", names.job(record, attempts_back=1))
             await self._delete("jobs", names.job(record))
             await self._delete("secrets", names.secret_name(record))
@@ -201,7 +209,7 @@ class KubernetesBackend:
 
     async def has_attempt(self, record: JobRecord) -> bool:
         job_names = {names.job(record)}
-        if record.preemptions:
+        if record.restarts:
             job_names.add(names.job(record, attempts_back=1))
         jobs = await self._list_jobs({names.JOB_ID_LABEL: record.job_id})
         return any(job["metadata"]["name"] in job_names for job in jobs)
@@ -273,13 +281,27 @@ class KubernetesBackend:
         """Return the Job's manifest. A dry run reveals whether Kueue assigns a default queue."""
         is_autopilot = (await self._api.endpoint()).is_autopilot
         job, options = manifest.job(submission, is_autopilot=is_autopilot), submission.options
-        if options.kueue_queue or (options.hardware.kind == "cpu" and not submission.record.build):
+        is_cpu = options.hardware.kind == "cpu" and not submission.choices
+        if options.kueue_queue or (is_cpu and not submission.record.build):
             return job
         admitted = await self._create("jobs", job, dryRun="All")
         if admitted and (queue := manifest.queue_of(admitted)):
-            queued = replace(submission, options=replace(options, kueue_queue=queue))
-            return manifest.job(queued, is_autopilot=is_autopilot)
+            return manifest.job(_in_queue(submission, queue), is_autopilot=is_autopilot)
         return job
+
+    async def _release(self, job: manifest.Manifest, record: JobRecord) -> None:
+        """Let a held Job start or, if its image is being built, hold it for that."""
+        patch = manifest.hold("image") if record.build else manifest.release(job)
+        await self._call_if_exists("PATCH", self._job_path(record), patch)
+
+    async def _wait_until_pods_leave(self, job_name: str) -> None:
+        """Wait until a deleted Job has no pod that could still be given a node."""
+        labels = names.selector({names.JOB_NAME_LABEL: job_name})
+        for _ in range(_POD_REMOVAL_CHECKS):
+            pods, _version = await self._api.list_all("pods", labelSelector=labels)
+            if all(pod["spec"].get("nodeName") for pod in pods):
+                return
+            await asyncio.sleep(_POD_REMOVAL_INTERVAL)
 
     async def _create_job(self, job: manifest.Manifest) -> Any:
         """Create a Job, and return it as the API server stores it, even if it already existed."""
@@ -290,7 +312,7 @@ class KubernetesBackend:
         """Make a restart's Job an owner of the Secret and, for a group, of the Service."""
         name, patch = names.secret_name(record), manifest.owned({}, job)
         await self._call_if_exists("PATCH", self._api.path("secrets", name), patch)
-        if "subdomain" in job["spec"]["template"]["spec"]:
+        if record.choices or "subdomain" in job["spec"]["template"]["spec"]:
             await self._call_if_exists("PATCH", self._api.path("services", name), patch)
 
     async def _create(self, resource: str, body: manifest.Manifest, **query: str) -> Any:
@@ -327,6 +349,12 @@ class KubernetesBackend:
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         review = await self._api.call("POST", path, {"spec": {"resourceAttributes": attributes}})
         return bool(review["status"]["allowed"])
+
+
+def _in_queue(submission: Submission, queue: str) -> Submission:
+    options = replace(submission.options, kueue_queue=queue)
+    choices = [_in_queue(each, queue) for each in submission.choices]
+    return replace(submission, options=options, choices=choices)
 
 
 def _whole_second(line: bytes) -> str:

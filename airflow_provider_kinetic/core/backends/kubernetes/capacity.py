@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_provider_kinetic.core.backends.base import Outlook
 from airflow_provider_kinetic.core.backends.kubernetes import node_affinity
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, condition, latest_event
 
+_AUTOSCALER_REASONS = ("TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp")
 _SCALE_UP_ERROR = re.compile(r"failed: (.+?)\.?(?: Pod is at risk.*)?$", re.DOTALL)
 # Autoscaler reasons that only say that a pool is of another kind, or repeat an earlier failure.
 _ROUTINE_REASON = re.compile(r"node\(s\)|^Insufficient|backoff")
@@ -37,7 +39,7 @@ def why_unplaced(
     """
     if reason := _karpenters_reason(pod, events):
         return reason
-    last = latest_event(events, pod.name, "TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp")
+    last = latest_event(events, pod.name, *_AUTOSCALER_REASONS)
     is_declined = last.get("reason") == "NotTriggerScaleUp"
     declined = _parse_reasons(last["message"]) if is_declined else set()
     is_backing_off = any("backoff" in reason for reason in declined)
@@ -67,15 +69,28 @@ def why_unplaced(
     return f"{text}; {advice.spot}" if avoids_spot else text
 
 
-def _karpenters_reason(pod: Pod, events: Sequence[Any]) -> str | None:
-    """Return what Karpenter last said about a pod, or None if it has said nothing."""
+def outlook(pod: Pod, events: Sequence[Any]) -> Outlook:
+    """Return whether a node is on its way, by what an autoscaler last said about the pod."""
+    last = _karpenters_event(pod, events) or latest_event(events, pod.name, *_AUTOSCALER_REASONS)
+    if not last:
+        return Outlook.UNCERTAIN
+    is_coming = last["reason"] in ("TriggeredScaleUp", "Nominated")
+    return Outlook.COMING if is_coming else Outlook.REFUSED
+
+
+def _karpenters_event(pod: Pod, events: Sequence[Any]) -> dict[str, Any]:
     own = [
         event
         for event in events
         if event.get("reason") == "Nominated"
         or event.get("message", "").startswith(_KARPENTER_DECLINED)
     ]
-    if not (last := latest_event(own, pod.name, "Nominated", "FailedScheduling")):
+    return latest_event(own, pod.name, "Nominated", "FailedScheduling")
+
+
+def _karpenters_reason(pod: Pod, events: Sequence[Any]) -> str | None:
+    """Return what Karpenter last said about a pod, or None if it has said nothing."""
+    if not (last := _karpenters_event(pod, events)):
         return None
     if last["reason"] == "Nominated":
         return "the cluster is scaling up"

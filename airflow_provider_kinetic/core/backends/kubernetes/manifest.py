@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import copy
 import json
 import math
 from typing import Any
@@ -68,7 +67,7 @@ def secret(submission: Submission) -> Manifest:
 
 def service(submission: Submission) -> Manifest | None:
     """Return the headless Service that gives each host a DNS name, or None if none is needed."""
-    if not submission.is_group:
+    if not any(each.is_group for each in (submission, *submission.choices)):
         return None
     return {
         "apiVersion": "v1",
@@ -101,6 +100,13 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
     annotations = _annotations(record) | {names.HOLD_ANNOTATION: "secret"}
     if record.output_uri:
         annotations[names.OUTPUTS_ANNOTATION] = record.output_uri
+    if record.memory_sizes:
+        annotations[names.MEMORY_ANNOTATION] = json.dumps(record.memory_sizes)
+    if record.choices:
+        annotations[names.CHOICE_ANNOTATION] = str(record.choice)
+    if submission.choices:
+        jobs = [job(each, is_autopilot=is_autopilot) for each in submission.choices]
+        annotations[names.CHOICES_ANNOTATION] = json.dumps(jobs, default=str)
     labels = _labels(record)
     if queue:
         labels[_QUEUE_LABEL] = _NO_QUEUE
@@ -121,7 +127,7 @@ def queue_of(job: Manifest) -> str | None:
 
 
 def held_for(job: Manifest) -> str | None:
-    """Return what a held Job is waiting for ('secret' or 'image'), or None if it is not held."""
+    """Return what a held Job is waiting for, such as 'image', or None if it is not held."""
     reason: str | None = job["metadata"].get("annotations", {}).get(names.HOLD_ANNOTATION)
     return reason
 
@@ -138,36 +144,6 @@ def release(held: Manifest) -> Manifest:
     if queue := metadata["annotations"].get(names.QUEUE_ANNOTATION, queue_of(held)):
         return {"metadata": {**clear_hold, "labels": {_QUEUE_LABEL: queue}}}
     return {"metadata": clear_hold, "spec": {"suspend": False}}
-
-
-def next_job(previous: Manifest, record: JobRecord, seconds_used: float) -> Manifest:
-    """Return the Job for a restart, as a copy of the previous attempt's Job.
-
-    ``previous`` must come from the API server, where no pod can tamper with it.
-    """
-    spec = copy.deepcopy(previous["spec"])
-    metadata = previous["metadata"]
-    del spec["selector"]
-    if template := metadata.get("annotations", {}).get(names.TEMPLATE_ANNOTATION):
-        spec["template"] = json.loads(template)
-    labels = spec["template"]["metadata"]["labels"]
-    for generated in ("controller-uid", "job-name"):
-        labels.pop(generated, None)
-        labels.pop(f"batch.kubernetes.io/{generated}", None)
-    labels[names.ATTEMPT_LABEL] = str(record.attempt)
-    if "activeDeadlineSeconds" in spec:
-        spec["activeDeadlineSeconds"] = max(1, round(spec["activeDeadlineSeconds"] - seconds_used))
-    spec["suspend"] = _QUEUE_LABEL in metadata["labels"]
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {
-            "name": names.job(record),
-            "labels": metadata["labels"] | {names.ATTEMPT_LABEL: str(record.attempt)},
-            "annotations": metadata.get("annotations", {}),
-        },
-        "spec": spec,
-    }
 
 
 def owned(item: Manifest, owner: Manifest) -> Manifest:
@@ -280,6 +256,8 @@ def _container(submission: Submission) -> Manifest:
         from_pod(protocol.HOST_INDEX_VARIABLE, f"annotations['{names.HOST_ANNOTATION}']"),
         {"name": protocol.SCRATCH_VARIABLE, "value": _SCRATCH_DIR},
     ]
+    if submission.record.choices:
+        env.append({"name": protocol.CHOICE_VARIABLE, "value": str(submission.record.choice)})
     # Host names start with the Job's name, which changes with each attempt.
     if submission.is_group:
         group = Group(names=f"$(KINETIC_JOB_NAME)-{{host}}.{names.secret_name(submission.record)}")
@@ -312,7 +290,7 @@ def _container(submission: Submission) -> Manifest:
 
 def _resources(options: JobOptions) -> Manifest:
     hardware = options.hardware
-    limits = {"memory": options.memory}
+    limits: dict[str, object] = {"memory": next(iter(options.memory_sizes), None)}
     if hardware.kind != "cpu":
         limits[RESOURCES[hardware.kind]] = hardware.chips_per_host
     # CPU and disk get no limit, so the job can use whatever the node has spare.

@@ -29,6 +29,11 @@ OUTPUTS_ANNOTATION = "kinetic/outputs"
 QUEUE_ANNOTATION = "kinetic/queue"
 # The original pod template. Kueue edits the Job's template, and a restart must not inherit that.
 TEMPLATE_ANNOTATION = "kinetic/template"
+# For a job with several accelerators: the Job of each as JSON, and the number of this Job's own.
+CHOICES_ANNOTATION = "kinetic/choices"
+CHOICE_ANNOTATION = "kinetic/choice"
+# The memory sizes that the job may step through, as JSON.
+MEMORY_ANNOTATION = "kinetic/memory-sizes"
 
 # A pod's random suffix has no vowels, so it is never mistaken for the attempt suffix "-a2".
 _JOB_NAME = re.compile(r"kinetic-job-[0-9a-f]+(-a\d+)?")
@@ -37,7 +42,7 @@ _JOB_NAME = re.compile(r"kinetic-job-[0-9a-f]+(-a\d+)?")
 def job(record: JobRecord, attempts_back: int = 0) -> str:
     """Return the Job's name for this attempt, or for the one ``attempts_back`` before it.
 
-    Each restart after a preemption is a new attempt, and so is each retry of a failed job.
+    Each restart is a new attempt, and so is each retry of a failed job.
     """
     attempt = record.attempt - attempts_back
     return f"kinetic-{record.job_id}" + (f"-a{attempt}" if attempt > 1 else "")
@@ -46,9 +51,9 @@ def job(record: JobRecord, attempts_back: int = 0) -> str:
 def secret_name(record: JobRecord) -> str:
     """Return the name of the job's Secret, which its Service also has.
 
-    Restarts after preemption reuse both, so they are named after the attempt that created them.
+    Restarts reuse both, so they are named after the attempt that created them.
     """
-    return job(record, attempts_back=record.preemptions)
+    return job(record, attempts_back=record.restarts)
 
 
 def job_of(object_name: str) -> str | None:

@@ -53,6 +53,16 @@ def apply(generated: Pod, overrides: Mapping[str, Any]) -> Pod:
     return pod
 
 
+def seen_by_job(override: Any) -> list[object]:
+    """Return the parts of an override that can change what a job computes, not where it runs."""
+    pod = override if isinstance(override, Mapping) else _from_model(override) if override else {}
+    spec = pod.get("spec") or {}
+    containers = [*(spec.get("containers") or ()), *(spec.get("initContainers") or ())]
+    fields = ("image", "command", "args", "env", "envFrom", "volumeMounts")
+    found = [each.get(name) for each in containers for name in fields]
+    return list(filter(None, [*found, spec.get("volumes")]))
+
+
 def _from_model(pod: object) -> Pod:
     from kubernetes.client import ApiClient
 

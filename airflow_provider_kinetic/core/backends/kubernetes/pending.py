@@ -6,10 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kubernetes.utils.quantity import parse_quantity
-
-from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.backends.kubernetes import manifest, names
+from airflow_provider_kinetic.core.backends.base import Outlook, Phase, Status
+from airflow_provider_kinetic.core.backends.kubernetes import capacity, manifest, names
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeLabels
 from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     Pod,
@@ -50,6 +48,9 @@ def exceeded_quota(message: str) -> Quota | None:
     """Parse an "exceeded quota" error message. Return None for any other message."""
     if not (match := _QUOTA.search(message)):
         return None
+    # Imported here, as the library is slow to load and a cache hit needs none of it.
+    from kubernetes.utils.quantity import parse_quantity
+
     requested = dict(_QUOTA_AMOUNT.findall(match[2]))
     limited = dict(_QUOTA_AMOUNT.findall(match[3]))
     can_fit = all(
@@ -93,12 +94,13 @@ def diagnose(
         return _waiting("to be admitted: the Job is queued or suspended")
     creation = latest_event(events, job["metadata"]["name"], "FailedCreate", "SuccessfulCreate")
     if len(pods) < record.hosts and creation.get("reason") == "FailedCreate":
-        return _not_created(creation["message"].removeprefix("Error creating: "))
-    statuses = []
+        return _not_created(record, creation["message"].removeprefix("Error creating: "))
+    statuses: list[Status] = []
     for pod in pods:
         if condition(pod.raw, "PodScheduled", "False"):
             reason = node_labels.why_unplaced(record.accelerator, pod, events)
-            statuses.append(_waiting(f"for a node: {reason}"))
+            # First, as it matters more than what the hosts that have a node wait for.
+            statuses.insert(0, _waiting(f"for a node: {reason}", capacity.outlook(pod, events)))
         elif not pod.has_started:
             statuses.append(_scheduled_pod_status(pod, events, now))
     for status in statuses:
@@ -107,20 +109,24 @@ def diagnose(
     return next((status for status in statuses if status.reason), Status(Phase.WAITING))
 
 
-def _waiting(what: str) -> Status:
-    return Status(Phase.WAITING, f"Waiting {what}")
+def _waiting(what: str, outlook: Outlook = Outlook.COMING) -> Status:
+    return Status(Phase.WAITING, f"Waiting {what}", outlook=outlook)
 
 
 def _failed_to_start(cause: Cause, message: str, retryable: bool = False) -> Status:
     return Status(Phase.ENDED, failure=Failure(cause, message, retryable=retryable))
 
 
-def _not_created(message: str) -> Status:
+def _not_created(record: JobRecord, message: str) -> Status:
     """Return the status for a Job's FailedCreate event with this message."""
     why = message.partition("is forbidden: ")[2] or message
     if quota := exceeded_quota(message):
         if quota.can_fit:
-            return _waiting(f"for the quota {quota.name}: other pods use its {quota.resources}")
+            what = f"for the quota {quota.name}: other pods use its {quota.resources}"
+            return _waiting(what, Outlook.UNCERTAIN)
+        if record.choices:  # Another accelerator may fit.
+            what = f"for the quota {quota.name}, which allows too little {quota.resources}"
+            return _waiting(what, Outlook.REFUSED)
         remedy = "ask for less or raise the quota"
     elif "serviceaccount" in message and "not found" in message:
         remedy = "create it, or correct the connection's service_account"

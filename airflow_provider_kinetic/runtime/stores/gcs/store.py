@@ -25,7 +25,7 @@ RETRY_SECONDS = 10.0
 # The same, where a failure would undo much work: a part of a large file, or a page of a listing.
 LONG_RETRY_SECONDS = 300.0
 _CONNECT_AND_READ_SECONDS = (10, 60)
-_LISTING_FIELDS = "items(name,size,timeCreated),nextPageToken"
+_LISTING_FIELDS = "items(name,size,timeCreated,md5Hash,generation),nextPageToken"
 # Advice for error messages.
 _IF_DENIED = "grant roles/storage.objectUser on the bucket to Airflow and the job's service account"
 _IF_INVALID = "check the bucket's settings and policies, or use another bucket"
@@ -73,7 +73,9 @@ class GcsStore:
         with suppress(_NotFound), self._request("read") as options:
             blob = self._blob(key)
             blob.reload(**options)
-            return ObjectInfo(key, int(blob.size), blob.time_created.timestamp())
+            created_at = blob.time_created.timestamp()
+            version = blob.md5_hash or f"{blob.generation} {created_at}"
+            return ObjectInfo(key, int(blob.size), created_at, version)
         return None
 
     def list(self, folder: str, limit: int | None = None) -> dict[str, int]:
@@ -178,7 +180,9 @@ class GcsStore:
             for item in blobs:
                 created_at = datetime.fromisoformat(item["timeCreated"]).timestamp()
                 key = item["name"].removeprefix(self._object_name(""))
-                yield ObjectInfo(key, int(item["size"]), created_at)
+                # An object that was uploaded in parts has no hash.
+                version = item.get("md5Hash") or f"{item.get('generation')} {created_at}"
+                yield ObjectInfo(key, int(item["size"]), created_at, version)
 
     def _object_name(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key

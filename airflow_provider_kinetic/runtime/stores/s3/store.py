@@ -62,7 +62,9 @@ class S3Store:
                 if error.response["Error"]["Code"] in ("400", "403"):
                     s3.get_object(**self._address(key))["Body"].close()
                 raise
-            return ObjectInfo(key, found["ContentLength"], found["LastModified"].timestamp())
+            return ObjectInfo(
+                key, found["ContentLength"], found["LastModified"].timestamp(), found["ETag"]
+            )
         return None
 
     def write(self, key: str, data: bytes) -> None:
@@ -175,7 +177,9 @@ class S3Store:
             for item in page.get("Contents", ()):
                 # Without this, the placeholder of the store's own prefix would have an empty key.
                 if key := item["Key"].removeprefix(self._object_name("")):
-                    yield ObjectInfo(key, item["Size"], item["LastModified"].timestamp())
+                    yield ObjectInfo(
+                        key, item["Size"], item["LastModified"].timestamp(), item["ETag"]
+                    )
 
     def _pages(self, **query: object) -> Iterator[Any]:
         with self._request("list") as s3:

@@ -46,10 +46,11 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
     if isinstance(error, SystemExit):
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
-    cause = Cause.MEMORY if _is_out_of_memory(error, message) else Cause.REMOTE
+    is_on_device = _is_out_of_device_memory(error, message)
+    cause = Cause.MEMORY if is_on_device or isinstance(error, MemoryError) else Cause.REMOTE
     type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
     retryable = not airflow_exceptions.forbids_retry(type_names)
-    return Failure(cause, message, trace, retryable, type_names)
+    return Failure(cause, message, trace, retryable, type_names, is_on_device)
 
 
 def _is_worker_module(error: ImportError) -> bool:
@@ -70,10 +71,10 @@ def _is_unshipped_file(error: FileNotFoundError, trace: str) -> bool:
     return False
 
 
-def _is_out_of_memory(error: BaseException, message: str) -> bool:
+def _is_out_of_device_memory(error: BaseException, message: str) -> bool:
     name = type(error).__name__
-    return (
-        isinstance(error, MemoryError)
-        or name in ("OutOfMemoryError", "ResourceExhaustedError")
-        or (name in ("XlaRuntimeError", "JaxRuntimeError") and "RESOURCE_EXHAUSTED" in message)
-    )
+    if name in ("XlaRuntimeError", "JaxRuntimeError", "ValueError"):
+        return "RESOURCE_EXHAUSTED" in message
+    if name in ("RuntimeError", "AcceleratorError"):
+        return "CUDA error: out of memory" in message
+    return name in ("OutOfMemoryError", "ResourceExhaustedError")

@@ -1,0 +1,123 @@
+"""Putting a call's key together, and saying how two keys differ."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from airflow_provider_kinetic.core.backends.kubernetes import override
+from airflow_provider_kinetic.core.config.data import location_text
+from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.submit.cache_key.call_parts import CallParts
+from airflow_provider_kinetic.core.submit.cache_key.file_parts import FileParts
+from airflow_provider_kinetic.core.submit.cache_key.input_versions import version_of
+from airflow_provider_kinetic.core.submit.cache_key.values import ValueHasher
+from airflow_provider_kinetic.core.submit.package import Package
+from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME, Masker, url_credentials
+from airflow_provider_kinetic.runtime.stores import Stores
+
+_SURELY_SECRET = re.compile("(?i)SECRET|PASSW(OR)?D|CREDENTIAL|ACCESS_KEY|API_?KEY")
+# Under another name with KEY or TOKEN in it, such as SORT_KEY, only such a value is a secret.
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{20,}|[^\W_]{20,}|hf_\w{20,}")
+# These parts change along with others, and are named only if nothing else did.
+_OUTLINES = ("the order of", "the module ")
+_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheKey(Document):
+    """A digest of each thing that a call's result depends on, by its name in the log."""
+
+    parts: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return digest(sorted(self.parts.items()))
+
+    def differences_from(self, earlier: CacheKey) -> str:
+        """Return a phrase such as "`tokenize` changed", or '' if the keys are equal."""
+        old, new = earlier.parts, self.parts
+        changes = {name: "changed" for name in new if old.get(name, new[name]) != new[name]}
+        changes |= {name: "is new" for name in new if name not in old}
+        changes |= {name: "is no longer used" for name in old if name not in new}
+        names = [name for name in changes if not name.startswith(_OUTLINES)] or list(changes)
+        shown = ", ".join(f"{name} {changes[name]}" for name in names[:_NAMES_SHOWN])
+        more = len(names) - _NAMES_SHOWN
+        return f"{shown}, and {more} more" if more > 0 else shown
+
+
+def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
+    """Return a package's key, or raise ``NoReliableKey``."""
+    request, code = package.request, package.code
+    call, packed, volumes = request.call, code.packed, request.options.volumes or {}
+    hasher = ValueHasher(packed.target, lambda data: version_of(data, package, stores, log))
+    parts = {f"the volume {path}": hasher.digest(path, data) for path, data in volumes.items()}
+    parts |= _variable_parts(package, hasher)
+    definitions = CallParts(hasher)
+    definitions.add_call(call, packed)
+    files = FileParts(
+        code.sources,
+        package.files,
+        hasher.mentions,
+        runs_program=bool(call.command) and not call.command[0].startswith("python"),
+        rebuilt={Path(module.source.filename) for module in packed.target.modules},
+    )
+    files.add_reachable(packed.imports)
+    # A settings file may name a definition, and that may import a module.
+    definitions.add_unplanned(has_inputs=bool(packed.inputs or volumes))
+    files.add_reachable(definitions.imports)
+    return CacheKey(parts=definitions.parts | files.parts | parts | _setting_parts(package))
+
+
+def _variable_parts(package: Package, hasher: ValueHasher) -> dict[str, str]:
+    """Return a part for each variable. Of a secret, only its presence counts."""
+    request, variables = package.request, package.variables
+    references = {
+        name: repr(value)
+        for name, value in (request.options.env_vars or {}).items()
+        if not isinstance(value, str | int | float | Path)
+    }
+    parts = {}
+    for name, value in (request.conn.env | variables.values | references).items():
+        is_secret = name not in references and (
+            _SURELY_SECRET.search(name)
+            or (SENSITIVE_NAME.search(name) and _LOOKS_RANDOM.fullmatch(value))
+        )
+        part = f"the variable {name}"
+        parts[part] = hasher.digest(part, "" if is_secret else _without_credentials(value))
+    return parts
+
+
+def _setting_parts(package: Package) -> dict[str, str]:
+    request, code = package.request, package.code
+    options, conn, capabilities = request.options, request.conn, request.capabilities
+    hardware = {
+        (each.hardware.name, each.hardware.hosts, each.hardware.processes)
+        for each in options.choices
+    }
+    requirements = [sorted(code.lines), code.listed.lines.constraints, asdict(code.project)]
+    settings: dict[str, object] = {
+        "the requirements": _without_credentials(json.dumps(requirements)),
+        "the Python": code.python,
+        # A rehearsal's result must never stand for the real hardware's.
+        "the hardware": [sorted(hardware), capabilities.has_nodes],
+        "output_dir": location_text(options.output_dir),
+        "the kind of result": [request.call.keep_value, request.call.script_dir is not None],
+    }
+    if capabilities.runs_images:
+        settings["the image"] = request.own_image or conn.base_image
+        pods = map(override.seen_by_job, (conn.pod_override, options.pod_override))
+        settings["pod_override"] = json.dumps(list(pods), sort_keys=True, default=str)
+    elif not code.lines:
+        installed = (path.name for entry in sys.path for path in Path(entry).glob("*.dist-info"))
+        settings["the worker's packages"] = sorted(set(installed))
+    return {name: digest(value) for name, value in settings.items()}
+
+
+def _without_credentials(text: str) -> str:
+    return Masker(url_credentials([text]))(text)
