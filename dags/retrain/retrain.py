@@ -34,15 +34,23 @@ def learning_rates(params: dict[str, Any]) -> list[float]:
     return params["learning_rates"]
 
 
-@task.kinetic(accelerator="{{ params.accelerator }}", multiple_outputs=False)
-def train(learning_rate: float, epochs: int) -> dict[str, Any]:
+@task.kinetic(
+    accelerator=["{{ params.accelerator }}:spot", "{{ params.accelerator }}"],
+    memory=["2Gi", "8Gi"],
+    cache=True,
+    multiple_outputs=False,
+)
+def train(learning_rate: float, epochs: int, start: str | None) -> dict[str, Any]:
     import keras
 
     from airflow_provider_kinetic.keras_callbacks import Checkpoint, Metrics
 
     keras.utils.set_random_seed(0)
-    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
-    model = keras.Sequential([keras.Input([64]), *layers])
+    if start:
+        model = keras.saving.load_model(start, compile=False)
+    else:
+        layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
+        model = keras.Sequential([keras.Input([64]), *layers])
     optimizer = keras.optimizers.Adam(learning_rate)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     history = model.fit(
@@ -55,19 +63,21 @@ def train(learning_rate: float, epochs: int) -> dict[str, Any]:
     return {"model": model_file, "accuracy": history.history["val_accuracy"][-1]}
 
 
-def promoted(inlet_events: Any) -> list[str]:
-    """Return each promoted model, the current one last. An event made by hand may name none."""
-    return [event.extra["value"] for event in inlet_events[MODEL] if "value" in event.extra]
-
-
 @task(inlets=[MODEL])
-def pick_contenders(trained: list[dict[str, Any]], inlet_events: Any) -> list[str]:
+def promoted_model(inlet_events: Any) -> str | None:
+    """Return the current model, if there is one. An event made by hand may name none."""
+    models = [event.extra["value"] for event in inlet_events[MODEL] if "value" in event.extra]
+    return models[-1] if models else None
+
+
+@task
+def pick_contenders(trained: list[dict[str, Any]], current: str | None) -> list[str]:
     """Return the best of the sweep, and then the current model if there is one."""
     best = max(trained, key=lambda each: each["accuracy"])
-    return [best["model"], *promoted(inlet_events)[-1:]]
+    return [best["model"], current] if current else [best["model"]]
 
 
-@task.kinetic(accelerator="{{ params.accelerator }}")
+@task.kinetic(accelerator="{{ params.accelerator }}", cache=True)
 def evaluate(model_files: list[str]) -> list[float]:
     import keras
 
@@ -100,15 +110,11 @@ def promote(model_file: str, scores: list[float]) -> Path:
     is_paused_upon_creation=True,
 )
 def retrain() -> None:
-    trained = train.partial(epochs="{{ params.epochs }}").expand(learning_rate=learning_rates())
-    contenders = pick_contenders(trained)
+    current = promoted_model()
+    sweep = train.partial(epochs="{{ params.epochs }}", start=kinetic.Data(current))
+    contenders = pick_contenders(sweep.expand(learning_rate=learning_rates()), current)
     scores = evaluate(contenders.map(kinetic.Data))
     promote(kinetic.Data(if_better(contenders, scores)), scores)
-
-
-@task(inlets=[MODEL])
-def promoted_model(inlet_events: Any) -> str:
-    return promoted(inlet_events)[-1]
 
 
 @task.kinetic(accelerator="{{ params.accelerator }}")

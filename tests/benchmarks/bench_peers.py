@@ -102,16 +102,18 @@ def deferred_crowd(airflow, jobs, job_ids, way):
 
 
 def test_no_op(airflow, record):
-    times = {kind: [] for kind in ("plain", "peer", "ours")}
+    times = {kind: [] for kind in ("plain", "peer", "ours", "cached")}
     for _ in range(1 + ROUNDS):
         for kind, taken in times.items():
             taken.append(duration(Run.trigger(airflow, f"no_op_{kind}")))
     print(json.dumps(times))
-    plain, peer, ours = (statistics.median(taken[1:]) for taken in times.values())
+    plain, peer, ours, hit = (statistics.median(taken[1:]) for taken in times.values())
     peers = f"@task.kubernetes {peer:.1f} s; @task {plain:.1f} s"
     record(
-        "A no-op run", peers, f"{ours:.1f} s, {ours / peer:.2f} of it", "0.7", ours / peer <= 0.7
+        "A no-op run", peers, f"{ours:.1f} s, {ours / peer:.2f} of it", "0.52", ours / peer <= 0.52
     )
+    figures = f"@task {plain:.1f} s", f"{hit:.1f} s, {hit / plain:.2f} of it"
+    record("A cache hit", *figures, "1.5", hit / plain <= 1.5)
 
 
 def test_hundred_no_ops(airflow, record):

@@ -6,6 +6,7 @@ import json
 import os
 import ssl
 import subprocess
+import time
 import uuid
 from contextlib import contextmanager
 from pathlib import Path
@@ -136,6 +137,22 @@ class Namespace:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         path = f"/api/v1/namespaces/{self.name}/pods/{name}/eviction"
         self.kubectl("create", "--raw", path, "-f", "-", body=eviction)
+
+    def stage_events(self, pod, **messages):
+        """Say of a pod what an autoscaler would, by reason and in order."""
+        name = pod["metadata"]["name"]
+        for number, (reason, message) in enumerate(messages.items()):
+            at = time.gmtime(time.time() + number)
+            event = {
+                "apiVersion": "v1",
+                "kind": "Event",
+                "metadata": {"generateName": f"{name}."},
+                "involvedObject": {"kind": "Pod", "name": name, "namespace": self.name},
+                "reason": reason,
+                "message": message,
+                "lastTimestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", at),
+            }
+            self.kubectl("create", "-f", "-", body=event)
 
     def drain(self, node):
         ours = "app.kubernetes.io/managed-by=airflow-provider-kinetic"

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 
 import pytest
 
@@ -106,7 +105,7 @@ def test_job_needs_its_device_and_tells_jax_to_use_it(
 
 def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
     job = jobs.start(ONE, accelerator="gpu-l4", capacity_timeout=600)
-    pod = namespace.pod(job.files.job_id, "Pending")["metadata"]
+    pod = namespace.pod(job.files.job_id, "Pending")
     await_scheduler(namespace, job)
     staged = {
         "TriggeredScaleUp": "Pod triggered scale-up: [{l4-pool 0->1 (max: 4)}]",
@@ -116,17 +115,7 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
         ),
         "NotTriggerScaleUp": "Pod didn't trigger scale-up: 1 in backoff after failed scale-up",
     }
-    for number, (reason, message) in enumerate(staged.items()):
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"name": f"{pod['name']}.{number}"},
-            "involvedObject": {"kind": "Pod", "name": pod["name"], "namespace": pod["namespace"]},
-            "reason": reason,
-            "message": message,
-            "lastTimestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + number)),
-        }
-        namespace.kubectl("create", "-f", "-", body=event)
+    namespace.stage_events(pod, **staged)
     with jobs.watching(job):
         wait_for("the reason", lambda: "for lack of Google Cloud quota" in jobs.notes[-1])
     advice = capacity_failure(job.files.latest_record(), jobs.notes[-1]).message

@@ -8,6 +8,8 @@ from dev.runs import Run
 from dev.stack import wait_for
 
 WEAK = {"learning_rates": [0.0001], "epochs": 1}
+# Such a run ends with the weights that it starts from.
+STILL = {"learning_rates": [0.0], "epochs": 1}
 
 
 def runs_of(airflow, dag_id):
@@ -16,7 +18,7 @@ def runs_of(airflow, dag_id):
 
 
 @pytest.mark.usefixtures("tiny_models")
-def test_better_model_is_promoted_and_starts_inference_and_a_worse_one_does_neither(airflow):
+def test_better_model_is_promoted_and_starts_inference_and_an_equal_one_does_neither(airflow):
     first = Run.trigger(airflow, "retrain", **WEAK)
     assert airflow.request("PATCH", "/dags/retrain", {"is_paused": False})["timetable_summary"]
     assert first.wait(timeout=600) == "success", first.error("train", map_index=0)
@@ -30,12 +32,19 @@ def test_better_model_is_promoted_and_starts_inference_and_a_worse_one_does_neit
     swept = [better.xcom("train", map_index=index) for index in range(2)]
     assert better.xcom("pick_contenders")[0] == max(swept, key=lambda run: run["accuracy"])["model"]
     assert "val_accuracy 0.9" in better.summary("train", map_index=1)[2]
+    assert "Cache miss; ran again: the argument `learning_rate` changed" in "".join(
+        better.job_lines("train", map_index=0)
+    )
     log = [entry["event"] for entry in better.log("train", map_index=1)]
     assert log[log.index("::group::Set-up") + 1].startswith("Using the cached environment")
 
-    worse = Run.trigger(airflow, "retrain", **WEAK)
-    assert worse.wait(timeout=600) == "success"
-    assert (worse.xcom("evaluate")[1], worse.task("promote")["state"]) == (new, "skipped")
+    same = Run.trigger(airflow, "retrain", **STILL)
+    assert same.wait(timeout=600) == "success"
+    assert (same.xcom("evaluate"), same.task("promote")["state"]) == ([new, new], "skipped")
+    again = Run.trigger(airflow, "retrain", **STILL)
+    assert again.wait(timeout=600) == "success"
+    assert again.xcom("train", map_index=0) == same.xcom("train", map_index=0)
+    assert any(line.startswith("Cache hit") for line in again.job_lines("evaluate"))
 
     query = {"asset_id": assets["digits_model"], "order_by": "timestamp"}
     events = airflow.request("GET", "/assets/events", **query)["asset_events"]

@@ -351,3 +351,20 @@ def test_doctor_runs_a_job_on_the_local_machine_and_asks_first(
 def test_pool_of_a_machine_that_google_lacks_is_refused(name):
     with pytest.raises(ConfigurationError, match="Google has no such machine"):
         PoolRequest(name="a", hardware=accelerators.parse(name))
+
+
+@pytest.mark.slow
+def test_cached_call_gives_the_pickled_value_to_a_later_run_of_the_script(jobs):
+    source = """
+        import uuid
+
+        @kinetic.run(cache=True)
+        def draw():
+            return uuid.uuid4()
+
+        print(repr(draw()))
+    """
+    first, second = (start_script(jobs, source).communicate()[0] for _ in range(2))
+    assert ("Cache miss" in first, "Cache hit" in second) == (True, True)
+    assert first.splitlines()[-1] == second.splitlines()[-1]
+    assert second.splitlines()[-1].startswith("UUID(")

@@ -13,5 +13,8 @@ with DAG("no_op_plain"):
 with DAG("no_op_ours"):
     task.kinetic(echo)(1)
 
+with DAG("no_op_cached"):
+    task.kinetic(echo, cache=True)(1)
+
 with DAG("no_op_hundred", max_active_tasks=3):
     task.kinetic(echo).expand(number=list(range(100)))
