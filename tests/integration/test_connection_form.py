@@ -13,6 +13,7 @@ from tests.browser import logged_in
 @pytest.mark.skipif(version("apache-airflow").startswith("3.1."), reason="It has no such field.")
 def test_token_in_the_environment_is_masked_and_survives_an_edit(airflow):
     extra = {"target": "local", "env": {"HF_TOKEN": "token-0123", "LEVEL": "first"}}
+    extra["node_labels"] = {"gpu-l4": {"example.com/pool": "l4"}}  # Its field is for text.
     body = {"connection_id": "edited", "conn_type": "kinetic", "extra": json.dumps(extra)}
     airflow.request("POST", "/connections", body)
     with logged_in(airflow) as page:
@@ -31,6 +32,7 @@ def test_token_in_the_environment_is_masked_and_survives_an_edit(airflow):
             page.get_by_role("button", name="Save").click()
     served = json.loads(airflow.request("GET", "/connections/edited")["extra"])
     assert served["env"] == {"HF_TOKEN": "***", "LEVEL": "first-edited"}
+    assert served["node_labels"] == extra["node_labels"]
     run = Run.trigger(airflow, "environment")
     assert run.wait() == "success", run.error("variables")
     assert run.xcom("variables") == [len("token-0123"), "first-edited"]

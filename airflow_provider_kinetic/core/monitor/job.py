@@ -119,9 +119,10 @@ class Job:
 
     async def save_in_cache(self, record: JobRecord, result: Result | None, log: LogFn) -> None:
         """Enter a successful job in the cache, if its task has ``cache=``."""
+        if not record.cache_key or result is None:
+            return
         # A pod can rewrite its record, and must not be able to have this machine's folders listed.
-        may_list = is_bucket_uri(record.output_uri) or self.backend.capabilities.shares_worker_files
-        if record.cache_key and result and may_list:
+        if is_bucket_uri(record.output_uri) or self.backend.capabilities.shares_worker_files:
             outputs = self.stores.open(record.output_uri)
             save = functools.partial(
                 cache_entry.save, self.files, record, result.value, outputs, log
