@@ -23,6 +23,9 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, task_key
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.local_files import digest_of
+
+_FIRST_CALL = "the cache has no earlier call of this task"
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ async def start(client: Client, job: Job, request: Request, log: LogFn) -> JobRe
         log(f"Waiting for {found.job_id}, which is running an identical call")
     if not isinstance(found, _Miss):
         return found
-    note = f"ran again: {found.reason}"
+    note = found.reason if found.reason == _FIRST_CALL else f"ran again: {found.reason}"
     log(f"Cache miss; {note}")
     try:
         return await client.submit(job, packaged, log, cache_key=found.key, cache_note=note)
@@ -109,13 +112,17 @@ class _Lookup:
             entry = await in_thread(self.files.read, CacheEntry, entry_key(key.digest))
         except UnreadableDocument:
             return "the cache's entry cannot be read"
-        return (await in_thread(self._problem_with, entry) or entry) if entry else ""
+        return (await in_thread(self._problem_with, entry, key) or entry) if entry else ""
 
-    def _problem_with(self, entry: CacheEntry) -> str:
+    def _problem_with(self, entry: CacheEntry, key: CacheKey) -> str:
         request, origin = self.package.request, JobFiles(self.files.store, entry.origin.job_id)
         age, limit = timedelta(seconds=time.time() - entry.origin.ended_at), request.options.cache
         if isinstance(limit, timedelta) and age > limit:
             return f"the result of {origin.job_id} is older than {limit}"
+        for name, digest in entry.modules:
+            path = self.package.files.get(name)
+            if not key.has_module(name) and (path is None or digest_of(path) != digest):
+                return f"the module {name} changed"
         if entry.has_pickle and not origin.store.exists(origin.value_key(entry.attempt)):
             return f"the result of {origin.job_id} has been pruned"
         # A pod can write an entry, and must not be able to have this machine's folders listed.
@@ -163,5 +170,5 @@ class _Lookup:
 
 def _reason_for_no_entry(key: CacheKey, last_key: CacheKey | None) -> str:
     if last_key is None:
-        return "the cache has no earlier call of this task"
+        return _FIRST_CALL
     return key.differences_from(last_key) or "the last identical call left no result"

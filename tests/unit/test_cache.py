@@ -62,7 +62,7 @@ def trainer(jobs):
 def test_hit_gives_the_same_result_and_metrics_and_a_miss_says_why(trainer, jobs):
     first = trainer.start(identity=new_identity(owner={"dag_id": "d", "run_id": "monday"}))
     model = jobs.result(first)
-    assert trainer.note == "Cache miss; ran again: the cache has no earlier call of this task"
+    assert trainer.note == "Cache miss; the cache has no earlier call of this task"
     second = trainer.start(identity=new_identity(owner={"dag_id": "d", "run_id": "tuesday"}))
     assert (jobs.result(second), trainer.runs) == (model, 1)
     assert f"reused the result of {first.files.job_id}" in trainer.note
@@ -85,6 +85,26 @@ def test_outputs_that_changed_are_a_miss(trainer, jobs, damage, expected):
     jobs.result(first)  # A late watcher must not enter the damaged files.
     assert (Path(trainer.run()).read_text(), trainer.runs) == ("TEXT", 2)
     assert trainer.note.endswith(f"model of {first.files.job_id}'s outputs {expected}")
+
+
+def test_module_that_only_a_loaded_model_names_counts(jobs, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    source = """
+        import pickle
+        def main(path):
+            with open(path, "rb") as file:
+                return pickle.load(file)()
+    """
+    (model := tmp_path / "model").write_bytes(b"cnetworks\npredict\n.")
+
+    def run(prediction):
+        jobs.write("networks.py", f"def predict(): return {prediction}")
+        return jobs.result(jobs.start(source, Data(model), cache=True)), Trainer(jobs).note
+
+    assert run(1)[0] == 1
+    jobs.write("unrelated.py", "A = 1")
+    assert run(1)[1].startswith("Cache hit")
+    assert run(2) == (2, "Cache miss; ran again: the module networks.py changed")
 
 
 def test_old_entry_is_a_miss_and_a_refresh_replaces_it(trainer, jobs, monkeypatch):

@@ -286,6 +286,13 @@ def test_file_that_code_reaches_by_a_computed_name_counts(jobs, source, argument
     assert name in key(jobs, source, argument).differences_from(before)
 
 
+def test_file_that_is_not_sent_counts_if_the_call_has_its_path(jobs):
+    jobs.write(".kineticignore", "table.csv")
+    before = key(jobs, ECHO, jobs.write("table.csv", "1"))
+    assert key(jobs, ECHO, jobs.write("table.csv", "1")) == before
+    assert key(jobs, ECHO, jobs.write("table.csv", "2")) != before
+
+
 def test_class_that_only_a_loaded_model_names_counts(jobs):
     source = "SCALE = {}\nclass Model:\n    def of(self): return SCALE\ndef main(path): pass"
     model = Data(jobs.write("model.pickle", ""))

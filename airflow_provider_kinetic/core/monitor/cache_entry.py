@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import Activity, JobRecord, Origin
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    Activity,
+    ImportedModules,
+    JobRecord,
+    Origin,
+)
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, cache_prefix
@@ -35,6 +40,9 @@ class CacheEntry(Document):
     outputs: dict[str, str]
     # The metrics of the attempt that succeeded.
     activity: Activity
+    # The path and digest of each module that an attempt imported. The key misses those that the
+    # code does not name, such as the module of an unpickled model's class.
+    modules: list[tuple[str, str]]
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"activity": self.activity.to_dict()}
@@ -79,6 +87,12 @@ def save(files: JobFiles, record: JobRecord, value: Any, outputs: Store, log: Lo
             inputs=record.inputs,
             outputs=versions,
             activity=replace(files.activity(record.attempt), stages={}, saved_at=0.0),
+            modules=_imported_modules(files),
         )
         files.store.write(entry_key(record.cache_key), entry.to_json())
     files.store.write(marker, b"")
+
+
+def _imported_modules(files: JobFiles) -> list[tuple[str, str]]:
+    lists = (files.read(ImportedModules, key) for key in files.store.list(files.imports_prefix))
+    return sorted({module for each in lists if each for module in each.digests.items()})

@@ -87,6 +87,7 @@ def prepare(
         masked_names=sorted({*env.masked, *env_vars.sensitive(runner_env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
+        lists_imports=bool(request.options.cache),
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
         token=secrets.token_hex(16),

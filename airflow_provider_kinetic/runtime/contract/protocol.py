@@ -127,6 +127,8 @@ class Launch(Document):
     # Whether to store the function's return value, and whether as a pickle instead of JSON.
     keep_value: bool
     pickles_value: bool = False
+    # Whether each host stores its ``ImportedModules``, for the cache.
+    lists_imports: bool = False
     # The device that each host must have, "gpu" or "tpu", and how many. Emulation needs none.
     device: str | None = None
     chips: int = 0
@@ -381,6 +383,13 @@ class Points(Document):
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": self.VERSION, "metrics": self.metrics}  # asdict's deep copy is slow.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedModules(Document):
+    """The shipped modules that one host imported: the SHA-256 of each, by its path."""
+
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)

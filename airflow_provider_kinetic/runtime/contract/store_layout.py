@@ -94,6 +94,14 @@ class JobFiles:
         """Return the folder that holds a host's final files unless the attempt succeeds."""
         return self.attempt_key(attempt, f"files/{host}")
 
+    def imports_key(self, attempt: int, host: int) -> str:
+        """Return the key of a host's ``ImportedModules``."""
+        return f"{self.imports_prefix}/{attempt}-{host}.json"
+
+    @property
+    def imports_prefix(self) -> str:
+        return self._key("imports")
+
     def export_key(self, attempt: int) -> str:
         """Return the key of the attempt's ``CommitExport``."""
         return self.attempt_key(attempt, "last-commit.json")

@@ -71,7 +71,7 @@ def refill(target: Any, contents: Any) -> None:
 
 
 def change_module(module: str, path: Iterable[str], name: str, value: object) -> None:
-    """Repeat a change that the worker made to a module of the user's, or to a class in it."""
+    """Repeat a change that the worker made to a user's module, or to a class or object in it."""
     try:
         owner = importlib.import_module(module)
     except ImportError:
@@ -82,5 +82,7 @@ def change_module(module: str, path: Iterable[str], name: str, value: object) ->
     if isinstance(current, list | set | dict) and type(current) is type(value):
         # Other modules may have imported it by name.
         refill(current, value)
-    else:
+    elif isinstance(owner, type):
         setattr(owner, name, value)
+    else:  # The object's own __setattr__ has already run, on the worker.
+        vars(owner)[name] = value

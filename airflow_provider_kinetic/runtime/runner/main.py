@@ -19,7 +19,14 @@ from typing import TypeVar
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import protocol, source_folder
 from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result, Stage
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    Cause,
+    Failure,
+    ImportedModules,
+    Launch,
+    Result,
+    Stage,
+)
 from airflow_provider_kinetic.runtime.contract.retry import (
     FIRST_CONTACT_POLICY,
     RESTORE_POLICY,
@@ -366,6 +373,10 @@ class Runner:
         def write_result() -> None:
             if not result.failure and self.host == 0 and self.scratch.value.exists():
                 self.files.store.upload(self.files.value_key(self.attempt), self.scratch.value)
+            if self.launch.lists_imports and self._has_called_function:
+                modules = ImportedModules(digests=source_folder.imported_modules(self.scratch))
+                key = self.files.imports_key(self.attempt, self.host)
+                self.files.store.write(key, modules.to_json())
             self.files.write_result(self.attempt, self.host, result)
 
         try:

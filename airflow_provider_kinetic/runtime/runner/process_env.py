@@ -29,6 +29,9 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
         protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
         **ranks.variables(),
     }
+    if launch.lists_imports:  # The bytecode beside a module shows that a process imported it.
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        env.pop("PYTHONPYCACHEPREFIX", None)
     return env | devices.driver_paths(env)
 
 

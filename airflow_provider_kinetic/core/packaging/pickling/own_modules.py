@@ -20,10 +20,10 @@ from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 
 @dataclass(frozen=True)
 class Setting:
-    """A global of a module, or an attribute of one of its classes, that is not as imported."""
+    """A global of a module, or an attribute of such a global, that is not as imported."""
 
     module: str
-    # The class's name, if it is a class's attribute.
+    # The name of the class or object, if it is an attribute of one.
     path: tuple[str, ...]
     name: str
     # Whether a rebuilt file assigns to it. Other settings are sent only if they are harmless.
@@ -41,15 +41,14 @@ def changed_settings(name: str, modules: SourceModules) -> Iterator[Setting]:
     """Yield what has been changed in a module since it was imported, as far as can be told."""
     namespace = vars(sys.modules[name])
     source = modules.file(namespace.get("__file__") or f"<{name}>", namespace)
-    assigned = _assigned_by_rebuilt_files(sys.modules[name], modules)
+    assigned = _assigned_by_rebuilt_files(sys.modules[name], name.rpartition(".")[2], modules)
     used_on_import = _used_on_import(source)
     for key, value in list(namespace.items()):
         bindings = source.bindings(key)
         node = bindings[0].node if len(bindings) == 1 else None
         if key in assigned:
             yield Setting(name, (), key, is_assigned=True)
-        elif isinstance(node, ast.ClassDef) and isinstance(value, type):
-            stored = _assigned_by_rebuilt_files(value, modules) & vars(value).keys()
+        elif stored := _assigned_attributes(key, value, node, modules):
             yield from (Setting(name, (key,), each, is_assigned=True) for each in sorted(stored))
         elif node and key not in used_on_import:
             initial = plain_data.literal(bindings[0].assigned)
@@ -116,11 +115,26 @@ def _used_on_import(source: SourceFile) -> set[str]:
     return used
 
 
-def _assigned_by_rebuilt_files(owner: types.ModuleType | type, modules: SourceModules) -> set[str]:
-    """Return the attributes of a module or a class that the rebuilt files assign to."""
+def _assigned_attributes(
+    name: str, value: object, node: ast.AST | None, modules: SourceModules
+) -> set[str]:
+    """Return what the rebuilt files assign to in a class or an object that a module makes."""
+    is_class = isinstance(node, ast.ClassDef) and isinstance(value, type)
+    is_object = isinstance(node, ast.Assign | ast.AnnAssign) and not isinstance(
+        value, types.ModuleType
+    )
+    if not (is_class or is_object):
+        return set()
+    assigned = _assigned_by_rebuilt_files(value, name, modules)
+    # Looking into a lazy object may run its code, so only one that is assigned to is looked into.
+    return assigned and assigned & getattr(value, "__dict__", {}).keys()
+
+
+def _assigned_by_rebuilt_files(owner: object, own_name: str, modules: SourceModules) -> set[str]:
+    """Return the attributes of a module, a class or an object that the rebuilt files assign to."""
     found: set[str] = set()
     for module in modules:
         aliases = {name for name, value in module.namespace.items() if value is owner}
-        for alias in {*aliases, owner.__name__.rpartition(".")[2]}:
+        for alias in {*aliases, own_name}:
             found |= module.source.stored_attributes(alias)
     return found

@@ -39,6 +39,10 @@ class CacheKey(Document):
     def digest(self) -> str:
         return digest(sorted(self.parts.items()))
 
+    def has_module(self, name: str) -> bool:
+        """Return whether the key covers the module at a path in the job's source folder."""
+        return f"the module {name}" in self.parts
+
     def differences_from(self, earlier: CacheKey) -> str:
         """Return a phrase such as "`tokenize` changed", or '' if the keys are equal."""
         old, new = earlier.parts, self.parts

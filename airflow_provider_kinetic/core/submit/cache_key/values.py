@@ -5,11 +5,12 @@ from __future__ import annotations
 import dis
 import hashlib
 import io
+import os
 import pickle
 import re
 import types
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
@@ -17,6 +18,7 @@ from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler,
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.core.submit.cache_key.mentions import Mentions
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 _NUMBERS = {type(None), bool, int, float}
 # Airflow's name for a DAG file holds a hash of its path.
@@ -71,6 +73,8 @@ class ValueHasher:
         elif kind is str or isinstance(value, PurePath):
             self.mentions.add_text(str(value))
             yield _PATH_HASH.sub("", str(value).replace(self._bundle, "<bundle>"))
+            if self._is_data_file_in_bundle(str(value)):
+                yield digest_of(Path(value))
         elif kind in (bytes, bytearray):
             yield memoryview(value)
         elif kind is pickle.PickleBuffer:
@@ -89,6 +93,12 @@ class ValueHasher:
             self._count += 1
             self._seen[id(value)] = f"{self._part} {self._count}", value
             yield from self._contents(value)
+
+    def _is_data_file_in_bundle(self, text: str) -> bool:
+        """Return whether a text is a path at which a local job can read a file that is not sent."""
+        is_in_bundle = text.startswith(self._bundle + os.sep)
+        # Path.is_file() raises for a text that is too long to be a name.
+        return is_in_bundle and not text.endswith(".py") and os.path.isfile(text)  # noqa: PTH113
 
     def _contents(self, value: Any) -> Iterator[str | bytes]:
         kind = type(value)
