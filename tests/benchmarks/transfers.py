@@ -52,7 +52,7 @@ def boto3s(direction, path):
         else:
             moves = []
             for page in client.get_paginator("list_objects_v2").paginate(Bucket="jobs"):
-                for key in (item["Key"] for item in page["Contents"]):
+                for key in (item["Key"] for item in page.get("Contents", [])):
                     target = path if key == "file" else path / key
                     target.parent.mkdir(parents=True, exist_ok=True)
                     moves.append(manager.download("jobs", key, str(target)))
