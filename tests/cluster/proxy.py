@@ -26,6 +26,8 @@ class Proxy:
         self._port = free_port()
         self._streams = {}
         self._is_down = False
+        # How many more requests are denied, as by an API server that has not loaded its roles yet.
+        self.denials = 0
         self.url = f"http://127.0.0.1:{self._port}"
         self.requests = []
         self.silent_logs = False
@@ -80,6 +82,10 @@ class Proxy:
         self.requests.append((request.method, request.path, kind))
         if self._is_down:
             return web.Response(status=503)
+        if self.denials:
+            self.denials -= 1
+            message = f'forbidden: User "airflow" cannot get path "{request.path}"'
+            return web.json_response({"kind": "Status", "message": message}, status=403)
         kind_of_body = request.headers.get("Content-Type", "application/json")
         headers = {"Authorization": request.headers["Authorization"], "Content-Type": kind_of_body}
         body = await request.read()

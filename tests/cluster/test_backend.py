@@ -39,7 +39,9 @@ class TestKubernetesBackend(BackendContract):
 
 
 def test_api_server_accepts_every_accelerator_and_option(jobs, namespace):
-    variants = [{"accelerator": name} for name in accelerators.names()]
+    named = map(accelerators.parse, accelerators.names())
+    # A GPU model without GKE's label is another cloud's.
+    variants = [{"accelerator": each.name} for each in named if each.label or not each.model]
     variants += [
         {"accelerator": "gpu-l4", "spot": True, "cpu": 0.5, "memory": "1Gi", "disk": "10Gi"},
         {"accelerator": "v6e-16", "reservation": "mine", "kueue_queue": "team"},
@@ -309,6 +311,15 @@ def test_account_without_the_role_is_told_so(jobs, namespace, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_DIRECT", namespace.connection(account="default"))
     with pytest.raises(ConfigurationError, match=r"forbidden.*deploy/rbac\.yaml"):
         jobs.start(NODE)
+
+
+def test_first_request_to_an_api_server_that_is_starting_is_retried(
+    jobs, namespace, proxy, monkeypatch
+):
+    monkeypatch.setenv("AIRFLOW_CONN_DIRECT", namespace.connection(proxy.url))
+    proxy.denials = 3
+    assert jobs.run("def main(): return 7") == 7
+    assert proxy.denials == 0
 
 
 def test_preemptions_past_the_limit(jobs, namespace):

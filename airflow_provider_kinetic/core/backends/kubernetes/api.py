@@ -25,6 +25,9 @@ from airflow_provider_kinetic.runtime.contract.retry import WARM_UP_SECONDS, Una
 
 REQUEST_SECONDS = 30.0
 _PAGE_SIZE = 200
+_READY_PATH = "/readyz"
+# What the API server says when no role allows a request, as in `forbidden: User "a" cannot list`.
+_NO_ROLE = "forbidden: User"
 
 
 class ApiError(KineticError):
@@ -153,6 +156,8 @@ class Api:
                             continue
                         if not response.ok:
                             text = await response.text(errors="replace")
+                            if _NO_ROLE in text and path != _READY_PATH:
+                                await self._notice_restart()
                             raise self._error_for(response.status, text)
                         yield response
                         return
@@ -167,6 +172,20 @@ class Api:
                     raise Unavailable(
                         f"The cluster at {endpoint.url} is unavailable ({reason})."
                     ) from None
+
+    async def _notice_restart(self) -> None:
+        """Find out whether the server has just restarted, if no request has seen it down.
+
+        Until it has loaded its roles, it denies even the readiness check, which all users may read.
+        """
+        if self._down_at is not None:
+            return
+        timeouts = aiohttp.ClientTimeout(total=REQUEST_SECONDS)
+        try:
+            async with self._open("GET", _READY_PATH, None, {}, timeouts):
+                pass
+        except (ApiError, Unavailable):
+            self._down_at = time.monotonic()
 
     def _credentials(self, stale: Endpoint | None) -> tuple[Endpoint, dict[str, str]]:
         """Return the endpoint and auth headers, reloading the endpoint if it is ``stale``."""
