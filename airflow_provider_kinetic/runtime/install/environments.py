@@ -89,7 +89,7 @@ def add_to_image(
     if os.access(sysconfig.get_path("purelib"), os.W_OK):
         installer.install_into_image(spec)
         return Environment()
-    installer.install_into_image(spec, "--target", spare_folder)
+    installer.install_into_folder(spec, spare_folder)
     return Environment(extra_packages=spare_folder)
 
 
@@ -117,7 +117,7 @@ def install_storage_client(
     installer.supervisor.log.info(f"Installing {project}, which the image lacks")
     origin = f"the image, which needs {project} or an index"
     client = spec.from_same_index(kind.requirement, origin)
-    installer.install_into_image(client, "--quiet", "--target", folder)
+    installer.install_into_folder(client, folder, "--quiet")
 
 
 def _import_from(folder: Path, package: str) -> None:

@@ -12,6 +12,7 @@ import re
 import shutil
 import ssl
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -122,6 +123,16 @@ class Installer:
         defaults = ["--no-cache", "--python", sys.executable] if self.uv else ["--no-cache-dir"]
         self.install(spec, *options, *defaults)
 
+    def install_into_folder(self, spec: InstallSpec, folder: Path, *options: str) -> None:
+        """Install for the running Python, into a folder on the workspace's volume."""
+        # uv unpacks in TMPDIR, and must copy every file if that is on another volume.
+        usual = self.env.get("TMPDIR") or tempfile.gettempdir()
+        self.env["TMPDIR"] = str(self._workspace)
+        try:
+            self.install_into_image(spec, *options, "--target", folder)
+        finally:
+            self.env["TMPDIR"] = usual
+
     def _fetch_uv(self, spec: InstallSpec) -> None:
         """Install uv with pip and set ``self.uv``, unless the image has a pip.conf."""
         log, folder = self.supervisor.log.info, self._workspace / "uv"
@@ -131,9 +142,7 @@ class Installer:
             return
         try:
             uv = spec.from_same_index("uv", spec.origin)
-            self.install_into_image(
-                uv, "--quiet", "--only-binary=uv", "--retries=1", "--target", folder
-            )
+            self.install_into_folder(uv, folder, "--quiet", "--only-binary=uv", "--retries=1")
         except EnvironmentSetupError:
             log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")

@@ -25,9 +25,7 @@ def probe() -> str:
         log = JobLog(io.BytesIO(), Masker(url_credentials(list(os.environ.values()))), folder)
         installer = Installer(Supervisor(log, None), os.environ, folder)
         try:
-            installer.install_into_image(
-                InstallSpec(["six"], [], origin), "--target", folder / "packages"
-            )
+            installer.install_into_folder(InstallSpec(["six"], [], origin), folder / "packages")
         except EnvironmentSetupError as error:
             return str(error)
     return ""
