@@ -128,9 +128,15 @@ def test_live_accelerators_outside_gke_are_those_of_the_nodes(
     monkeypatch.setenv(
         "AIRFLOW_CONN_DIRECT", json.dumps({"conn_type": "kubernetes", "extra": extra})
     )
-    with namespace.accelerator(node := namespace.nodes()[0], "tpu-v5litepod-8"):
-        (row,) = kinetic_cli("accelerators --live -o json")
-    assert (row["accelerator"], row["on"]) == ("tpu-v5litepod-8", node)
+    first, second = namespace.nodes()
+    with namespace.accelerator(first, "tpu-v5litepod-8"):
+        rows = kinetic_cli("accelerators --live -o json")
+    # The other node has the testbed's eight stand-in GPUs, and no label for their model.
+    any_model = dict.fromkeys(["gpu", "gpux2", "gpux4", "gpux8"], second)
+    assert {row["accelerator"]: row["on"] for row in rows} == {
+        **any_model,
+        "tpu-v5litepod-8": first,
+    }
 
 
 def test_rendered_manifest_is_accepted_and_names_no_secret(airflow, namespace):

@@ -144,7 +144,8 @@ def test_pools_are_added_listed_and_removed(cloud, kinetic_cli):
     assert tpu.placement_policy.tpu_topology == "4x4"
     assert tpu.config.service_account.startswith("kn-my-cluster-nodes@")
     live = [row["accelerator"] for row in kinetic_cli("accelerators --live -o json")]
-    assert live == ["gpu-a100", "gpu-a100x2", "gpu-a100x4", "tpu-v5litepod-8", "tpu-v6e-16"]
+    gpus = ["gpu", "gpux2", "gpux4", "gpu-a100", "gpu-a100x2", "gpu-a100x4"]
+    assert live == [*gpus, "tpu-v5litepod-8", "tpu-v6e-16"]
     kinetic_cli(f"pool remove {tpu.name} --yes")
     assert "There is no pool" in kinetic_cli(f"pool remove {tpu.name} --yes", fails=True)
 
