@@ -62,6 +62,9 @@ def describe_outlets(
 
 def collect_lineage(hook: BaseHook, record: JobRecord) -> None:
     """Register the job's inputs and output location with Airflow's lineage collector."""
+    # Making the collector imports other providers' hooks, which takes a third of a second.
+    if not _may_have_lineage_reader():
+        return
     collector = get_hook_lineage_collector()
     for origin in record.inputs:
         collector.add_input_asset(hook, uri=_as_uri(origin))
@@ -80,6 +83,15 @@ def emit_stats(ti: Any, report: Report) -> None:
         Stats.timing(f"kinetic.{name}", timedelta(seconds=seconds.get(stage, 0)), tags=tags)
     if record.preemptions:
         Stats.incr("kinetic.preemptions", record.preemptions, tags=tags)
+
+
+def _may_have_lineage_reader() -> bool:
+    """Return whether a plugin, such as OpenLineage's, may read the collector."""
+    try:
+        from airflow.sdk.plugins_manager import get_hook_lineage_readers_plugins
+    except ImportError:  # Airflow 3.1 cannot be asked.
+        return True
+    return bool(get_hook_lineage_readers_plugins())
 
 
 def _summary_lines(report: Report) -> Iterator[str]:

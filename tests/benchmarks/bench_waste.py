@@ -21,7 +21,7 @@ from tests.testbed.bucket import Bucket, Handler
 pytestmark = pytest.mark.timeout(3600)
 
 ROUNDS = 3
-# How long a wheel and an input each take to arrive.
+# How long each request for the wheel or the input takes. uv asks for the wheel twice.
 DELAY = 10
 LARGE_FILE = """
     import os
@@ -66,6 +66,9 @@ class SlowWheels(SimpleHTTPRequestHandler):
     def do_GET(self):
         time.sleep(DELAY if self.path.endswith(".whl") else 0)
         super().do_GET()
+
+    def log_message(self, *_):
+        pass
 
 
 def serve(server):
@@ -182,7 +185,8 @@ def test_restart_after_an_eviction(tmp_path, monkeypatch, namespace, fields, ima
                 namespace.evict(pod)
                 restarts.append(result() - began)
             namespace.await_empty()
-            marks = {"recorded": job.files.record(2).submitted_at} | job.files.activity(2).stages
+            marks = {"runner done": job.files.activity(1).stages["over"]}
+            marks |= {"recorded": job.files.record(2).submitted_at} | job.files.activity(2).stages
             print({str(name): round(at - began, 2) for name, at in marks.items()})
     peer, ours = statistics.median(bare[1:]), statistics.median(restarts[1:])
     figures = f"A bare pod starts in {peer:.1f} s", f"{ours:.1f} s, {ours / peer:.1f} times that"
