@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.backends.base import Mount
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.submit import input_upload, inputs
+from airflow_provider_kinetic.core.submit import input_scan, input_upload, inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
@@ -140,6 +140,21 @@ def test_changed_folder_sends_only_what_changed_or_is_gone(store, bucket, tmp_pa
     (folder / "03").unlink()
     assert tree(fetch(input_upload.upload(folder, store, said.append))) == tree(folder)
     assert "1 uploaded, 18 copied" in said[1]
+
+
+def test_every_byte_of_a_file_in_several_chunks_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(input_scan, "CHUNK_BYTES", 4)
+    original = bytes(range(1, 11))
+    changed = [original[:at] + b"\0" + original[at + 1 :] for at in range(len(original))]
+    reordered = original[4:8] + original[:4] + original[8:]
+    digests = []
+    for content in (original, original, *changed, reordered, original[:8]):
+        (tmp_path / "file").write_bytes(content)
+        scan = input_scan.scan(tmp_path / "file", {}, print)
+        assert scan.size == len(content)
+        digests.append(scan.digest)
+    assert digests[0] == digests[1]
+    assert len(set(digests[1:])) == len(digests[1:])
 
 
 def test_job_never_runs_on_part_of_an_upload(store, bucket, folder, fetch):

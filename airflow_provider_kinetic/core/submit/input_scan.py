@@ -12,6 +12,7 @@ import stat
 import time
 from array import array
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
 
 MAX_NAME_BYTES = 800
+CHUNK_BYTES = 64 * 2**20
+_BLOCK_BYTES = 2**20
 _FORBIDDEN_CHARACTERS = re.compile(r"[\r\n\ud800-\udfff]")
 
 
@@ -40,7 +43,7 @@ class Scan(NamedTuple):
     # Of all names and contents.
     digest: str
     size: int
-    # Each entry's stamp, and the SHA-256 of its content, in the order of ``walk``.
+    # Each entry's stamp, and the 32-byte hash of its content, in the order of ``walk``.
     stamps: array[int]
     file_digests: bytearray
 
@@ -73,25 +76,36 @@ def read_errors() -> Iterator[None]:
 def _hash_tree(path: Path, log: LogFn) -> Scan:
     tree, stamps, file_digests, size = hashlib.sha256(), array("q"), bytearray(), 0
     report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
-    for entry in walk(str(path), path.name or "data"):
-        content = hashlib.sha256()
-        for block in _blocks(entry):
-            content.update(block)
-            size += len(block)
-            if time.monotonic() > report_at:
-                log(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
-                report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
-        stamps.append(entry.stamp)
-        file_digests += content.digest()
-        tree.update(f"{entry.name}\n".encode() + content.digest())
+    with ThreadPoolExecutor(transfers.PARALLEL_TRANSFERS) as pool:
+        for entry in walk(str(path), path.name or "data"):
+            content = hashlib.sha256()
+            for chunk_digest, chunk_size in _hash_chunks(entry, pool):
+                content.update(chunk_digest)
+                size += chunk_size
+                if time.monotonic() > report_at:
+                    log(f"Read {size >> 20} MiB of {path} so far, to see what has changed")
+                    report_at = time.monotonic() + transfers.PROGRESS_INTERVAL
+            stamps.append(entry.stamp)
+            file_digests += content.digest()
+            tree.update(f"{entry.name}\n".encode() + content.digest())
     return Scan(tree.hexdigest(), size, stamps, file_digests)
 
 
-def _blocks(entry: Entry) -> Iterator[bytes]:
-    if entry.size:
-        with open(entry.path, "rb", buffering=0) as file:
-            while block := file.read(min(entry.size, 2**20)):
-                yield block
+def _hash_chunks(entry: Entry, pool: ThreadPoolExecutor) -> Iterator[tuple[bytes, int]]:
+    """Return the digest and size of each chunk of a file. A large file uses several cores."""
+
+    def hash_chunk(offset: int) -> tuple[bytes, int]:
+        chunk, size = hashlib.sha256(), min(CHUNK_BYTES, entry.size - offset)
+        with open(entry.path, "rb") as file:
+            file.seek(offset)
+            for done in range(0, size, _BLOCK_BYTES):
+                chunk.update(file.read(min(_BLOCK_BYTES, size - done)))
+        return chunk.digest(), size
+
+    offsets = range(0, entry.size, CHUNK_BYTES)
+    if len(offsets) > 1:
+        return pool.map(hash_chunk, offsets)
+    return map(hash_chunk, offsets)
 
 
 def walk(path: str, name: str, ancestors: tuple[str, ...] = ()) -> Iterator[Entry]:

@@ -137,6 +137,9 @@ class S3Client:
             read_timeout=60,
             max_pool_connections=_CONNECTIONS,
             retries={"mode": "standard", "total_max_attempts": attempts},
+            # Over plain HTTP, boto3 would hash each part for its signature, as well as for its
+            # checksum. Over HTTPS it never does.
+            s3={"payload_signing_enabled": False} if in_parts else None,
         )
         try:
             client = access.session.client(
