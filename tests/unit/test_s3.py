@@ -173,7 +173,10 @@ def test_outage_is_told_apart_and_a_transfer_outlasts_it(own_minio, tmp_path, mo
     ("keys", "expected"),
     [
         ({}, "no working AWS credentials.*aws_conn_id.*service_account"),
-        ({"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
+        (
+            {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": "wrong"},
+            r"at http://127\S+ \(SignatureDoesNotMatch.*correct the key",
+        ),
     ],
 )
 def test_bad_credentials_are_named_and_read_again(minio, tmp_path, monkeypatch, keys, expected):

@@ -23,6 +23,10 @@ _SET_CREDENTIALS = (
     "for Airflow, set aws_conn_id or its own AWS_* variables; for a job, give the connection a "
     "service_account that has a role, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in its env"
 )
+_CORRECT_KEY = (
+    "correct the key or its secret. Airflow's is in aws_conn_id or its own AWS_* variables, and a "
+    "job's is in the connection's env or pod_override"
+)
 
 
 class NoSuchKey(KineticError):
@@ -34,10 +38,11 @@ class PreconditionFailed(Unavailable):
 
 
 @contextmanager
-def s3_errors(action: str, bucket: str) -> Iterator[None]:
+def s3_errors(action: str, bucket: str, endpoint: str = "") -> Iterator[None]:
     """Raise ``AccessDenied``, ``Unavailable`` or ``ConfigurationError`` for a failed request.
 
     :param action: What the request does, such as "read s3://bucket".
+    :param endpoint: The server that is asked. Airflow and a job may have different ones.
     """
     try:
         from botocore import exceptions as boto
@@ -54,6 +59,8 @@ def s3_errors(action: str, bucket: str) -> Iterator[None]:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         fields = error.response.get("Error", {})
         code, message = str(fields.get("Code") or status), _brief(fields.get("Message") or "")
+        if endpoint:
+            action = f"{action} at {endpoint}"
         raise _from_response(action, bucket, status, code, message) from None
     except boto.SSLError as error:
         if "CERTIFICATE_VERIFY_FAILED" not in str(error):
@@ -94,7 +101,9 @@ def _from_response(action: str, bucket: str, status: int, code: str, message: st
         return NoSuchKey(f"Cannot {action} ({detail}); check the bucket's name and the endpoint.")
     if status == HTTPStatus.PRECONDITION_FAILED:
         return PreconditionFailed(f"Cannot {action} ({detail}).")
-    if code in _CREDENTIAL_CODES or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
+    if code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
+        return AccessDenied(f"S3 does not accept the key to {action} ({detail}); {_CORRECT_KEY}.")
+    if code in _CREDENTIAL_CODES:
         return AccessDenied(
             f"S3 does not accept the credentials to {action} ({detail}); {_SET_CREDENTIALS}."
         )

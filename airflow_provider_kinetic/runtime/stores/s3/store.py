@@ -196,9 +196,12 @@ class S3Store:
         self, verb: str, *, in_parts: bool = False, create_only: bool = False
     ) -> Iterator[Any]:
         """Yield a boto3 client, and translate its exceptions."""
+        action = f"{verb} {self.uri}"
         try:
-            with s3_errors(f"{verb} {self.uri}", self.bucket):
-                yield self.client.get(in_parts=in_parts, create_only=create_only)
+            with s3_errors(action, self.bucket):
+                s3 = self.client.get(in_parts=in_parts, create_only=create_only)
+            with s3_errors(action, self.bucket, s3.meta.endpoint_url):
+                yield s3
         except AccessDenied:
             self.client.reset()
             raise
