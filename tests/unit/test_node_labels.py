@@ -147,6 +147,15 @@ def test_reason_for_waiting(labels, events, reason, remedy):
     assert not any(word in said for word in ("Google", "flex_start"))
 
 
+def test_a_memory_size_that_no_node_has_is_named():
+    pod = unplaced("0/3 nodes are available: 3 Insufficient memory.")
+    record = new_record(memory_sizes=["256Mi", "900Gi"], memory_step=1)
+    reason = diagnose(record, JOB, [pod], [], 0, NODE_LABELS["nvidia"]).reason
+    message = capacity_failure(record, reason).message
+    assert "with 900Gi of memory" in message
+    assert "lower memory=" in message
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [

@@ -96,9 +96,13 @@ def capacity_failure(record: JobRecord, reason: str) -> Failure:
         remedy = "raise the NodePool's limits"
     elif "max node group size" in reason:
         remedy = "let the pool have more nodes"
+    elif "enough free" in reason and reason.endswith("memory"):
+        remedy = f"lower memory=, {remedy}"
     where = ""
     if record.passed_over:
         where = f" on any of {', '.join(choice.name for choice in record.choices)}"
+    if record.memory:
+        where += f" with {record.memory} of memory"
     return Failure(
         Cause.CAPACITY,
         f"The job did not start{where} within {record.capacity_timeout:g} s{why}; {remedy}, or "
