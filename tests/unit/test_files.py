@@ -328,7 +328,7 @@ def test_data_folders_that_stay_behind_are_logged_and_the_remedy_sends_them(tmp_
     found = Sources(tmp_path, working_dir=tmp_path / "team", command=["x", "named/1.csv"])
     before = sent(found)
     (note,) = found.notes
-    assert "not sent: images, rows. " in note
+    assert "not sent with the code: images, rows. " in note
     write(tmp_path / "team", {".kineticignore": "!images/**\n!rows/**"})
     assert sent(found) - before == {"images/cats/1.png", "images/dogs/1.png", "rows/1.csv"}
     assert found.notes == []

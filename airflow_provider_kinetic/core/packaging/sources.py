@@ -325,8 +325,8 @@ class Sources:
         below = [path.relative_to(self._work) for path in folders if self._work in path.parents]
         if names := {self._name(self._work / path.parts[0]) for path in below}:
             self.notes.append(
-                f"Folders with data that is not sent: {self._listing(names)}. If the job reads "
-                "one, pass it as Data, or add the line !NAME/** to a .kineticignore file."
+                f"Folders with data that is not sent with the code: {self._listing(names)}. A job "
+                "gets one only as Data, or by the line !NAME/** in a .kineticignore file."
             )
 
     def _listing(self, names: Set[str]) -> str:

@@ -231,8 +231,8 @@ class KubernetesBackend:
         except KineticError as error:
             return {"cluster": str(error)}
         problem = (
-            f"Airflow may not {', '.join(missing)} in the namespace {self._api.namespace}; grant "
-            "it the role in deploy/rbac.yaml."
+            f"Airflow may not {', '.join(missing)} in the namespace {self._api.namespace}; check "
+            "that name, and grant Airflow the role in deploy/rbac.yaml there."
         )
         return {"cluster": "", "permissions": problem if missing else ""}
 
