@@ -12,6 +12,7 @@ __all__ = [
     "PackagingError",
     "Preempted",
     "RemoteError",
+    "Stalled",
 ]
 
 
@@ -49,6 +50,14 @@ class Preempted(KineticError):
 
     Inside a job, the Keras ``Checkpoint`` callback also raises this to stop ``fit`` when the node
     is being preempted. That counts as one preemption, and the job restarts as usual.
+    """
+
+
+class Stalled(KineticError):
+    """The job showed no metric, commit or output for ``stall_timeout``.
+
+    The message says where its processes were, and the log has their stacks. Airflow retries the
+    task, and the retry starts from the last ``commit()``.
     """
 
 

@@ -86,6 +86,9 @@ class KineticOperator(BaseOperator):
     :param capacity_timeout: The longest wait for a node, in seconds or as a ``timedelta``.
     :param fallback_after: How long to wait for one of several accelerators while no node is on
         its way, in seconds or as a ``timedelta``.
+    :param stall_timeout: Fail with ``Stalled`` after this long with no metric, commit or output
+        from any host, in seconds or as a ``timedelta``.
+    :param debug: Whether to wait up to 10 minutes for a debugger before calling the function.
     :param cache: Whether to reuse the result of an identical earlier call. A ``timedelta`` is the
         greatest age of that result.
     :param max_preemptions: How often the job may restart after a preemption before the try fails.
@@ -132,6 +135,8 @@ class KineticOperator(BaseOperator):
         output_dir: str | os.PathLike[str] | None = None,
         capacity_timeout: float | timedelta = JobOptions.capacity_timeout,
         fallback_after: float | timedelta = JobOptions.fallback_after,
+        stall_timeout: float | timedelta | None = None,
+        debug: bool = False,
         cache: bool | timedelta = False,
         max_preemptions: int = JobOptions.max_preemptions,
         project: str | None = None,

@@ -56,8 +56,9 @@ def serve(node, resource, driver):
 
 def build_driver(folder):
     (folder / "lib64").mkdir(parents=True, exist_ok=True)
-    source, library = Path(__file__).with_name("libcuda.c"), folder / "lib64" / "libcuda.so.1"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+    for name in ("libcuda", "libnvidia-ml"):
+        source, library = Path(__file__).with_name(f"{name}.c"), folder / "lib64" / f"{name}.so.1"
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     return folder
 
 

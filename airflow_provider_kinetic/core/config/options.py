@@ -57,6 +57,8 @@ class JobOptions:
     output_dir: str | os.PathLike[str] | None = _option(rules.OUTPUT_DIR, templated=True)
     capacity_timeout: float | timedelta = _option(rules.DURATION, timedelta(hours=6))
     fallback_after: float | timedelta = _option(rules.DURATION, timedelta(minutes=2))
+    stall_timeout: float | timedelta | None = _option(rules.DURATION)
+    debug: bool = _option(rules.FLAG, False)
     cache: bool | timedelta = _option(rules.CACHE, False)
     max_preemptions: int = _option(rules.COUNT, 10)
     project: str | None = _option(rules.PROJECT, templated=True)
@@ -98,6 +100,10 @@ class JobOptions:
     @property
     def fallback_seconds(self) -> float:
         return rules.to_seconds(self.fallback_after)
+
+    @property
+    def stall_seconds(self) -> float | None:
+        return None if self.stall_timeout is None else rules.to_seconds(self.stall_timeout)
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(JobOptions)}

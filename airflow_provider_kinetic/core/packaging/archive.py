@@ -18,8 +18,13 @@ from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
 JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "old_paths", "runtime")
-# Folders that get no bytecode, as a Kubernetes Secret has little room.
-_SELDOM_IMPORTED = {VENDOR_FOLDER, "integrations", "keras_callbacks"}
+# Folders and modules that get no bytecode, as a Kubernetes Secret has little room.
+_SELDOM_IMPORTED = {
+    *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),
+    *("checkpoint_settings", "command", "dag_files", "image_build", "mounts", "probe"),
+}
+# The large modules of ``packaging`` that reading a requirement does not need.
+_UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}
 
 
 def zip_files(files: Mapping[str, Path]) -> bytes:
@@ -55,19 +60,23 @@ def compiled_bootstrap_zip() -> bytes:
     buffer = io.BytesIO(bootstrap_zip())
     with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as archive:
         for name, path in _bootstrap_files().items():
-            if name != "__main__.py" and not _SELDOM_IMPORTED.intersection(name.split("/")):
+            parts = name.removesuffix(".py").split("/")
+            if name != "__main__.py" and _SELDOM_IMPORTED.isdisjoint(parts):
                 archive.writestr(f"{name}c", bytecode.compiled(path, f"bootstrap.zip/{name}"))
     return buffer.getvalue()
 
 
 def _bootstrap_files() -> dict[str, Path]:
     package = Path(airflow_provider_kinetic.__file__).parent
-    files = {"__main__.py": package / "runtime" / "bootstrap.py"}
+    files = {}
     for module in ("__init__", *JOB_MODULES):
         for path in (*package.glob(f"{module}.py"), *package.glob(f"{module}/**/*.py")):
             files[path.relative_to(package.parent).as_posix()] = path
+    for name, module in (("__main__", "bootstrap"), ("sitecustomize", "user/startup")):
+        files[f"{name}.py"] = files.pop(f"{package.name}/runtime/{module}.py")
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):
         files[f"cloudpickle/{path.name}"] = path
     for path in Path(packaging.__file__).parent.glob("*.py"):
-        files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
+        if path.stem not in _UNUSED_IN_PACKAGING:
+            files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
     return files

@@ -90,6 +90,9 @@ def prepare(
         lists_imports=bool(request.options.cache),
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
+        stall_timeout=request.options.stall_seconds,
+        debug=request.options.debug,
+        has_container=request.capabilities.runs_images,
         token=secrets.token_hex(16),
     )
     return choices.submission_of(package, record, launch, staged.mounts)

@@ -32,4 +32,6 @@ def root_cause(failures: Sequence[tuple[float, Failure]]) -> Failure | None:
 
 def _is_own_error(failure: Failure) -> bool:
     """Return whether a process failed by itself, not through preemption or another's failure."""
+    if failure.cause is Cause.STALLED:  # Its message may name a collective.
+        return True
     return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)

@@ -138,6 +138,13 @@ class Launch(Document):
     predecessors: list[str] = field(default_factory=list)
     # When the task's execution_timeout expires, in seconds since the epoch.
     deadline: float | None
+    # The seconds without progress after which the stacks are logged, and the attempt fails.
+    silence_notice: float = 600.0
+    stall_timeout: float | None = None
+    # Whether to wait for a debugger before calling the function.
+    debug: bool = False
+    # Whether the runner's container holds nothing but the job.
+    has_container: bool = False
     # What the job's processes show to its coordinator.
     token: str = field(default="", repr=False)
     # The accelerator, as the task spells it.
@@ -415,6 +422,7 @@ class Cause(StrEnum):
     PACKAGING = "packaging"
     CONFIGURATION = "configuration"
     TIMEOUT = "timeout"
+    STALLED = "stalled"
     STOPPED = "stopped"
     LOST = "lost"
 
@@ -423,6 +431,7 @@ _ERROR_TYPES: dict[Cause, type[exceptions.KineticError]] = {
     Cause.REMOTE: exceptions.RemoteError,
     Cause.MEMORY: exceptions.OutOfMemory,
     Cause.PREEMPTED: exceptions.Preempted,
+    Cause.STALLED: exceptions.Stalled,
     Cause.CAPACITY: exceptions.CapacityTimeout,
     Cause.ENVIRONMENT: exceptions.EnvironmentSetupError,
     Cause.PACKAGING: exceptions.PackagingError,

@@ -50,6 +50,11 @@ class Scratch:
         self.stand_ins = root / "stand-ins"
         # The spool file that log_metrics() appends to.
         self.metrics = root / "metrics.jsonl"
+        # Touched by log_metrics() in the ranks whose points are not kept, as a sign of progress.
+        self.unkept_metrics = root / "unkept-metrics"
+        # Where processes dump their stacks. The module user.startup has these names too.
+        self.stack_dumps = root / "stacks"
+        self.shared_stack_dump = self.stack_dumps / "shared"
         # The folder in which commit() creates request files for the runner.
         self.commit_requests = root / "commits"
         # Copies of the files that a commit is uploading in the background.

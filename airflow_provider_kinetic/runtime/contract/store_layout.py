@@ -210,6 +210,17 @@ class JobFiles:
         """Return the key of one chunk of full-resolution metrics."""
         return self.attempt_key(attempt, f"metrics/{chunk:09}.json")
 
+    def usage_key(self, attempt: int, host: int) -> str:
+        """Return the key of a host's resource use."""
+        return self.attempt_key(attempt, f"usage-{host}.json")
+
+    def question_key(self, attempt: int) -> str:
+        """Return the key of the latest question to the attempt's hosts, as for their stacks."""
+        return self.attempt_key(attempt, "survey/question.json")
+
+    def answer_key(self, attempt: int, host: int) -> str:
+        return self.attempt_key(attempt, f"survey/{host}.json")
+
     def write_scheduling_status(self, attempt: int, scheduling_status: SchedulingStatus) -> None:
         self.store.write(self.attempt_key(attempt, "sighting.json"), scheduling_status.to_json())
 

@@ -35,7 +35,7 @@ def is_satisfied(requirements: Iterable[str], constraints: Iterable[str]) -> boo
             if version is not None and not constraint.specifier.contains(version, prereleases=True):
                 return False
         return _all_met(lines, set())
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, ImportError):
         return False
     finally:
         sys.path.remove(vendored)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,8 @@ class Command:
     cwd: Path | None = None
     pass_fds: Sequence[int] = ()
     prefix: str = ""
+    # Called whenever the program has written something, with the masked lines that it completed.
+    on_output: Callable[[list[str]], None] = lambda _: None
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Child:
         self.ended_at: float | None = None
         self.has_output = True
         self._prefix = command.prefix
+        self._on_output = command.on_output
         self._log = log
         self._terminal = Terminal(log.mask)
         self._last_lines: deque[str] = deque(maxlen=40)
@@ -77,7 +80,9 @@ class Child:
         """Log the output that is ready. This blocks if there is none."""
         data = os.read(self.fileno(), 1 << 16)
         self.has_output = bool(data)
-        self._emit(self._terminal.feed(data))
+        lines = self._terminal.feed(data)
+        self._emit(lines)
+        self._on_output(lines)
 
     def idle(self) -> None:
         """Log what has become due without new output, such as a progress bar's frame."""

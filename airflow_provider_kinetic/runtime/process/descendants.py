@@ -27,6 +27,9 @@ class Process(NamedTuple):
     parent: int
     group: int
     is_zombie: bool
+    # Its CPU time in clock ticks, with that of the children that it has waited for.
+    cpu_ticks: int
+    resident_pages: int
 
     def __str__(self) -> str:
         # The command line is left out, because it may contain a secret.
@@ -106,9 +109,10 @@ def _all_processes() -> list[Process]:
         # The process may have exited since it was listed. pathlib would take thrice the time.
         with suppress(OSError, ValueError), io.FileIO(f"/proc/{pid}/stat") as stat:
             head, _, rest = stat.readall().decode(errors="replace").rpartition(") ")
-            state, parent, group, _ = rest.split(maxsplit=3)
+            state, parent, group, *fields = rest.split(maxsplit=22)
             name = head.partition(" (")[2]
-            processes.append(Process(pid, name, int(parent), int(group), state == "Z"))
+            used = sum(map(int, fields[8:12])), int(fields[18])
+            processes.append(Process(pid, name, int(parent), int(group), state == "Z", *used))
     return processes
 
 

@@ -48,6 +48,8 @@ class CommitRequestHandler:
         metrics_uploader: MetricsUploader,
         ranks: range,
     ) -> None:
+        self._served_at = 0.0
+        self._is_serving = False
         self._commits = commits
         self._scratch = scratch
         self._log = log
@@ -58,6 +60,11 @@ class CommitRequestHandler:
         self._hinted: CommitRequest | None = None
         # After a failure in the background, the next commit blocks, so that it can raise.
         self._must_block = False
+
+    @property
+    def last_active_at(self) -> float:
+        """When a commit was last under way, on the monotonic clock."""
+        return time.monotonic() if self._is_serving else self._served_at
 
     def start(self) -> None:
         threading.Thread(target=self._serve, daemon=True).start()
@@ -74,11 +81,13 @@ class CommitRequestHandler:
     def _serve(self) -> None:
         while not self._is_stopping:
             with self._commit_lock:
-                requests = self._next_requests()
-                if requests and requests[0].action is Action.FETCH:
-                    requests[0].answer(self._fetch())
-                elif requests:
-                    self._handle(requests)
+                if requests := self._next_requests():
+                    self._is_serving = True
+                    if requests[0].action is Action.FETCH:
+                        requests[0].answer(self._fetch())
+                    else:
+                        self._handle(requests)
+                    self._served_at, self._is_serving = time.monotonic(), False
             time.sleep(_POLL_INTERVAL)
 
     def _next_requests(self) -> list[CommitRequest]:

@@ -38,6 +38,8 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
+from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
+from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.install.uv_settings import texts
@@ -109,7 +111,9 @@ class Runner:
         self.committer = CommitRequestHandler(
             self.commits, scratch, self.log.info, self.metrics, own_ranks
         )
-        self.processes = UserProcesses(launch, host, scratch, self.supervisor)
+        this_host = ThisHost(launch, self.files, attempt, host, scratch, self.log)
+        self.watch = HostWatch(this_host, self.env, lambda: self.committer.last_active_at)
+        self.processes = UserProcesses(launch, host, scratch, self.supervisor, self.watch)
         self.prefetch = Prefetch(self.supervisor)
         self._connect_error: KineticError | None = None
         self._has_called_function = False
@@ -369,6 +373,7 @@ class Runner:
         def write_log() -> None:
             self.log.save()
             self.metrics.save()
+            self.watch.save()
 
         def write_result() -> None:
             if not result.failure and self.host == 0 and self.scratch.value.exists():

@@ -11,12 +11,13 @@ from airflow_provider_kinetic.runtime.contract import first_cause
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
+from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
 from airflow_provider_kinetic.runtime.install.environments import Environment
+from airflow_provider_kinetic.runtime.process import cgroup
 from airflow_provider_kinetic.runtime.process.child import Child, Command, ExitStatus
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import (
     command_failure,
-    memory,
     process_env,
     unsaved_files,
 )
@@ -33,7 +34,12 @@ GROUP_FAILURE_GRACE = 2.0
 class UserProcesses:
     """The processes that call the task's function on one host."""
 
-    def __init__(self, launch: Launch, host: int, scratch: Scratch, supervisor: Supervisor) -> None:
+    def __init__(
+        self, launch: Launch, host: int, scratch: Scratch, supervisor: Supervisor, watch: HostWatch
+    ) -> None:
+        self._watch = watch
+        # Set if the processes were killed because the job had stalled.
+        self._stall: Failure | None = None
         self._launch = launch
         self._scratch = scratch
         self._supervisor = supervisor
@@ -44,7 +50,7 @@ class UserProcesses:
         self._reports: dict[int, Result] = {}
         self._leftovers = LeftoverProcesses(scratch.outputs, supervisor.log.info)
         self._has_leftovers = False
-        self._oom_kills_before = memory.oom_kills()
+        self._oom_kills_before = cgroup.oom_kills()
 
     @property
     def have_returned(self) -> bool:
@@ -77,14 +83,17 @@ class UserProcesses:
         scratch.instructions.write_bytes(instructions.to_json())
         for files in self._files:
             files.folder.mkdir(parents=True, exist_ok=True)
-        self._oom_kills_before = memory.oom_kills()
-        statuses = self._supervisor.run_together(
-            [self._command(ranks, environment, lifeline) for ranks in self._ranks],
-            overdue=self._is_overdue,
-            wait_for_leftovers=self._wait_for_leftovers,
-            # A function that polls preempted() gets the grace period to commit.
-            holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
-        )
+        self._oom_kills_before = cgroup.oom_kills()
+        with self._watch.watching():
+            statuses = self._supervisor.run_together(
+                [self._command(ranks, environment, lifeline) for ranks in self._ranks],
+                overdue=self._is_overdue,
+                wait_for_leftovers=self._wait_for_leftovers,
+                # A function that polls preempted() gets the grace period to commit.
+                holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
+            )
+        if self._stall:
+            return Result(failure=self._stall, ended_at=time.time())
         if self._supervisor.log.is_broken:
             return Result(failure=Failure.disk_full(scratch.root))
         results = [self._result(local, status) for local, status in enumerate(statuses)]
@@ -102,6 +111,7 @@ class UserProcesses:
             cwd=self._scratch.work,
             pass_fds=[lifeline],
             prefix=f"[rank {ranks.rank}] " if ranks.per_host > 1 else "",
+            on_output=self._watch.on_output,
         )
 
     def _report(self, local: int) -> Result | None:
@@ -119,7 +129,7 @@ class UserProcesses:
         return bool(report and report.failure) or command_failure.gave_up(self._files[local])
 
     def _is_overdue(self, children: list[Child]) -> bool:
-        """Return whether a process has failed, and the others have had their time to end."""
+        """Return whether the job has stalled, or has failed and had its time to end."""
         reports = [self._report(local) for local in range(len(children))]
         ended_at = [
             report.ended_at if report else child.ended_at
@@ -129,7 +139,8 @@ class UserProcesses:
             at for local, at in enumerate(ended_at) if at and not self._has_succeeded(local)
         ]
         if not failed_at:
-            return False
+            self._stall = self._watch.stall
+            return self._stall is not None
         is_alone = self._ranks[0].world_size == 1
         # At a preemption one rank may stop while another still saves.
         is_saving = None in ended_at and self._scratch.preempted.exists()
@@ -157,8 +168,8 @@ class UserProcesses:
 
     def _explain(self, local: int, status: ExitStatus) -> Failure:
         """Return why a process ended without reporting a failure."""
-        if memory.oom_kills() > self._oom_kills_before:
-            return Failure.out_of_memory(memory.describe_limit())
+        if cgroup.oom_kills() > self._oom_kills_before:
+            return Failure.out_of_memory(cgroup.describe_limit())
         if self._scratch.is_disk_full():
             return Failure.disk_full(self._scratch.root)
         if (code := command_failure.exit_code(self._files[local])) is not None:

@@ -60,6 +60,8 @@ def log_values(step: int | None, values: Mapping[str, Any]) -> None:
     numbers = {name: v if _is_pending(v) else _to_float(name, v) for name, v in values.items()}
     if spool := _current_spool():
         spool.add(step, numbers)
+    else:
+        _show_progress(int(time.monotonic()))
 
 
 def flush() -> None:
@@ -108,6 +110,14 @@ def _open_spool(_process_id: int, _scratch_root: str | None) -> _Spool | None:
     """Open the spool. The arguments are only the cache key, so that a fork opens its own."""
     scratch = Scratch.current()
     return _Spool(scratch) if scratch and Ranks.own().rank == 0 else None
+
+
+@functools.lru_cache(1)
+def _show_progress(_second: int) -> None:
+    """Tell the runner that this rank is not stalled. The argument limits it to once a second."""
+    if scratch := Scratch.current():
+        with suppress(OSError):
+            scratch.unkept_metrics.touch()
 
 
 @functools.lru_cache(1)
