@@ -9,7 +9,12 @@ from airflow.sdk import BaseHook
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.provider_info import CONNECTION_FIELDS, HIDDEN_FIELDS, OBJECT_FIELDS
+from airflow_provider_kinetic.provider_info import (
+    CONNECTION_FIELDS,
+    HIDDEN_FIELDS,
+    OBJECT_FIELDS,
+    TARGETS,
+)
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.client import Client
@@ -49,9 +54,11 @@ class KineticHook(BaseHook):
         That form has no widget for a JSON object, so such fields are edited in "Extra Fields JSON".
         """
         from wtforms import StringField
+        from wtforms.validators import any_of
 
+        validators = {"target": [any_of(list(TARGETS))]}
         return {
-            name: StringField(label, description=text)
+            name: StringField(label, description=text, validators=validators.get(name, []))
             for name, (label, text) in CONNECTION_FIELDS.items()
             if name not in OBJECT_FIELDS
         }

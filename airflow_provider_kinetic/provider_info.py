@@ -35,10 +35,18 @@ CONNECTION_FIELDS = {
         "gke (the default), karpenter, eks-auto, nvidia, or a JSON map of selectors.",
     ),
     "pod_override": ("Pod override", 'Merged into every pod, as JSON: {"spec": {...}}.'),
+    "prices": ("Prices", 'The price of an hour, by accelerator, as JSON: {"gpu-l4": 0.7}.'),
 }
 # Fields stored as JSON objects. Airflow masks secrets by key, and cannot see keys inside a string.
-OBJECT_FIELDS = ("env", "pod_override")
+OBJECT_FIELDS = ("env", "pod_override", "prices")
+TARGETS = ("local", "kubernetes", "gke")
 HIDDEN_FIELDS = ["host", "port", "schema", "login", "password"]
+
+
+def _schema(field: str) -> dict[str, Any]:
+    if field == "target":
+        return {"type": ["string", "null"], "enum": list(TARGETS)}
+    return {"type": ["object" if field in OBJECT_FIELDS else "string", "null"]}
 
 
 def get_provider_info() -> dict[str, Any]:
@@ -68,13 +76,7 @@ def get_provider_info() -> dict[str, Any]:
                 "hook-class-name": f"{_PACKAGE}.hooks.KineticHook",
                 "hook-name": "Kinetic",
                 "conn-fields": {
-                    name: {
-                        "label": label,
-                        "description": text,
-                        "schema": {
-                            "type": ["object" if name in OBJECT_FIELDS else "string", "null"]
-                        },
-                    }
+                    name: {"label": label, "description": text, "schema": _schema(name)}
                     for name, (label, text) in CONNECTION_FIELDS.items()
                 },
                 "ui-field-behaviour": {"hidden-fields": HIDDEN_FIELDS, "relabeling": {}},

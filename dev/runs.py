@@ -82,7 +82,7 @@ class Run:
 
     def summary(self, task_id: str, try_number: int = 1, map_index: int = -1) -> list[str]:
         entries = self.log(task_id, try_number, map_index)
-        return [e["event"] for e in entries if e.get("filename") == "reporting.py"]
+        return [e["event"] for e in entries if e.get("filename") == "summary.py"]
 
     def error(self, task_id: str, try_number: int = 1, map_index: int = -1) -> str:
         """Return the type and message of the exception with which a try failed, if it did."""

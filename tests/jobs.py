@@ -22,8 +22,8 @@ from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.reports.report import report, save_final_summary
 from airflow_provider_kinetic.core.submit.package import package
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.core.submit.request import Request
@@ -116,7 +116,7 @@ class Jobs:
             client = self.client
             job = await client.claim(request.identity, self._note)
             self.started.append(job)
-            if not request.options.cache:
+            if not request.options.uses_cache:
                 await client.start(job, request, self._note)
                 return job
             while isinstance(

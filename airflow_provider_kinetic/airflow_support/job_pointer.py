@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Self
 
 from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
 from airflow_provider_kinetic.runtime.contract.documents import Document
 
 POINTER_KEY = "_kinetic_job"
+# Saved in place of a job's id by a try that failed before it submitted one.
+ERROR_KEY = "_kinetic_error"
 
 
 def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:
@@ -18,22 +20,42 @@ def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobPointer(Document):
-    """A task's job id and connection, stored as an XCom.
+class Pointer(Document):
+    """Where a try of a task keeps its files, stored as an XCom.
 
-    Users can edit an XCom, so it holds no address and no credentials.
+    Users can edit an XCom, so it holds no server's address and no credentials.
     """
 
-    job_id: str
     conn_id: str
     # The task's project, zone, cluster and namespace, each None if the task does not set it.
     overrides: Annotated[dict[str, str | None], _read_overrides]
+    # The connection's store at the time, and Airflow's id of the try. Older pointers have neither.
+    store: str | None = None
+    try_id: str | None = None
+
+    @classmethod
+    def from_xcom(cls, saved: object) -> Self:
+        """Parse an XCom value, which is either a dict or its JSON text."""
+        return cls.from_json(saved if isinstance(saved, str) else json.dumps(saved))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobPointer(Pointer):
+    """A task's job."""
+
+    job_id: str
     # The task's max_tries when it claimed the job. Clearing raises it; a retry does not.
     generation: int | None = None
     # Identifies the iteration, if the task is in a task group's loop.
     region: str | None = None
+    # The task's own output_dir. A job can rewrite the one in its record, but not this.
+    output_dir: str | None = None
+    # Short, masked texts of the call's arguments.
+    arguments: dict[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def from_xcom(cls, saved: object) -> JobPointer:
-        """Parse an XCom value, which is either a dict or its JSON text."""
-        return cls.from_json(saved if isinstance(saved, str) else json.dumps(saved))
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorPointer(Pointer):
+    """The masked error of a try that submitted no job."""
+
+    error: str

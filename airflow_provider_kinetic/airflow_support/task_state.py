@@ -1,13 +1,36 @@
 """Checks with Airflow whether a task instance still needs its job."""
 
+from __future__ import annotations
+
 from typing import Any
+
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 
 # States in which a try is running or will follow, and will either use the job or stop it.
 _STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry")
+DELETED = "removed"
+# What has happened to a task that is in one of these states while its job runs.
+_EVENTS = {
+    "success": "was marked as successful",
+    "failed": "was marked as failed",
+    "upstream_failed": "was marked as failed",
+    "skipped": "was skipped",
+    DELETED: "was deleted",
+}
 
 
-def is_abandoned(ti: Any) -> bool:
-    """Return whether the task was cleared, marked as finished or deleted.
+def event_of(state: str | None) -> str:
+    """Return what has happened to a task that no longer waits for its job: "was cleared"."""
+    return _EVENTS.get(state or "", "was cleared")
+
+
+def stop_reason(state: str | None) -> Failure:
+    """Return the outcome of a job that is stopped because its task is in this state."""
+    return Failure(Cause.STOPPED, f"The job was stopped because its task {event_of(state)}.")
+
+
+def why_abandoned(ti: Any) -> Failure | None:
+    """Return why to stop the job if the task was cleared, marked as finished or deleted.
 
     Being killed does not prove that: Airflow also kills tasks and triggers when their own process
     shuts down or stalls, and the job must survive those. Only the task's state is reliable.
@@ -15,10 +38,13 @@ def is_abandoned(ti: Any) -> bool:
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
     mapped = ti.map_index is not None and ti.map_index >= 0
-    states = RuntimeTaskInstance.get_task_states(
+    by_run = RuntimeTaskInstance.get_task_states(
         dag_id=ti.dag_id,
         run_ids=[ti.run_id],
         task_ids=[ti.task_id],
         map_index=ti.map_index if mapped else None,
     )
-    return not any(state in _STATES_THAT_KEEP_A_JOB for state in states.get(ti.run_id, {}).values())
+    states = list(by_run.get(ti.run_id, {}).values())
+    if any(state in _STATES_THAT_KEEP_A_JOB for state in states):
+        return None
+    return stop_reason(states[-1] if states else DELETED)

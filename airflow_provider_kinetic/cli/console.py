@@ -13,14 +13,28 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from airflow_provider_kinetic.core import queries
+from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.gcp.provision import plan
+from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.standalone.settings import Settings, load_settings
 
 
 def settings(args: Namespace) -> Settings:
     """Load the connection's settings, overridden by environment variables and flags."""
     return load_settings(args.conn_id, vars(args))
+
+
+def find_job(args: Namespace) -> tuple[Job, JobRecord]:
+    """Return the job that the command names, and its latest record."""
+    return run_blocking(queries.find(settings(args).connect(), args.job_id))
+
+
+def printable(text: str) -> str:
+    """Return text without the characters that a terminal would take for commands."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def echo(text: str) -> None:
@@ -50,8 +64,7 @@ def show(rows: Sequence[Mapping[str, Any]], output: str, when_empty: str = "") -
 
 def _cell(value: object) -> Text:
     """Return a table cell as plain text, so a name is never read as markup or escape codes."""
-    text = "" if value is None else str(value)
-    return Text("".join(char if char.isprintable() else " " for char in text))
+    return Text("" if value is None else printable(str(value)))
 
 
 def confirm(descriptions: Sequence[str], args: Namespace) -> bool:

@@ -97,6 +97,30 @@ _JOBS = (
         "Print a job's log",
         _JOB_ID,
         _flag("-f", "--follow", action="store_true", help="Stream the log until the job ends"),
+        _flag("--tail", type=int, metavar="N", help="Start at each host's last N lines"),
+    ),
+    _command("result", "job_files.result", "Print a job's return value as JSON", _JOB_ID),
+    _command(
+        "download",
+        "job_files.download",
+        "Copy a job's outputs to this machine",
+        _JOB_ID,
+        _flag("folder", nargs="?", metavar="DIR", help="Default: a folder named after the job"),
+    ),
+    _command("stack", "job_access.stack", "Show where a running job's processes are", _JOB_ID),
+    _command(
+        "exec",
+        "job_access.execute",
+        "Run a command in a running job, with your own Kubernetes rights",
+        _JOB_ID,
+        _flag("words", nargs="+", metavar="CMD", help="The command, after --"),
+        _flag("--host", type=int, default=0, help="The host's number (default: 0)"),
+    ),
+    _command(
+        "debug",
+        "job_access.debug",
+        "Attach a debugger to a job with debug=True, with your own Kubernetes rights",
+        _JOB_ID,
     ),
     _command("cancel", "jobs.cancel", "Stop a job; its log and outputs are kept", _JOB_ID),
     _command("preempt", "jobs.preempt", "Preempt a running job, to test how it resumes", _JOB_ID),
@@ -138,7 +162,7 @@ _POOL = (
     _command("remove", "pools.remove", "Delete a node pool", _POOL_NAME, *_CONFIRM),
 )
 _COMMANDS = (
-    GroupCommand("jobs", "See, stop and tidy up jobs", _JOBS),
+    GroupCommand("jobs", "See, debug, stop and tidy up jobs", _JOBS),
     GroupCommand("pool", "Manage a GKE cluster's node pools", _POOL),
     _command(
         "init", "setup.init", "Create or join a GKE cluster, and add its connection", *_CONFIRM
@@ -151,6 +175,13 @@ _COMMANDS = (
         "inspection.list_accelerators",
         "List the accelerator names",
         _flag("--live", action="store_true", help="List only those in the cluster, and where"),
+        _OUTPUT,
+    ),
+    _command(
+        "usage",
+        "usage.usage",
+        "Total the chip-hours and cost by DAG, task and accelerator",
+        _flag("--since", type=float, default=30, metavar="DAYS", help="The period (default: 30)"),
         _OUTPUT,
     ),
     _command("config", "inspection.config", "Show each setting and where it comes from", _OUTPUT),

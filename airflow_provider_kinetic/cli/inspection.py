@@ -80,6 +80,9 @@ def config(args: Namespace) -> None:
     values = {**vars(conn.site), **vars(conn), "env": " ".join(conn.env) or None}
     runs_images = capabilities(conn.site).runs_images
     values["pod_override"] = "set" if conn.pod_override else None  # It may hold secrets.
+    prices = conn.prices.per_hour.items()
+    listed = [f"{each.name}{':spot' if each.spot else ''} {price:g}" for each, price in prices]
+    values["prices"] = f"{', '.join(listed)} ({conn.prices.currency} an hour)" if listed else None
     labels = " ".join(conn.node_selectors) or conn.site.node_labels
     values["node_labels"] = labels if capabilities(conn.site).has_nodes else None
     values["base_image"] = default_image(conn) if runs_images else None

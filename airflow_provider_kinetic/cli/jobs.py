@@ -6,16 +6,15 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from airflow_provider_kinetic.cli.console import echo, settings, show, warn
+from airflow_provider_kinetic.cli.console import echo, find_job, settings, show, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
-from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.core.reports import rehearsal
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
 def list_jobs(args: Namespace) -> None:
@@ -27,13 +26,14 @@ def list_jobs(args: Namespace) -> None:
 
 def status(args: Namespace) -> None:
     """Print a job's state, its output location, and why it is waiting or has failed."""
-    job, record = _find(args)
+    job, record = find_job(args)
     summary = run_blocking(queries.summarise(job, record))
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"
     elif summary.state == "failed" and job.files.store.list(job.files.commits_prefix, 1):
         reason = f"{reason} To copy its last commit to its outputs, run: jobs cancel {args.job_id}"
+    reason = f"{reason} {rehearsal.note(record)}".strip()
     row = _row(summary) | {"outputs": record.output_uri, "reason": reason}
     row_per_field = [{"field": name, "value": value} for name, value in row.items()]
     show(row_per_field if args.output == "table" else [row], args.output)
@@ -41,12 +41,18 @@ def status(args: Namespace) -> None:
 
 def logs(args: Namespace) -> None:
     """Print the log of every attempt. With ``--follow``, wait for the job and fail if it fails."""
-    job, record = _find(args)
-    # With --follow, job.wait prints the current attempt's log.
-    last_attempt = record.attempt - 1 if args.follow else record.attempt
-    run_blocking(queries.replay(job, record, echo, last=last_attempt))
+    job, record = find_job(args)
+    skipped = {}
+    if args.tail is None:
+        # With --follow, job.wait prints the current attempt's log.
+        last_attempt = record.attempt - 1 if args.follow else record.attempt
+        run_blocking(queries.replay(job, record, echo, last=last_attempt))
+    elif args.tail < 0:
+        raise ConfigurationError("--tail takes a number of lines, 0 or more.")
+    else:
+        skipped[record.attempt] = queries.tail(job, record, args.tail, echo)
     if args.follow:
-        listener = Listener(note=warn, line=echo)
+        listener = Listener(note=warn, line=echo, skipped_lines=skipped)
         if failure := run_blocking(job.wait(listener, None)).failure:
             raise failure.to_error()
 
@@ -54,7 +60,7 @@ def logs(args: Namespace) -> None:
 def cancel(args: Namespace) -> None:
     """Stop a job, even one whose record cannot be read."""
     try:
-        job, record = _find(args)
+        job, record = find_job(args)
         state = run_blocking(queries.summarise(job, record)).state
     except UnreadableDocument as error:
         warn(str(error))
@@ -70,7 +76,7 @@ def cancel(args: Namespace) -> None:
 
 def preempt(args: Namespace) -> None:
     """Give a running job the notice that it gets when it loses its node."""
-    job, record = _find(args)
+    job, record = find_job(args)
     state = run_blocking(queries.summarise(job, record)).state
     if state != "running" or not run_blocking(job.backend.preempt(record)):
         raise KineticError(f"Only a running job can be preempted, and this one's state is {state}.")
@@ -78,10 +84,6 @@ def preempt(args: Namespace) -> None:
         echo(f"{record.job_id} is preempted, and restarts if its task or a script waits for it.")
     else:
         echo(f"{record.job_id} is preempted, and fails: it has used up its max_preemptions.")
-
-
-def _find(args: Namespace) -> tuple[Job, JobRecord]:
-    return run_blocking(queries.find(settings(args).connect(), args.job_id))
 
 
 def _row(summary: queries.Summary) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.core.monitor import unused_files
 from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.reports import tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.task_identity import slot_of
@@ -90,6 +91,9 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
     if unused := unused_files.find(store, older_than=cutoff, ignoring=removed, log=echo):
         title = f"Remove {len(unused)} source zip(s) and uploaded input(s) that no other job uses"
         steps.append(Step(title, remove_unused))
+    if notes := tries.unused(store, cutoff, job_ids(store) - removed):
+        title = f"Remove the notes of {len(notes)} tries whose jobs are gone"
+        steps.append(Step(title, functools.partial(delete_all, store, notes)))
     if empty := store.folders("jobs", with_empty=True) - job_ids(store):
         steps.append(Step(f"Remove the empty folders of {len(empty)} job(s)", remove_empty))
     return steps

@@ -29,6 +29,7 @@ from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.outcome import CLEARED
 from airflow_provider_kinetic.core.submit.package import Package, package
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.core.submit.request import Request
@@ -115,7 +116,7 @@ class Client:
             ids_by_slot = await asyncio.gather(*map(self.backend.find, slots))
             for other in set().union(*ids_by_slot) - {job.files.job_id}:
                 log(f"Stopping {other}, which an earlier try of this task left behind")
-                await self.job(other).stop(log=log)
+                await self.job(other).stop(CLEARED, log=log)
 
         await retry_async(stop_others, log, REQUEST_POLICY)
         return job

@@ -12,11 +12,11 @@ from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay, host_prefix
 from airflow_provider_kinetic.core.monitor.outcome import should_restart, state_of
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
@@ -32,6 +32,8 @@ class Summary:
     # waiting, running, preempted or moved (and due to restart), or one of FINAL_STATES.
     state: str
     reason: str = ""
+    # How it ended, if it has.
+    outcome: Result | None = None
 
 
 async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
@@ -66,7 +68,7 @@ async def summarise(job: Job, record: JobRecord) -> Summary:
         # A watcher may have stored the outcome and removed the job in the meantime.
         outcome = await job.observer.outcome(record) or expected
     reason = outcome.failure.message if outcome.failure else ""
-    return Summary(record, state_of(record, outcome), reason)
+    return Summary(record, state_of(record, outcome), reason, outcome)
 
 
 async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list[Summary]:
@@ -127,3 +129,20 @@ async def replay(job: Job, record: JobRecord, emit: Callable[[str], None], *, la
         own = await in_thread(job.files.record, attempt) or replace(record, attempt=attempt)
         relay = LogRelay(job.backend, job.files, own, None, emit)
         await relay.finish()
+
+
+def tail(job: Job, record: JobRecord, count: int, emit: Callable[[str], None]) -> list[int]:
+    """Send each host's last ``count`` stored lines to ``emit``.
+
+    Return how many lines each host has stored in the latest attempt.
+    """
+    totals = []
+    for host in range(record.hosts):
+        lines, total = job.files.last_log_lines(record.attempt, host, count)
+        totals.append(total)
+        for attempt in range(record.attempt - 1, 0, -1):
+            if len(lines) < count:
+                lines[:0] = job.files.last_log_lines(attempt, host, count - len(lines))[0]
+        for line in lines:
+            emit(host_prefix(host, record.hosts) + line)
+    return totals

@@ -10,26 +10,25 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.providers.common.compat.sdk import AirflowSkipException, AirflowTaskTimeout, conf
 
-from airflow_provider_kinetic import links
 from airflow_provider_kinetic.airflow_support import connections, task_log, task_state
 from airflow_provider_kinetic.airflow_support.credentials import connect
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, run_blocking
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
-from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
-from airflow_provider_kinetic.core.monitor.report import report, save_final_summary
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.reports import resources
+from airflow_provider_kinetic.core.reports.report import report, save_final_summary
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.hooks import KineticHook
-from airflow_provider_kinetic.operators import reporting, task_identity
+from airflow_provider_kinetic.operators import reporting, summary, task_identity
+from airflow_provider_kinetic.operators.tab_notes import TabNotes
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TIMED_OUT,
     Cause,
@@ -70,6 +69,7 @@ class Execution:
         self._operator = operator
         self._conn_id = conn_id
         self._context = context
+        self.notes = TabNotes(self.ti, conn_id, self._overrides(), operator.log.warning)
         # Names the log cursor. Each try has its own, so its log shows the job's whole output.
         self._reader = f"try-{self.ti.try_number}"
 
@@ -106,13 +106,14 @@ class Execution:
             refreshes_cache=self.ti.max_tries > (self._operator.retries or 0),
         )
         client = self._connect(conn.site)
+        self.notes.store = client.store
 
         async def claim_and_start(log: LogFn) -> JobRecord | Twin:
             # A first try has no earlier job to stop, so a cache hit need not reach the cluster.
-            is_first = options.cache and self.ti.try_number == 1
+            is_first = options.uses_cache and self.ti.try_number == 1
             self.job = await (client.next_job if is_first else client.claim)(request.identity, log)
             await in_thread(task_identity.save_slot, request.identity, self._context)
-            await in_thread(self._save_job_pointer, request.identity)
+            await in_thread(self.notes.save_job, self.job.files, request)
             started = await _start(client, self.job, request, log)
             if self.ti.try_number > 1:
                 await retry_async(self._reconnect_to_job, log, REQUEST_POLICY)
@@ -205,15 +206,15 @@ class Execution:
             raise AirflowSkipException(outcome.failure.message.partition(": ")[2])
         raise outcome.failure.to_error()
 
-    def stop(self, why: Failure = STOPPED) -> None:
+    def stop(self, why: Failure) -> None:
         """Stop the job, if this try has claimed or found one."""
         if hasattr(self, "job"):
             run_blocking(self.job.stop(why, log=self._operator.log.info))
 
     def stop_if_abandoned(self) -> None:
         """Stop the job if its task was cleared, marked as finished or deleted."""
-        if task_state.is_abandoned(self.ti):
-            self.stop()
+        if why := task_state.why_abandoned(self.ti):
+            self.stop(why)
 
     def _report(self, outcome: Result) -> None:
         """Save and log the job's summary, and emit its metrics, lineage and asset events."""
@@ -223,30 +224,26 @@ class Execution:
             failure = reporting.masked(outcome.failure) if outcome.failure else None
             run_blocking(save_final_summary(self.job, record, failure))
             job_report = run_blocking(report(self.job.files, record))
-            reporting.log_summary(self._operator.log, job_report)
+            records = [attempt.record for attempt in job_report.attempts]
+            used = run_blocking(resources.read(self.job.files, records))
+            summary.log(self._operator.log, job_report, used, self._prices(record))
             reporting.emit_stats(self.ti, job_report)
         with self._best_effort("lineage"):
             reporting.collect_lineage(KineticHook(self._conn_id), record)
         if outcome.failure is None:
             reporting.describe_outlets(self._context, record, outcome.value, job_report)
 
+    def _prices(self, record: JobRecord) -> Prices:
+        if not record.is_local:
+            with suppress(KineticError):  # The connection may have changed since the job started.
+                return self._read_connection().prices
+        return Prices()
+
     async def _reconnect_to_job(self) -> None:
         """Connect to where the job runs, as the connection may have changed since it started."""
         job_id = self.job.files.job_id
         self.client = await self.client.locate(job_id)
         self.job = self.client.job(job_id)
-
-    def _save_job_pointer(self, identity: Identity) -> None:
-        """Save the XCom through which the UI tab and the sweeper find the job."""
-        pointer = JobPointer(
-            job_id=self.job.files.job_id,
-            conn_id=self._conn_id,
-            overrides=self._overrides(),
-            generation=identity.generation,
-            region=identity.owner.get("region"),
-        )
-        with self._best_effort("tab"):
-            links.save_for_ui(self.ti, POINTER_KEY, pointer.to_dict())
 
     @contextmanager
     def _best_effort(self, feature: str) -> Iterator[None]:
@@ -288,7 +285,7 @@ class Execution:
 
 
 async def _start(client: Client, job: Job, request: Request, log: LogFn) -> JobRecord | Twin:
-    if not request.options.cache:
+    if not request.options.uses_cache:
         return await client.start(job, request, log)
     # Imported here, so that other tasks start sooner.
     from airflow_provider_kinetic.core import cache

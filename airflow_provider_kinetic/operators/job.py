@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
+    from airflow_provider_kinetic.core.cache import Twin
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.operators.execution import Execution
@@ -176,13 +177,9 @@ class KineticOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         """Start the job, then defer or wait for its result."""
-        from airflow_provider_kinetic.operators import upstream_paths
-
         with airflow_errors():
-            options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
-            upstream_paths.check(self, context, KineticOperator)
             execution = self._new_execution(context)
-            while twin := execution.start(self._call_fields(context), options):
+            while twin := self._start(execution, context):
                 can_defer = execution.job.backend.capabilities.visible_to_triggerer
                 if self.deferrable or (self.deferrable is None and can_defer):
                     self.defer(trigger=execution.twin_trigger(twin), method_name="_execute_again")
@@ -228,6 +225,14 @@ class KineticOperator(BaseOperator):
         """Stop the job if the task was cleared, marked or deleted, but not on worker shutdown."""
         if self._execution is not None:
             self._execution.stop_if_abandoned()
+
+    def _start(self, execution: Execution, context: Context) -> Twin | None:
+        from airflow_provider_kinetic.operators import upstream_paths
+
+        with execution.notes.saving_errors():
+            options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
+            upstream_paths.check(self, context, KineticOperator)
+            return execution.start(self._call_fields(context), options)
 
     def _execute_again(self, context: Context, event: object = None) -> Any:
         """Look in the cache again, after the job of an identical call has ended."""

@@ -1,10 +1,9 @@
-"""Reports a finished job to Airflow: a summary in the log, asset events, lineage and metrics."""
+"""Reports a finished job to Airflow: asset events, lineage and metrics."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,29 +12,19 @@ from urllib.parse import quote
 from airflow.providers.common.compat.sdk import Stats, get_hook_lineage_collector, redact
 from airflow.sdk import Asset, BaseHook, Context
 from airflow.sdk.definitions.asset import AssetRef
-from rich.filesize import decimal
 
-from airflow_provider_kinetic.airflow_support.task_log import escape_group_markers
-from airflow_provider_kinetic.core.monitor.report import Report, seconds_by_stage
+from airflow_provider_kinetic.core.reports.report import Report, seconds_by_stage
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Stage
 
 # The largest return value, as JSON, that is copied into an asset event.
 MAX_EVENT_VALUE_BYTES = 4096
-# How many metrics the log's summary lists.
-_METRICS_IN_SUMMARY = 12
 
 
 def masked(failure: Failure) -> Failure:
     """Return the failure with Airflow's secrets masked, such as a password from a template."""
     message, traceback = (str(redact(text)) for text in (failure.message, failure.traceback))
     return dataclasses.replace(failure, message=message, traceback=traceback)
-
-
-def log_summary(log: Any, report: Report) -> None:
-    """Write the job's state, stage times, last metrics and outputs to the task's log."""
-    for line in _summary_lines(report):
-        log.info("%s", escape_group_markers(line))
 
 
 def describe_outlets(
@@ -92,32 +81,6 @@ def _may_have_lineage_reader() -> bool:
     except ImportError:  # Airflow 3.1 cannot be asked.
         return True
     return bool(get_hook_lineage_readers_plugins())
-
-
-def _summary_lines(report: Report) -> Iterator[str]:
-    record = report.last.record
-    if record.origin:
-        yield f"Job {record.job_id}: {record.cache_note}"
-    else:
-        cost = f", {report.chip_hours:.3f} chip-hours" if report.chip_hours else ""
-        yield (
-            f"Job {record.job_id}: {report.last.state} on {record.choice_name}, "
-            f"{record.attempt} attempt(s){cost}"
-        )
-        times = seconds_by_stage(report.attempts).items()
-        yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)
-    if values := [f"{name} {value:.4g}" for name, value in report.last_values.items()]:
-        omitted = len(values) - _METRICS_IN_SUMMARY
-        suffix = f" and {omitted} more" if omitted > 0 else ""
-        yield "Metrics: " + ", ".join(values[:_METRICS_IN_SUMMARY]) + suffix
-    if outputs := report.last.final_summary.outputs:
-        over = "over " if report.last.final_summary.has_more_outputs else ""
-        size = decimal(sum(outputs.values()))
-        yield f"Outputs: {over}{len(outputs)} file(s), {size}, in {record.output_uri}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
 def _as_uri(location: str) -> str:

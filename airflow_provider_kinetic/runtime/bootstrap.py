@@ -1,7 +1,8 @@
 """Entry point of every job and image build: the ``__main__`` of ``bootstrap.zip``.
 
 Usage: ``python bootstrap.zip [STEP] FILE``. The step ``build`` installs an image's packages,
-``call`` runs the user process, ``prefetch`` downloads inputs, and by default it starts the runner.
+``call`` runs the user process, ``prefetch`` downloads inputs, ``exec`` runs a person's command, and
+by default it starts the runner.
 
 Until it has checked the Python version, this module must run on any Python 3 and must not import
 the rest of the package.
@@ -41,6 +42,11 @@ def main(*arguments: str) -> int:
 
         prefetch.main()
         return 0
+
+    if arguments[0] == "exec":
+        from airflow_provider_kinetic.runtime.debugging import enter
+
+        enter.run(list(arguments[1:]))
 
     # A container's first process ignores a signal for which it has no handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

@@ -347,7 +347,7 @@ def list_jobs(*, kinetic_conn_id: str = DEFAULT_ID) -> list[JobHandle]:
 
 async def _start(client: Client, job: Job, request: Request) -> JobRecord:
     """Submit a job, or take its result from the cache once any identical call has ended."""
-    if not request.options.cache:
+    if not request.options.uses_cache:
         return await client.start(job, request, _print_note)
     while isinstance(started := await cache.start(client, job, request, _print_note), cache.Twin):
         await Leases(client, started.key).wait_until_free()

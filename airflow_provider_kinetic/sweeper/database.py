@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
@@ -13,6 +14,7 @@ from airflow.utils.session import create_session
 from airflow.utils.state import State
 from sqlalchemy import or_, select
 
+from airflow_provider_kinetic.airflow_support import task_state
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
@@ -55,6 +57,21 @@ def claims_since(moment: datetime) -> list[Claim]:
                 task = TaskKey(dag_id, run_id, task_id, pointer.region or str(map_index))
                 claims.append(Claim(task, pointer, saved_at))
     return sorted(claims, key=lambda claim: claim.saved_at)
+
+
+def state_of(claim: Claim) -> str | None:
+    """Return the state of the task that made a claim, which is None if it was cleared since."""
+    ti, task = TaskInstance, claim.task
+    region, _, index = task.position.rpartition("/")
+    query = select(ti.state, ti.max_tries).filter_by(
+        dag_id=task.dag_id, run_id=task.run_id, task_id=task.task_id, map_index=int(index)
+    )
+    with create_session() as session:
+        row = session.execute(query.filter_by(region_id=UUID(region)) if region else query).first()
+    if row is None:
+        return task_state.DELETED
+    state: str | None = row.state
+    return state if claim.pointer.generation in (None, row.max_tries) else None
 
 
 def unfinished_tasks(dag_ids: Collection[str]) -> dict[TaskKey, int]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
-from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support import connections, task_state
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
 from airflow_provider_kinetic.core.aio import in_thread, run_blocking
 from airflow_provider_kinetic.core.config.identity import JOB_ID
@@ -170,7 +170,8 @@ async def _stop_job(client: Client, claim: Claim) -> bool:
     elif has_succeeded:
         return True
     # Stop even a job that is gone: whoever stopped it may have died before copying its last commit.
-    await job.stop(log=log.info)
+    why = task_state.stop_reason(await in_thread(database.state_of, claim))
+    await job.stop(why, log=log.info)
     return has_succeeded
 
 

@@ -137,8 +137,8 @@ class KineticJobTrigger(BaseTrigger):
             await asyncio.shield(stop_task)  # Airflow cancels a trigger again after a second.
 
     async def _stop_if_abandoned(self) -> None:
-        is_abandoned = in_reserved_thread(task_state.is_abandoned, self.task_instance)
-        if await asyncio.wait_for(is_abandoned, _TASK_STATE_TIMEOUT):
+        asking = in_reserved_thread(task_state.why_abandoned, self.task_instance)
+        if why := await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT):
             self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
             client = await in_reserved_thread(shared_client, self.site)
-            await client.job(self.job_id).stop(policy=ABANDONED_POLICY, log=self.log.info)
+            await client.job(self.job_id).stop(why, policy=ABANDONED_POLICY, log=self.log.info)

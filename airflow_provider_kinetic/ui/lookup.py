@@ -1,75 +1,84 @@
-"""Finds a task instance's job for the tab. It runs in Airflow's API server."""
+"""Finds the job of one try of a task instance, in the store that the try used."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
-
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.xcom import XComModel
-from airflow.utils.session import create_session
-from airflow.utils.state import State
-from sqlalchemy import select
+from dataclasses import dataclass
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
-from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.airflow_support.job_pointer import Pointer
 from airflow_provider_kinetic.core.config.identity import JOB_ID
-from airflow_provider_kinetic.core.monitor.report import Report, report
-from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.ui.presentation import present
-
-_OPERATORS = ("KineticOperator", "KineticCommandOperator", "_KineticDecoratedOperator")
-
-
-class TaskKey(NamedTuple):
-    """Identifies a task instance."""
-
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
+from airflow_provider_kinetic.core.config.prices import Prices
+from airflow_provider_kinetic.core.reports import tries
+from airflow_provider_kinetic.core.reports.tries import Try
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
+from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
 
 
-def view(key: TaskKey) -> dict[str, Any]:
-    """Return the tab's JSON: the task's job, or a notice that explains why there is none."""
-    with create_session() as session:
-        columns = TaskInstance.operator, TaskInstance.state
-        task = session.execute(select(*columns).filter_by(**key._asdict())).first()
-        xcom = session.scalar(select(XComModel.value).filter_by(**key._asdict(), key=POINTER_KEY))
-    if task is None:
-        return _notice("There is no such task instance. Of a mapped task, choose one instance.")
-    is_live = task.state not in State.finished
-    if xcom is None and task.operator not in _OPERATORS:
-        return _notice("This task does not run on Kinetic, so there is nothing to show here.")
-    try:
-        if xcom is not None and (job_report := _report(key, xcom)):
-            return {"is_live": is_live, "job": present(job_report, is_live)}
-    except KineticError as error:
-        return _notice(f"The job cannot be shown for now. {error}", is_live=True)
-    if is_live:
-        return _notice("This task has not submitted its job yet.", is_live=True)
-    return _notice(
-        "There is no job to show: the task ended before it submitted one, or the API server does "
-        "not find the job's files in the connection's store. The task's log says which job ran."
-    )
+@dataclass(frozen=True)
+class Place:
+    """The store that a task used, opened with its connection's present credentials."""
+
+    store: Store
+    stores: Stores
+    prices: Prices
+
+    @classmethod
+    def of(cls, pointer: Pointer | None) -> Place:
+        pointer = pointer or Pointer(conn_id=connections.DEFAULT_ID, overrides={})
+        conn = connections.read(pointer.conn_id, pointer.overrides)
+        stores, uri = cached_client(conn.site).stores, pointer.store or ""
+        is_usable = is_bucket_uri(uri) or uri.startswith("/")
+        return cls(stores.open(uri if is_usable else conn.site.store), stores, conn.prices)
 
 
-def _notice(text: str, *, is_live: bool = False) -> dict[str, Any]:
-    return {"is_live": is_live, "notice": text}
+@dataclass(frozen=True)
+class FoundJob:
+    """A task's job, as it stood at the end of one try."""
+
+    place: Place
+    files: JobFiles
+    record: JobRecord
+    # Whether no later try has run the job again, and so replaced its outputs.
+    is_latest: bool = True
+    # The task's own output_dir, from a source that the job cannot rewrite.
+    output_dir: str | None = None
 
 
-def _report(key: TaskKey, xcom: object) -> Report | None:
-    """Return the report of the job that the XCom points to, or None if the task has no such job."""
-    pointer = JobPointer.from_xcom(xcom)
-    if not re.fullmatch(JOB_ID, pointer.job_id):
+def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
+    """Return a try's job if it had one, and the error that kept it from submitting one."""
+    pointer, error = task.pointer, task.error
+    if error and error.try_id == selected.id and not pointer:
+        return None, error.error  # The connection itself may be what is wrong.
+    place = Place.of(pointer or error)
+    if pointer and pointer.try_id == selected.id:
+        note = Try(job_id=pointer.job_id, error=error.error if error else "")
+    else:
+        # An earlier release kept no notes, and its tries share a job unless the task was cleared.
+        shared = pointer.job_id if pointer and pointer.try_id is None else None
+        note = tries.read(place.store, selected.id) or Try(job_id=shared)
+    found = job(place, task.key, note.job_id or "", selected.number)
+    if found and note.error and found.record.try_number < selected.number:
+        return None, note.error
+    if found and pointer and pointer.job_id == note.job_id:
+        found = FoundJob(place, found.files, found.record, found.is_latest, pointer.output_dir)
+    return found, note.error
+
+
+def job(place: Place, key: TaskKey, job_id: str, try_number: int | None = None) -> FoundJob | None:
+    """Return a job as it stood after a try, or None if it is not this task instance's."""
+    if not re.fullmatch(JOB_ID, job_id):
         return None
-    conn = connections.read(pointer.conn_id, pointer.overrides)
-    files = cached_client(conn.site).job(pointer.job_id).files
-    record = files.latest_record()
+    files = JobFiles(place.store, job_id)
+    record = latest = files.latest_record()
+    while record and try_number and record.try_number > try_number:
+        record = files.record(record.attempt - 1) if record.attempt > 1 else None
     # An edited pointer must not show the job of a DAG that this user may not see.
     owner = {name: str(part) for name, part in key._asdict().items()}
     if record is None or not owner.items() <= record.owner.items():
         return None
-    return run_blocking(report(files, record))
+    return FoundJob(place, files, record, is_latest=record is latest)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_kinetic.core.monitor.report import Attempt, Line, Report, seconds_by_stage
+from airflow_provider_kinetic.core.config.prices import Prices
+from airflow_provider_kinetic.core.reports import cost, rehearsal
+from airflow_provider_kinetic.core.reports.report import Attempt, Line, Report, seconds_by_stage
+from airflow_provider_kinetic.core.reports.resources import MEASURES, Resources
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
-def present(report: Report, is_watched: bool) -> dict[str, Any]:
-    """Return the job's JSON. ``is_watched`` is whether its task is still unfinished."""
+def present(report: Report, prices: Prices) -> dict[str, Any]:
     last, record = report.last, report.last.record
     final_summary, reason = last.final_summary, last.reason
     failure = final_summary.failure if last.state == "failed" else None
     if last.state == "failed" and not failure:
         reason = "The task's log has the error."
-    if not is_watched and last.state in ("waiting", "running", "finishing"):
-        reason = "Its task has ended. If this stays, stop the job with: airflow kinetic jobs prune"
+    estimate = cost.estimate(report.attempts, prices)
     return {
         "id": record.job_id,
         "state": last.state,
@@ -25,17 +26,30 @@ def present(report: Report, is_watched: bool) -> dict[str, Any]:
         "accelerator": record.accelerator,
         "hosts": record.hosts,
         "place": record.place,
+        "rehearsal": rehearsal.note(record),
         "is_cached": record.origin is not None,
         "cache_note": record.cache_note,
         "chips": record.chips,
         "chip_hours": report.chip_hours,
+        "cost": str(estimate) if estimate else None,
         "seconds": seconds_by_stage(report.attempts),
         "attempts": list(map(_attempt, report.attempts)),
-        "metrics": [_metric(name, line) for name, line in report.metrics.items()],
-        "output_uri": record.output_uri,
-        "outputs": None if final_summary.outputs is None else list(final_summary.outputs.items()),
-        "has_more_outputs": final_summary.has_more_outputs,
+        "metrics": [present_metric(name, line) for name, line in report.metrics.items()],
         "error": failure and {"message": failure.message, "traceback": failure.traceback},
+    }
+
+
+def present_resources(resources: Resources) -> dict[str, Any]:
+    charts = [
+        {"measure": measure, **figures._asdict(), **resources.chart(measure)._asdict()}
+        for measure in MEASURES
+        if (figures := resources.figures(measure))
+    ]
+    return {
+        "device": resources.device,
+        "charts": charts,
+        "idle_note": resources.idle_note(),
+        "links": list(resources.links.items()),
     }
 
 
@@ -57,7 +71,7 @@ def _hardware(record: JobRecord) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _metric(name: str, line: Line) -> dict[str, Any]:
+def present_metric(name: str, line: Line) -> dict[str, Any]:
     return {
         "name": name,
         "steps": [step for step, _ in line.points],

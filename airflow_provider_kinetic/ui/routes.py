@@ -1,16 +1,18 @@
 """The tab's HTTP routes, protected by Airflow's own login and permissions."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
 from airflow.api_fastapi.core_api.security import get_user, requires_access_dag
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, status
-from fastapi.responses import FileResponse, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, status
+from fastapi.responses import FileResponse, Response, StreamingResponse
 
-from airflow_provider_kinetic.ui import lookup
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.ui import comparison, downloads, view
+from airflow_provider_kinetic.ui.database import TaskKey
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*.*")}
@@ -31,6 +33,13 @@ _dag = APIRouter(
 )
 
 
+def _task_key(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> TaskKey:
+    return TaskKey(dag_id, run_id, task_id, map_index)
+
+
+_Task = Annotated[TaskKey, Depends(_task_key)]
+
+
 @app.get("/static/{name:path}")
 def static(name: str) -> FileResponse:
     if name not in _FILES:
@@ -44,10 +53,47 @@ def page() -> FileResponse:
 
 
 @_dag.get("/view")
-def view(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> Response:
-    key = lookup.TaskKey(dag_id, run_id, task_id, map_index)
+def task_view(key: _Task, try_number: int | None = None) -> Response:
+    return _json(view.of_task(key, try_number))
+
+
+@_dag.get("/resources")
+def resources(key: _Task, try_number: int | None = None) -> Response:
+    return _json(view.resources_of(key, try_number))
+
+
+@_dag.get("/comparison")
+def compare(key: _Task, over: comparison.Over, metric: str | None = None) -> Response:
+    return _json(comparison.compare(key, over, metric))
+
+
+@_dag.get("/output")
+def output(key: _Task, name: str, try_number: int | None = None) -> Response:
+    found = view.find(key, try_number)
+    if not (opened := found and downloads.open_file(found, name)):
+        detail = "The job has no such output, or it was replaced after the job had ended."
+        raise HTTPException(status.HTTP_404_NOT_FOUND, detail)
+    size, blocks = opened
+    file_name = quote(name.rpartition("/")[2], safe="")
+    headers = _HEADERS | {
+        # A job's file is never a page of Airflow's origin, whatever it holds.
+        "Content-Disposition": f"attachment; filename*=UTF-8''{file_name}",
+        "Content-Security-Policy": "default-src 'none'; sandbox allow-downloads",
+        "Content-Length": str(size),
+        # Otherwise Airflow compresses it, on its event loop.
+        "Content-Encoding": "identity",
+    }
+    return StreamingResponse(blocks, headers=headers, media_type="application/octet-stream")
+
+
+@app.exception_handler(KineticError)
+def _unavailable(_: Request, error: KineticError) -> Response:
+    return _json({"detail": str(error)}, status.HTTP_503_SERVICE_UNAVAILABLE)
+
+
+def _json(content: object, code: int = status.HTTP_200_OK) -> Response:
     # json.dumps escapes to ASCII, which also works for file names that are not valid UTF-8.
-    return Response(json.dumps(lookup.view(key)), media_type="application/json", headers=_HEADERS)
+    return Response(json.dumps(content), code, _HEADERS, "application/json")
 
 
 app.include_router(_dag)

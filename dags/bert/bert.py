@@ -8,7 +8,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -112,7 +112,15 @@ def evaluate(classifier: str, reviews: str) -> float:
     return (model.predict(texts, verbose=0).argmax(axis=1) == labels).mean()
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "preset": Param(type="string"),
+        "accelerator": Param(type="string"),
+        "epochs": Param(type="integer", minimum=1),
+        "learning_rate": Param(type="number", minimum=0),
+    },
+)
 def bert_mirrored(
     preset: str = "bert_tiny_en_uncased",
     accelerator: str = "gpu-l4x2",
@@ -123,7 +131,15 @@ def bert_mirrored(
     evaluate(kinetic.Data(train_mirrored(reviews, preset, epochs, learning_rate)), reviews)
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "preset": Param(type="string"),
+        "accelerator": Param(type="string"),
+        "epochs": Param(type="integer", minimum=1),
+        "learning_rate": Param(type="number", minimum=0),
+    },
+)
 def bert_two_hosts(
     preset: str = "bert_tiny_en_uncased",
     accelerator: str = "gpu-l4",

@@ -25,6 +25,8 @@ def load_split() -> list[Any]:
 def train(epochs: int) -> Path:
     import keras
 
+    from airflow_provider_kinetic.keras_callbacks import Metrics
+
     keras.utils.set_random_seed(SEED)
     images, _, labels, _ = load_split()
     model = keras.Sequential(
@@ -40,7 +42,7 @@ def train(epochs: int) -> Path:
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
-    model.fit(images, labels, epochs=epochs)
+    model.fit(images, labels, epochs=epochs, callbacks=[Metrics()])
 
     model_file = kinetic.output_dir() / "model.keras"
     model.save(model_file)

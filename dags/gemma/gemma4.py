@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 from gemma.corpus import KAGGLE, answer, read_examples, tokenize
 
 import airflow_provider_kinetic as kinetic
@@ -67,7 +67,18 @@ def infer(adapter: str, preset: str, length: int, question: str) -> str:
     return answer(model, question)
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "preset": Param(type="string"),
+        "accelerator": Param(type="string"),
+        "question": Param(type="string"),
+        "sequence_length": Param(type="integer", minimum=1),
+        "rank": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+        "learning_rate": Param(type="number", minimum=0),
+    },
+)
 def gemma4(
     preset: str = "gemma4_instruct_26b_a4b",
     accelerator: str = "tpu-v5litepod-8",

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 from gemma.corpus import KAGGLE, read_examples, tokenize
 
 import airflow_provider_kinetic as kinetic
@@ -53,7 +53,16 @@ def fine_tune(corpus: str, preset: str, length: int, epochs: int, rate: float) -
     return {"adapter": adapter, "losses": history.history["loss"]}
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "preset": Param(type="string"),
+        "accelerator": Param(type="string"),
+        "sequence_length": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+        "learning_rate": Param(type="number", minimum=0),
+    },
+)
 def gemma_multi_host(
     preset: str = "gemma3_1b",
     accelerator: str = "tpu-v6e-16",

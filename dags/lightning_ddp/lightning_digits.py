@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -59,7 +59,14 @@ def train(width: int, epochs: int) -> dict[str, Any]:
     return {"weights": weights, **scores}
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "width": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def lightning_digits(accelerator: str = "gpu-l4x2", width: int = 1024, epochs: int = 1) -> None:
     train(width, epochs)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -92,7 +92,16 @@ def infer(adapter: str, preset: str, question: str) -> dict[str, str]:
     return {"question": question, "before": before, "after": answer(model, question)}
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "preset": Param(type="string"),
+        "accelerator": Param(type="string"),
+        "question": Param(type="string"),
+        "epochs": Param(type="integer", minimum=1),
+        "learning_rate": Param(type="number", minimum=0),
+    },
+)
 def lora(
     preset: str = "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
     accelerator: str = "cpu",  # The decorators above read it as params.accelerator.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -65,7 +65,14 @@ def train(width: int, epochs: int) -> dict[str, Any]:
     return {"checkpoint": kinetic.output_dir() / "checkpoints" / str(last), "loss": final_loss}
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "width": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def orbax_digits(accelerator: str = "tpu-v6e-16", width: int = 1024, epochs: int = 1) -> None:
     train(width, epochs)
 

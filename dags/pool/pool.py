@@ -1,6 +1,6 @@
 """Make a node pool for one run, fit a line on it, and remove it whatever happens."""
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 from airflow_provider_kinetic.operators import (
     KineticCreateNodePoolOperator,
@@ -20,7 +20,13 @@ def fit(steps: int) -> float:
     return slope
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "steps": Param(type="integer", minimum=1),
+    },
+)
 def pool(accelerator: str = "gpu-l4", steps: int = 100) -> None:
     create = KineticCreateNodePoolOperator(task_id="create_pool", **PLACE)
     delete = KineticDeleteNodePoolOperator(task_id="delete_pool", **PLACE)

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -94,19 +94,40 @@ def train_on_two_hosts(width: int, epochs: int) -> dict[str, Any]:
     return finish(model, test_images, test_labels)
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "width": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def pytorch_one_gpu(accelerator: str = "gpu-l4", width: int = 1024, epochs: int = 20) -> None:
     train(width, epochs)
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "width": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def pytorch_data_parallel(
     accelerator: str = "gpu-a100x4", width: int = 1024, epochs: int = 20
 ) -> None:
     train_on_spot_gpus(width, epochs)
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "width": Param(type="integer", minimum=1),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def pytorch_two_hosts(accelerator: str = "gpu-l4", width: int = 1024, epochs: int = 20) -> None:
     train_on_two_hosts(width, epochs)
 

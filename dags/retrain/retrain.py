@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import Asset, dag, task
+from airflow.sdk import Asset, Param, dag, task
 from retrain.retries import RETRIES
 
 import airflow_provider_kinetic as kinetic
@@ -104,7 +104,12 @@ def promote(model_file: str, scores: list[float]) -> Path:
     schedule=AssetOrTimeSchedule(
         timetable=CronTriggerTimetable("0 3 * * 1", timezone="UTC"), assets=[DATA]
     ),
-    params={"accelerator": "cpu", "learning_rates": [0.001, 0.01], "epochs": 20},
+    params={
+        "accelerator": Param("cpu", type="string"),
+        # Without the items' type, the trigger form would send each rate as text.
+        "learning_rates": Param([0.001, 0.01], type="array", items={"type": "number"}, minItems=1),
+        "epochs": Param(20, type="integer", minimum=1),
+    },
     max_active_runs=1,  # So that no run is compared with a model that another is replacing.
     default_args=RETRIES,
     is_paused_upon_creation=True,
@@ -128,7 +133,7 @@ def predict(model_file: str) -> Path:
     return predictions
 
 
-@dag(schedule=[MODEL], params={"accelerator": "cpu"}, default_args=RETRIES)
+@dag(schedule=[MODEL], params={"accelerator": Param("cpu", type="string")}, default_args=RETRIES)
 def batch_inference() -> None:
     predict(kinetic.Data(promoted_model()))
 

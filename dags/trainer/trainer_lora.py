@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 import airflow_provider_kinetic as kinetic
 
@@ -46,7 +46,14 @@ def fine_tune(model_name: str, corpus: str, epochs: int) -> dict[str, Any]:
     return {"adapter": adapter, "eval_loss": trainer.evaluate()["eval_loss"]}
 
 
-@dag(schedule=None)
+@dag(
+    schedule=None,
+    params={
+        "accelerator": Param(type="string"),
+        "model_name": Param(type="string"),
+        "epochs": Param(type="integer", minimum=1),
+    },
+)
 def trainer_lora(
     accelerator: str = "gpu-l4x2",
     model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -52,7 +52,8 @@ def other_python(workspace):
 
 def download_wheels(folder):
     """Fill the pods' only package index."""
-    wanted = ["boto3", "google-cloud-storage", "six", "uv", "-r", DAGS / "lora/requirements.txt"]
+    wanted = ["boto3", "debugpy", "google-cloud-storage", "six", "uv"]
+    wanted += ["-r", DAGS / "lora/requirements.txt"]
     pip = [find_uv_bin(), "tool", "run", "--python", sys.executable, "pip", "download", "--quiet"]
     subprocess.run([*pip, "--quiet", "--dest", folder, *wanted], check=True)
     for_other_python = ["--python-version=3.12", "--only-binary=:all:", "google-cloud-storage"]

@@ -32,10 +32,10 @@ def job_id_of(run, task_id, try_number=1):
     return wait_for("the job's id", announced).group(1)
 
 
-def tab_of(run, task_id):
+def tab_of(run, task_id, **query):
     response = httpx.get(
         f"{run.stack.url}/kinetic/dags/{run.dag_id}/view",
-        params={"run_id": run.run_id, "task_id": task_id},
+        params={"run_id": run.run_id, "task_id": task_id, **query},
         headers={"Authorization": f"Bearer {run.stack.token('admin')}"},
         timeout=120,
         trust_env=False,

@@ -1,6 +1,7 @@
 """What every store must do. A subclass provides the `store` fixture."""
 
 import os
+import random
 
 import pytest
 
@@ -62,6 +63,16 @@ class StoreContract:
     def test_download_of_a_missing_object_names_it(self, store, tmp_path):
         with pytest.raises(KineticError, match="absent is gone"):
             store.download("absent", tmp_path / "down")
+
+    @pytest.mark.parametrize("size", [0, 9 * 2**20 + 1])
+    def test_object_is_streamed_in_blocks(self, store, size):
+        data = random.Random(1).randbytes(size)
+        store.write("a/model", data)
+        blocks = list(store.stream("a/model"))
+        assert b"".join(blocks) == data
+        assert all(len(block) <= 8 * 2**20 for block in blocks)
+        with pytest.raises(KineticError, match="absent is gone"):
+            list(store.stream("absent"))
 
     def test_scan_gives_a_folder_in_the_order_of_its_keys(self, store):
         for key in ("a/b/c", "a/b.txt", "a/A", "ab"):

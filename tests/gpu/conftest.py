@@ -16,6 +16,7 @@ from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.submit.request import Request
 
 
@@ -56,7 +57,9 @@ class GpuJobs:
         client = Client.connect(request.conn.site, NoCredentials())
         job = await client.claim(request.identity, self.lines.append)
         await client.start(job, request, self.lines.append)
-        return await job.wait(Listener(self.lines.append, self.lines.append), "test")
+        outcome = await job.wait(Listener(self.lines.append, self.lines.append), "test")
+        self.resources = await resources.read(job.files, [job.files.latest_record()])
+        return outcome
 
     def _load(self, source):
         (path := self.folder / "bundle" / "dag_file.py").write_text(textwrap.dedent(source))

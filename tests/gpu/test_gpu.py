@@ -168,3 +168,28 @@ def test_more_processes_than_gpus_are_rehearsed_on_the_cpu(gpu_jobs):
     source = "def main():\n import torch\n return torch.cuda.is_available()"
     processes = len(list(Path("/dev").glob("nvidia[0-9]*"))) + 1
     assert gpu_jobs.run(source, processes=processes) is False
+
+
+@needs("torch")
+def test_samples_show_a_busy_gpu_and_the_memory_that_the_job_holds(gpu_jobs):
+    source = """
+        import time
+        def main():
+            import torch
+            held = torch.ones(2**30, dtype=torch.uint8, device="cuda")
+            matrix, until = torch.randn(4096, 4096, device="cuda"), time.monotonic() + 8
+            while time.monotonic() < until:
+                (matrix @ matrix).sum().item()
+            free, total = torch.cuda.mem_get_info()
+            return total - free, total
+    """
+    used, total = gpu_jobs.run(source)
+    memory = gpu_jobs.resources.figures("device-memory")
+    assert gpu_jobs.resources.figures("utilisation").peak > 50
+    # NVML also counts what the driver keeps for itself.
+    assert (memory.peak, memory.limit) == pytest.approx((used, total), abs=2**30)
+
+
+def test_gpu_that_the_job_leaves_alone_is_reported_as_idle(gpu_jobs):
+    gpu_jobs.run("import time\ndef main(): time.sleep(13)")
+    assert "sat idle" in gpu_jobs.resources.idle_note()

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from dev.runs import Run
+from dev.stack import wait_for
+from tests.browser import logged_in
+from tests.cluster.obedient import tab_of
 from tests.examples import DAGS, TINY_GEMMA_PARAMS, assert_learned
 
 
@@ -13,6 +16,40 @@ def test_digits_model_learns(airflow):
     run = Run.trigger(airflow, "digits")
     assert run.wait(timeout=600) == "success", run.error("train")
     assert run.xcom("evaluate") > 0.9
+    assert {len(metric["steps"]) > 1 for metric in tab_of(run, "train")["metrics"]} == {True}
+
+
+def test_every_examples_params_have_a_type_and_a_default(airflow):
+    wait_for(
+        "the examples", lambda: airflow.request("GET", "/dags", dag_id_pattern="retrain")["dags"]
+    )
+    dags = airflow.request("GET", "/dags", limit=100)["dags"]
+    examples = [dag["dag_id"] for dag in dags if not dag["relative_fileloc"].startswith("tests/")]
+    assert len(examples) > 10
+    for dag_id in examples:
+        for name, param in (
+            airflow.request("GET", f"/dags/{dag_id}/details")["params"] or {}
+        ).items():
+            assert param["schema"].get("type"), (dag_id, name)
+            assert param["value"] is not None, (dag_id, name)
+
+
+def test_trigger_form_sends_edited_learning_rates_as_numbers(airflow):
+    with logged_in(airflow) as page:
+        page.route("**/dagRuns", lambda route: route.abort())
+        page.goto(f"{airflow.url}/dags/retrain")
+        page.get_by_test_id("trigger-dag-button").click()
+        editor = page.locator("#element_learning_rates .view-lines")
+        editor.click()
+        for key in ("Control+End", "ArrowUp", "End"):
+            page.keyboard.press(key)
+        page.keyboard.insert_text("5")
+        page.locator("#element_epochs input, input#element_epochs").fill("3")
+        page.get_by_text("Unpause").click()
+        with page.expect_request("**/dagRuns") as sent:
+            page.get_by_test_id("trigger-dag-submit").click()
+        conf = sent.value.post_data_json["conf"]
+    assert conf == {"accelerator": "cpu", "learning_rates": [0.001, 0.015], "epochs": 3}
 
 
 @pytest.mark.usefixtures("tiny_models")

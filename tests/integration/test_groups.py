@@ -1,17 +1,25 @@
 """JAX on several hosts, with nothing set up by the function."""
 
+import dataclasses
 import functools
 import os
+import re
 import signal
 import time
 
 import pytest
 
 from airflow_provider_kinetic.core.backends.local import emulation
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
+from airflow_provider_kinetic.exceptions import (
+    ConfigurationError,
+    KineticError,
+    RemoteError,
+    Stalled,
+)
 from dev.stack import wait_for
 from tests.contracts.backends import remains
 from tests.examples import DAGS
+from tests.jobs import new_identity
 
 TOGETHER = """
     import os, time
@@ -19,6 +27,13 @@ TOGETHER = """
     def meet():
         from jax.experimental.multihost_utils import process_allgather
         return process_allgather(kinetic.host_index()).tolist()
+"""
+LOADER = """\
+import os, threading
+(LOCK := threading.Lock()).acquire()
+def batch(step, host):
+    if (step, host, os.environ["KINETIC_ATTEMPT"]) == (2, 2, "1"):
+        LOCK.acquire()
 """
 
 
@@ -64,6 +79,43 @@ def test_one_host_of_four_fails_and_all_stop_with_its_error(jobs, start):
     print("Seconds:", took := time.time() - failed_at)
     assert took < 30  # JAX by itself would wait for 300.
     assert remains(job) == set()
+
+
+def test_host_stuck_in_its_loader_is_named_and_the_retry_finishes(jobs, start):
+    jobs.write("loader.py", LOADER)
+    source = f"""{TOGETHER}
+    import loader
+    def main():
+        saved = kinetic.output_dir() / f"step-{{kinetic.host_index()}}"
+        first = int(saved.read_text()) if saved.exists() else 0
+        if first == 0:
+            start_up = threading.Thread(target=report_until, args=[has_met := threading.Event()])
+            start_up.start()
+            meet()
+            has_met.set()
+        for step in range(first, 4):
+            loader.batch(step, kinetic.host_index())
+            meet()
+            saved.write_text(str(step + 1))
+            kinetic.commit()
+        return first
+    import threading
+    def report_until(event):
+        "On a busy machine, importing JAX may take longer than the stall timeout."
+        while not event.wait(1):
+            kinetic.log_metrics(importing=1)
+    """
+    identity = new_identity()
+    with pytest.raises(Stalled) as raised:
+        jobs.result(start(source, hosts=3, stall_timeout=5, identity=identity))
+    expected = (
+        r"for 5 s: host 2 is at loader.py:5; hosts 0 and 1 wait in `process_allgather` at dag"
+    )
+    assert re.search(expected, str(raised.value))
+    assert any(re.search(expected, line) for line in jobs.lines)
+    assert "[host 0]     LOCK.acquire()" in jobs.lines
+    retry = dataclasses.replace(identity, try_number=2)
+    assert jobs.result(start(source, hosts=3, stall_timeout=120, identity=retry)) == 2
 
 
 def test_host_that_has_returned_keeps_its_outputs_when_another_fails(jobs, start):

@@ -1,11 +1,17 @@
 """The Kinetic tab, in Chromium, on an Airflow under a path prefix."""
 
+import json
+import random
+from pathlib import Path
+
 import httpx
+import psutil
 import pytest
 from playwright.sync_api import expect
 
 from dev.runs import Run
 from tests.browser import logged_in, open_tab, open_task
+from tests.cluster.obedient import tab_of
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # How far to the right the first chart's ink of one colour reaches, as a share of its width.
@@ -18,6 +24,7 @@ REACH = """(canvas, [red, green, blue]) => {
     }
     return reach / width;
 }"""
+ROUTES = ("view", "resources", "comparison", "output")
 CURVE, RESTART = [0x1F, 0x6F, 0xEB], [0x8B, 0x46, 0xD1]
 
 
@@ -75,16 +82,26 @@ def test_running_task_shows_its_curve_its_log_and_a_retry(airflow, page, tmp_pat
 
     (tmp_path / "end-2").touch()
     expect(tab.locator("h1 .badge")).to_have_text("success")
-    expect(tab.locator("figcaption .name")).to_have_text(["loss", MARKUP])
+    expect(tab.locator("#charts .name")).to_have_text(["loss", MARKUP])
     expect(tab.locator("#outputs td")).to_have_text([f"{MARKUP}.txt", "2 B"])
-    expect(tab.locator("img")).to_have_count(0)
+    expect(tab.locator("#usage .title")).to_have_text(["CPU", "Memory", "Disk"])
+    page.context.route("https://wandb.example/**", lambda route: route.fulfill(body="A run"))
+    with page.expect_popup() as opened:
+        tab.get_by_role("link", name="Weights & Biases run abc123").click()
+    assert opened.value.url == "https://wandb.example/team/project/runs/abc123"
     assert run.wait() == "success"
+
+    tab.get_by_role("button", name="Try 1").click()
+    tab.get_by_text("Traceback", exact=True).click()
+    expect(tab.locator("#error pre")).to_contain_text('raise ValueError(f"{MARKUP} {password}")')
+    expect(tab.locator("h1 .badge")).to_have_text("failed")
+    expect(tab.locator("img")).to_have_count(0)
 
 
 def test_mapped_instance_a_task_of_another_kind_and_the_dark_theme(page, swept):
     open_task(page, swept, "fit", map_index=1)
     tab = open_tab(page)
-    expect(tab.locator("figcaption b")).to_have_text(["4", "NaN"])
+    expect(tab.locator("#charts b, #values dd")).to_have_text(["4", "NaN"])
     expect(tab.locator("html")).to_have_css("color-scheme", "light")
     page.emulate_media(color_scheme="dark")
     expect(page.locator("html.dark")).to_be_attached()
@@ -96,15 +113,18 @@ def test_mapped_instance_a_task_of_another_kind_and_the_dark_theme(page, swept):
 @pytest.mark.parametrize(
     ("user", "path", "status"),
     [
-        *[(None, path, 401) for path in ("static/tab.js", "dags/swept/", "dags/swept/view")],
-        *[("guest", path, 403) for path in ("dags/watched/", "dags/watched/view", "dags/~/view")],
-        ("clerk", "dags/swept/view", 403),
+        *[(None, path, 401) for path in ("static/tab.js", "dags/swept/")],
+        *[("guest", path, 403) for path in ("dags/watched/", "dags/~/view")],
+        *[("clerk", f"dags/swept/{route}", 403) for route in ROUTES],
+        *[("guest", f"dags/watched/{route}", 403) for route in ROUTES],
+        *[(None, f"dags/swept/{route}", 401) for route in ROUTES],
         ("guest", "dags/swept/view", 200),
         ("admin", "static/..%2Froutes.py", 404),
     ],
 )
 def test_only_who_may_read_a_tasks_log_is_served(airflow, swept, user, path, status):
-    response = get(airflow, user, path, run_id=swept.run_id, task_id="fit", map_index=0)
+    query = {"run_id": swept.run_id, "task_id": "fit", "map_index": 0}
+    response = get(airflow, user, path, **query, name="model.bin", over="runs")
     assert response.status_code == status
     assert ("job-" in response.text) == (status == 200)
 
@@ -114,3 +134,139 @@ def test_edited_pointer_shows_no_other_tasks_job(airflow, swept):
     airflow.request("POST", f"{swept.path}/taskInstances/ordinary/xcomEntries", entry)
     view = get(airflow, "admin", "dags/swept/view", run_id=swept.run_id, task_id="ordinary").json()
     assert view["notice"].startswith("There is no job to show")
+
+
+@pytest.fixture(scope="module")
+def compared(airflow):
+    run = Run.trigger(airflow, "compared")
+    assert run.wait() == "success"
+    return run
+
+
+def column(tab, number):
+    return tab.locator(f"#finals td:nth-child({number})")
+
+
+def test_model_is_downloaded_and_a_sweep_of_eight_is_compared(page, compared):
+    open_task(page, compared, "tune", map_index=1)
+    tab = open_tab(page)
+    expect(tab.locator("#values dd")).to_have_text(["0.99997", "16"])
+    expect(tab.locator("#outputs tr").first).to_have_text("model.bin1.0 MB")
+    for name, content in [
+        ("model.bin", random.Random(16).randbytes(999_970)),
+        ("report page.html", b"<script>alert(1)</script>"),
+    ]:
+        with page.expect_download() as started:
+            tab.get_by_role("link", name=name).click()
+        download = started.value
+        assert (download.suggested_filename, download.path().read_bytes()) == (name, content)
+
+    tab.get_by_role("button", name="All instances").click()
+    labels = [f"rate={rate}, width={w}" for rate in (0.04, 0.01, 0.03, 0.02) for w in (8, 16)]
+    expect(tab.locator("#curves .name")).to_have_text(labels)
+    headings = ["#", "rate", "width", "loss", "accuracy", "parameters", "Time", "State"]
+    expect(tab.locator("#finals th")).to_have_text(headings)
+    losses = ["1.2", "1.4", "2.2", "2.4", "3.2", "3.4", "4.2", "4.4"]
+    tab.get_by_role("button", name="loss").click()
+    expect(column(tab, 4)).to_have_text(losses)
+    expect(column(tab, 1)).to_have_text(list("23674501"))
+    tab.get_by_role("button", name="loss").click()
+    expect(column(tab, 4)).to_have_text(losses[::-1])
+    tab.get_by_label("Metric").select_option("parameters")
+    expect(tab.locator("#curves .legend b")).to_have_text(["8", "16"] * 4)
+    tab.get_by_role("link", name="7", exact=True).click()
+    page.wait_for_url("**/mapped/7/plugin/kinetic")
+
+    page.goto(tab.owner.element_handle().content_frame().url)
+    page.set_viewport_size({"width": 400, "height": 900})
+    assert page.locator(".attempt .bar").bounding_box()["width"] > 300
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def output_of(run, name, map_index=0):
+    query = {"run_id": run.run_id, "task_id": "tune", "map_index": map_index, "name": name}
+    headers = {"Authorization": f"Bearer {run.stack.token('admin')}"}
+    url = f"{run.stack.url}/kinetic/dags/compared/output"
+    return httpx.stream("GET", url, params=query, headers=headers, timeout=120, trust_env=False)
+
+
+def status_of(run, name, map_index=0):
+    with output_of(run, name, map_index) as response:
+        return response.status_code
+
+
+def test_nothing_but_the_jobs_own_outputs_is_served(airflow, compared):
+    own, other = (Path(tab_of(compared, "tune", map_index=n)["output_uri"]) for n in (0, 1))
+    (own / "link").symlink_to(airflow.home / "airflow.cfg")
+    names = [
+        f"../{other.name}/model.bin",
+        str(other / "model.bin"),
+        "link",
+        "",
+        ".",
+        "a\0",
+        "x" * 999,
+    ]
+    assert {status_of(compared, name) for name in names} == {404}
+    with output_of(compared, "report page.html") as response:
+        assert response.headers["Content-Type"] == "application/octet-stream"
+        assert response.headers["Content-Disposition"].startswith("attachment")
+
+    # A job can rewrite its own record.
+    record = airflow.home / "kinetic" / "jobs" / other.name / "attempts" / "000001.json"
+    before = record.read_text()
+    for place, name in [(airflow.home, "airflow.cfg"), (own, "model.bin"), ("gs://other", "a")]:
+        record.write_text(json.dumps(json.loads(before) | {"output_uri": str(place)}))
+        assert status_of(compared, name, map_index=1) == 404
+    record.write_text(before)
+
+
+def test_download_of_a_gibibyte_leaves_the_api_servers_memory_flat(airflow, compared):
+    with Path(tab_of(compared, "tune", map_index=2)["output_uri"], "large").open("wb") as file:
+        file.truncate(2**30)
+    server = psutil.Process(airflow.processes["api-server"].pid)
+    processes = [server, *server.children(recursive=True)]
+    sizes, received = [sum(each.memory_info().rss for each in processes)], 0
+    with output_of(compared, "large", map_index=2) as response:
+        for block in response.iter_raw(2**24):
+            received += len(block)
+            sizes.append(sum(each.memory_info().rss for each in processes))
+    print("Growth in MiB:", growth := (max(sizes) - sizes[0]) / 2**20)
+    assert received == 2**30
+    assert growth < 50
+
+
+def test_error_before_submission_a_moved_store_and_a_cleared_task(airflow, page, tmp_path):
+    def set_store(method, path, name):
+        extra = json.dumps({"target": "local", "store": str(tmp_path / name)})
+        body = {"connection_id": "misplaced", "conn_type": "kinetic", "extra": extra}
+        airflow.request(method, path, body)
+
+    set_store("POST", "/connections", "first")
+    run = Run.trigger(airflow, "misplaced", corpus=str(tmp_path / "corpus"))
+    assert run.wait() == "failed"
+    open_task(page, run, "rehearse")
+    tab = open_tab(page)
+    expect(tab.locator("#error")).to_contain_text(f"ConfigurationError: Data('{tmp_path}/corpus')")
+
+    (tmp_path / "corpus").write_text("text")
+    run.clear()
+    expect(tab.locator("h1 .badge")).to_have_text(["success", "rehearsal"])
+    expect(tab.locator("#headline")).to_contain_text("No TPU was used")
+    set_store("PATCH", "/connections/misplaced", "second")
+    assert run.wait() == "success"
+    assert tab_of(run, "rehearse")["state"] == "success"
+    tab.get_by_role("button", name="Recent runs").click()
+    expect(tab.locator("#finals .badge")).to_have_text(["success"])
+    tab.get_by_role("button", name="This job").click()
+
+    airflow.request("PATCH", "/dags/misplaced", {"is_paused": True})
+    run.clear()
+    expect(tab.locator("#notice")).to_contain_text(
+        "cleared, and has not run again. Its DAG is paused"
+    )
+    expect(tab.locator("header")).to_be_hidden()
+    tab.get_by_role("button", name="Try 2").click()
+    expect(tab.locator("#headline")).to_contain_text("The task was cleared after this try.")
+    tab.get_by_role("button", name="Try 1").click()
+    expect(tab.locator("#error")).to_contain_text("ConfigurationError")

@@ -9,6 +9,7 @@ import pytest
 
 from dev.runs import Run
 from dev.stack import wait_for
+from tests.cluster.obedient import tab_of
 from tests.sizes import IS_FULL_SIZE
 from tests.stalls import stalled
 
@@ -41,7 +42,8 @@ def test_printed_line_reaches_the_log_api_within_two_seconds(airflow, tmp_path, 
     (tmp_path / "end").touch()
     assert run.wait() == "success"
     assert sorted(delays)[2] < 2
-    assert run.lines_from_start("obey")[1:] == ["ready", *"abcde"]
+    printed = [line for line in run.lines_from_start("obey")[1:] if "file(s)" not in line]
+    assert printed == ["ready", *"abcde"]
 
 
 @both_ways
@@ -51,15 +53,24 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
     await_exit(pid)
     (tmp_path / "end").touch()
     assert run.wait() == "success"
+    assert tab_of(run, "obey", try_number=1)["reason"].endswith("because its task was cleared.")
     assert not run.lines_from_start("obey")[0].endswith(run.xcom("obey"))
 
 
-@both_ways
-def test_marking_the_task_failed_stops_the_job(airflow, tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "state", "said"),
+    [("blocking", "success", "marked as successful"), ("deferred", "failed", "marked as failed")],
+)
+def test_marking_the_task_stops_the_job(airflow, tmp_path, mode, state, said):
     run, pid = start(airflow, f"obedient_{mode}", tmp_path)
-    airflow.request("PATCH", f"{run.path}/taskInstances/obey", {"new_state": "failed"})
+    airflow.request("PATCH", f"{run.path}/taskInstances/obey", {"new_state": state})
+    at_once = tab_of(run, "obey")
+    assert at_once["state"] in ("stopping", "stopped")
+    assert said in at_once["reason"]
     await_exit(pid)
-    assert run.wait() == "failed"
+    assert run.wait() == state
+    wait_for("the last commit", lambda: tab_of(run, "obey")["outputs"] == [["saved.txt", 0]])
+    assert tab_of(run, "obey")["reason"] == f"The job was stopped because its task was {said}."
 
 
 def test_sweeper_stops_the_job_of_a_dead_worker_that_has_no_retry(airflow, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from airflow_provider_kinetic.airflow_support.job_pointer import JobPointer
 from airflow_provider_kinetic.core.monitor import last_commit
-from airflow_provider_kinetic.core.monitor.report import report
+from airflow_provider_kinetic.core.reports.report import report
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Points
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.airflow_support import task_log
-from airflow_provider_kinetic.core.monitor import report
-from airflow_provider_kinetic.core.monitor.report import describe
+from airflow_provider_kinetic.core.reports import report
+from airflow_provider_kinetic.core.reports.report import describe
 from airflow_provider_kinetic.operators import reporting
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,

@@ -156,6 +156,14 @@ class Backend(Protocol):
     async def preempt(self, record: JobRecord) -> bool:
         """Give host 0 the notice that it gets when it loses its node. Return whether it ran."""
 
+    async def exec_command(
+        self, record: JobRecord, host: int, words: Sequence[str], is_terminal: bool
+    ) -> list[str]:
+        """Return the command with which a person runs ``words`` on a running host."""
+
+    async def forward_command(self, record: JobRecord, port: int, to: int) -> list[str] | None:
+        """Return the command that forwards a local port to host 0's, or None if that is here."""
+
     async def cancel(self, record: JobRecord) -> None:
         """Stop the attempt if it runs, and remove all of it that is not in the store."""
 

@@ -14,9 +14,10 @@ from typing import Any
 from airflow_provider_kinetic.core.config import gcp_names, node_selectors, options, spelling
 from airflow_provider_kinetic.core.config.env_vars import NAME
 from airflow_provider_kinetic.core.config.node_selectors import Selectors
+from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Location
+from airflow_provider_kinetic.runtime.contract.protocol import LOCAL_PLACE, JobRecord, Location
 from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.s3.client import endpoint_in
 
@@ -42,6 +43,7 @@ FIELDS = (
     "env",
     "node_labels",
     "pod_override",
+    "prices",
 )
 _PLACE_TEXT = re.compile(r"the namespace (\S+)(?: of (\S+))?")
 # For each image field, the pattern that it must match and an example for the error message.
@@ -81,7 +83,7 @@ class Site(Document):
     def place(self) -> str:
         """The site in words. Job records store this text and compare it, so it must not change."""
         cluster = f" of {self.cluster}" if self.target == "gke" else ""
-        return "the local machine" if self.is_local else f"the namespace {self.namespace}{cluster}"
+        return LOCAL_PLACE if self.is_local else f"the namespace {self.namespace}{cluster}"
 
     def location(self, fingerprint: str = "") -> Location:
         """Return the ``Location`` to store in the record of a job that runs at this site."""
@@ -132,6 +134,7 @@ class ConnectionConfig:
     image_repository: str | None = None
     env: dict[str, str] = field(default_factory=dict, repr=False)
     pod_override: dict[str, Any] | None = field(default=None, repr=False)
+    prices: Prices = field(default_factory=Prices)
     # The selectors, if node_labels is a map.
     node_selectors: Selectors = field(default_factory=dict)
     # Whether env is stored as a JSON string, in which Airflow's API masks no secrets.
@@ -155,6 +158,7 @@ class ConnectionConfig:
         try:
             env = _parse_env(given.pop("env", {}))
             pod_override = _parse_pod_override(given.pop("pod_override", {}))
+            prices = Prices.parse(_from_text(given.pop("prices", {})))
             labels, selectors = node_selectors.parse(_from_text(given.pop("node_labels", "gke")))
             _check_fields(given)
             given["target"] = given.get("target", "").lower()
@@ -184,6 +188,7 @@ class ConnectionConfig:
             env=env,
             is_env_text=isinstance(fields.get("env"), str),
             pod_override=pod_override,
+            prices=prices,
             node_selectors=selectors,
             **given,
         )

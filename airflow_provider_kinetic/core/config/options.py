@@ -102,6 +102,11 @@ class JobOptions:
         return rules.to_seconds(self.fallback_after)
 
     @property
+    def uses_cache(self) -> bool:
+        """Whether ``cache`` applies. A debugger needs the function to run, and can change it."""
+        return bool(self.cache) and not self.debug
+
+    @property
     def stall_seconds(self) -> float | None:
         return None if self.stall_timeout is None else rules.to_seconds(self.stall_timeout)
 

@@ -158,6 +158,8 @@ class Job:
         log = listener.note
         relay = LogRelay(self.backend, self.files, record, reader, listener.line, listener.pacer)
         await _retried(log, relay.load_cursor)
+        if skipped := listener.skipped_lines.get(record.attempt):
+            relay.skip(skipped)
         outputs = None
         try:
             if (outcome := await _retried(log, self._outcome_or_restart, record)) is None:

@@ -53,8 +53,7 @@ def _publish(location: OutputLocation, tree: Tree) -> bool:
 
 def _copy_to_job_folder(files: JobFiles, record: JobRecord, tree: Tree, log: LogFn) -> str:
     """Copy the files to a folder of the job in the store, and return its URI."""
-    # The folder is under the commits, so it is deleted with them if a later attempt succeeds.
-    folder = f"{files.commits_prefix}/after-attempt-{record.attempt}"
+    folder = files.commit_copy_prefix(record.attempt)
 
     def copy(name: str, meter: Meter) -> None:
         source_key = f"{files.prefix}/{tree[name].key}"

@@ -1,7 +1,7 @@
 """The callbacks through which a watcher reports to a task log or a terminal."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -22,3 +22,5 @@ class Listener:
     pacer: LogPacer = UNPACED
     # Called when the watcher starts to watch an attempt. May block.
     attempt: Callable[[JobRecord], None] = ignore
+    # For an attempt, how many of each host's first lines to leave out.
+    skipped_lines: dict[int, list[int]] = field(default_factory=dict)

@@ -24,6 +24,10 @@ GAP_TIMEOUT = 3 * SAVE_INTERVAL
 _GAP_POLL_SECONDS = 1.0
 
 
+def host_prefix(host: int, hosts: int) -> str:
+    return f"[host {host}] " if hosts > 1 else ""
+
+
 class LogRelay:
     """Streams the log of every host of one attempt to ``emit``.
 
@@ -60,6 +64,10 @@ class LogRelay:
             store, hosts = self._files.store, self._record.hosts
             self._shown = await in_thread(read_cursor, store, self._cursor_key, hosts, self._emit)
             self._saved = list(self._shown)
+
+    def skip(self, lines: list[int]) -> None:
+        """Leave out each host's first lines."""
+        self._shown = list(lines)
 
     def follow(self) -> None:
         """Start streaming in the background, unless already started."""
@@ -125,7 +133,7 @@ class LogRelay:
 
     async def _show(self, host: int, first: int, lines: list[str]) -> None:
         """Emit those of ``lines`` not yet shown. ``first`` is the number of the first line."""
-        prefix = f"[host {host}] " if self._record.hosts > 1 else ""
+        prefix = host_prefix(host, self._record.hosts)
         if (missing := first - self._shown[host] - 1) > 0:
             where = f"{self._files.store.uri}/{self._files.log_prefix(self._record.attempt, host)}"
             self._emit(f"{prefix}[{missing} line(s) did not arrive; see {where}]")

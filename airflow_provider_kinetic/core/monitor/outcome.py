@@ -13,6 +13,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, J
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 STOPPED = Failure(Cause.STOPPED, "The job was stopped because its task no longer waits for it.")
+CLEARED = Failure(Cause.STOPPED, "The job was stopped because its task was cleared.")
 CANCELLED = Failure(Cause.STOPPED, "The job was cancelled.")
 _NO_RESULT = Failure(Cause.LOST, "The job ended without a result; see the log above.")
 # Causes that kill a host before it can write a result. The other hosts' errors are side effects.

@@ -69,7 +69,12 @@ class _LimitedBuffer(io.BytesIO):
 
 
 def pack(
-    call: Call, sources: Sources, *, job_has_airflow: bool = False, other_python: str | None = None
+    call: Call,
+    sources: Sources,
+    *,
+    job_has_airflow: bool = False,
+    other_python: str | None = None,
+    for_debugger: bool = False,
 ) -> PackedCall:
     """Pickle a call, or raise a ``PackagingError`` that names the object at fault.
 
@@ -77,7 +82,7 @@ def pack(
     """
     values = [*call.args, *call.kwargs.values(), call.function]
     modules = SourceModules(sources, values, is_script=call.script_dir is not None)
-    target = Target(modules, job_has_airflow, other_python)
+    target = Target(modules, job_has_airflow, other_python, for_debugger)
     planner, buffer = Planner(target), _LimitedBuffer()
     pickler = JobPickler(buffer, target)
     value = (call.function, tuple(call.args), dict(call.kwargs))

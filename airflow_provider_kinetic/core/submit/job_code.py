@@ -163,6 +163,7 @@ class _Gathering:
         packed = pack(
             call,
             sources,
+            for_debugger=request.options.debug,
             job_has_airflow="apache-airflow" in listed.names,
             other_python=None if python == choice.PYTHON else python,
         )

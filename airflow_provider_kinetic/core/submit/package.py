@@ -48,6 +48,11 @@ def package(request: Request, log: LogFn) -> Package:
     for each in options.choices:
         _check_has_connection(conn, each.hardware)
         backend_class(conn.site).check_options(each, conn)
+    if options.debug and call.command and call.command[0] not in ("python", "python3"):
+        raise ConfigurationError(
+            f"debug=True needs a command that starts with 'python', and not {call.command[0]!r}; "
+            "run the script or the module directly, as in ['python', '-m', NAME]."
+        )
     if request.image_mode == "bundled":
         choice.image_repository(conn)
     variables = env_vars.gather(

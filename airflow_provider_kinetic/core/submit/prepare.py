@@ -87,11 +87,12 @@ def prepare(
         masked_names=sorted({*env.masked, *env_vars.sensitive(runner_env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
-        lists_imports=bool(request.options.cache),
+        lists_imports=request.options.uses_cache,
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
         stall_timeout=request.options.stall_seconds,
         debug=request.options.debug,
+        is_command=bool(call.command),
         has_container=request.capabilities.runs_images,
         token=secrets.token_hex(16),
     )

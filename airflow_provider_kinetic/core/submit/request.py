@@ -73,6 +73,9 @@ class Request:
             max_preemptions=options.max_preemptions,
             try_number=self.identity.try_number,
             owner=self.identity.owner,
+            is_spot=hardware.spot,
+            device=self.actual_hardware.kind,
+            debug=options.debug,
             place=self.conn.site.place,
             chips=hardware.hosts * hardware.chips_per_host if self.capabilities.has_nodes else 0,
         )

@@ -34,6 +34,8 @@ ACCELERATOR_VARIABLE = "KINETIC_ACCELERATOR"
 CHOICE_VARIABLE = "_KINETIC_CHOICE"
 # A JSON object with the advice to give when one of the user's own packages cannot be imported.
 OWN_PACKAGES_VARIABLE = "_KINETIC_OWN_PACKAGES"
+# Makes a command's Python wait for a debugger. The module user.startup has this name too.
+DEBUG_VARIABLE = "_KINETIC_DEBUG"
 
 # Seconds between saves of an unchanged Activity. The last save shows when a runner died.
 HEARTBEAT_INTERVAL = 60.0
@@ -141,8 +143,10 @@ class Launch(Document):
     # The seconds without progress after which the stacks are logged, and the attempt fails.
     silence_notice: float = 600.0
     stall_timeout: float | None = None
-    # Whether to wait for a debugger before calling the function.
+    # Whether to wait for a debugger, for how many seconds, and whether in a command's program.
     debug: bool = False
+    debug_timeout: float = 600.0
+    is_command: bool = False
     # Whether the runner's container holds nothing but the job.
     has_container: bool = False
     # What the job's processes show to its coordinator.
@@ -179,6 +183,10 @@ class Launch(Document):
 
 
 # What is stored when an attempt is submitted.
+
+
+# The ``place`` of a job on the local machine.
+LOCAL_PLACE = "the local machine"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,6 +270,11 @@ class JobRecord(Document):
     began_at: float | None = None
     # How many accelerator chips the attempt holds. 0 if the accelerator is emulated.
     chips: int = 0
+    is_spot: bool = False
+    # What the function really computes on: "cpu", "gpu" or "tpu". Older records do not say.
+    device: str | None = None
+    # Whether the job waits for a debugger.
+    debug: bool = False
     # The sources of the job's inputs, for lineage.
     inputs: list[str] = field(default_factory=list)
     # False if the outputs are on a server of the user's own, which no cloud's console shows.
@@ -300,6 +313,12 @@ class JobRecord(Document):
         return self.began_at or self.submitted_at
 
     @property
+    def is_local(self) -> bool:
+        if self.location:
+            return self.location.target == "local"
+        return self.place == LOCAL_PLACE
+
+    @property
     def restarts(self) -> int:
         """How many attempts have come before this one since a worker last submitted the job."""
         return self.preemptions + self.moves
@@ -322,6 +341,8 @@ class JobRecord(Document):
             accelerator=chosen.accelerator,
             hosts=chosen.hosts,
             chips=chosen.chips,
+            is_spot=chosen.is_spot,
+            device=chosen.accelerator[:3],
             build=chosen.build,
         )
 

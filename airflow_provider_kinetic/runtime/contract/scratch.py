@@ -34,6 +34,9 @@ class Scratch:
         self.packages = root / "packages"
         # Where the runner installs a storage client if the image has none.
         self.storage_client = root / "client"
+        # Where the runner installs debugpy if the job has none, and the debugger's status.
+        self.debugpy = root / "debugpy"
+        self.debugger = root / "debugger.json"
         # The home directory, if the image's cannot be written.
         self.home = root / "home"
         self.inputs = root / "inputs"
@@ -116,6 +119,7 @@ class ProcessFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.pid = folder / "pid"
         # Its root directory, in a local job that has volumes.
         self.mount_root = folder / "root"
         # Exists once the function has returned, though its process may wait for other hosts.
@@ -148,6 +152,16 @@ class LocalInputs:
     data_sets: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class DebugSettings:
+    """How a job with ``debug=True`` waits for a debugger."""
+
+    job_id: str
+    timeout: float
+    # Whether a command's program waits, in place of the process that starts it.
+    is_for_program: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Instructions(Document):
     """The settings that the runner passes to the user process."""
@@ -166,3 +180,4 @@ class Instructions(Document):
     lifeline: int
     # What the job's processes show to its coordinator.
     token: str = field(repr=False)
+    debug: DebugSettings | None = None

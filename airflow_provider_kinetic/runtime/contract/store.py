@@ -72,5 +72,8 @@ class Store(Protocol):
 
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None: ...
 
+    def stream(self, key: str) -> Iterator[bytes]:
+        """Yield the object in blocks, so that memory does not grow with its size."""
+
     def delete(self, key: str) -> None:
         """Remove the object, if there is one."""

@@ -28,6 +28,14 @@ _RECORD_KEY = re.compile(r".*/\d+\.json")
 _LOG_KEY = re.compile(r".*/\d+\.log")
 
 
+TRIES_PREFIX = "tries"
+
+
+def try_key(try_id: str) -> str:
+    """Return the key of the note of one try's job, given Airflow's id of that try."""
+    return f"{TRIES_PREFIX}/{try_id}.json"
+
+
 def job_ids(store: Store) -> set[str]:
     return store.folders("jobs")
 
@@ -106,6 +114,13 @@ class JobFiles:
         """Return the key of the attempt's ``CommitExport``."""
         return self.attempt_key(attempt, "last-commit.json")
 
+    def commit_copy_prefix(self, attempt: int) -> str:
+        """Return the folder for a last commit that cannot go to the output location.
+
+        It is under the commits, so it is deleted with them if a later attempt succeeds.
+        """
+        return f"{self.commits_prefix}/after-attempt-{attempt}"
+
     def mark_used(self, shared_key: str) -> None:
         """Record that the job needs a source zip or an input, which other jobs may share."""
         self.store.write(self._key(f"uses/{shared_key}"), b"")
@@ -150,13 +165,16 @@ class JobFiles:
 
     def settle(self, attempt: int, outcome: Result) -> Result:
         """Store an attempt's outcome and return the stored one. The first writer wins."""
-        if self.store.create(self.attempt_key(attempt, "outcome.json"), outcome.to_json()):
+        if self.store.create(self.outcome_key(attempt), outcome.to_json()):
             return outcome
         return self.outcome(attempt) or outcome
 
     def outcome(self, attempt: int) -> Result | None:
         """Return how the whole attempt ended, or None if no watcher has settled it."""
-        return self.read(Result, self.attempt_key(attempt, "outcome.json"))
+        return self.read(Result, self.outcome_key(attempt))
+
+    def outcome_key(self, attempt: int) -> str:
+        return self.attempt_key(attempt, "outcome.json")
 
     def value_key(self, attempt: int) -> str:
         """Return the key of the pickled return value, which only a script's job has.
@@ -183,8 +201,8 @@ class JobFiles:
 
     def read_log(self, attempt: int, host: int, after: int) -> Iterator[tuple[int, list[str]]]:
         """Yield a host's log after line ``after``, as chunks of (first line number, lines)."""
-        keys = sorted(filter(_LOG_KEY.fullmatch, self.store.list(self.log_prefix(attempt, host))))
-        starts = [int(key.rpartition("/")[2].removesuffix(".log")) for key in keys]
+        keys = self._log_keys(attempt, host)
+        starts = list(map(_first_line, keys))
         for index, (key, start) in enumerate(zip(keys, starts, strict=True)):
             if index + 1 < len(keys) and starts[index + 1] <= after + 1:
                 continue  # The whole chunk is at or before line ``after``.
@@ -192,6 +210,16 @@ class JobFiles:
             skipped = max(0, after + 1 - start)
             if lines[skipped:]:
                 yield start + skipped, lines[skipped:]
+
+    def last_log_lines(self, attempt: int, host: int, count: int) -> tuple[list[str], int]:
+        """Return the last ``count`` lines of a host's log, and how many lines it has."""
+        starts = sorted(map(_first_line, self._log_keys(attempt, host)))
+        lines: list[str] = []
+        total = 0
+        for start, chunk in self.read_log(attempt, host, max(starts, default=0) - count - 1):
+            lines += chunk
+            total = start + len(chunk) - 1
+        return lines[max(0, len(lines) - count) :], total
 
     def log_prefix(self, attempt: int, host: int) -> str:
         return self.attempt_key(attempt, f"log-{host}")
@@ -221,6 +249,9 @@ class JobFiles:
     def answer_key(self, attempt: int, host: int) -> str:
         return self.attempt_key(attempt, f"survey/{host}.json")
 
+    def debugger_key(self, attempt: int) -> str:
+        return self.attempt_key(attempt, "debugger.json")
+
     def write_scheduling_status(self, attempt: int, scheduling_status: SchedulingStatus) -> None:
         self.store.write(self.attempt_key(attempt, "sighting.json"), scheduling_status.to_json())
 
@@ -237,6 +268,9 @@ class JobFiles:
         """Return the document at a key, or None if there is none. Raise if it is unreadable."""
         data = self.store.read(key)
         return None if data is None else kind.from_json(data, f"{self.store.uri}/{key}")
+
+    def _log_keys(self, attempt: int, host: int) -> list[str]:
+        return sorted(filter(_LOG_KEY.fullmatch, self.store.list(self.log_prefix(attempt, host))))
 
     def _record_key(self, attempt: int) -> str:
         return self._key(f"attempts/{attempt:06}.json")
@@ -258,6 +292,10 @@ class JobFiles:
             with suppress(KineticError):
                 return kind.from_json(data)
         return kind()
+
+
+def _first_line(log_key: str) -> int:
+    return int(log_key.rpartition("/")[2].removesuffix(".log"))
 
 
 def read_cursor(store: Store, key: str, hosts: int, log: Callable[[str], None]) -> list[int]:

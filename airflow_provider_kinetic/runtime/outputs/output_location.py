@@ -9,7 +9,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Publication(Document):
     uri: str
     files: dict[RelativePath, Annotated[Upload, _read_upload]]
     folders: list[RelativePath]
+    # The sizes of the files that took the place of another job's. These are never withdrawn.
+    replaced: dict[RelativePath, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,15 @@ class OutputLocation:
             self._make_empty_folders(tree)
             return
         taken = self._taken_names(tree)
-        self._write_publication({name: entry for name, entry in tree.items() if name not in taken})
+        free = {name: entry for name, entry in tree.items() if name not in taken}
+        publication = self._write_publication(free)
         # Another job's files are replaced last, once all other files have been copied.
         taken |= self._copy(tree, files_of(tree).keys() - taken, replace=False)
         self._make_empty_folders(tree)
         self._copy(tree, taken, replace=True)
         if taken:
+            publication = replace(publication, replaced={name: tree[name].size for name in taken})
+            self.files.store.write(self._publication_key, publication.to_json())
             self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
                 f"{manifests.format_names(taken)}. It may now mix two jobs' files; give each run "

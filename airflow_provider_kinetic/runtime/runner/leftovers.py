@@ -35,7 +35,7 @@ class LeftoverProcesses:
 
     def keep_waiting(self) -> bool:
         """Return whether leftover processes are running and neither timeout has passed."""
-        running = descendants.descendants(os.getpid())
+        running = [each for each in descendants.descendants(os.getpid()) if not _is_debugger(each)]
         if not running:
             return False
         now = time.monotonic()
@@ -56,6 +56,13 @@ class LeftoverProcesses:
             self._has_announced = True
             self._log(f"The function has returned. Waiting for the process(es) it started: {names}")
         return True
+
+
+def _is_debugger(process: descendants.Process) -> bool:
+    """Return whether a process is debugpy's adapter, which lives as long as its client."""
+    with suppress(OSError):
+        return b"/debugpy/adapter\0" in Path(f"/proc/{process.pid}/cmdline").read_bytes()
+    return False
 
 
 def _file_stamps(folder: Path) -> set[tuple[str, int, int]]:

@@ -111,8 +111,8 @@ class Runner:
         self.committer = CommitRequestHandler(
             self.commits, scratch, self.log.info, self.metrics, own_ranks
         )
-        this_host = ThisHost(launch, self.files, attempt, host, scratch, self.log)
-        self.watch = HostWatch(this_host, self.env, lambda: self.committer.last_active_at)
+        self.this_host = ThisHost(launch, self.files, attempt, host, scratch, self.log)
+        self.watch = HostWatch(self.this_host, self.env, lambda: self.committer.last_active_at)
         self.processes = UserProcesses(launch, host, scratch, self.supervisor, self.watch)
         self.prefetch = Prefetch(self.supervisor)
         self._connect_error: KineticError | None = None
@@ -200,6 +200,10 @@ class Runner:
         self.log.prefix = SETUP_PREFIX
         self._start_coordinator()
         self._retry(self._await_other_hosts, RESTORE_POLICY)
+        if launch.debug:
+            from airflow_provider_kinetic.runtime.debugging import relay
+
+            relay.prepare(self.this_host, environment, self.installer)
         self.log.prefix = ""
         self.metrics.enter(Stage.RUN)
         self.committer.start()

@@ -10,7 +10,12 @@ from dataclasses import replace
 from airflow_provider_kinetic.runtime.contract import first_cause
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
-from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import (
+    DebugSettings,
+    Instructions,
+    LocalInputs,
+    Scratch,
+)
 from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process import cgroup
@@ -70,6 +75,7 @@ class UserProcesses:
         launch, scratch = self._launch, self._scratch
         # The write end stays open until the runner exits, which a user process detects as EOF.
         lifeline, _write_end = os.pipe()
+        debug = DebugSettings(launch.job_id, launch.debug_timeout, launch.is_command)
         instructions = Instructions(
             import_roots=launch.import_roots,
             inputs=inputs,
@@ -79,6 +85,7 @@ class UserProcesses:
             requirements_origin=launch.requirements_origin,
             lifeline=lifeline,
             token=launch.token,
+            debug=debug if launch.debug else None,
         )
         scratch.instructions.write_bytes(instructions.to_json())
         for files in self._files:

@@ -16,6 +16,7 @@ from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, S
 
 # The name prefix of temporary files, which listings skip.
 _TEMP_PREFIX = ".kinetic-draft-"
+_BLOCK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,14 @@ class DirectoryStore:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             shutil.copyfile(self.root / key, target)
+        except FileNotFoundError:
+            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        try:
+            with (self.root / key).open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    yield block
         except FileNotFoundError:
             raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
 

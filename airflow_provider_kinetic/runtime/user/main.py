@@ -15,7 +15,12 @@ from importlib.machinery import ModuleSpec
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    DEBUG_VARIABLE,
+    Cause,
+    Failure,
+    Result,
+)
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.definitions import call_file
 from airflow_provider_kinetic.runtime.user.report import pickled_results
@@ -35,6 +40,8 @@ def main() -> None:
     _extend_path([str(scratch.source / root) for root in instructions.import_roots], instructions)
     log_levels.show_users_info(scratch.source)
     process_id = os.getpid()
+    with suppress(OSError):  # Only `jobs exec` needs it.
+        scratch.own_process.pid.write_text(str(process_id))
     framework_hooks = FrameworkHooks()
     # The first atexit handler runs last, after Python has joined threads and child processes.
     atexit.register(_mark_threads_joined, scratch, process_id)
@@ -105,6 +112,12 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         with scratch.once("data-sets") as is_first:
             for folder, uri in instructions.inputs.data_sets.items() if is_first else ():
                 hub_download.save(uri, folder)
+        if instructions.debug and instructions.debug.is_for_program:
+            os.environ[DEBUG_VARIABLE] = "1"
+        elif instructions.debug:
+            from airflow_provider_kinetic.runtime.debugging.listen import wait_for_debugger
+
+            wait_for_debugger()
         value = _unpickle_and_call()
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))

@@ -1,7 +1,8 @@
 """The ``sitecustomize`` of the bootstrap zip, which every Python that a job starts imports.
 
-It lets the runner ask for the process's stacks, and then runs the environment's own
-``sitecustomize``. It must suit any Python 3, and imports as little as it can.
+It lets the runner ask for the process's stacks, runs the environment's own ``sitecustomize``, and
+makes a command's program wait for its debugger. It must suit any Python 3, and imports as little as
+it can.
 """
 
 import _signal  # type: ignore[import-not-found]  # The signal module would import enum.
@@ -47,3 +48,7 @@ if __name__ == "sitecustomize":
     if os.access(f"{_folder}/shared", os.W_OK):
         _handle_stack_requests(_folder)
     _run_hidden_sitecustomize()
+    if os.environ.pop("_KINETIC_DEBUG", None):
+        from airflow_provider_kinetic.runtime.debugging.listen import wait_for_debugger
+
+        wait_for_debugger()

@@ -1,72 +1,78 @@
-import { element } from "./dom.js";
-import { number } from "./format.js";
+// Line charts. A chart is given as { title, lines, restarts, x, y, height }, where each line is
+// { name, xs, ys, colour }, and x and y say how to write the values of the axes.
 
-const HEIGHT = 150;
-const charts = new Map();
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+import { element } from "./dom.js";
+
+const COLOURS = 10;
+const chartsIn = new Map();
 
 // A function, so that a chart takes the colours of the theme in force when it is drawn.
 const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-export function drawCharts(parent, metrics) {
-  const groups = grouped(metrics);
-  for (const [key, chart] of charts) {
-    if (!groups.has(key)) {
-      chart.remove();
-      charts.delete(key);
-    }
+export const seriesColour = (index) => `series-${index % COLOURS}`;
+
+// The round numbers 1, 2, 5, 10, 20 and so on, times a unit.
+export const roundSteps = (unit, length = 48) =>
+  Array.from({ length }, (_, n) => unit * [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
+
+// A chart is kept while it has the same lines, and so keeps its zoom.
+export function drawCharts(parent, specs) {
+  const keyOf = ({ title, lines }) => JSON.stringify([title, lines.map(({ name }) => name)]);
+  const before = chartsIn.get(parent) ?? new Map();
+  const charts = new Map();
+  for (const spec of specs) {
+    const chart = before.get(keyOf(spec)) ?? new Chart(parent, spec);
+    charts.set(keyOf(spec), chart);
+    chart.show(spec);
   }
-  for (const [key, group] of groups) {
-    if (!charts.has(key)) charts.set(key, new Chart(parent, group));
-    charts.get(key).show(group);
-  }
+  for (const [key, chart] of before) if (!charts.has(key)) chart.remove();
+  const figures = [...charts.values()].map(({ figure }) => figure);
+  if (figures.some((figure, index) => parent.children[index] !== figure)) parent.append(...figures);
+  chartsIn.set(parent, charts);
+  return [...charts.values()];
 }
 
 export function repaintCharts() {
-  for (const chart of charts.values()) chart.plot.redraw(true, true);
-}
-
-// val_loss shares the chart of loss.
-function grouped(metrics) {
-  const names = new Set(metrics.map(({ name }) => name));
-  const groups = new Map();
-  for (const metric of metrics) {
-    const base = metric.name.replace(/(^|[^a-z])val_/i, "$1");
-    const home = names.has(base) ? base : metric.name;
-    const group = groups.get(home) ?? [];
-    groups.set(home, home === metric.name ? [metric, ...group] : [...group, metric]);
+  for (const charts of chartsIn.values()) {
+    for (const chart of charts.values()) chart.plot.redraw(true, true);
   }
-  const keyOf = (group) => JSON.stringify(group.map(({ name }) => name));
-  return new Map([...groups.values()].map((group) => [keyOf(group), group]));
 }
 
 class Chart {
-  constructor(parent, group) {
-    this.group = group;
-    this.values = group.map(() => element("b"));
-    this.step = element("span", "step muted");
-    const keys = group.map(({ name }, index) =>
-      element("span", `key series-${index % 2}`, element("span", "name", name), this.values[index]),
+  constructor(parent, spec) {
+    this.spec = spec;
+    this.values = spec.lines.map(() => element("b"));
+    this.position = element("span", "position muted");
+    const keys = spec.lines.map(({ name, colour }, index) =>
+      element("span", `key ${colour}`, element("span", "name", name), this.values[index]),
     );
+    const title = spec.title && element("span", "title", spec.title);
     const area = element("div");
-    this.figure = element("figure", "", element("figcaption", "", ...keys, this.step), area);
+    const caption = title ? [title, this.position] : [...keys, this.position];
+    this.legend = title && keys.length > 1 && element("p", "legend", ...keys);
+    this.figure = element("figure", "", element("figcaption", "", ...caption), area, this.legend);
     parent.append(this.figure);
     this.plot = new uPlot(this.options(area.clientWidth), undefined, area);
-    this.resizing = new ResizeObserver(() =>
-      this.plot.setSize({ width: area.clientWidth, height: HEIGHT }),
-    );
+    this.resizing = new ResizeObserver(() => {
+      if (area.clientWidth) this.plot.setSize({ width: area.clientWidth, height: spec.height });
+    });
     this.resizing.observe(area);
   }
 
-  show(group) {
-    this.group = group;
-    const [steps] = this.plot.data;
+  show(spec) {
+    this.spec = spec;
+    const [xs] = this.plot.data;
     const { min, max } = this.plot.scales.x;
-    const isZoomed = steps?.length > 1 && (min > steps[0] || max < steps.at(-1));
-    const gapped = (values) => values.map((value) => (typeof value === "number" ? value : null));
-    this.plot.setData(uPlot.join(group.map((m) => [m.steps, gapped(m.values)])), !isZoomed);
+    const isZoomed = xs?.length > 1 && (min > xs[0] || max < xs.at(-1));
+    const gapped = (ys) => ys.map((value) => (typeof value === "number" ? value : null));
+    this.plot.setData(uPlot.join(spec.lines.map(({ xs, ys }) => [xs, gapped(ys)])), !isZoomed);
     if (isZoomed) this.plot.redraw();
     this.caption();
+  }
+
+  // Fades all lines but one. With null, shows them all again.
+  focus(index) {
+    this.plot.setSeries(index === null ? null : index + 1, { focus: true });
   }
 
   remove() {
@@ -77,14 +83,18 @@ class Chart {
 
   // The values at the pointer, or else the latest.
   caption() {
-    const [steps = []] = this.plot?.data ?? [];
-    const step = steps[this.plot?.cursor.idx] ?? steps.at(-1);
-    if (step === undefined) return;
-    this.step.textContent = `step ${step.toLocaleString("en")}`;
-    this.group.forEach((metric, index) => {
-      const place = metric.steps.findLastIndex((each) => each <= step);
-      this.values[index].textContent = number(metric.values[place]);
+    const { lines, x, y, summary } = this.spec;
+    const [xs = []] = this.plot?.data ?? [];
+    const pointed = xs[this.plot?.cursor.idx];
+    const at = pointed ?? xs.at(-1);
+    if (at === undefined) return;
+    lines.forEach((line, index) => {
+      const place = line.xs.findLastIndex((each, n) => each <= at && line.ys[n] !== null);
+      this.values[index].textContent = place < 0 ? "–" : y.value(line.ys[place]);
     });
+    const isAlone = this.spec.title && !this.legend;
+    const here = isAlone ? `${this.values[0].textContent} at ${x.value(at)}` : x.value(at);
+    this.position.textContent = pointed === undefined && summary ? summary : here;
   }
 
   markRestarts({ ctx, bbox }) {
@@ -97,8 +107,8 @@ class Chart {
     ctx.textAlign = "center";
     ctx.textBaseline = "bottom";
     let labelledAt = -Infinity;
-    for (const step of this.group[0].restarts) {
-      const x = this.plot.valToPos(step, "x", true);
+    for (const restart of this.spec.restarts) {
+      const x = this.plot.valToPos(restart, "x", true);
       if (x < bbox.left || x > bbox.left + bbox.width) continue;
       ctx.beginPath();
       ctx.moveTo(x, bbox.top);
@@ -109,33 +119,52 @@ class Chart {
     ctx.restore();
   }
 
+  range(least, most) {
+    if (this.spec.y.range) return this.spec.y.range(most ?? 0);
+    if (least === null) return [null, null];
+    // A flat line, or one point, gets an axis around its value.
+    const margin = (most - least) / 10 || Math.abs(most) / 10 || 1;
+    return [least >= 0 && most > 0 ? Math.max(0, least - margin) : least - margin, most + margin];
+  }
+
   options(width) {
+    const { lines, x, y, height } = this.spec;
     const axis = {
       stroke: colour("muted"),
       font: "11px sans-serif",
       grid: { stroke: colour("grid"), width: 1 },
       ticks: { show: false },
     };
-    const wholeSteps = Array.from({ length: 48 }, (_, n) => [1, 2, 5][n % 3] * 10 ** ~~(n / 3));
+    const labelWidth = (_, labels) => 22 + 6.2 * Math.max(4, ...(labels ?? []).map((l) => l.length));
     return {
       width,
-      height: HEIGHT,
-      padding: [14, 16, 0, 0],
+      height,
+      padding: [14, 22, 0, 0],
       legend: { show: false },
       cursor: { y: false },
-      scales: { x: { time: false } },
+      focus: { alpha: 0.15 },
+      scales: {
+        x: { time: false, range: (_, from, to) => (from < to ? [from, to] : [from - 1, to + 1]) },
+        y: { range: (_, least, most) => this.range(least, most) },
+      },
       axes: [
-        { ...axis, size: 24, incrs: wholeSteps, values: (_, all) => all.map(compact.format) },
-        { ...axis, size: 56, space: 28, values: (_, all) => all.map(number) },
+        { ...axis, size: 24, space: 64, incrs: x.steps, values: (_, all) => x.ticks(all) },
+        {
+          ...axis,
+          ...(y.steps && { incrs: y.steps }),
+          size: labelWidth,
+          space: 24,
+          values: (_, all) => y.ticks(all),
+        },
       ],
       series: [
         {},
-        ...this.group.map((_, index) => ({
-          stroke: colour(`series-${index % 2}`),
+        ...lines.map((line, index) => ({
+          stroke: colour(line.colour),
           width: 1.75,
           points: {
-            show: () => this.group[index].steps.length < 30,
-            fill: colour(`series-${index % 2}`),
+            show: () => this.spec.lines[index].xs.length < (this.spec.title ? 3 : 30),
+            fill: colour(line.colour),
             size: 5,
           },
         })),

@@ -1,29 +1,33 @@
 // Each function turns a part of the job into the nodes of one section.
 
-import { element } from "./dom.js";
+import { address } from "./api.js";
+import { badge, element, fact, link } from "./dom.js";
 import { count, duration, number, size } from "./format.js";
 
 const total = (amounts) => amounts.reduce((sum, amount) => sum + amount, 0);
 const lengthOf = ({ spans }) => total(spans.map(({ seconds }) => seconds));
-const badge = (state) => element("span", `badge ${state}`, state);
 
-export function headline({ id, state, reason, place, is_cached, cache_note }) {
-  const where = reason || (!is_cached && place && `On ${place}`);
+export function headline({ id, state, reason, place, is_cached, cache_note, rehearsal, task_note }) {
+  const where = reason || (!is_cached && !rehearsal && place && `On ${place}`);
+  const badges = [badge(state), is_cached && badge("cached"), rehearsal && badge("rehearsal")];
   return [
-    element("h1", "", badge(state), is_cached && badge("cached"), element("code", "", id)),
+    element("h1", "", ...badges, element("code", "", id)),
     where && element("p", reason ? "reason" : "muted", where),
+    task_note && element("p", "reason", task_note),
+    rehearsal && element("p", "muted", rehearsal),
     cache_note && element("p", "muted", `Cache ${is_cached ? "hit" : "miss"}; ${cache_note}`),
   ];
 }
 
 export function facts(job) {
-  const fact = (term, value) => element("div", "", element("dt", "", term), element("dd", "", value));
+  const hardware = job.accelerator + (job.hosts > 1 ? `, ${job.hosts} hosts` : "");
   return [
-    fact("Accelerator", job.accelerator + (job.hosts > 1 ? `, ${job.hosts} hosts` : "")),
+    fact(job.rehearsal ? "Rehearsed" : "Accelerator", hardware),
     fact("Time", duration(total(Object.values(job.seconds)))),
     fact("Chip-hours", job.chips ? number(Number(job.chip_hours.toFixed(3))) : "none"),
+    job.cost && fact("Estimated cost", job.cost),
     fact("Attempts", String(job.attempts.at(-1).number)),
-  ];
+  ].filter(Boolean);
 }
 
 export function error({ message, traceback }) {
@@ -49,7 +53,7 @@ export function attempts(all) {
       "attempt",
       element("span", "", `Attempt ${attempt.number}`, tryLabel(attempt)),
       badge(attempt.state),
-      element("div", "", bar, note && element("p", "muted", note)),
+      element("div", "course", bar, note && element("p", "muted", note)),
       element("span", "amount", duration(lengthOf(attempt))),
     );
   });
@@ -66,18 +70,32 @@ function segment({ stage, began_at, seconds }) {
   return node;
 }
 
-export function outputs({ uri, files, hasMore }) {
+export function outputs(job) {
+  const { output_uri: uri, outputs: files, has_more_outputs, has_ended, is_latest, try_number } = job;
+  const unserved = new Set(job.unserved_outputs);
   const title = element("div", "titled", element("h2", "", "Outputs"), element("code", "muted", uri));
+  const note = (text) => element("p", "muted", text);
+  if (!is_latest) return [title, note("A later try went on with this job, and has its outputs.")];
   if (!files?.length) {
-    const why = files ? "None." : "They are listed when the job ends, if Airflow may read them.";
-    return [title, element("p", "muted", why)];
+    const why = has_ended ? "Airflow cannot list them." : "They are listed when the job ends.";
+    return [title, note(files ? "None." : why)];
   }
   const row = (name, bytes) =>
     element("tr", "", element("td", "", name), element("td", "amount", size(bytes)));
+  const fileRow = ([name, bytes]) => {
+    const label = element("code", "", name);
+    const href = address("output", { name, try_number });
+    return row(unserved.has(name) ? label : link(label, href, { download: "" }), bytes);
+  };
   const sum = row(
-    (hasMore ? "The first " : "") + count(files.length, "file"),
+    (has_more_outputs ? "The first " : "") + count(files.length, "file"),
     total(files.map(([, bytes]) => bytes)),
   );
-  const body = element("tbody", "", ...files.map(([name, bytes]) => row(element("code", "", name), bytes)));
-  return [title, element("table", "", body, files.length > 1 && element("tfoot", "muted", sum))];
+  const body = element("tbody", "", ...files.map(fileRow));
+  return [
+    title,
+    element("table", "", body, files.length > 1 && element("tfoot", "muted", sum)),
+    unserved.size > 0 &&
+      note("Airflow serves only the job's own files, from a bucket or from the store's directory."),
+  ];
 }

@@ -1,11 +1,31 @@
-import { drawCharts, repaintCharts } from "./charts.js";
-import { fill } from "./dom.js";
+// Chooses the page and the try to show, and keeps them up to date.
+
+import { Refused, get, isMapped } from "./api.js";
+import { repaintCharts } from "./charts.js";
+import { drawComparison } from "./comparison.js";
+import { button, fill, part, showText } from "./dom.js";
+import { drawMetrics } from "./metrics.js";
+import { drawResources } from "./resources.js";
 import * as sections from "./sections.js";
 
-const LIVE_MILLISECONDS = 2000;
-// A task that has ended may be cleared.
-const ENDED_MILLISECONDS = 15000;
-const part = (id) => document.getElementById(id);
+// Milliseconds between requests. A task that has ended may still be cleared or marked.
+const LIVE = 2000;
+const ENDED = 4000;
+// For resources and comparisons, which take many reads of the store.
+const SLOW_LIVE = 10000;
+const SLOW_ENDED = 60000;
+const PAGES = { job: "This job", ...(isMapped && { instances: "All instances" }), runs: "Recent runs" };
+const NO_RESOURCES = { charts: [], links: [] };
+
+// What the person has chosen. With no try, the page follows the latest.
+let choice = { page: "job", try_number: null, metric: null };
+let wake = () => {};
+let resources = { job: null, state: null, readAt: 0 };
+
+function choose(changes) {
+  choice = { ...choice, ...changes };
+  wake();
+}
 
 function followTheme() {
   const host = parent === window ? null : parent.document.documentElement;
@@ -21,54 +41,90 @@ function followTheme() {
   apply();
 }
 
-function notify(text) {
-  part("notice").textContent = text ?? "";
-  part("notice").hidden = !text;
+function option(label, className, isChosen, changes) {
+  const node = button(label, className, () => choose(changes));
+  node.ariaPressed = isChosen;
+  return node;
 }
 
-function draw({ job, notice }) {
-  notify(notice);
-  part("job").hidden = !job;
+function showPage(page) {
+  part("job").hidden = part("tries").hidden = page !== "job";
+  part("comparison").hidden = page === "job";
+  fill(part("pages"), page, () =>
+    Object.entries(PAGES).map(([name, label]) => option(label, "", name === page, { page: name })),
+  );
+}
+
+function drawTries({ tries = [], try_number }) {
+  const isTheOnlyOne = tries.length === 1 && try_number === tries[0].number && !choice.try_number;
+  fill(part("tries"), [tries, try_number, isTheOnlyOne], () =>
+    (isTheOnlyOne ? [] : tries).map(({ number, state }) =>
+      option(`Try ${number}`, `key ${state}`, number === try_number, { try_number: number }),
+    ),
+  );
+}
+
+function drawJob(view) {
+  const { job, notice, try_number } = view;
+  const error = job?.error ?? view.error;
+  showPage("job");
+  document.querySelector("nav").hidden = !view.can_compare;
+  drawTries(view);
+  showText(part("notice"), notice);
+  part("error").hidden = !error;
+  if (error) fill(part("error"), error, sections.error);
+  document.querySelector("header").hidden = part("details").hidden = !job;
   if (!job) return;
-  const { id, state, reason, place, is_cached, cache_note } = job;
-  fill(part("headline"), { id, state, reason, place, is_cached, cache_note }, sections.headline);
+  // What changes at each refresh is kept apart, so that the rest is not drawn again.
+  const { attempts, metrics, seconds, chip_hours, cost, ...steady } = job;
+  fill(part("headline"), steady, sections.headline);
   part("facts").replaceChildren(...sections.facts(job));
-  part("error").hidden = !job.error;
-  if (job.error) fill(part("error"), job.error, sections.error);
-  part("no-metrics").hidden = job.metrics.length > 0;
-  drawCharts(part("charts"), job.metrics);
-  fill(part("stages"), job.seconds, sections.stages);
-  fill(part("attempts"), job.attempts, sections.attempts);
-  const outputs = { uri: job.output_uri, files: job.outputs, hasMore: job.has_more_outputs };
-  fill(part("outputs"), outputs, sections.outputs);
+  drawMetrics(metrics);
+  fill(part("stages"), seconds, sections.stages);
+  fill(part("attempts"), attempts, sections.attempts);
+  fill(part("outputs"), { ...steady, try_number }, sections.outputs);
 }
 
-// Returns whether the task may still change.
-async function refresh(query) {
-  const response = await fetch(`view?${query}`).catch(() => null);
-  if (response?.ok) {
-    const view = await response.json();
-    draw(view);
-    return view.is_live;
+async function refreshResources({ job, try_number, is_live }) {
+  const shown = `${job.id} ${try_number}`;
+  const isFresh = !is_live || Date.now() - resources.readAt < SLOW_LIVE;
+  if (shown === resources.job && job.state === resources.state && isFresh) return;
+  if (shown !== resources.job) drawResources(NO_RESOURCES);
+  drawResources(await get("resources", { try_number }));
+  resources = { job: shown, state: job.state, readAt: Date.now() };
+}
+
+// Returns the milliseconds until the next refresh.
+async function refresh({ page, try_number, metric }) {
+  if (page === "job") {
+    const view = await get("view", { try_number });
+    drawJob(view);
+    if (view.job) await refreshResources(view);
+    return view.is_live ? LIVE : ENDED;
   }
-  if (response?.status === 401 || response?.status === 403) {
-    draw({ notice: "You may no longer see this task. Reload the page to log in again." });
-    return false;
+  const view = await get("comparison", { over: page, metric });
+  showPage(page);
+  showText(part("notice"), drawComparison(view, page));
+  return view.is_live || !view.rows.length ? SLOW_LIVE : SLOW_ENDED;
+}
+
+function explain(error) {
+  if (error instanceof Refused) {
+    drawJob({ notice: "You may no longer see this task. Reload the page to log in again." });
+    return SLOW_ENDED;
   }
-  notify("Airflow does not answer, so this may be out of date. Trying again…");
-  return true;
+  showText(part("notice"), "Airflow does not answer, so this may be out of date. Trying again…");
+  return ENDED;
 }
 
 async function keepFresh() {
-  // Airflow 3.1 does not escape the plus sign in a run's id.
-  const query = new URLSearchParams(location.search.replaceAll("+", "%2B"));
-  // Airflow leaves the placeholder in for a task that is not mapped.
-  if (!/^\d+$/.test(query.get("map_index"))) query.delete("map_index");
   for (;;) {
-    const isLive = document.hidden || (await refresh(query).catch(() => true));
-    await new Promise((wake) => setTimeout(wake, isLive ? LIVE_MILLISECONDS : ENDED_MILLISECONDS));
+    const asked = choice;
+    const pause = document.hidden ? LIVE : await refresh(asked).catch(explain);
+    if (asked === choice) await new Promise((resolve) => setTimeout((wake = resolve), pause));
   }
 }
 
+part("metric").addEventListener("change", ({ target }) => choose({ metric: target.value }));
 followTheme();
 keepFresh();

@@ -5,9 +5,13 @@ from pathlib import Path
 
 from airflow.sdk import DAG, task
 
+import airflow_provider_kinetic as kinetic
+
 
 def obey(folder):
     """Print each file that appears in the folder, and return at one named `end`."""
+    (kinetic.output_dir() / "saved.txt").touch()
+    kinetic.commit()
     Path(folder, "pid").write_text(str(os.getpid()))
     while not Path(folder, "end").exists():
         for order in Path(folder).glob("say *"):

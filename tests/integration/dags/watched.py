@@ -1,6 +1,7 @@
 """Tasks for the tab, and for all else that is told of a job."""
 
 import os
+import random
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,7 @@ with DAG("watched", default_args={"retries": 1, "retry_delay": timedelta(0)}):
     @task.kinetic(deferrable=True)
     def train(folder, password):
         """Train up to the step that a file names, until another says how the attempt ends."""
+        print("wandb: View run at https://wandb.example/team/project/runs/abc123")
         attempt, step = os.environ["KINETIC_ATTEMPT"], 0
         if (saved := kinetic.output_dir() / f"{MARKUP}.txt").exists():
             step = int(saved.read_text())
@@ -61,3 +63,23 @@ with DAG("swept"):
 
     fit.partial(corpus=kinetic.Data("./corpus")).expand(rate=[1, 4])
     ordinary()
+
+with DAG("compared"):
+
+    @task.kinetic(multiple_outputs=False)
+    def tune(rate, width, api_key):
+        for step in range(1, 41):
+            kinetic.log_metrics(step, loss=rate * 100 + width / step)
+        kinetic.log_metrics(accuracy=0.999969, parameters=width)
+        (kinetic.output_dir() / "model.bin").write_bytes(random.Random(width).randbytes(999_970))
+        (kinetic.output_dir() / "report page.html").write_text("<script>alert(1)</script>")
+
+    tune.partial(api_key="hunter-0123").expand(rate=[0.04, 0.01, 0.03, 0.02], width=[8, 16])
+
+with DAG("misplaced"):
+
+    @task.kinetic(kinetic_conn_id="misplaced", accelerator="tpu-v5litepod-4")
+    def rehearse(corpus):
+        kinetic.log_metrics(loss=1)
+
+    rehearse(kinetic.Data("{{ params.corpus }}"))

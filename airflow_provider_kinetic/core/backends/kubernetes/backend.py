@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -177,16 +177,37 @@ class KubernetesBackend:
                     await _wait(changed, next(delays))
 
     async def preempt(self, record: JobRecord) -> bool:
-        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
         async with self._session():
-            found, _ = await self._api.list_all("pods", labelSelector=labels)
-            pods = [pod for pod in map(Pod, found) if pod.state("running")]
-            if not pods:
+            if not (pods := await self._running_pods(record)):
                 return False
-            name = min(pods, key=lambda pod: pod.host).name
+            name = pods[min(pods)]
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
             path = self._api.path("pods", f"{name}/eviction")
             return await self._call_if_exists("POST", path, eviction) is not None
+
+    async def exec_command(
+        self, record: JobRecord, host: int, words: Sequence[str], is_terminal: bool
+    ) -> list[str]:
+        options = ["-it" if is_terminal else "-i", f"--container={names.CONTAINER}"]
+        program = ["python3", manifest.BOOTSTRAP, "exec", *words]
+        return [*await self._kubectl("exec", record, host), *options, "--", *program]
+
+    async def forward_command(self, record: JobRecord, port: int, to: int) -> list[str] | None:
+        command = await self._kubectl("port-forward", record, 0)
+        return [*command, "--address=127.0.0.1", f"{port}:{to}"]
+
+    async def _kubectl(self, verb: str, record: JobRecord, host: int) -> list[str]:
+        async with self._session():
+            pods = await self._running_pods(record)
+        if host not in pods:
+            raise KineticError(f"Host {host} of {record.job_id} is not running.")
+        return ["kubectl", verb, f"--namespace={self._api.namespace}", f"pod/{pods[host]}"]
+
+    async def _running_pods(self, record: JobRecord) -> dict[int, str]:
+        """Return the name of each running host's pod."""
+        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
+        found, _ = await self._api.list_all("pods", labelSelector=labels)
+        return {pod.host: pod.name for pod in map(Pod, found) if pod.state("running")}
 
     async def cancel(self, record: JobRecord) -> None:
         async with self._session():

@@ -35,6 +35,7 @@ UNCOLLECTED_SECONDS = 24 * 3600
 DEADLINE_MARGIN = 10
 
 _LAUNCH_DIR = "/etc/kinetic"
+BOOTSTRAP = f"{_LAUNCH_DIR}/bootstrap.zip"
 _SCRATCH_DIR = "/var/lib/kinetic"
 # Makes the end of a failed container's log its termination message.
 _LOG_ON_ERROR = {"terminationMessagePolicy": "FallbackToLogsOnError"}
@@ -279,7 +280,7 @@ def _container(submission: Submission) -> Manifest:
     return {
         "name": names.CONTAINER,
         "image": submission.image,
-        "command": ["python3", f"{_LAUNCH_DIR}/bootstrap.zip", f"{_LAUNCH_DIR}/launch.json"],
+        "command": ["python3", BOOTSTRAP, f"{_LAUNCH_DIR}/launch.json"],
         "env": env,
         "resources": _resources(submission.options),
         **({"ports": [{"containerPort": _TPU_METRICS_PORT}]} if is_tpu else {}),

@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,6 +152,16 @@ class LocalBackend:
         host = self._hosts(record)[0]
         await in_thread(host.send_signal, signal.SIGTERM)
         return host.is_alive() or host.has_had_sigterm
+
+    async def exec_command(
+        self, record: JobRecord, host: int, words: Sequence[str], is_terminal: bool
+    ) -> list[str]:
+        scratch = f"{protocol.SCRATCH_VARIABLE}={self._hosts(record)[host].scratch.root}"
+        bootstrap = str(self._folder(record) / "bootstrap.zip")
+        return ["env", scratch, sys.executable, bootstrap, "exec", *words]
+
+    async def forward_command(self, record: JobRecord, port: int, to: int) -> list[str] | None:
+        return None
 
     async def cancel(self, record: JobRecord) -> None:
         # The previous attempt goes first, or a watcher could start this one again from it.

@@ -30,6 +30,7 @@ from airflow_provider_kinetic.core.packaging.pickling.source_modules import (
 )
 from airflow_provider_kinetic.runtime.definitions import code_objects, steps
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
 from airflow_provider_kinetic.runtime.user.report import pickled_results
 
@@ -48,6 +49,8 @@ class Target:
     has_airflow: bool
     # The job's Python, such as "3.13", if it is not the worker's.
     other_python: str | None
+    # Whether code is named by its path in the job, where a debugger maps all files alike.
+    for_debugger: bool = False
     # The statements that cannot run in the job. What they made is pickled by value.
     by_value: set[Rerun] = field(default_factory=set)
     # XCom values that have been fetched, as a call is pickled more than once.
@@ -85,6 +88,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_data(obj)
         if kind is SourceModule:
             return self._reduce_source_module(obj)
+        if kind is SourceFile and self._target.for_debugger:
+            return SourceFile, (self._file_in_job(obj.filename), obj.text)
         if kind is types.CodeType:
             return self._reduce_code(obj)
         if issubclass(kind, types.ModuleType):
@@ -202,14 +207,15 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle's own reducer drops the file's name, which tracebacks need.
         if lines := linecache.getlines(code.co_filename):
             self.source_lines[code.co_filename] = lines
-        if not self._target.other_python:
-            return marshal.loads, (marshal.dumps(code),)
-        source = self._target.modules.file(code.co_filename)
-        candidates = source.functions_at(code.co_firstlineno, code.co_name)
-        if code not in candidates:
+        if self._target.other_python or self._target.for_debugger:
+            source = self._target.modules.file(code.co_filename)
+            candidates = source.functions_at(code.co_firstlineno, code.co_name)
+            if code in candidates:
+                place = (code.co_firstlineno, code.co_name, candidates.index(code))
+                return steps.compile_function, (source, *place)
+        if self._target.other_python:
             raise NeedsWorkersPython(self._target.other_python)
-        place = (code.co_firstlineno, code.co_name, candidates.index(code))
-        return steps.compile_function, (source, *place)
+        return marshal.loads, (marshal.dumps(code),)
 
     def _adjust_function(
         self, function: types.FunctionType, reduced: Any, module: SourceModule | None

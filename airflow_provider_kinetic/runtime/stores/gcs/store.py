@@ -25,6 +25,7 @@ RETRY_SECONDS = 10.0
 # The same, where a failure would undo much work: a part of a large file, or a page of a listing.
 LONG_RETRY_SECONDS = 300.0
 _CONNECT_AND_READ_SECONDS = (10, 60)
+_STREAM_BLOCK_BYTES = 8 * 2**20
 _LISTING_FIELDS = "items(name,size,timeCreated,md5Hash,generation),nextPageToken"
 # Advice for error messages.
 _IF_DENIED = "grant roles/storage.objectUser on the bucket to Airflow and the job's service account"
@@ -135,6 +136,19 @@ class GcsStore:
                     return
                 with target.open("wb") as file:
                     self._blob(key).download_to_file(file, **options)
+        except _NotFound:
+            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+
+    def stream(self, key: str) -> Iterator[bytes]:
+        try:
+            with self._request("read") as options:
+                blob = self._blob(key)
+                blob.reload(**options)  # Each block is then of the same generation.
+                for start in range(0, blob.size, _STREAM_BLOCK_BYTES):
+                    end = min(start + _STREAM_BLOCK_BYTES, blob.size) - 1
+                    yield blob.download_as_bytes(
+                        start=start, end=end, raw_download=True, checksum=None, **options
+                    )
         except _NotFound:
             raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
 

@@ -133,6 +133,15 @@ class S3Store:
         except NoSuchKey:
             raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
 
+    def stream(self, key: str) -> Iterator[bytes]:
+        try:
+            with self._request("read") as s3:
+                body = s3.get_object(**self._address(key))["Body"]
+                with closing(body):
+                    yield from body.iter_chunks(_BLOCK_BYTES)
+        except NoSuchKey:
+            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+
     def delete(self, key: str) -> None:
         with suppress(NoSuchKey), self._request("delete from") as s3:
             s3.delete_object(**self._address(key))

@@ -1,4 +1,4 @@
-"""Builds a job's report from the store alone: attempts, stage times, cost, metrics and outputs."""
+"""Builds a job's report: its attempts, stage times, chip-hours and metrics."""
 
 from __future__ import annotations
 
@@ -61,9 +61,15 @@ class Attempt:
     state: str
     reason: str
     spans: list[Span]
-    chip_hours: float
+    # For how long it held a cluster's nodes, and until when.
+    held_hours: float
+    held_until: float
     activity: Activity
     final_summary: FinalSummary
+
+    @property
+    def chip_hours(self) -> float:
+        return self.record.chips * self.held_hours
 
 
 @dataclass(frozen=True)
@@ -114,11 +120,11 @@ async def report(files: JobFiles, latest: JobRecord) -> Report:
     numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
     earlier = await asyncio.gather(*(in_thread(files.record, number) for number in numbers))
     records = filter(None, (*earlier, latest))
-    attempts = await asyncio.gather(*(_read_attempt(files, record) for record in records))
+    attempts = await asyncio.gather(*(read_attempt(files, record) for record in records))
     return Report(attempts, await in_thread(_metric_lines, attempts))
 
 
-async def _read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
+async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
     outcome, scheduling_status, activity, final_summary = await asyncio.gather(
         in_thread(files.outcome, record.attempt),
         in_thread(files.scheduling_status, record.attempt),
@@ -168,8 +174,8 @@ def describe(
     else:
         state = "waiting"
         reason = "Waiting for its image to be built" if is_building else scheduling.reason
-    chip_hours = record.chips * (times[-1] - nodes_held_from) / 3600
-    return Attempt(record, state, reason, spans, chip_hours, activity, FinalSummary())
+    held_hours = 0.0 if record.is_local or record.origin else (times[-1] - nodes_held_from) / 3600
+    return Attempt(record, state, reason, spans, held_hours, times[-1], activity, FinalSummary())
 
 
 def _metric_lines(attempts: list[Attempt]) -> dict[str, Line]:

@@ -1,0 +1,109 @@
+"""The commands ``jobs result`` and ``jobs download``, which fetch what an ended job has left."""
+
+from __future__ import annotations
+
+import filecmp
+import json
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from airflow_provider_kinetic.cli.console import echo, find_job, warn
+from airflow_provider_kinetic.core import queries
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.reports import outputs
+from airflow_provider_kinetic.core.reports.outputs import JobOutputs
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
+from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.outputs.manifests import format_names
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.transfer import transfer
+
+
+def result(args: Namespace) -> None:
+    """Print the function's return value as JSON, or fail with the job's error."""
+    outcome = _outcome(*find_job(args))
+    if outcome.failure:
+        raise outcome.failure.to_error()
+    echo(json.dumps(outcome.value, indent=2))
+
+
+def download(args: Namespace) -> None:
+    """Copy a job's outputs to a folder. A different file that is there is never replaced."""
+    job, record = find_job(args)
+    outcome = _outcome(job, record)
+    # A pod can rewrite its record, and must not be able to have this machine's files copied.
+    if not is_bucket_uri(record.output_uri) and not job.backend.capabilities.shares_worker_files:
+        raise KineticError(f"The outputs are in {record.output_uri}, on the machine that ran it.")
+    own = outputs.of_job(job.files, record, job.stores)
+    if not (sizes := own.list()):
+        raise KineticError(f"{record.job_id} has saved no files in {own.store.uri}.")
+    folder = Path(args.folder or record.job_id).expanduser()
+    try:
+        gone, different = _copy(own, sizes, folder)
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot write {error.filename or folder} ({error.strerror}); choose another folder."
+        ) from None
+    if copied := sizes.keys() - gone - different:
+        echo(f"{len(copied)} file(s), {decimal(sum(map(sizes.__getitem__, copied)))}, in {folder}")
+    if outcome.failure:
+        warn("The job did not succeed, so these are the files that it had last saved.")
+    if own.published is not None and own.store.list("", len(sizes) + 1).keys() - sizes.keys():
+        warn(f"{own.store.uri} also has files that this job did not save in output_dir().")
+    _raise_if_incomplete(gone, different, own, folder)
+
+
+def _outcome(job: Job, record: JobRecord) -> Result:
+    summary = run_blocking(queries.summarise(job, record))
+    if summary.state not in queries.FINAL_STATES or summary.outcome is None:
+        raise KineticError(
+            f"{record.job_id} has not ended: its state is {summary.state}. To wait for it, run: "
+            f"airflow kinetic jobs logs {record.job_id} --follow"
+        )
+    return summary.outcome
+
+
+def _copy(own: JobOutputs, sizes: dict[str, int], folder: Path) -> tuple[set[str], set[str]]:
+    """Download the files. Return those that are gone, and those that the folder has another of."""
+    gone, different = set(), set()
+
+    def copy(name: str, meter: Meter) -> None:
+        if own.find(name) is None:
+            gone.add(name)
+            return
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # An interrupted download must leave no file that looks whole.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as drafts:
+            draft = Path(drafts, "file")
+            own.store.download(name, draft, meter)
+            if not target.exists():
+                draft.replace(target)
+            elif not filecmp.cmp(draft, target, shallow=False):
+                different.add(name)
+
+    transfer(copy, sizes, warn)
+    return gone, different
+
+
+def _raise_if_incomplete(
+    gone: set[str], different: set[str], own: JobOutputs, folder: Path
+) -> None:
+    problems = []
+    if gone:
+        problems.append(
+            f"{len(gone)} file(s) in {own.store.uri} were deleted or replaced after the job had "
+            f"ended: {format_names(gone)}."
+        )
+    if different:
+        problems.append(
+            f"{folder} already has {len(different)} different file(s) of the same name, which were "
+            f"kept: {format_names(different)}. Choose another folder."
+        )
+    if problems:
+        raise KineticError(" ".join(problems))

@@ -1,0 +1,1 @@
+"""What a job did, used and cost, read from the store alone."""

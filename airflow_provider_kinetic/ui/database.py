@@ -1,0 +1,120 @@
+"""The tab's queries of Airflow's database. They run in the API server."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from airflow.models.dag import DagModel
+from airflow.models.dagrun import DagRun
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.taskinstancehistory import TaskInstanceHistory
+from airflow.models.xcom import XComModel
+from airflow.utils.session import create_session
+from sqlalchemy import select
+
+from airflow_provider_kinetic.airflow_support.job_pointer import (
+    ERROR_KEY,
+    POINTER_KEY,
+    ErrorPointer,
+    JobPointer,
+)
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+
+_OPERATORS = ("KineticOperator", "KineticCommandOperator", "_KineticDecoratedOperator")
+
+
+class TaskKey(NamedTuple):
+    """Identifies a task instance."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+
+class TaskTry(NamedTuple):
+    """One try of a task instance, with Airflow's id and state for it."""
+
+    number: int
+    id: str
+    state: str | None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task instance, with the XComs of the last try that started."""
+
+    key: TaskKey
+    state: str | None
+    is_kinetic: bool
+    is_paused: bool
+    # Oldest first. A cleared task has no try of its own until it is scheduled again.
+    tries: list[TaskTry]
+    pointer: JobPointer | None
+    error: ErrorPointer | None
+
+
+class Peer(NamedTuple):
+    """A task instance to compare with others."""
+
+    key: TaskKey
+    pointer: JobPointer
+
+
+def task(key: TaskKey) -> Task | None:
+    ti, past, xcom, where = TaskInstance, TaskInstanceHistory, XComModel, key._asdict()
+    with create_session() as session:
+        columns = ti.try_number, ti.id, ti.state, ti.operator
+        if (row := session.execute(select(*columns).filter_by(**where)).first()) is None:
+            return None
+        earlier = select(past.try_number, past.task_instance_id, past.state).filter_by(**where)
+        tries = {
+            number: TaskTry(number, str(try_id), state)
+            for number, try_id, state in [row[:3], *session.execute(earlier)]
+            if number > 0
+        }
+        saved = select(xcom.key, xcom.value).filter_by(**where)
+        rows = session.execute(saved.where(xcom.key.in_([POINTER_KEY, ERROR_KEY])))
+        xcoms: dict[str, Any] = {each.key: each.value for each in rows}
+        is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=key.dag_id))
+    return Task(
+        key,
+        row.state,
+        is_kinetic=bool(xcoms) or row.operator in _OPERATORS,
+        is_paused=bool(is_paused),
+        tries=sorted(tries.values()),
+        pointer=JobPointer.from_xcom(xcoms[POINTER_KEY]) if POINTER_KEY in xcoms else None,
+        error=ErrorPointer.from_xcom(xcoms[ERROR_KEY]) if ERROR_KEY in xcoms else None,
+    )
+
+
+def mapped_instances(key: TaskKey, limit: int) -> list[Peer]:
+    """Return the first instances of a mapped task that have a job."""
+    query = _pointers(key).where(XComModel.run_id == key.run_id).order_by(XComModel.map_index)
+    return _peers(key, query.limit(limit))
+
+
+def recent_runs(key: TaskKey, limit: int) -> list[Peer]:
+    """Return the task's instances that have a job in the latest DAG runs, newest first."""
+    query = _pointers(key).where(XComModel.map_index == key.map_index)
+    is_its_run = (DagRun.dag_id == XComModel.dag_id) & (DagRun.run_id == XComModel.run_id)
+    return _peers(
+        key, query.join(DagRun, is_its_run).order_by(DagRun.run_after.desc()).limit(limit)
+    )
+
+
+def _pointers(key: TaskKey) -> Any:
+    query = select(XComModel.run_id, XComModel.map_index, XComModel.value)
+    return query.filter_by(dag_id=key.dag_id, task_id=key.task_id, key=POINTER_KEY)
+
+
+def _peers(key: TaskKey, query: Any) -> list[Peer]:
+    peers = []
+    with create_session() as session:
+        for run_id, map_index, value in session.execute(query):
+            with suppress(UnreadableDocument):  # Users can edit an XCom.
+                own_key = key._replace(run_id=run_id, map_index=map_index)
+                peers.append(Peer(own_key, JobPointer.from_xcom(value)))
+    return peers

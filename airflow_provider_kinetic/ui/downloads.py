@@ -1,0 +1,69 @@
+"""Decides which files the tab lists for a job, and which of them the API server will send."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.core.reports import outputs
+from airflow_provider_kinetic.core.reports.outputs import JobOutputs
+from airflow_provider_kinetic.core.reports.report import MAX_OUTPUTS, Attempt
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.ui.lookup import FoundJob
+
+
+def listing(found: FoundJob, attempt: Attempt, has_ended: bool) -> dict[str, Any]:
+    """Return the fields of a job's JSON that describe its outputs."""
+    summary, uri = attempt.final_summary, found.record.output_uri
+    sizes, served, has_more = summary.outputs, {}, summary.has_more_outputs
+    with suppress(KineticError):  # The job may have access that Airflow lacks.
+        if has_ended and (own := _own_outputs(found)):
+            # A job that was stopped has no summary, as no worker saw it end.
+            served = sizes if sizes and own.published is None else own.list(MAX_OUTPUTS + 1)
+            sizes, uri = (sizes or {}) | served, own.store.uri
+    files = sorted((sizes or {}).items())
+    return {
+        "output_uri": uri,
+        "outputs": None if sizes is None else files[:MAX_OUTPUTS],
+        "has_more_outputs": has_more or len(files) > MAX_OUTPUTS,
+        "unserved_outputs": [name for name, _ in files[:MAX_OUTPUTS] if name not in served],
+        "has_ended": has_ended,
+        "is_latest": found.is_latest,
+    }
+
+
+def open_file(found: FoundJob, name: str) -> tuple[int, Iterator[bytes]] | None:
+    """Return the size and the content of one of a job's own outputs, or None for any other name."""
+    own = _own_outputs(found)
+    if own is None or (info := own.find(name)) is None:
+        return None
+    # A job can leave a link to any file of the machine among its outputs.
+    if not is_bucket_uri(own.store.uri) and not _is_inside(
+        f"{own.store.uri}/{name}", own.store.uri
+    ):
+        return None
+    return info.size, own.store.stream(name)
+
+
+def _own_outputs(found: FoundJob) -> JobOutputs | None:
+    """Return the job's outputs, if the API server may read them on behalf of a user.
+
+    A job can rewrite the location in its record. So a bucket must be the store's own or the one
+    that the task named, and a directory must be in the store: the API server has other files.
+    """
+    files, record = found.files, found.record
+    is_named = record.output_uri == (found.output_dir or "").rstrip("/")
+    is_allowed = is_named or outputs.is_default_location(files, record)
+    if not found.is_latest or (is_bucket_uri(record.output_uri) and not is_allowed):
+        return None
+    own = outputs.of_job(files, record, found.place.stores)
+    if is_bucket_uri(own.store.uri) or _is_inside(own.store.uri, files.store.uri):
+        return own
+    return None
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return Path(path).resolve().is_relative_to(Path(folder).resolve())

@@ -1,0 +1,119 @@
+"""The tab's JSON for one try of a task instance: its job, or why there is none."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.utils.state import State
+
+from airflow_provider_kinetic.airflow_support import task_state
+from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.queries import FINAL_STATES
+from airflow_provider_kinetic.core.reports import resources
+from airflow_provider_kinetic.core.reports.report import MAX_ATTEMPTS, report
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.ui import database, downloads, lookup, presentation
+from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
+from airflow_provider_kinetic.ui.lookup import FoundJob
+
+_CLEARED_STATES = (None, "restarting")
+
+
+def of_task(key: TaskKey, try_number: int | None) -> dict[str, Any]:
+    """Return the view of one try, by default the latest."""
+    frame: dict[str, Any] = {"is_live": False, "tries": []}
+    try:
+        if (task := database.task(key)) is None:
+            notice = "There is no such task instance. Of a mapped task, choose one instance."
+            return frame | {"notice": notice}
+        if not task.is_kinetic:
+            notice = "This task does not run on Kinetic, so there is nothing to show here."
+            return frame | {"notice": notice}
+        selected = _selected_try(task, try_number)
+        frame = {
+            "is_live": task.state not in State.finished,
+            "tries": [{"number": each.number, "state": each.state} for each in task.tries],
+            "try_number": selected and selected.number,
+            "can_compare": True,
+        }
+        return frame | (_of_try(task, selected) if selected else {"notice": _why_no_try(task)})
+    except KineticError as error:
+        return frame | {"is_live": True, "notice": f"The job cannot be shown for now. {error}"}
+
+
+def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
+    """Return the resource use of a try's job. It is apart, as it takes a read for each host."""
+    usages = resources.Resources({})
+    if found := find(key, try_number):
+        last = found.record.attempt
+        numbers = range(max(1, last - MAX_ATTEMPTS + 1), last + 1)
+        records = list(filter(None, map(found.files.record, numbers)))
+        usages = run_blocking(resources.read(found.files, records))
+    return presentation.present_resources(usages)
+
+
+def find(key: TaskKey, try_number: int | None) -> FoundJob | None:
+    task = database.task(key)
+    selected = task and _selected_try(task, try_number)
+    return lookup.of_try(task, selected)[0] if task and selected else None
+
+
+def _selected_try(task: Task, number: int | None) -> TaskTry | None:
+    """Return the try to show. A cleared task has none by default, as its last one is outdated."""
+    if number is not None:
+        return next((each for each in task.tries if each.number == number), None)
+    return task.tries[-1] if task.tries and task.state is not None else None
+
+
+def _why_no_try(task: Task) -> str:
+    paused = " Its DAG is paused." if task.is_paused else ""
+    if task.state is None and task.tries:
+        return f"This task was cleared, and has not run again.{paused} Its earlier tries are above."
+    if task.tries:
+        return "The task has no such try."
+    if task.state in State.finished:
+        return f"This task did not run, so it has no job: its state is {task.state}."
+    return f"This task has not started yet.{paused}"
+
+
+def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
+    found, error = lookup.of_try(task, selected)
+    is_last = selected == task.tries[-1]
+    if found is None:
+        if error:
+            return {"notice": "This try failed before it submitted a job.", "error": _error(error)}
+        if is_last and selected.state not in State.finished:
+            return {"notice": "This task has not submitted its job yet."}
+        return {
+            "notice": "There is no job to show: this try ended before it submitted one, or the "
+            "job's files are no longer in its store. The task's log says which."
+        }
+    job_report = run_blocking(report(found.files, found.record))
+    has_ended = job_report.last.state in FINAL_STATES
+    job = presentation.present(job_report, found.place.prices)
+    job |= downloads.listing(found, job_report.last, has_ended)
+    if is_last:
+        job |= _what_the_task_adds(task.state, job_report.last.state)
+    if error:
+        job["error"] = _error(error)
+    return {"job": job} if has_ended else {"job": job, "is_live": True}
+
+
+def _what_the_task_adds(task: str | None, job: str) -> dict[str, str]:
+    """Return the job's fields that change if a person has overruled it, given both states."""
+    event = task_state.event_of(task)
+    is_abandoned = task in State.finished or task in _CLEARED_STATES
+    if is_abandoned and job not in FINAL_STATES:
+        reason = f"Its task {event}. If the job stays, stop it with: airflow kinetic jobs prune"
+        return {"state": "stopping", "reason": reason}
+    if task in _CLEARED_STATES and job != "stopped":
+        return {"task_note": "The task was cleared after this try."}
+    if (task, job) == ("success", "failed"):
+        return {"task_note": f"The task {event} after its job had failed."}
+    if (task, job) == ("failed", "success"):
+        return {"task_note": f"The job succeeded, and then its task failed or {event}."}
+    return {}
+
+
+def _error(text: str) -> dict[str, str]:
+    return {"message": text, "traceback": ""}
