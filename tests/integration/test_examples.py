@@ -44,7 +44,7 @@ def test_trigger_form_sends_edited_learning_rates_as_numbers(airflow):
         for key in ("Control+End", "ArrowUp", "End"):
             page.keyboard.press(key)
         page.keyboard.insert_text("5")
-        page.locator("#element_epochs input, input#element_epochs").fill("3")
+        page.get_by_role("spinbutton").fill("3")
         page.get_by_text("Unpause").click()
         with page.expect_request("**/dagRuns") as sent:
             page.get_by_test_id("trigger-dag-submit").click()

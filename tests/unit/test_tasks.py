@@ -68,7 +68,7 @@ def test_wrong_option_fails_the_parse(declare, options, expected):
         ("host", "hosts"),
         ("python_version", "python"),
         ("env", "env_vars"),
-        ("debug", None),
+        ("verbose", None),
         ("skip_on_exit_code", None),
         ("gpu", None),
     ],

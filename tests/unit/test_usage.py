@@ -4,18 +4,26 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as services
 
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.diagnostics import tracker_links
 from airflow_provider_kinetic.runtime.diagnostics.accelerators.gpu import GpuSampler
 from airflow_provider_kinetic.runtime.diagnostics.accelerators.tpu import TpuSampler
+from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.diagnostics.usage import Reading, Recorder, Usage
+from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
+from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from tests.testbed.device_plugin import build_driver
 
 GIB = 2**30
@@ -171,3 +179,36 @@ def test_trackers_runs_are_found_in_the_lines_that_their_clients_print(line, lin
 )
 def test_other_addresses_are_not_links(text):
     assert tracker_links.find(text) == []
+
+
+@pytest.mark.slow
+def test_sampling_eight_gpus_takes_under_a_hundredth_of_a_core_and_survives_the_store(
+    driver, tmp_path
+):
+    (tmp_path / "store").touch()  # Every upload fails.
+    files = JobFiles(DirectoryStore(tmp_path / "store"), "job-1")
+    launch = SimpleNamespace(device="gpu", has_container=True)
+    host = ThisHost(launch, files, 1, 0, Scratch(tmp_path), None)
+    monitor, threads_before = UsageMonitor(host, driver | {"STAND_IN_GPUS": "8"}), set(_tasks())
+    monitor.start()
+    time.sleep(2.5)  # The helper process starts once.
+    own = set(_tasks()) - threads_before
+    before, started = _nanoseconds(own), time.monotonic()
+    time.sleep(8)
+    share = (_nanoseconds(own) - before) / 1e9 / (time.monotonic() - started)
+    monitor.stop()
+    print(f"Share of a core: {share:.2%}")
+    assert share < 0.01
+    (tmp_path / "store").unlink()
+    monitor.save()
+    assert files.read(Usage, files.usage_key(1, 0)).series["utilisation/7"].seconds > 0
+
+
+def _tasks():
+    """Return the /proc folders of this process's threads and children."""
+    children = (Path("/proc", str(child.pid)) for child in psutil.Process().children())
+    return [*Path("/proc/self/task").iterdir(), *children]
+
+
+def _nanoseconds(tasks):
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
