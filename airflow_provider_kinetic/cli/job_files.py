@@ -8,8 +8,6 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from rich.filesize import decimal
-
 from airflow_provider_kinetic.cli.console import echo, find_job, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
@@ -50,7 +48,8 @@ def download(args: Namespace) -> None:
             f"Cannot write {error.filename or folder} ({error.strerror}); choose another folder."
         ) from None
     if copied := sizes.keys() - gone - different:
-        echo(f"{len(copied)} file(s), {decimal(sum(map(sizes.__getitem__, copied)))}, in {folder}")
+        size = outputs.size_text(sum(sizes[name] for name in copied))
+        echo(f"{len(copied)} file(s), {size}, in {folder}")
     if outcome.failure:
         warn("The job did not succeed, so these are the files that it had last saved.")
     if own.published is not None and own.store.list("", len(sizes) + 1).keys() - sizes.keys():

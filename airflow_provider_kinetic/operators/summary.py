@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from rich.filesize import decimal
-
 from airflow_provider_kinetic.airflow_support.task_log import escape_group_markers
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.reports import cost, rehearsal
+from airflow_provider_kinetic.core.reports.outputs import size_text
 from airflow_provider_kinetic.core.reports.report import Report, seconds_by_stage
 from airflow_provider_kinetic.core.reports.resources import Resources
 from airflow_provider_kinetic.runtime.diagnostics import usage
@@ -40,7 +39,7 @@ def lines(report: Report, used: Resources, prices: Prices) -> Iterator[str]:
         yield "Metrics: " + ", ".join(values[:_MAX_METRICS]) + suffix
     if outputs := report.last.final_summary.outputs:
         over = "over " if report.last.final_summary.has_more_outputs else ""
-        size = decimal(sum(outputs.values()))
+        size = size_text(sum(outputs.values()))
         yield f"Outputs: {over}{len(outputs)} file(s), {size}, in {record.output_uri}"
 
 

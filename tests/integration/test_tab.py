@@ -152,6 +152,7 @@ def test_model_is_downloaded_and_a_sweep_of_eight_is_compared(page, compared):
     tab = open_tab(page)
     expect(tab.locator("#values dd")).to_have_text(["0.99997", "16"])
     expect(tab.locator("#outputs tr").first).to_have_text("model.bin1.0 MB")
+    assert "2 file(s), 1.0 MB" in compared.summary("tune", map_index=1)[-1]
     for name, content in [
         ("model.bin", random.Random(16).randbytes(999_970)),
         ("report page.html", b"<script>alert(1)</script>"),

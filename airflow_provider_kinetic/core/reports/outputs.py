@@ -6,6 +6,8 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rich.filesize import decimal
+
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -43,6 +45,11 @@ class JobOutputs:
             if found and found.created_at <= self.ended_at + _CLOCK_SKEW:
                 return found
         return None
+
+
+def size_text(size: int) -> str:
+    """Format bytes. They are rounded first, so that 999,970 is 1.0 MB and not 1,000.0 kB."""
+    return decimal(int(float(f"{size:.4g}")))
 
 
 def is_default_location(files: JobFiles, record: JobRecord) -> bool:
