@@ -31,7 +31,7 @@ def test_better_model_is_promoted_and_starts_inference_and_an_equal_one_does_nei
     assert (new > 0.9, old) == (True, first.xcom("evaluate")[0])
     swept = [better.xcom("train", map_index=index) for index in range(2)]
     assert better.xcom("pick_contenders")[0] == max(swept, key=lambda run: run["accuracy"])["model"]
-    assert "val_accuracy 0.9" in better.summary("train", map_index=1)[2]
+    assert "val_accuracy 0.9" in " ".join(better.summary("train", map_index=1))
     assert "the argument `start` changed" in " ".join(better.job_lines("train", map_index=0))
     log = [entry["event"] for entry in better.log("train", map_index=1)]
     assert log[log.index("::group::Set-up") + 1].startswith("Using the cached environment")
