@@ -83,6 +83,7 @@ def config(args: Namespace) -> None:
     prices = conn.prices.per_hour.items()
     listed = [f"{each.name}{':spot' if each.spot else ''} {price:g}" for each, price in prices]
     values["prices"] = f"{', '.join(listed)} ({conn.prices.currency} an hour)" if listed else None
+    values["prices"] = conn.prices.problem or values["prices"]
     labels = " ".join(conn.node_selectors) or conn.site.node_labels
     values["node_labels"] = labels if capabilities(conn.site).has_nodes else None
     values["base_image"] = default_image(conn) if runs_images else None

@@ -43,6 +43,8 @@ def download(args: Namespace) -> None:
     folder = Path(args.folder or record.job_id).expanduser()
     try:
         gone, different = _copy(own, sizes, folder)
+        for name in outputs.folders(job.files, record):
+            (folder / name).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigurationError(
             f"Cannot write {error.filename or folder} ({error.strerror}); choose another folder."
@@ -52,7 +54,10 @@ def download(args: Namespace) -> None:
         echo(f"{len(copied)} file(s), {size}, in {folder}")
     if outcome.failure:
         warn("The job did not succeed, so these are the files that it had last saved.")
-    if own.published is not None and own.store.list("", len(sizes) + 1).keys() - sizes.keys():
+    if (
+        own.published is not None
+        and JobOutputs(own.store).list(len(sizes) + 1).keys() - sizes.keys()
+    ):
         warn(f"{own.store.uri} also has files that this job did not save in output_dir().")
     _raise_if_incomplete(gone, different, own, folder)
 

@@ -19,6 +19,8 @@ def usage(args: Namespace) -> None:
         raise ConfigurationError("--since takes a number of days above 0.")
     loaded = settings(args)
     prices, since = loaded.conn.prices, time.time() - args.since * 86400
+    if prices.problem:
+        raise ConfigurationError(prices.problem)
     totals = run_blocking(cost.totals(loaded.connect().store, prices, since, warn))
     rows = [
         {

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
 
+from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.operators.context_values import PLAIN_KEYS
 
 MAX_ARGUMENTS = 40
 _MAX_LENGTH = 60
@@ -26,24 +29,30 @@ def describe(call: Call) -> dict[str, str]:
 
 
 def _function_arguments(call: Call) -> dict[str, Any]:
+    # The context's dates and ids differ in every run, and say nothing about the model.
+    kwargs = {k: v for k, v in call.kwargs.items() if k == "params" or k not in PLAIN_KEYS}
     try:
-        return inspect.signature(call.function).bind_partial(*call.args, **call.kwargs).arguments
+        return inspect.signature(call.function).bind_partial(*call.args, **kwargs).arguments
     except (TypeError, ValueError):
-        return dict(call.kwargs)
+        return kwargs
 
 
 def _command_arguments(words: list[Any]) -> dict[str, Any]:
     """Name each word after its flag, as in ``--lr 0.1`` or ``lr=0.1``, or else by its position."""
     named = {}
     for position, (before, word) in enumerate(itertools.pairwise(words), 1):
-        if isinstance(word, str) and "=" in word:
+        if _is_flag(word):
+            name, word = word, "yes"  # The next word replaces this, if it is a value.
+        elif isinstance(word, str) and re.match(r"[\w.+-]+=", word):
             name, _, word = word.partition("=")
-        elif isinstance(before, str) and before.startswith("-") and "=" not in before:
-            name = before
         else:
-            name = f"${position}"
+            name = before if _is_flag(before) else f"word {position}"
         named[name.lstrip("-").replace("-", "_")] = word
     return named
+
+
+def _is_flag(word: object) -> bool:
+    return isinstance(word, str) and bool(re.fullmatch(r"--?[a-zA-Z][\w.-]*", word))
 
 
 def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -52,12 +61,19 @@ def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]
             value = location_text(value.source)
         if isinstance(value, Mapping) and depth < 2:
             for inner, text in _texts(value, depth + 1):
-                yield f"{name}.{inner}", str(redact(text, str(name)))
+                yield f"{name}.{inner}", _masked(text, str(name))
         elif isinstance(value, _PLAIN):
-            yield str(name), str(redact(str(value), str(name)))
+            yield str(name), _masked(str(value), str(name))
         elif isinstance(value, list | tuple) and all(isinstance(v, _PLAIN) for v in value[:6]):
             # Masked before it is cut short, or the start of a secret would show.
             yield str(name), reprlib.repr(redact(list(value[:7]), str(name)))
+
+
+def _masked(text: str, name: str) -> str:
+    """Mask as Airflow does, except that it takes max_tokens and tokenizer for secrets."""
+    if not env_vars.sensitive({name.upper(): text}):
+        name = name.lower().replace("token", "")
+    return str(redact(text, name))
 
 
 def _shortened(text: str) -> str:

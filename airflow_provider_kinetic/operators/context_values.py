@@ -18,7 +18,7 @@ _NEED_LOGICAL_DATE = (
     *("prev_data_interval_start_success", "prev_data_interval_end_success"),
 )
 # The keys whose values are plain data. The others' are objects that work only on the worker.
-_PLAIN_KEYS = (
+PLAIN_KEYS = (
     *_NEED_LOGICAL_DATE,
     *("params", "run_id", "partition_key", "partition_date", "task_instance_key_str"),
     *("prev_start_date_success", "prev_end_date_success", "task_reschedule_count", "try_number"),
@@ -71,7 +71,7 @@ def requested_keys(
                 )
             keys[name] = parameter.default is parameter.empty
     for key in keys:
-        if key not in _PLAIN_KEYS:
+        if key not in PLAIN_KEYS:
             raise ConfigurationError(
                 f"{_title(function)} asks for {key!r} of Airflow's context, which works only on "
                 f"the worker; {_REMEDIES.get(key, _OTHER_REMEDY)}."
@@ -108,8 +108,8 @@ def _keys_of_mapping(function: Callable[..., Any], name: str, taken: set[str]) -
     indexed = [key for key, is_indexed in reads if is_indexed]
     if name == "context" or indexed:
         # A read may be on a branch that this run does not take, so none is required.
-        return {key: False for key in (*indexed, *_PLAIN_KEYS) if key not in taken}
-    return {key: False for key, _ in reads if key in _PLAIN_KEYS}
+        return {key: False for key in (*indexed, *PLAIN_KEYS) if key not in taken}
+    return {key: False for key, _ in reads if key in PLAIN_KEYS}
 
 
 def _reads(code: types.CodeType, mapping: str) -> Iterator[tuple[str, bool]]:

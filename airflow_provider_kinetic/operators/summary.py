@@ -37,7 +37,9 @@ def lines(report: Report, used: Resources, prices: Prices) -> Iterator[str]:
         omitted = len(values) - _MAX_METRICS
         suffix = f" and {omitted} more" if omitted > 0 else ""
         yield "Metrics: " + ", ".join(values[:_MAX_METRICS]) + suffix
-    if outputs := report.last.final_summary.outputs:
+    # What a failed job finds in a shared location may be another's. Its log says where its own is.
+    is_own = report.last.state == "success" or record.output_uri.endswith(record.job_id)
+    if is_own and (outputs := report.last.final_summary.outputs):
         over = "over " if report.last.final_summary.has_more_outputs else ""
         size = size_text(sum(outputs.values()))
         yield f"Outputs: {over}{len(outputs)} file(s), {size}, in {record.output_uri}"

@@ -23,7 +23,9 @@ def listing(found: FoundJob, attempt: Attempt, has_ended: bool) -> dict[str, Any
         if has_ended and (own := _own_outputs(found)):
             # A job that was stopped has no summary, as no worker saw it end.
             served = sizes if sizes and own.published is None else own.list(MAX_OUTPUTS + 1)
-            sizes, uri = (sizes or {}) | served, own.store.uri
+            sizes = (sizes or {}) | served if own.store.uri == uri else served
+            uri, replaced = own.store.uri, own.replaced()
+            served = {name: size for name, size in served.items() if name not in replaced}
     files = sorted((sizes or {}).items())
     return {
         "output_uri": uri,

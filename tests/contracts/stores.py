@@ -67,8 +67,8 @@ class StoreContract:
     @pytest.mark.parametrize("size", [0, 9 * 2**20 + 1])
     def test_object_is_streamed_in_blocks(self, store, size):
         data = random.Random(1).randbytes(size)
-        store.write("a/model", data)
-        blocks = list(store.stream("a/model"))
+        store.write("a/lr%2F1 #2?", data)
+        blocks = list(store.stream("a/lr%2F1 #2?"))
         assert b"".join(blocks) == data
         assert all(len(block) <= 8 * 2**20 for block in blocks)
         with pytest.raises(KineticError, match="absent is gone"):

@@ -6,12 +6,10 @@ import time
 
 import pytest
 
-from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.reports.report import report
-from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators import arguments, summary
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TOLD_TO_STOP,
@@ -49,17 +47,20 @@ def test_price_is_the_names_own_or_scaled_from_its_model(name, is_spot, per_chip
     ("prices", "problem"),
     [
         ({"gpu-l5": 1}, "did you mean 'gpu-l4'"),
-        ({"gpu-l4": "0,70"}, "'0,70' as the price of gpu-l4"),
-        ({"gpu-l4": -1}, "-1 as the price"),
-        ({"gpu-l4": True}, "True as the price"),
-        ({"gpu-l4": 1, "L4": 2}, "two prices for gpu-l4"),
+        ({"gpu-l4": "0,70"}, "without quotes"),
+        ({"gpu-l4": -1}, "gpu-l4 has -1"),
+        ({"gpu-l4": True}, "gpu-l4 has True"),
+        ({"gpu-l4": 1, "L4": 2}, "gpu-l4 has two"),
         ({"currency": 5}, "currency"),
-        ("gpu-l4: 1", "cannot be read"),
+        ("gpu-l4: 1", "write them like"),
     ],
 )
-def test_wrong_prices_are_refused(prices, problem, tmp_path):
-    with pytest.raises(ConfigurationError, match=problem):
-        ConnectionConfig.from_fields("c", {"target": "local", "prices": prices}, tmp_path)
+def test_wrong_prices_stop_only_the_totals(prices, problem, tmp_path, kinetic_cli, monkeypatch):
+    extra = {"target": "local", "store": str(tmp_path), "prices": prices}
+    connection = json.dumps({"conn_type": "kinetic", "extra": extra})
+    monkeypatch.setenv("AIRFLOW_CONN_KINETIC_DEFAULT", connection)
+    assert problem in kinetic_cli("usage", fails=True)
+    assert "No job is live" in kinetic_cli("jobs list")
 
 
 def ran(root, job_id, hours_ago, hours, failure=None, target="kubernetes", **fields):
@@ -163,14 +164,30 @@ def test_arguments_are_described_by_name_and_without_secrets(tmp_path):
 
     place = {"bundle_root": tmp_path, "base_dir": tmp_path}
     config = {"layers": [64, 32], "api_key": "hunter-0123", "secret": {"a": "hunter-0123"}}
+    config |= {"max_tokens": 128, "tokenizer": "gpt2", "hf_token": "hunter-0123"}
     call = Call(function=train, args=(0.1, config, "hunter-0123", object()), **place)
     assert arguments.describe(call) == {
         "rate": "0.1",
         "config.layers": "[64, 32]",
         "config.api_key": "***",
         "config.secret.a": "***",
+        "config.max_tokens": "128",
+        "config.tokenizer": "gpt2",
+        "config.hf_token": "***",
         "password": "***",
     }
-    words = ["python", "fit.py", "--lr", "0.1", "seed=3", "--api-key", "hunter-0123"]
+    words = [
+        "python",
+        "fit.py",
+        "--lr",
+        "0.1",
+        "seed=3",
+        "--amp",
+        "--shift",
+        "-1",
+        "--api-key",
+        "hunter-0123",
+    ]
     described = arguments.describe(Call(function=train, args=(words,), command=words, **place))
-    assert {"lr": "0.1", "seed": "3", "api_key": "***"}.items() <= described.items()
+    flags = {"lr": "0.1", "seed": "3", "amp": "yes", "shift": "-1", "api_key": "***"}
+    assert described == {"word 1": "fit.py", **flags}

@@ -24,6 +24,7 @@ SAVES = """
     def main(text, fails=False):
         (kinetic.output_dir() / "sub dir").mkdir()
         (kinetic.output_dir() / "sub dir" / "mödel.bin").write_text(text)
+        (kinetic.output_dir() / "empty").mkdir()
         if fails:
             raise ValueError("no good")
         return {"loss": 0.25}
@@ -66,6 +67,7 @@ def test_result_and_files_are_fetched_and_no_other_file_is_replaced(jobs, kineti
     for _ in range(2):
         assert kinetic_cli(f"jobs download {job_id}") == f"1 file(s), 7 bytes, in {job_id}\n"
     assert files_in(tmp_path / job_id) == {"sub dir/mödel.bin": "weights"}
+    assert (tmp_path / job_id / "empty").is_dir()
     other = ended(jobs, "other", True)
     assert "ValueError: no good" in kinetic_cli(f"jobs result {other}", fails=True)
     assert "were kept: sub dir/mödel.bin" in kinetic_cli(f"jobs download {other} {job_id}", True)
@@ -85,6 +87,9 @@ def test_shared_location_gives_only_the_jobs_own_files(jobs, kinetic_cli, tmp_pa
     assert files_in(tmp_path / "copy") == {"sub dir/mödel.bin": "second"}
     assert "replaced after the job had ended" in kinetic_cli(f"jobs download {first}", fails=True)
     assert files_in(tmp_path / first) == {}
+    failed = ended(jobs, "third", True, output_dir=shared)
+    kinetic_cli(f"jobs download {failed}")
+    assert files_in(tmp_path / failed) == {"sub dir/mödel.bin": "third"}
 
 
 def test_running_job_is_looked_into_and_then_cancelled(jobs, kinetic_cli, tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.airflow_support import task_log
+from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.core.reports import report
 from airflow_provider_kinetic.core.reports.report import describe
 from airflow_provider_kinetic.operators import reporting
@@ -41,6 +42,17 @@ def test_chips_count_from_placement_to_the_runners_end_however_late_it_is_settle
     )
     assert seconds(attempt) == list(zip(Stage, [100, 100, 30, 10, 750, 10], strict=False))
     assert (attempt.state, attempt.chip_hours) == ("failed", 8 * 900 / 3600)
+
+
+def test_job_runs_and_holds_its_chips_until_its_last_host_ends():
+    record = new_record(submitted_at=1000, chips=8, hosts=2)
+    stages = RUN | {Stage.UPLOAD: 1250, Stage.OVER: 1260}
+    seen, activity = SchedulingStatus(placed_at=1100), Activity(stages=stages, saved_at=1260)
+    assert describe(record, None, seen, activity, 2000).state == "running"
+    outcome = decide_outcome(record, [Result(ended_at=1250), Result(ended_at=2000)], None)
+    attempt = describe(record, outcome, seen, activity, 9999)
+    assert seconds(attempt)[-2:] == [("run", 750), ("upload", 10)]
+    assert attempt.chip_hours == 8 * 900 / 3600
 
 
 def test_waiting_costs_nothing_and_says_why():

@@ -58,6 +58,10 @@ def test_summary_names_the_thread_that_the_odd_host_waits_for():
     )
 
 
+def test_of_two_hosts_the_one_in_the_users_code_comes_first():
+    assert describe.summary(replies([IN_PSUM], [IN_LOADER])).startswith("host 1 is at loader.py")
+
+
 def test_summary_names_hosts_that_gave_no_stack():
     assert describe.summary(replies([IN_PSUM], ended=[1, 2], unreachable=[3])) == (
         "host 3 did not answer; host 0 waits in `psum` at train.py:40; hosts 1 and 2 have ended"
@@ -135,8 +139,29 @@ def test_stall_is_found_among_the_ranks_after_the_first_host_has_ended(jobs):
                 time.sleep(600)
     """
     expected = f"rank 3 on host 1 is at dag_file.py:{line_of(source, 'sleep')}; host 0 has ended"
+    job = jobs.start(source, hosts=2, processes=2, stall_timeout=3)
     with pytest.raises(Stalled, match=expected):
-        jobs.run(source, hosts=2, processes=2, stall_timeout=3)
+        jobs.result(job)
+    assert {span.stage: span.seconds for span in jobs.report(job).last.spans}["run"] > 3
+
+
+@pytest.mark.slow
+def test_thread_that_saves_after_the_function_has_returned_is_left_to_finish(jobs):
+    source = """
+        import threading, time
+        import airflow_provider_kinetic as kinetic
+        def save():
+            for size in range(1, 9):
+                time.sleep(0.5)
+                (kinetic.output_dir() / "model").write_bytes(bytes(size))
+            kinetic.log_metrics(saved=1)
+        def main():
+            threading.Thread(target=save).start()
+    """
+    job = jobs.start(source, stall_timeout=2.5)
+    jobs.result(job)
+    report = jobs.report(job)
+    assert (report.last.final_summary.outputs, report.last_values) == ({"model": 8}, {"saved": 1})
 
 
 @pytest.mark.slow

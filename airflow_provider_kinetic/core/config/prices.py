@@ -18,28 +18,33 @@ class Prices:
 
     per_hour: dict[Accelerator, float] = field(default_factory=dict)
     currency: str = "USD"
+    # Why the field could not be read. Prices feed only an estimate, so a typo must stop no job.
+    problem: str = ""
 
     @classmethod
     def parse(cls, given: object) -> Prices:
-        """Read the connection's field. Raise ``ValueError`` with the end of a sentence."""
+        try:
+            return cls._parse(given)
+        except (ValueError, ConfigurationError) as error:
+            return cls(problem=f"The connection's prices cannot be used: {error}")
+
+    @classmethod
+    def _parse(cls, given: object) -> Prices:
         if not isinstance(given, dict):
-            raise ValueError(f"has prices that cannot be read; write them like {_EXAMPLE}")
+            raise ValueError(f"write them like {_EXAMPLE}")
         listed = dict(given)
         currency = listed.pop("currency", cls.currency)
         if not (isinstance(currency, str) and 0 < len(currency) <= 8 and currency.isprintable()):
-            raise ValueError("has a currency in prices that is no short name; give one like 'EUR'")
+            raise ValueError("give a short name such as 'EUR' as the currency")
         per_hour = {}
         for name, price in listed.items():
-            try:
-                hardware = accelerators.parse(name)
-            except ConfigurationError as error:
-                raise ConfigurationError(f"prices has a wrong name: {error}") from None
+            hardware = accelerators.parse(name)
             if type(price) not in (int, float) or not 0 <= price < math.inf:
                 raise ValueError(
-                    f"has {repr(price)[:40]} as the price of {name}; write it like {_EXAMPLE}"
+                    f"{name} has {repr(price)[:40]}; give a number from 0 up, without quotes"
                 )
             if hardware in per_hour:
-                raise ValueError(f"has two prices for {hardware.name}; keep one")
+                raise ValueError(f"{hardware.name} has two; keep one")
             per_hour[hardware] = float(price)
         return cls(per_hour, currency)
 

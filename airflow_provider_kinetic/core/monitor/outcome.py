@@ -27,7 +27,7 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
     """
     written = [result for result in results if result is not None]
     if len(written) == len(results) and not any(result.failure for result in written):
-        return written[0]
+        return dataclasses.replace(written[0], ended_at=ended_at(results) or 0.0)
     failure = _first_cause(results, status)
     if failure.cause is Cause.PREEMPTED and record.preemptions >= record.max_preemptions:
         failure = Failure(
@@ -35,7 +35,15 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
             f"The job was preempted ({failure.message}) and has used its {record.max_preemptions} "
             "restart(s); raise max_preemptions, or use capacity that is not spot.",
         )
-    return Result(failure=failure, ended_at=time.time())
+    return Result(failure=failure, ended_at=ended_at(results) or time.time())
+
+
+def ended_at(results: Sequence[Result | None]) -> float | None:
+    """Return when an attempt ended by its hosts' results, or None if some host may still run."""
+    written = [result for result in results if result is not None]
+    if len(written) == len(results) or any(result.failure for result in written):
+        return max(result.ended_at for result in written)
+    return None
 
 
 def _first_cause(results: Sequence[Result | None], status: Status) -> Failure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from airflow_provider_kinetic.runtime.stores import Stores
 
 # Seconds by which the clocks of two stores may differ.
 _CLOCK_SKEW = 2.0
+_MAX_SCANNED = 2000
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,14 @@ class JobOutputs:
     def list(self, limit: int | None = None) -> dict[str, int]:
         """Return the name and size of each file, up to a limit."""
         sizes = self.store.list("", limit) if self.published is None else self.published
-        return dict(sorted(sizes.items())[:limit])
+        return dict(sorted(without_folders(sizes).items())[:limit])
+
+    def replaced(self) -> set[str]:
+        """Return files that have been replaced. In a huge location, only ``find`` knows all."""
+        if self.published is None:
+            return set()
+        present = itertools.islice(self.store.scan(""), _MAX_SCANNED)
+        return {each.key for each in present if each.created_at > self.ended_at + _CLOCK_SKEW}
 
     def find(self, name: str) -> ObjectInfo | None:
         """Return a file of the job's, or None if it has none of that name or it was replaced."""
@@ -47,6 +56,11 @@ class JobOutputs:
         return None
 
 
+def without_folders(sizes: dict[str, int]) -> dict[str, int]:
+    """Return a listing without the objects that stand for a bucket's empty folders."""
+    return {name: size for name, size in sizes.items() if not name.endswith("/")}
+
+
 def size_text(size: int) -> str:
     """Format bytes. They are rounded first, so that 999,970 is 1.0 MB and not 1,000.0 kB."""
     return decimal(int(float(f"{size:.4g}")))
@@ -58,7 +72,7 @@ def is_default_location(files: JobFiles, record: JobRecord) -> bool:
 
 
 def of_job(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs:
-    """Return the outputs of a job's last attempt, or else the copy of its last commit.
+    """Return the outputs of a job's last attempt, or else its files that could not go there.
 
     The record's location is opened, so the caller must have reason to trust it.
     """
@@ -66,11 +80,24 @@ def of_job(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs:
     outputs = JobOutputs(location)
     if not is_default_location(files, record):
         outputs = _published(_producer(files, record), location)
+    if outputs.list(_MAX_SCANNED):
+        return outputs
     export = last_commit.exported(files, record)
     own_copy = f"{files.store.uri}/{files.commit_copy_prefix(record.attempt)}"
-    if export and export.uri == own_copy and not outputs.list(1):
+    if export and export.uri == own_copy:
         return JobOutputs(stores.open(own_copy))
+    kept = files.final_files_prefix(record.attempt, 0)
+    # With several hosts, each has a folder of its own.
+    kept = kept if record.hosts == 1 else kept.rpartition("/")[0]
+    if files.store.list(kept, 1):
+        return JobOutputs(stores.open(f"{files.store.uri}/{kept}"))
     return outputs
+
+
+def folders(files: JobFiles, record: JobRecord) -> set[str]:
+    """Return the folders that the job saved, which include those with no files."""
+    publications = _last_publications(_producer(files, record), record.output_uri)
+    return {folder for each in publications for folder in each.folders}
 
 
 def _producer(files: JobFiles, record: JobRecord) -> JobFiles:
@@ -80,17 +107,22 @@ def _producer(files: JobFiles, record: JobRecord) -> JobFiles:
 
 def _published(files: JobFiles, location: Store) -> JobOutputs:
     sizes: dict[str, int] = {}
-    last_attempt = 0
-    for key in files.store.list(files.published_prefix):
-        with suppress(UnreadableDocument):
-            publication = files.read(Publication, key)
-            if publication and publication.uri == location.uri:
-                if publication.attempt > last_attempt:  # It withdrew the files of earlier ones.
-                    sizes, last_attempt = {}, publication.attempt
-                if publication.attempt == last_attempt:
-                    sizes |= {name: upload.size for name, upload in publication.files.items()}
-                    sizes |= publication.replaced
+    attempt = 0
+    for each in _last_publications(files, location.uri):
+        sizes |= {name: upload.size for name, upload in each.files.items()} | each.replaced
+        attempt = each.attempt
     # A failed attempt's last commit is copied after its outcome is stored.
-    ends = (files.outcome_key(last_attempt), files.export_key(last_attempt))
+    ends = (files.outcome_key(attempt), files.export_key(attempt))
     times = [info.created_at for info in map(files.store.describe, ends) if info]
     return JobOutputs(location, sizes, max(times, default=math.inf))
+
+
+def _last_publications(files: JobFiles, uri: str) -> list[Publication]:
+    """Return those of the last attempt that has any. It withdrew the files of earlier ones."""
+    found = []
+    for key in files.store.list(files.published_prefix):
+        with suppress(UnreadableDocument):
+            if (publication := files.read(Publication, key)) and publication.uri == uri:
+                found.append(publication)
+    last = max((each.attempt for each in found), default=0)
+    return [each for each in found if each.attempt == last]

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.outcome import state_of
+from airflow_provider_kinetic.core.monitor.outcome import ended_at, state_of
+from airflow_provider_kinetic.core.reports.outputs import without_folders
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import curves
 from airflow_provider_kinetic.runtime.contract.curves import Point
@@ -110,8 +111,9 @@ async def save_final_summary(job: Job, record: JobRecord, failure: Failure | Non
         with suppress(KineticError):  # The job may have access that Airflow lacks.
             outputs = job.stores.open(record.output_uri)
             listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
-    shown = listed and dict(sorted(listed.items())[:MAX_OUTPUTS])
-    final_summary = FinalSummary(failure=failure, outputs=shown, has_more_outputs=shown != listed)
+    shown = listed and without_folders(dict(sorted(listed.items())[:MAX_OUTPUTS]))
+    has_more = len(listed or ()) > MAX_OUTPUTS
+    final_summary = FinalSummary(failure=failure, outputs=shown, has_more_outputs=has_more)
     await in_thread(job.files.write_final_summary, record.attempt, final_summary)
 
 
@@ -131,7 +133,12 @@ async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
         in_thread(files.activity, record.attempt),
         in_thread(files.final_summary, record.attempt),
     )
-    attempt = describe(record, outcome, scheduling_status, activity, time.time())
+    now = time.time()
+    if outcome is None and record.hosts > 1 and Stage.OVER in activity.stages:
+        # Nobody may be watching a job that has ended, and its time must not run on.
+        reads = (in_thread(files.result, record.attempt, host) for host in range(record.hosts))
+        now = ended_at(await asyncio.gather(*reads)) or now
+    attempt = describe(record, outcome, scheduling_status, activity, now)
     return dataclasses.replace(attempt, final_summary=final_summary)
 
 
@@ -146,15 +153,21 @@ def describe(
     runner_stages = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
     # A runner stores nothing until its packages are installed. Until then, use the watcher's time.
     started_at = runner_stages.pop(Stage.INSTALL, scheduling.running_at)
-    ended_at = runner_stages.pop(Stage.OVER, 0.0)
+    over_at = runner_stages.pop(Stage.OVER, 0.0)
+    end = over_at or (outcome and outcome.ended_at) or now
+    if activity.saved_at:  # The runner may have died long before a watcher noticed.
+        end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
+    if over_at and record.hosts > 1:
+        # The stages are host 0's. While any other host goes on, the job runs and holds its nodes.
+        extra = max(0, (outcome.ended_at if outcome else now) - over_at)
+        end += extra
+        if Stage.UPLOAD in runner_stages:
+            runner_stages[Stage.UPLOAD] += extra
     is_building = bool(record.build and not (scheduling.built_at or started_at))
     starts = [(Stage.IMAGE if record.build else Stage.QUEUE, record.submitted_at)]
     starts += [(Stage.QUEUE, scheduling.built_at), (Stage.IMAGE, scheduling.placed_at)]
     starts += [(Stage.INSTALL, started_at), *runner_stages.items()]
     starts = [(stage, at) for stage, at in starts if at]
-    end = ended_at or (outcome and outcome.ended_at) or now
-    if activity.saved_at:  # The runner may have died long before a watcher noticed.
-        end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
     # Keep the times in order: they come from several clocks, and Kubernetes rounds its own down.
     times = list(itertools.accumulate([*(at for _, at in starts), end], max))
     spans = [
@@ -169,7 +182,7 @@ def describe(
         if state == "moved" and outcome.failure and outcome.failure.cause is Cause.MEMORY:
             reason = "It ran out of memory."
     elif started_at:
-        state = "finishing" if ended_at else "running"
+        state = "finishing" if over_at and record.hosts == 1 else "running"
         reason = scheduling.reason
     else:
         state = "waiting"

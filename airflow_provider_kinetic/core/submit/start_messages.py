@@ -21,6 +21,8 @@ def start_messages(submission: Submission, backend: Backend) -> list[str]:
         "of the log. If it is no secret, rename it or pass it as an argument."
         for name in short_secrets(launch.runner_env | launch.function_env, launch.masked_names)
     ]
+    if problem := submission.conn.prices.problem:
+        messages.append(f"Warning: {problem}")
     if submission.conn.is_env_text and (names := sensitive(submission.conn.env)):
         messages.append(
             f"Warning: the connection's env is stored as text, so Airflow's API shows "

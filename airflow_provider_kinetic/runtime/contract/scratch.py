@@ -101,6 +101,16 @@ class Scratch:
             directory.mkdir(parents=True, exist_ok=True)
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
+    def output_stamps(self) -> set[tuple[str, int, int]]:
+        """Return the path, size and mtime of every file in ``output_dir()``."""
+        stamps = set()
+        for parent, _, names in os.walk(self.outputs):
+            for name in names:
+                with suppress(OSError):
+                    status = Path(parent, name).stat()
+                    stamps.add((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
+        return stamps
+
     def is_disk_full(self) -> bool:
         with suppress(FileNotFoundError):
             return shutil.disk_usage(self.root).free < 2 * _RESERVE_BYTES

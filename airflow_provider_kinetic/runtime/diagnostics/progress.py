@@ -16,6 +16,7 @@ class Progress:
     """
 
     def __init__(self, scratch: Scratch, activity: Callable[[], object]) -> None:
+        self._scratch = scratch
         self._metric_files = (scratch.metrics, scratch.unkept_metrics)
         self._activity = activity
         self._last_signs: list[object] = []
@@ -27,6 +28,9 @@ class Progress:
         for file in self._metric_files:
             with suppress(OSError):
                 signs.append(file.stat().st_mtime_ns)
+        # A thread may still be saving the model. Earlier, a logger's files would hide a stall.
+        if self._scratch.process(0).returned.exists():
+            signs.append(self._scratch.output_stamps())
         if signs != self._last_signs:
             self._last_signs, self._changed_at = signs, time.monotonic()
         return time.monotonic() - self._changed_at

@@ -31,6 +31,12 @@ class Process(NamedTuple):
     cpu_ticks: int
     resident_pages: int
 
+    def is_debugger(self) -> bool:
+        """Return whether this is debugpy's adapter, which lives as long as its client."""
+        with suppress(OSError):
+            return b"/debugpy/adapter\0" in Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        return False
+
     def __str__(self) -> str:
         # The command line is left out, because it may contain a secret.
         return f"{self.name} (pid {self.pid})"

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import os
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.process import descendants
 
 # Leftover processes are killed once output_dir() has not changed for this many seconds.
@@ -25,8 +24,8 @@ _CHECK_INTERVAL = 0.5
 class LeftoverProcesses:
     """Decides how long to wait for leftover processes, and logs those that will be killed."""
 
-    def __init__(self, outputs: Path, log: LogFn) -> None:
-        self._outputs = outputs
+    def __init__(self, scratch: Scratch, log: LogFn) -> None:
+        self._scratch = scratch
         self._log = log
         self._began_at: float | None = None
         self._changed_at = self._checked_at = -math.inf
@@ -35,7 +34,7 @@ class LeftoverProcesses:
 
     def keep_waiting(self) -> bool:
         """Return whether leftover processes are running and neither timeout has passed."""
-        running = [each for each in descendants.descendants(os.getpid()) if not _is_debugger(each)]
+        running = [each for each in descendants.descendants(os.getpid()) if not each.is_debugger()]
         if not running:
             return False
         now = time.monotonic()
@@ -43,7 +42,7 @@ class LeftoverProcesses:
         self._began_at = self._began_at or now
         if now - self._checked_at > _CHECK_INTERVAL:
             self._checked_at = now
-            if (stamps := _file_stamps(self._outputs)) != self._stamps:
+            if (stamps := self._scratch.output_stamps()) != self._stamps:
                 self._stamps, self._changed_at = stamps, now
         is_quiet = now - self._changed_at > QUIET_TIMEOUT
         if is_quiet or now - self._began_at > WRITING_TIMEOUT:
@@ -56,21 +55,3 @@ class LeftoverProcesses:
             self._has_announced = True
             self._log(f"The function has returned. Waiting for the process(es) it started: {names}")
         return True
-
-
-def _is_debugger(process: descendants.Process) -> bool:
-    """Return whether a process is debugpy's adapter, which lives as long as its client."""
-    with suppress(OSError):
-        return b"/debugpy/adapter\0" in Path(f"/proc/{process.pid}/cmdline").read_bytes()
-    return False
-
-
-def _file_stamps(folder: Path) -> set[tuple[str, int, int]]:
-    """Return the path, size and mtime of every file under the folder."""
-    stamps = set()
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                status = Path(parent, name).stat()
-                stamps.add((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
-    return stamps

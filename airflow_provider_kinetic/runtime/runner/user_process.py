@@ -53,7 +53,7 @@ class UserProcesses:
         ]
         self._files = [scratch.process(local) for local in range(launch.processes)]
         self._reports: dict[int, Result] = {}
-        self._leftovers = LeftoverProcesses(scratch.outputs, supervisor.log.info)
+        self._leftovers = LeftoverProcesses(scratch, supervisor.log.info)
         self._has_leftovers = False
         self._oom_kills_before = cgroup.oom_kills()
 

@@ -8,14 +8,16 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 MAX_METRICS = 200
 MAX_NAME_LENGTH = 200
@@ -78,15 +80,24 @@ class _Spool:
 
     def __init__(self, scratch: Scratch) -> None:
         self._file = scratch.metrics.open("ab", buffering=0)
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="kinetic-metrics")
         self._last_write: Future[None] | None = None
 
     def add(self, step: int | None, values: dict[str, Any]) -> None:
         is_behind = self._last_write is not None and not self._last_write.done()
         if is_behind or any(type(value) is not float for value in values.values()):
-            self._last_write = self._writer.submit(self._write, step, time.time(), values)
-        else:
-            self._write(step, time.time(), values)
+            # Python refuses this in a thread that has outlived the function.
+            with suppress(RuntimeError):
+                self._last_write = self._writer.submit(self._write, step, time.time(), values)
+                return
+            self.flush()
+        self._write(step, time.time(), values)
+
+    @functools.cached_property
+    def _writer(self) -> ThreadPoolExecutor:
+        # Imported here: the import fails in such a thread too, which may need only output_dir().
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(1, thread_name_prefix="kinetic-metrics")
 
     def flush(self) -> None:
         if self._last_write:

@@ -96,6 +96,6 @@ export function outputs(job) {
     title,
     element("table", "", body, files.length > 1 && element("tfoot", "muted", sum)),
     unserved.size > 0 &&
-      note("Airflow serves only the job's own files, from a bucket or from the store's directory."),
+      note("A file with no link is another job's, has been replaced, or is outside the store's directory."),
   ];
 }

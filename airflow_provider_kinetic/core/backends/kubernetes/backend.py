@@ -200,7 +200,8 @@ class KubernetesBackend:
         async with self._session():
             pods = await self._running_pods(record)
         if host not in pods:
-            raise KineticError(f"Host {host} of {record.job_id} is not running.")
+            others = f"; try --host {min(pods)}" if pods and verb == "exec" else ""
+            raise KineticError(f"Host {host} of {record.job_id} is not running{others}.")
         return ["kubectl", verb, f"--namespace={self._api.namespace}", f"pod/{pods[host]}"]
 
     async def _running_pods(self, record: JobRecord) -> dict[int, str]:

@@ -33,7 +33,8 @@ def all_processes(
 
     :param first_rank: The rank of the host's first process, or None if it has only one.
     """
-    processes = descendants.descendants(os.getpid())[:MAX_PROCESSES]
+    running = descendants.descendants(os.getpid())[:MAX_PROCESSES]
+    processes = [process for process in running if not process.is_debugger()]
     dumps = _dump(scratch, [process.pid for process in processes])
     found, below_function = [], set()
     for process in processes:  # Parents come first.

@@ -86,13 +86,14 @@ def _groups(replies: Replies) -> list[tuple[_Place, list[_Owner]]]:
             if not process.threads:
                 groups[_Place(kind, (), process.program)].append(owner)
             for index, stack in enumerate(process.threads):
-                is_thread = index > 0 and not process.is_child
-                groups[_Place(_Kind.THREAD if is_thread else kind, tuple(stack))].append(owner)
+                groups[_Place(_Kind.THREAD if index > 0 else kind, tuple(stack))].append(owner)
 
-    def order(place: _Place) -> tuple[bool, int, _Kind]:
+    def order(place: _Place) -> tuple[bool, int, _Kind, bool]:
         # A library's own threads and processes are seldom the cause, however rare they are.
         is_noise = place.kind is not _Kind.MAIN and not any(f.is_users for f in place.stack)
-        return is_noise, len(set(groups[place])), place.kind
+        # Of two that are as rare, one that waits in a library probably waits for the other.
+        is_in_library = bool(place.stack) and not place.stack[0].is_users
+        return is_noise, len(set(groups[place])), place.kind, is_in_library
 
     return [(place, groups[place]) for place in sorted(groups, key=order)]
 

@@ -34,13 +34,15 @@ def parse(dump: str, scratch: Scratch, mask: Callable[[str], str]) -> list[list[
     threads = []
     # Threads are dumped from the newest to the oldest.
     for block in reversed(dump.split("\n\n")):
-        stack = []
+        stack: list[Frame] = []
         for file, line, function in _FRAME.findall(block):
             number = int(line) if line.isdigit() else 0
             frame = _frame(_unescape(file), number, _unescape(function), scratch, mask)
             if (frame.file, frame.function) in _STARTERS:
                 break
-            if frame.file != "sitecustomize.py":  # The handler that made the dump.
+            if "/debugpy/" in file:  # It is at a breakpoint, or one of the debugger's threads.
+                stack = []
+            elif frame.file != "sitecustomize.py":  # The handler that made the dump.
                 stack.append(frame)
         if stack and not stack[-1].file.startswith(_PACKAGE):
             threads.append(stack)

@@ -142,10 +142,12 @@ class GcsStore:
     def stream(self, key: str) -> Iterator[bytes]:
         try:
             with self._request("read") as options:
-                blob = self._blob(key)
-                blob.reload(**options)  # Each block is then of the same generation.
-                for start in range(0, blob.size, _STREAM_BLOCK_BYTES):
-                    end = min(start + _STREAM_BLOCK_BYTES, blob.size) - 1
+                found = self._blob(key)
+                found.reload(**options)
+                # Each block is of the same generation, even if the object is replaced meanwhile.
+                blob = found.bucket.blob(found.name, generation=found.generation)
+                for start in range(0, found.size, _STREAM_BLOCK_BYTES):
+                    end = min(start + _STREAM_BLOCK_BYTES, found.size) - 1
                     yield blob.download_as_bytes(
                         start=start, end=end, raw_download=True, checksum=None, **options
                     )
