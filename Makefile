@@ -6,21 +6,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 PYTHONS := 3.11 3.13
-AIRFLOWS := 3.1 newest
-# AIRFLOW=3.1 or AIRFLOW=newest takes the place of the pins.
+AIRFLOWS := 3.1 3.2 3.4 newest
+# AIRFLOW=3.1, or another of these, takes the place of the pins.
 PINS_ := -c constraints.txt
 PINS_3.1 := -c constraints-airflow-3.1.txt
+PINS_3.2 := -c constraints-airflow-3.2.txt
+PINS_3.4 := -c constraints-airflow-3.4.txt
 PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui test local minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
+.PHONY: demo ui docs test local minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
 
 ui: $(INSTALLED)  ## Open the example DAGs in a real Airflow on loopback
 	@$(BIN)/python -m dev.ui $(PORT)
+
+docs: $(INSTALLED)  ## Serve the manual, with its search, on loopback
+	$(BIN)/mkdocs serve
 
 # The cluster suite mostly waits, so the other checks run beside it.
 test:  ## Every check; with CLUSTER=1, also those on a cluster
@@ -62,6 +67,7 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_resuming.py
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_guides.py -k mlflow
 
 bench-transfers: minio  ## Move inputs to a bucket and back; SCALE=10 for ten times the size, STORES=s3 for one kind
 	$(BIN)/python -m tests.benchmarks.transfers $(SCALE) $(STORES)
@@ -80,10 +86,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix --exit-zero --quiet .
 	$(BIN)/ruff format .
+	$(BIN)/python -m dev.quotes
 
 constraints: $(INSTALLED)  ## Pin the development environment again; UPGRADE=1 takes new releases
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \

@@ -4,34 +4,51 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from dev.runs import Run
 from dev.stack import Stack
 
 ROOT = Path(__file__).parents[1]
-TASKS = ("fine_tune", "infer")
+# What each task's function does.
+TASKS = {"fine_tune": "Loading the model and training", "infer": "Asking the question"}
+_STAGES = {"install": "Installing its packages", "upload": "Saving its outputs"}
+
+
+def progress(task_id: str, job: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each stage that a job has reached, and for its latest loss."""
+    stages = _STAGES | {"run": TASKS[task_id]}
+    for stage in job.get("seconds", {}):
+        if stage in stages:
+            yield stages[stage]
+        if stage == "run":
+            for loss in (each for each in job["metrics"] if each["name"] == "loss"):
+                yield f"Step {loss['steps'][-1]:>3}: loss {float(loss['values'][-1]):.3f}"
+    if job.get("state") == "success":
+        yield f"Done in {sum(job['seconds'].values()):.0f} s"
 
 
 def follow(run: Run) -> str:
-    shown = dict.fromkeys(TASKS, 0)
+    shown = set()
     while True:
         state = run.final_state()
         for task_id in TASKS:
-            lines = run.job_lines(task_id)
-            for line in lines[shown[task_id] :]:
-                if not line.startswith(" + "):  # The installer lists every package.
-                    print(f"{task_id:>9} | {line}", flush=True)
-            shown[task_id] = len(lines)
+            for text in progress(task_id, run.tab(task_id)):
+                if (line := f"{task_id:>9} | {text}") not in shown:
+                    shown.add(line)
+                    print(line, flush=True)
         if state:
             return state
-        time.sleep(1)
+        time.sleep(3)
 
 
 def main() -> int:
     print("Starting Airflow on loopback...", flush=True)
     with Stack(ROOT / ".airflow" / "demo", ROOT / "dags") as stack:
-        print("Running the DAG in dags/lora/lora.py", flush=True)
+        logs = (stack.home / "logs").relative_to(ROOT)
+        print(f"Running dags/lora/lora.py. Its whole log is in {logs}", flush=True)
         run = Run.trigger(stack, "lora")
         try:
             state = follow(run)
@@ -41,10 +58,10 @@ def main() -> int:
             time.sleep(8)  # The worker learns of it at its next heartbeat, and stops the job.
             return 130
         if state != "success":
-            print("\n".join(map(run.error, TASKS)), f"Logs: {stack.home}/logs", file=sys.stderr)
+            print("\n".join(map(run.error, TASKS)), file=sys.stderr)
             return 1
         adapter, answers = run.xcom("fine_tune"), run.xcom("infer")
-    print(f"\n Adapter: {adapter}")
+    print(f"\n Adapter: {Path(adapter).relative_to(ROOT)}")
     for part in ("question", "before", "after"):
         print(f"{part.capitalize():>8}: {answers[part]}")
     return 0

@@ -58,6 +58,12 @@ class Run:
         path = f"{self.path}/taskInstances/{task_id}/xcomEntries/{key}"
         return self.stack.request("GET", path, map_index=map_index, stringify=False)["value"]
 
+    def tab(self, task_id: str, **query: object) -> dict[str, Any]:
+        """Return the job that the Kinetic tab shows, which is empty while there is none."""
+        path = f"/kinetic/dags/{self.dag_id}/view"
+        view = self.stack.request("GET", path, run_id=self.run_id, task_id=task_id, **query)
+        return dict(view.get("job", {}))
+
     def log(self, task_id: str, try_number: int = 1, map_index: int = -1) -> list[dict[str, Any]]:
         path = f"{self.path}/taskInstances/{task_id}/logs/{try_number}"
         try:

@@ -127,7 +127,7 @@ class Stack:
         return str(self._api.post("/auth/token", json=login).json()["access_token"])
 
     def request(self, method: str, path: str, body: object = None, **query: Any) -> Any:
-        url = path if path.startswith("/ui/") else f"/api/v2{path}"
+        url = path if path.startswith(("/ui/", "/kinetic/")) else f"/api/v2{path}"
         accepted = {"Accept": "application/json"}
         for _ in range(_TRIES_UNDER_A_LOCK):
             response = self._api.request(method, url, json=body, params=query, headers=accepted)

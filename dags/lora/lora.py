@@ -65,6 +65,8 @@ def answer(model: Any, question: str) -> str:
 def fine_tune(corpus: str, preset: str, epochs: int, learning_rate: float) -> Path:
     import keras
 
+    from airflow_provider_kinetic.keras_callbacks import Metrics
+
     keras.utils.set_random_seed(0)
     examples = read_examples(corpus)
     model = load_model(preset)
@@ -77,7 +79,9 @@ def fine_tune(corpus: str, preset: str, epochs: int, learning_rate: float) -> Pa
 
     model.backbone.enable_lora(rank=LORA_RANK)
     model.compile(optimizer=keras.optimizers.Adam(learning_rate))
-    model.fit(inputs, targets, sample_weight=mask, batch_size=4, epochs=epochs)
+    model.fit(
+        inputs, targets, sample_weight=mask, batch_size=4, epochs=epochs, callbacks=[Metrics()]
+    )
 
     adapter = kinetic.output_dir() / "adapter.lora.h5"
     model.backbone.save_lora_weights(adapter)

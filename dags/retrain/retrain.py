@@ -1,8 +1,9 @@
-"""Retrain weekly and on new data, promote only a better model, and predict with that one."""
+"""Retrain weekly and on new data, promote a better model if approved, and predict with it."""
 
 from pathlib import Path
 from typing import Any
 
+from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import Asset, Param, dag, task
 from retrain.retries import RETRIES
 
@@ -119,7 +120,13 @@ def retrain() -> None:
     sweep = train.partial(epochs="{{ params.epochs }}", start=kinetic.Data(current))
     contenders = pick_contenders(sweep.expand(learning_rate=learning_rates()), current)
     scores = evaluate(contenders.map(kinetic.Data))
-    promote(kinetic.Data(if_better(contenders, scores)), scores)
+    winner = if_better(contenders, scores)
+    approve = ApprovalOperator(
+        task_id="approve",
+        subject="Promote the new model?",
+        body="Held-out accuracy, with the new model first: {{ ti.xcom_pull('evaluate') }}",
+    )
+    winner >> approve >> promote(kinetic.Data(winner), scores)
 
 
 @task.kinetic(accelerator="{{ params.accelerator }}")

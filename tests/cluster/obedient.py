@@ -4,8 +4,6 @@ import json
 import re
 from contextlib import contextmanager
 
-import httpx
-
 from dev.runs import Run
 from dev.stack import wait_for
 
@@ -30,17 +28,6 @@ def job_id_of(run, task_id, try_number=1):
         return re.search(r"(?:Starting|Attaching to) (job-[0-9a-f]{16})", said)
 
     return wait_for("the job's id", announced).group(1)
-
-
-def tab_of(run, task_id, **query):
-    response = httpx.get(
-        f"{run.stack.url}/kinetic/dags/{run.dag_id}/view",
-        params={"run_id": run.run_id, "task_id": task_id, **query},
-        headers={"Authorization": f"Bearer {run.stack.token('admin')}"},
-        timeout=120,
-        trust_env=False,
-    )
-    return response.json().get("job", {})
 
 
 class Obedient:
@@ -85,4 +72,4 @@ class Obedient:
         return links["extra_links"][name]
 
     def tab(self):
-        return tab_of(self.run, "obey")
+        return self.run.tab("obey")

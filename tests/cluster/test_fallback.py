@@ -8,7 +8,7 @@ from airflow_provider_kinetic.exceptions import CapacityTimeout
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster.cluster import GKE
-from tests.cluster.obedient import job_id_of, tab_of
+from tests.cluster.obedient import job_id_of
 from tests.jobs import new_identity
 
 ACCELERATOR = "import os\ndef main(): return os.environ['KINETIC_ACCELERATOR']"
@@ -89,7 +89,7 @@ def test_jobs_fall_back_and_grow_from_their_commits_across_a_triggerer_restart(
     assert run.xcom("grows") == [["1", "2", "3"], 600]
     assert [run.task(name)["try_number"] for name in ("falls", "grows")] == [1, 1]
     assert "Out of memory at 500Mi; resuming with 1Gi" in run.job_lines("grows")
-    states = [attempt["state"] for attempt in tab_of(run, "falls")["attempts"]]
+    states = [attempt["state"] for attempt in run.tab("falls")["attempts"]]
     assert states == ["preempted", "preempted", "preempted", "moved", "success"]
     commits = f"jobs/{job_id_of(run, 'grows')}/commits"
     wait_for("the sweeper to delete the commits", lambda: not storage.bucket.list(commits))

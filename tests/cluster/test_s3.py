@@ -13,7 +13,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster import cluster, images
-from tests.cluster.obedient import default_connection_changed, job_id_of, tab_of
+from tests.cluster.obedient import default_connection_changed, job_id_of
 from tests.examples import TINY_GEMMA_PARAMS, assert_learned
 from tests.sizes import TINY_MODEL_ENV
 from tests.testbed.minio import Minio
@@ -128,7 +128,7 @@ def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
         assert not run.final_state(), run.error("fine_tune")
         namespace.drain(namespace.pod(job_id_of(run, "fine_tune"))["spec"]["nodeName"])
         assert run.wait(timeout=600) == "success", run.error("fine_tune") + run.error("infer")
-        tab = tab_of(run, "fine_tune")
+        tab = run.tab("fine_tune")
     assert_learned(run.xcom("infer"))
     assert minio.read(run.xcom("fine_tune")).startswith(b"\x89HDF")
     assert run.task("fine_tune")["try_number"] == 1

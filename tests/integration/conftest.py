@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 from contextlib import suppress
@@ -52,6 +53,8 @@ def airflow(tmp_path_factory, statsd):
         "AIRFLOW__METRICS__STATSD_PORT": str(statsd.socket.getsockname()[1]),
         "AIRFLOW__METRICS__METRICS_ALLOW_LIST": "^kinetic[.]",
     }
+    if url := os.environ.get("KINETIC_TEST_DATABASE"):
+        env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
     options = {"env": env | PARSE_ONCE, "prefix": "/team/airflow", "viewers": ["guest", "clerk"]}
     with Stack(folder / "home", folder / "dags", **options) as stack:
         yield stack

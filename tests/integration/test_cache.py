@@ -4,7 +4,6 @@ from pathlib import Path
 
 from dev.runs import Run
 from dev.stack import wait_for
-from tests.cluster.obedient import tab_of
 
 
 def test_twins_run_once_a_miss_says_why_and_a_clear_replaces_the_entry(airflow, tmp_path):
@@ -26,7 +25,7 @@ def test_twins_run_once_a_miss_says_why_and_a_clear_replaces_the_entry(airflow, 
     assert twin.xcom("train") == first.xcom("train")
     assert "is running an identical call" in said(twin)
     assert f"in the run {first.run_id}" in said(twin)
-    assert f"in the run {first.run_id}" in str(tab_of(twin, "train"))
+    assert f"in the run {first.run_id}" in str(twin.tab("train"))
     events = airflow.request("GET", "/assets/events", source_dag_id="cached")["asset_events"]
     values = [(event["extra"]["value"], event["extra"]["metrics"]) for event in events]
     assert values == [(first.xcom("train"), {"loss": 0.5})] * 2

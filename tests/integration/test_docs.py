@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+from dev import quotes
 from tests.examples import DAGS
 
 ROOT = DAGS.parent
@@ -28,7 +29,7 @@ def unindented(text):
 
 def own_blocks():
     dags = unindented("".join(path.read_text() for path in DAGS.rglob("*.py")))
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
             if unindented(block) not in dags:
                 yield page.stem, block
@@ -38,13 +39,34 @@ def as_file(name, block):
     """Give a block the DAG that it lacks, and call the task that it ends with."""
     if "@kinetic.run" in block:
         return f"{block}\nassert loss == job.result() == 0.25"
-    if "@dag" in block:
-        return f"{block}\ndag = retrain()"
     called = re.search(r"(?s)@task\.kinetic.*def (\w+)", block)
     call = f"{called[1]}()" if called else ""
     return (
         f"{IMPORTS}\ndag = DAG({name!r})\ndag.__enter__()\n{block}\n{call}\ndag.__exit__(0, 0, 0)"
     )
+
+
+def project_of_the_guide(folder):
+    """Make the repository that the guide describes, and return its DAG file."""
+    guide = (ROOT / "docs/guides/own-code.md").read_text()
+    [block] = re.findall(r'```python title="nightly.py"\n(.*?)```', guide, re.DOTALL)
+    files = {
+        "pyproject.toml": '[project]\nname = "acme"\nversion = "1"\n',
+        "src/acme/__init__.py": "",
+        "src/acme/train.py": "def fit(epochs): return 1 / epochs",
+        "dags/nightly.py": f"{block}\ndag = nightly()",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / "dags/nightly.py"
+
+
+def test_guides_show_the_examples_as_they_are():
+    pages = {page: page.read_text() for page in ROOT.glob("docs/**/*.md")}
+    assert sum('title="dags/' in text for text in pages.values()) >= 9
+    outdated = [page for page, text in pages.items() if quotes.refreshed(text) != text]
+    assert outdated == [], "Run `make format`."
 
 
 def test_code_in_the_docs_runs(tmp_path):
@@ -67,6 +89,7 @@ def test_code_in_the_docs_runs(tmp_path):
         files.append(folder / f"{page}_{number}.py")
         files[-1].write_text(as_file(files[-1].stem, block))
     assert len(files) >= 8
+    files.append(project_of_the_guide(tmp_path / "project"))
     for command in (["-m", "airflow", "db", "migrate"], ["-c", RUN_ALL, *files]):
         subprocess.run([sys.executable, "-P", *command], env=env, cwd=tmp_path / "dags", check=True)
 
@@ -75,7 +98,7 @@ def test_troubleshooting_quotes_real_messages():
     source = "".join(path.read_text() for path in ROOT.glob("airflow_provider_kinetic/**/*.py"))
     messages = re.sub(r'"\s+f?"', "", source)
     quoted = re.findall(
-        r"(?m)^\| `(?:Waiting )?(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text()
+        r"(?m)^\| `(?:Waiting )?(.+?)` \|", (ROOT / "docs/reference/troubleshooting.md").read_text()
     )
     assert len(quoted) > 20
     assert [text for text in quoted if text not in messages] == []

@@ -8,7 +8,6 @@ import pytest
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.browser import logged_in
-from tests.cluster.obedient import tab_of
 from tests.examples import DAGS, TINY_GEMMA_PARAMS, assert_learned
 
 
@@ -16,7 +15,7 @@ def test_digits_model_learns(airflow):
     run = Run.trigger(airflow, "digits")
     assert run.wait(timeout=600) == "success", run.error("train")
     assert run.xcom("evaluate") > 0.9
-    assert {len(metric["steps"]) > 1 for metric in tab_of(run, "train")["metrics"]} == {True}
+    assert {len(metric["steps"]) > 1 for metric in run.tab("train")["metrics"]} == {True}
 
 
 def test_every_examples_params_have_a_type_and_a_default(airflow):

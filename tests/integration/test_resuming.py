@@ -19,11 +19,10 @@ from tests.resuming import (
     example_function,
     safetensors_values,
 )
-from tests.sizes import IS_FULL_SIZE, TINY_MODEL_ENV
+from tests.sizes import TINY_MODEL_ENV, only_at_full_size
 
 CORPUS = DAGS / "trainer" / "timetable.txt"
 TWO_BY_TWO = {"accelerator": "gpu-l4x2", "hosts": 2, "processes": "auto"}
-only_at_full_size = pytest.mark.skipif(not IS_FULL_SIZE, reason="`make soak` runs it.")
 
 
 def options(example):

@@ -1,5 +1,6 @@
 """The retraining pipeline in dags/, under a real scheduler."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -17,17 +18,35 @@ def runs_of(airflow, dag_id):
     return [Run(airflow, dag_id, run["dag_run_id"]) for run in found]
 
 
+def approve(run):
+    """Wait until the run asks, approve, and return the text that the person would read."""
+    asked = wait_for(
+        "the question",
+        lambda: run.stack.request("GET", f"{run.path}/hitlDetails")["hitl_details"],
+        timeout=600,
+    )
+    wait_for("the task to wait", lambda: run.task("approve")["state"] != "running")
+    # Airflow fails a task that resumes before its first worker's exit is reported.
+    time.sleep(8)
+    path = f"{run.path}/taskInstances/approve/-1/hitlDetails"
+    run.stack.request("PATCH", path, {"chosen_options": ["Approve"]})
+    return asked[0]["body"]
+
+
 @pytest.mark.usefixtures("tiny_models")
 def test_better_model_is_promoted_and_starts_inference_and_an_equal_one_does_neither(airflow):
     first = Run.trigger(airflow, "retrain", **WEAK)
     assert airflow.request("PATCH", "/dags/retrain", {"is_paused": False})["timetable_summary"]
+    approve(first)
     assert first.wait(timeout=600) == "success", first.error("train", map_index=0)
 
     assets = {asset["name"]: asset["id"] for asset in airflow.request("GET", "/assets")["assets"]}
     airflow.request("POST", "/assets/events", {"asset_id": assets["digits_data"]})
     (better,) = wait_for("the run for new data", lambda: runs_of(airflow, "retrain")[1:])
+    asked = approve(better)
     assert better.wait(timeout=600) == "success"
     new, old = better.xcom("evaluate")
+    assert asked.endswith(str([new, old]))
     assert (new > 0.9, old) == (True, first.xcom("evaluate")[0])
     swept = [better.xcom("train", map_index=index) for index in range(2)]
     assert better.xcom("pick_contenders")[0] == max(swept, key=lambda run: run["accuracy"])["model"]

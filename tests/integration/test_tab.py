@@ -11,7 +11,6 @@ from playwright.sync_api import expect
 
 from dev.runs import Run
 from tests.browser import logged_in, open_tab, open_task
-from tests.cluster.obedient import tab_of
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # How far to the right the first chart's ink of one colour reaches, as a share of its width.
@@ -197,7 +196,7 @@ def status_of(run, name, map_index=0):
 
 
 def test_nothing_but_the_jobs_own_outputs_is_served(airflow, compared):
-    own, other = (Path(tab_of(compared, "tune", map_index=n)["output_uri"]) for n in (0, 1))
+    own, other = (Path(compared.tab("tune", map_index=n)["output_uri"]) for n in (0, 1))
     (own / "link").symlink_to(airflow.home / "airflow.cfg")
     names = [
         f"../{other.name}/model.bin",
@@ -223,7 +222,7 @@ def test_nothing_but_the_jobs_own_outputs_is_served(airflow, compared):
 
 
 def test_download_of_a_gibibyte_leaves_the_api_servers_memory_flat(airflow, compared):
-    with Path(tab_of(compared, "tune", map_index=2)["output_uri"], "large").open("wb") as file:
+    with Path(compared.tab("tune", map_index=2)["output_uri"], "large").open("wb") as file:
         file.truncate(2**30)
     server = psutil.Process(airflow.processes["api-server"].pid)
     processes = [server, *server.children(recursive=True)]
@@ -256,7 +255,7 @@ def test_error_before_submission_a_moved_store_and_a_cleared_task(airflow, page,
     expect(tab.locator("#headline")).to_contain_text("No TPU was used")
     set_store("PATCH", "/connections/misplaced", "second")
     assert run.wait() == "success"
-    assert tab_of(run, "rehearse")["state"] == "success"
+    assert run.tab("rehearse")["state"] == "success"
     tab.get_by_role("button", name="Recent runs").click()
     expect(tab.locator("#finals .badge")).to_have_text(["success"])
     tab.get_by_role("button", name="This job").click()

@@ -9,7 +9,6 @@ import pytest
 
 from dev.runs import Run
 from dev.stack import wait_for
-from tests.cluster.obedient import tab_of
 from tests.sizes import IS_FULL_SIZE
 from tests.stalls import stalled
 
@@ -53,7 +52,7 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
     await_exit(pid)
     (tmp_path / "end").touch()
     assert run.wait() == "success"
-    assert tab_of(run, "obey", try_number=1)["reason"].endswith("because its task was cleared.")
+    assert run.tab("obey", try_number=1)["reason"].endswith("because its task was cleared.")
     assert not run.lines_from_start("obey")[0].endswith(run.xcom("obey"))
 
 
@@ -64,13 +63,13 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
 def test_marking_the_task_stops_the_job(airflow, tmp_path, mode, state, said):
     run, pid = start(airflow, f"obedient_{mode}", tmp_path)
     airflow.request("PATCH", f"{run.path}/taskInstances/obey", {"new_state": state})
-    at_once = tab_of(run, "obey")
+    at_once = run.tab("obey")
     assert at_once["state"] in ("stopping", "stopped")
     assert said in at_once["reason"]
     await_exit(pid)
     assert run.wait() == state
-    wait_for("the last commit", lambda: tab_of(run, "obey")["outputs"] == [["saved.txt", 0]])
-    assert tab_of(run, "obey")["reason"] == f"The job was stopped because its task was {said}."
+    wait_for("the last commit", lambda: run.tab("obey")["outputs"] == [["saved.txt", 0]])
+    assert run.tab("obey")["reason"] == f"The job was stopped because its task was {said}."
 
 
 def test_sweeper_stops_the_job_of_a_dead_worker_that_has_no_retry(airflow, tmp_path):

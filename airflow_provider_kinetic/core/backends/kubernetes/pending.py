@@ -131,7 +131,9 @@ def _not_created(record: JobRecord, message: str) -> Status:
     elif "serviceaccount" in message and "not found" in message:
         remedy = "create it, or correct the connection's service_account"
     elif "violates PodSecurity" in message:
-        remedy = "give the connection the pod_override for Pod Security in docs/connection.md"
+        remedy = (
+            "give the connection the pod_override for Pod Security in docs/reference/connection.md"
+        )
     elif re.search("forbidden|invalid|denied", message) and "status unknown" not in message:
         remedy = "change the task's options, or its pod_override, to comply"
     else:
