@@ -11,7 +11,7 @@ AIRFLOWS := 3.1 3.2 3.4 newest
 PINS_ := -c constraints.txt
 PINS_3.1 := -c constraints-airflow-3.1.txt
 PINS_3.2 := -c constraints-airflow-3.2.txt
-PINS_3.4 := -c constraints-airflow-3.4.txt
+PINS_3.4 := --override constraints-airflow-3.4.txt
 PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)

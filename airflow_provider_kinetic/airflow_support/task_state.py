@@ -7,7 +7,7 @@ from typing import Any
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 
 # States in which a try is running or will follow, and will either use the job or stop it.
-_STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry")
+_STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry", "up_for_reschedule")
 DELETED = "removed"
 # What has happened to a task that is in one of these states while its job runs.
 _EVENTS = {

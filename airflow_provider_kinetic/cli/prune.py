@@ -30,7 +30,10 @@ from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
 # Task states in which a job is still needed. A deferred task is scheduled and queued again before
 # it collects its job's result.
-_ACTIVE_STATES = ("scheduled", "queued", "running", "deferred", "up_for_retry", "restarting")
+_ACTIVE_STATES = (
+    *("scheduled", "queued", "running", "deferred", "restarting"),
+    *("up_for_retry", "up_for_reschedule"),
+)
 # The reason given for a job whose task instance is not in the database.
 _UNKNOWN_RUN = "its run is not in this Airflow, or has been cleared"
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from airflow.models.taskinstancehistory import TaskInstanceHistory
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from sqlalchemy import select
@@ -23,6 +22,8 @@ from airflow_provider_kinetic.airflow_support.job_pointer import (
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
 _OPERATORS = ("KineticOperator", "KineticCommandOperator", "_KineticDecoratedOperator")
+# Without this, Airflow 3.4 hides the rows of earlier tries. Older versions ignore it.
+_ALL_TRIES: dict[str, Any] = {"include_all_attempts": True}
 
 
 class TaskKey(NamedTuple):
@@ -64,19 +65,21 @@ class Peer(NamedTuple):
 
 
 def task(key: TaskKey) -> Task | None:
-    ti, past, xcom, where = TaskInstance, TaskInstanceHistory, XComModel, key._asdict()
+    ti, xcom, where = TaskInstance, XComModel, key._asdict()
     with create_session() as session:
         columns = ti.try_number, ti.id, ti.state, ti.operator
         if (row := session.execute(select(*columns).filter_by(**where)).first()) is None:
             return None
-        earlier = select(past.try_number, past.task_instance_id, past.state).filter_by(**where)
+        # In these states, the row already stands for a try that has not begun.
+        current = [] if row.state in (None, "up_for_retry") else [row[:3]]
         tries = {
             number: TaskTry(number, str(try_id), state)
-            for number, try_id, state in [row[:3], *session.execute(earlier)]
+            for number, try_id, state in [*current, *session.execute(_earlier_tries(key))]
             if number > 0
         }
-        saved = select(xcom.key, xcom.value).filter_by(**where)
-        rows = session.execute(saved.where(xcom.key.in_([POINTER_KEY, ERROR_KEY])))
+        saved = select(xcom.key, xcom.value).filter_by(**where).order_by(xcom.timestamp)
+        saved = saved.where(xcom.key.in_([POINTER_KEY, ERROR_KEY]))
+        rows = session.execute(saved, execution_options=_ALL_TRIES)
         xcoms: dict[str, Any] = {each.key: each.value for each in rows}
         is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=key.dag_id))
     return Task(
@@ -88,6 +91,18 @@ def task(key: TaskKey) -> Task | None:
         pointer=JobPointer.from_xcom(xcoms[POINTER_KEY]) if POINTER_KEY in xcoms else None,
         error=ErrorPointer.from_xcom(xcoms[ERROR_KEY]) if ERROR_KEY in xcoms else None,
     )
+
+
+def _earlier_tries(key: TaskKey) -> Any:
+    """Return the query for the number, id and state of each try before the present one."""
+    ti = TaskInstance
+    if hasattr(ti, "working_set"):  # Airflow 3.4 keeps them in the same table.
+        query = select(ti.try_number, ti.id, ti.state).where(ti.working_set.is_(None))
+        return query.filter_by(**key._asdict()).execution_options(**_ALL_TRIES)
+    from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+    past = TaskInstanceHistory
+    return select(past.try_number, past.task_instance_id, past.state).filter_by(**key._asdict())
 
 
 def mapped_instances(key: TaskKey, limit: int) -> list[Peer]:

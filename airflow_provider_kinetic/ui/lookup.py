@@ -52,11 +52,13 @@ class FoundJob:
 def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
     """Return a try's job if it had one, and the error that kept it from submitting one."""
     pointer, error = task.pointer, task.error
-    if error and error.try_id == selected.id and not pointer:
-        return None, error.error  # The connection itself may be what is wrong.
+    own_error = error.error if error and error.try_id == selected.id else ""
+    own_job = pointer.job_id if pointer and pointer.try_id == selected.id else None
+    if own_error and not own_job:
+        return None, own_error  # The connection itself may be what is wrong.
     place = Place.of(pointer or error)
-    if pointer and pointer.try_id == selected.id:
-        note = Try(job_id=pointer.job_id, error=error.error if error else "")
+    if own_job:
+        note = Try(job_id=own_job, error=own_error)
     else:
         # An earlier release kept no notes, and its tries share a job unless the task was cleared.
         shared = pointer.job_id if pointer and pointer.try_id is None else None

@@ -132,11 +132,21 @@ def test_retry_in_a_loop_returns_the_value_of_its_own_pass(airflow, tmp_path):
     assert (tmp_path / "values").read_text().split() == ["0", "1", "2"]
 
 
+@pytest.mark.skipif(not hasattr(sdk, "LoopDecision"), reason="RESCHEDULE came with Airflow 3.4")
+def test_rescheduled_task_resumes_its_job_within_one_try(airflow):
+    run = Run.trigger(airflow, "rescheduled")
+    assert run.wait() == "success"
+    assert (run.xcom("resume"), run.task("resume")["try_number"]) == ("from the commit", 1)
+    assert [each["state"] for each in run.tab("resume")["attempts"]] == ["failed", "success"]
+
+
 def test_connection_form_has_our_fields_and_hides_the_standard_ones(airflow):
     forms = airflow.request("GET", "/ui/connections/hook_meta")
     (form,) = (form for form in forms if form["connection_type"] == "kinetic")
     # Airflow 3.1 has no field for an object.
-    without = {"env"} if version("apache-airflow").startswith("3.1.") else set()
+    without = (
+        {"env", "pod_override", "prices"} if version("apache-airflow").startswith("3.1.") else set()
+    )
     assert set(form["extra_fields"]) == set(FIELDS) - without
     standard = form["standard_fields"].items()
     hidden = {name.removeprefix("url_") for name, field in standard if field and field["hidden"]}

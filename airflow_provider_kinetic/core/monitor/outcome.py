@@ -27,7 +27,7 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
     """
     written = [result for result in results if result is not None]
     if len(written) == len(results) and not any(result.failure for result in written):
-        return dataclasses.replace(written[0], ended_at=ended_at(results) or 0.0)
+        return dataclasses.replace(written[0], hosts_ended_at=hosts_ended_at(results))
     failure = _first_cause(results, status)
     if failure.cause is Cause.PREEMPTED and record.preemptions >= record.max_preemptions:
         failure = Failure(
@@ -35,15 +35,15 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
             f"The job was preempted ({failure.message}) and has used its {record.max_preemptions} "
             "restart(s); raise max_preemptions, or use capacity that is not spot.",
         )
-    return Result(failure=failure, ended_at=ended_at(results) or time.time())
+    return Result(failure=failure, ended_at=time.time(), hosts_ended_at=hosts_ended_at(results))
 
 
-def ended_at(results: Sequence[Result | None]) -> float | None:
-    """Return when an attempt ended by its hosts' results, or None if some host may still run."""
+def hosts_ended_at(results: Sequence[Result | None]) -> float:
+    """Return when an attempt ended by its hosts' results, or 0 if some host may still run."""
     written = [result for result in results if result is not None]
     if len(written) == len(results) or any(result.failure for result in written):
         return max(result.ended_at for result in written)
-    return None
+    return 0.0
 
 
 def _first_cause(results: Sequence[Result | None], status: Status) -> Failure:

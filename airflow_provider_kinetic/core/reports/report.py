@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.outcome import ended_at, state_of
+from airflow_provider_kinetic.core.monitor.outcome import hosts_ended_at, state_of
 from airflow_provider_kinetic.core.reports.outputs import without_folders
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import curves
@@ -137,7 +137,7 @@ async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
     if outcome is None and record.hosts > 1 and Stage.OVER in activity.stages:
         # Nobody may be watching a job that has ended, and its time must not run on.
         reads = (in_thread(files.result, record.attempt, host) for host in range(record.hosts))
-        now = ended_at(await asyncio.gather(*reads)) or now
+        now = hosts_ended_at(await asyncio.gather(*reads)) or now
     attempt = describe(record, outcome, scheduling_status, activity, now)
     return dataclasses.replace(attempt, final_summary=final_summary)
 
@@ -159,7 +159,8 @@ def describe(
         end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
     if over_at and record.hosts > 1:
         # The stages are host 0's. While any other host goes on, the job runs and holds its nodes.
-        extra = max(0, (outcome.ended_at if outcome else now) - over_at)
+        all_ended_at = (outcome.hosts_ended_at or outcome.ended_at) if outcome else now
+        extra = max(0, all_ended_at - over_at)
         end += extra
         if Stage.UPLOAD in runner_stages:
             runner_stages[Stage.UPLOAD] += extra

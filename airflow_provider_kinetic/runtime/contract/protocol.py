@@ -514,6 +514,8 @@ class Result(Document):
     value: Any = None
     failure: Failure | None = None
     ended_at: float = 0.0
+    # For a whole attempt: when it ended by its hosts' results, or 0 if those do not show it.
+    hosts_ended_at: float = 0.0
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
