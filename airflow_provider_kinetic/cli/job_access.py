@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import shlex
-import socket
 import subprocess
 import sys
 import time
@@ -24,12 +23,11 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
-from airflow_provider_kinetic.runtime.debugging.status import PORT, DebuggerStatus
+from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port
 from airflow_provider_kinetic.runtime.diagnostics import survey
 from airflow_provider_kinetic.runtime.diagnostics.stacks import describe
 
 _POLL_INTERVAL = 2.0
-_LOOPBACK = "127.0.0.1"
 _OWN_RIGHTS = (
     "kubectl uses your own credentials and current context, which must be the job's cluster"
 )
@@ -77,7 +75,7 @@ def execute(args: Namespace) -> None:
 def debug(args: Namespace) -> None:
     """Wait until a job's debugger listens, bring it to this machine, and say how to attach."""
     job, record, status = _wait_for_debugger(args)
-    port = _free_port()
+    port = free_port()
     forward = run_blocking(job.backend.forward_command(record, port, status.port))
     if forward is None:
         _explain_attaching(status, status.port)
@@ -135,12 +133,12 @@ def _explain_attaching(status: DebuggerStatus, port: int) -> None:
     if folder is None:
         warn("The job's files were not found near this folder, so correct localRoot below.")
     doing = "waits for a debugger" if status.is_waiting else "runs, and a debugger can attach"
-    warn(f'The job {doing} at {_LOOPBACK}:{port}. Add this to "configurations" in launch.json:')
+    warn(f'The job {doing} at {LOOPBACK}:{port}. Add this to "configurations" in launch.json:')
     configuration = {
         "name": "Kinetic",
         "type": "debugpy",
         "request": "attach",
-        "connect": {"host": _LOOPBACK, "port": port},
+        "connect": {"host": LOOPBACK, "port": port},
         "pathMappings": [{"localRoot": str(folder or Path.cwd()), "remoteRoot": status.source}],
     }
     echo(json.dumps(configuration, indent=2))
@@ -157,16 +155,6 @@ def _own_copy_of(files: list[str]) -> Path | None:
     here, dags = Path.cwd(), Path(conf.get("core", "dags_folder")).expanduser()
     best = max([here, *here.parents, *here.glob("*/"), *here.glob("*/*/"), dags], key=count)
     return best if count(best) else None
-
-
-def _free_port() -> int:
-    """Return debugpy's usual port, or any other if that is taken."""
-    try:
-        server = socket.create_server((_LOOPBACK, PORT))
-    except OSError:
-        server = socket.create_server((_LOOPBACK, 0))
-    with server:
-        return int(server.getsockname()[1])
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import socket
 import sys
 import threading
 import time
@@ -12,9 +11,8 @@ from dataclasses import replace
 
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import DebugSettings, Instructions, Scratch
-from airflow_provider_kinetic.runtime.debugging.status import PORT, DebuggerStatus
+from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port
 
-_LOOPBACK = "127.0.0.1"
 _LISTED_FILES = 50
 _POLL_INTERVAL = 0.2
 
@@ -39,7 +37,7 @@ def _listen(scratch: Scratch, settings: DebugSettings) -> None:
 
     # A data loader's workers would each wait for a client of their own.
     debugpy.configure(subProcess=False)
-    _, port = debugpy.listen((_LOOPBACK, _free_port()))
+    _, port = debugpy.listen((LOOPBACK, free_port()))
     shipped = (file.relative_to(scratch.source).as_posix() for file in scratch.source.rglob("*.py"))
     files = list(itertools.islice(shipped, _LISTED_FILES))
     status = DebuggerStatus(port=port, source=str(scratch.source), files=files, is_waiting=True)
@@ -57,12 +55,3 @@ def _listen(scratch: Scratch, settings: DebugSettings) -> None:
     else:
         print("No debugger has attached, so the job goes on. One can still attach.")
     replace(status, is_waiting=False).save(scratch)
-
-
-def _free_port() -> int:
-    """Return the usual port, or 0 for any if that is taken, as by another local job."""
-    try:
-        socket.create_server((_LOOPBACK, PORT)).close()
-    except OSError:
-        return 0
-    return PORT

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import socket
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
-# debugpy's usual port. Another is taken if this one is in use.
-PORT = 5678
+LOOPBACK = "127.0.0.1"
+_USUAL_PORT = 5678
+
+
+def free_port() -> int:
+    """Return debugpy's usual port, or any other if that is taken, as by another local job."""
+    try:
+        server = socket.create_server((LOOPBACK, _USUAL_PORT))
+    except OSError:
+        server = socket.create_server((LOOPBACK, 0))
+    with server:
+        return int(server.getsockname()[1])
 
 
 @dataclass(frozen=True, kw_only=True)
