@@ -64,10 +64,9 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
-		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node' -s --no-skips
+		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node or full_size' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
-	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_resuming.py
-	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_guides.py -k mlflow
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or test_resuming'
 
 bench-transfers: minio  ## Move inputs to a bucket and back; SCALE=10 for ten times the size, STORES=s3 for one kind
 	$(BIN)/python -m tests.benchmarks.transfers $(SCALE) $(STORES)

@@ -42,6 +42,16 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
 
 
+def pytest_collection_modifyitems(config, items):
+    from tests.sizes import IS_FULL_SIZE
+
+    if not IS_FULL_SIZE:
+        config.hook.pytest_deselected(
+            items=[each for each in items if "full_size" in each.keywords]
+        )
+        items[:] = [each for each in items if "full_size" not in each.keywords]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

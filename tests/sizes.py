@@ -2,10 +2,7 @@
 
 import os
 
-import pytest
-
 IS_FULL_SIZE = os.environ.get("KINETIC_TEST_FULL_SIZE") == "1"
-only_at_full_size = pytest.mark.skipif(not IS_FULL_SIZE, reason="`make soak` runs it.")
 # A tiny model spends its time compiling, and its threads would only spin for the busy cores.
 TINY_MODEL_ENV = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "OMP_NUM_THREADS": "1"}
 

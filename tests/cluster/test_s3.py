@@ -57,7 +57,7 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def restricted(namespace, fields, minio):
     """Lock the namespace down, and return the connection's fields that the docs give for that."""
-    page = (cluster.ROOT / "docs" / "connection.md").read_text()
+    page = (cluster.ROOT / "docs/reference/connection.md").read_text()
     documented = json.loads(re.search(r"(?s)## Pod Security.*?```json\n(.*?)```", page)[1])
     env = {name: value for name, value in fields["env"].items() if "STORAGE" not in name}
     env |= {"AWS_EC2_METADATA_DISABLED": "true", **minio.keys}
@@ -100,6 +100,7 @@ def test_missing_override_and_missing_keys_are_each_explained(s3_jobs, minio):
 
 
 @pytest.mark.cpu_bound
+@pytest.mark.full_size
 def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
     airflow, namespace, restricted, minio, image, tiny_gemma, tmp_path
 ):

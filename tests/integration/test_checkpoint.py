@@ -141,6 +141,7 @@ def test_death_in_a_second_fit_resumes_it_and_does_not_repeat_the_first(jobs, ru
     assert said(jobs, "fit-2") == ["fit-2 resumes epoch 2 at step 3"]
 
 
+@pytest.mark.full_size
 def test_hosts_that_share_a_sharded_model_save_together_after_each_epoch(jobs, run_tries):
     source = """
         import os

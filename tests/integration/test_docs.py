@@ -89,9 +89,11 @@ def test_code_in_the_docs_runs(tmp_path):
         files.append(folder / f"{page}_{number}.py")
         files[-1].write_text(as_file(files[-1].stem, block))
     assert len(files) >= 8
-    files.append(project_of_the_guide(tmp_path / "project"))
     for command in (["-m", "airflow", "db", "migrate"], ["-c", RUN_ALL, *files]):
         subprocess.run([sys.executable, "-P", *command], env=env, cwd=tmp_path / "dags", check=True)
+    nightly = project_of_the_guide(tmp_path / "project")
+    env["AIRFLOW__CORE__DAGS_FOLDER"] = str(nightly.parent)
+    subprocess.run([sys.executable, "-P", "-c", RUN_ALL, nightly], env=env, check=True)
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -54,6 +54,7 @@ def test_gemma4_is_sharded_eight_ways_and_reproduces_the_taught_sentence(rehears
         assert 12.5 <= float(share[1]) < 16
 
 
+@pytest.mark.full_size
 def test_keras_on_two_hosts(rehearse, tiny_gemma):
     small = {"accelerator": "tpu-v6e-8", "sequence_length": 48, "epochs": 40, "learning_rate": 0.02}
     run = rehearse("gemma_multi_host", preset=tiny_gemma, **small)
@@ -79,12 +80,14 @@ def test_pytorch(rehearse, dag_id, task_id):
         assert_different_data_and_equal_weights(run.job_lines(task_id))
 
 
+@pytest.mark.full_size
 def test_bert_mirrored_over_two_devices(rehearse, tiny_bert):
     run = rehearse("bert_mirrored", **tiny_bert)
     assert "Replicas: 2" in run.job_lines("train_mirrored")
     assert run.xcom("evaluate") > 0.9
 
 
+@pytest.mark.full_size
 def test_bert_on_two_hosts(rehearse, tiny_bert):
     run = rehearse("bert_two_hosts", **tiny_bert)
     assert run.xcom("evaluate") > 0.9

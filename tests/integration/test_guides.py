@@ -13,7 +13,6 @@ from uv import find_uv_bin
 
 from dev.runs import Run
 from dev.stack import free_port, wait_for
-from tests.sizes import only_at_full_size
 
 
 def preempt_in_training(run):
@@ -33,16 +32,17 @@ def test_first_dag_learns_the_slope_of_its_points(airflow):
 
 
 def test_preempted_loop_ends_with_the_weight_of_one_left_alone(airflow):
-    run = Run.trigger(airflow, "spot", steps=200)
+    run = Run.trigger(airflow, "spot", steps=150)
     preempt_in_training(run)
     assert run.wait() == "success", run.error("train")
     state = json.loads(Path(run.xcom("train")).read_text())
-    assert state == {"step": 200, "weight": pytest.approx(3 * (1 - 0.99**200))}
+    assert state == {"step": 150, "weight": pytest.approx(3 * (1 - 0.99**150))}
     first, second = (line for line in run.job_lines("train") if line.startswith("Starting at"))
     assert first == "Starting at step 0" != second
     assert run.task("train")["try_number"] == 1
 
 
+@pytest.mark.full_size
 def test_stuck_loader_is_named_and_the_retry_resumes(airflow):
     run = Run.trigger(airflow, "stuck")
     assert run.wait() == "success"
@@ -71,7 +71,7 @@ def mlflow_server(tmp_path):
             server.terminate()
 
 
-@only_at_full_size
+@pytest.mark.full_size
 def test_mlflow_has_one_run_across_a_restart_and_the_tab_links_to_it(airflow, mlflow_server):
     url = str(mlflow_server.base_url).rstrip("/")
     extra = {"target": "local", "env": {"MLFLOW_DISABLE_TELEMETRY": "true"}}

@@ -19,7 +19,7 @@ from tests.resuming import (
     example_function,
     safetensors_values,
 )
-from tests.sizes import TINY_MODEL_ENV, only_at_full_size
+from tests.sizes import TINY_MODEL_ENV
 
 CORPUS = DAGS / "trainer" / "timetable.txt"
 TWO_BY_TWO = {"accelerator": "gpu-l4x2", "hosts": 2, "processes": "auto"}
@@ -86,7 +86,7 @@ def test_trainer(jobs, left_alone, tiny_llama):
     assert len(list(checkpoint.glob("rng_state_*"))) == 4
 
 
-@only_at_full_size
+@pytest.mark.full_size
 def test_lightning(jobs, left_alone):
     expected = left_alone("lightning_digits", "train", width=32)
     function = example_function("lightning_ddp/lightning_digits.py", "train")
@@ -100,7 +100,7 @@ def test_lightning(jobs, left_alone):
     assert activity.curves["loss"][-1][0] == 45
 
 
-@only_at_full_size
+@pytest.mark.full_size
 def test_orbax(jobs, left_alone):
     expected = left_alone("orbax_digits", "train", width=32, accelerator="tpu-v6e-8")
     function = example_function("orbax_slice/orbax_digits.py", "train")
@@ -209,7 +209,7 @@ LOADS_THE_BEST = """
 """
 
 
-@only_at_full_size
+@pytest.mark.full_size
 @pytest.mark.timeout(400)
 def test_trainer_that_is_preempted_at_the_end_of_an_epoch_ends_with_the_best_model(jobs):
     expected = jobs.run(LOADS_THE_BEST, [], **options("trainer"))
