@@ -19,7 +19,8 @@ def logged_in(stack, **options):
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[*_QUIET, _OFFLINE])
-        page = browser.new_page(**{"viewport": {"width": 1500, "height": 1000}, **options})
+        # In a narrower window, Airflow 3.4 moves the tab into a menu.
+        page = browser.new_page(**{"viewport": {"width": 1900, "height": 1000}, **options})
         page.set_default_timeout(120_000)
         page.goto(f"{stack.url}/")
         page.fill("[name=username]", "admin")

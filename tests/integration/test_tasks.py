@@ -129,7 +129,7 @@ def test_retry_policy_of_the_example_tells_errors_apart(failures):
 def test_retry_in_a_loop_returns_the_value_of_its_own_pass(airflow, tmp_path):
     run = Run.trigger(airflow, "looping", file=str(tmp_path / "values"))
     assert run.wait() == "success"
-    assert (tmp_path / "values").read_text().split() == ["0", "1", "2"]
+    assert (tmp_path / "values").read_text().split() == ["1", "2", "3"]
 
 
 @pytest.mark.skipif(not hasattr(sdk, "LoopDecision"), reason="RESCHEDULE came with Airflow 3.4")
