@@ -14,7 +14,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 
 
 def usage(args: Namespace) -> None:
-    """Print what each DAG's tasks have used of each accelerator, the dearest first."""
+    """Print what each DAG's tasks have used of each accelerator, the most expensive first."""
     if not 0 < args.since < math.inf:
         raise ConfigurationError("--since takes a number of days above 0.")
     loaded = settings(args)

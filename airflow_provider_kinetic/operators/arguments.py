@@ -70,7 +70,7 @@ def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]
 
 
 def _masked(text: str, name: str) -> str:
-    """Mask as Airflow does, except that it takes max_tokens and tokenizer for secrets."""
+    """Mask as Airflow does, but keep settings like max_tokens, which it takes for secrets."""
     if not env_vars.sensitive({name.upper(): text}):
         name = name.lower().replace("token", "")
     return str(redact(text, name))

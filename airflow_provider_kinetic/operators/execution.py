@@ -69,7 +69,7 @@ class Execution:
         self._operator = operator
         self._conn_id = conn_id
         self._context = context
-        self.notes = TabNotes(self.ti, conn_id, self._overrides(), operator.log.warning)
+        self.notes = TabNotes(self.ti, conn_id, self._overrides(), lambda: self._best_effort("tab"))
         # Names the log cursor. Each try has its own, so its log shows the job's whole output.
         self._reader = f"try-{self.ti.try_number}"
 

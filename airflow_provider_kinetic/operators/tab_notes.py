@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
@@ -27,17 +27,24 @@ _MAX_ERROR_LENGTH = 4000
 
 
 class TabNotes:
-    """Saves an XCom, and a note in the store that outlasts it. A failure only logs a warning."""
+    """Saves an XCom, and a note in the store that outlasts it.
+
+    :param best_effort: Returns a context in which a failure only logs a warning.
+    """
 
     def __init__(
-        self, ti: Any, conn_id: str, overrides: dict[str, str | None], warn: Callable[..., object]
+        self,
+        ti: Any,
+        conn_id: str,
+        overrides: dict[str, str | None],
+        best_effort: Callable[[], AbstractContextManager[None]],
     ) -> None:
         # Set once the connection has been read.
         self.store: Store | None = None
         self._ti = ti
         self._conn_id = conn_id
         self._overrides = overrides
-        self._warn = warn
+        self._best_effort = best_effort
         self._job_id: str | None = None
 
     def save_job(self, files: JobFiles, request: Request) -> None:
@@ -78,10 +85,3 @@ class TabNotes:
             "store": self.store.uri if self.store else None,
             "try_id": str(self._ti.id),
         }
-
-    @contextmanager
-    def _best_effort(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._warn("The task goes on without its tab: %r", error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
@@ -67,7 +67,7 @@ def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
     if found and note.error and found.record.try_number < selected.number:
         return None, note.error
     if found and pointer and pointer.job_id == note.job_id:
-        found = FoundJob(place, found.files, found.record, found.is_latest, pointer.output_dir)
+        found = replace(found, output_dir=pointer.output_dir)
     return found, note.error
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import Timestamp
 
 # The most values of a series. When it is full, each pair of them becomes one.
 MAX_VALUES = 240
@@ -50,7 +49,6 @@ class Series:
 class Usage(Document):
     """What one host used while the function ran, and the experiment trackers that it named."""
 
-    began_at: Timestamp = 0.0
     # The seconds that each value of a series covers.
     period: float = 1.0
     # "gpu" or "tpu", if the host has one.

@@ -39,7 +39,7 @@ class UsageMonitor:
         self._upload_lock = threading.Lock()
 
     def start(self) -> None:
-        self._began_at = time.time()
+        self._began_at = time.monotonic()
         host = HostSampler(self._host.scratch.root, has_container=self._launch.has_container)
         threading.Thread(target=self._sample_periodically, args=[host.sample], daemon=True).start()
         # A thread of its own, so that a slow store leaves no gap in the samples.
@@ -60,7 +60,6 @@ class UsageMonitor:
         with self._upload_lock, suppress(Exception):
             with self._lock:
                 usage = Usage(
-                    began_at=self._began_at,
                     period=self._recorder.period,
                     device=self._launch.device,
                     series=self._recorder.series(),
@@ -72,8 +71,11 @@ class UsageMonitor:
                     files.usage_key(self._host.attempt, self._host.number), usage.to_json()
                 )
 
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began_at
+
     def _sample_periodically(self, sample_host: Sampler) -> None:
-        began_at, interval = time.monotonic(), _SAMPLE_INTERVALS[0]
+        interval = _SAMPLE_INTERVALS[0]
         samplers = [sample_host, *self._accelerator_samplers()]
         while not self._stopped.wait(interval):
             cpu_before = time.thread_time()
@@ -81,16 +83,14 @@ class UsageMonitor:
             for sample in samplers:
                 with suppress(Exception):
                     readings |= sample()
-            elapsed = time.monotonic() - began_at
+            elapsed = self._elapsed()
             with self._lock:
                 self._recorder.add(elapsed, readings)
             affordable = (time.thread_time() - cpu_before) / _MAX_CORE_SHARE
             interval = max(affordable, _clamp(elapsed / 100, *_SAMPLE_INTERVALS))
 
     def _save_periodically(self) -> None:
-        while not self._stopped.wait(
-            _clamp((time.time() - self._began_at) / 10, *_UPLOAD_INTERVALS)
-        ):
+        while not self._stopped.wait(_clamp(self._elapsed() / 10, *_UPLOAD_INTERVALS)):
             self.save()
 
     def _accelerator_samplers(self) -> list[Sampler]:
