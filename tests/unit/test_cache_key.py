@@ -215,6 +215,17 @@ TOKEN = "hf_0123456789abcdefghijklmn"
         ({"accelerator": "l4"}, {"accelerator": "l4x2"}, "the hardware changed"),
         ({}, {"env_vars": {"LEVEL": "1"}}, "the variable LEVEL is new"),
         ({"env_vars": {"SORT_KEY": "id"}}, {"env_vars": {"SORT_KEY": "date"}}, "SORT_KEY changed"),
+        *(
+            ({"env_vars": {name: text.format(1)}}, {"env_vars": {name: text.format(2)}}, expected)
+            for name, text, expected in [
+                ("INPUT_KEY", "datasets/2026-01-0{}/train.csv", "INPUT_KEY changed"),
+                ("SOURCE", "https://example.com/search?keyword=cats{}", "SOURCE changed"),
+                ("SOURCE", "abfss://train{}@example.com/data", "SOURCE changed"),
+                ("SOURCE", "postgresql://reader:secret{}@example.com/data", ""),
+                ("SOURCE", f"https://{TOKEN}{{}}@example.com/data", ""),
+                ("SOURCE", f"https://example.com/data?part=1&token={TOKEN}{{}}", ""),
+            ]
+        ),
         ({}, {"output_dir": "s3://models/a"}, "output_dir changed"),
         (
             {},
@@ -303,7 +314,8 @@ def test_class_that_only_a_loaded_model_names_counts(jobs):
 def test_what_cannot_be_compared_has_no_key(jobs):
     with pytest.raises(NoReliableKey, match="hf://a/b may change"):
         key(jobs, ECHO, Data("hf://a/b"))
-    assert key(jobs, ECHO, Data(f"hf://a/b?revision={'0' * 40}"))
+    for pinned in ("hf://a/b?revision=", "hf://a/b@"):
+        assert key(jobs, ECHO, Data(pinned + "0" * 40))
     nested = []
     for _ in range(300):
         nested = [nested]

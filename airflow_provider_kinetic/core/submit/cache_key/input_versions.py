@@ -14,7 +14,7 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 
-_PINNED_REVISION = re.compile(r"[?&]revision=[0-9a-f]{40}(&|$)")
+_COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 
 
 def version_of(data: Data, package: Package, stores: Stores, log: LogFn) -> str:
@@ -23,7 +23,7 @@ def version_of(data: Data, package: Package, stores: Stores, log: LogFn) -> str:
         return ""
     origin = inputs.locate(data, package.request.call.base_dir, stores)
     if hub.is_data_set(origin):
-        if not _PINNED_REVISION.search(origin):
+        if not _COMMIT_HASH.fullmatch(hub.arguments(origin).get("revision", "")):
             raise NoReliableKey(f"{origin} may change, as its revision= is no commit's hash")
         return origin
     if not is_bucket_uri(origin):

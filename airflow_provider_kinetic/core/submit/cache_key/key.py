@@ -18,12 +18,16 @@ from airflow_provider_kinetic.core.submit.cache_key.values import ValueHasher
 from airflow_provider_kinetic.core.submit.package import Package
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME, Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import MASK
 from airflow_provider_kinetic.runtime.stores import Stores
 
 _SURELY_SECRET = re.compile("(?i)SECRET|PASSW(OR)?D|CREDENTIAL|ACCESS_KEY|API_?KEY")
-# Under another name with KEY or TOKEN in it, such as SORT_KEY, only such a value is a secret.
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)\S{20,}|[^\W_]{20,}|hf_\w{20,}")
+# Under a name such as PAD_TOKEN, only a value that looks random is a secret. In doubt a value
+# counts, as a needless miss costs less than a wrong hit.
+_MAYBE_SECRET = re.compile("(?i)TOKEN|SIG")
+_LOOKS_RANDOM = re.compile(r"[\w.-]{0,99}[^\W_]{20}[\w%=-]*")
+_URL_LOGIN = re.compile(r"(?<=://)([^/\s:@]*:)?([^/\s@]+)(?=@)")
+_URL_PARAMETER = re.compile(r'([?&][\w.-]+=)([^&#\s"]+)')
 # These parts change along with others, and are named only if nothing else did.
 _OUTLINES = ("the order of", "the module ")
 _NAMES_SHOWN = 5
@@ -88,10 +92,7 @@ def _variable_parts(package: Package, hasher: ValueHasher) -> dict[str, str]:
     }
     parts = {}
     for name, value in (request.conn.env | variables.values | references).items():
-        is_secret = name not in references and (
-            _SURELY_SECRET.search(name)
-            or (SENSITIVE_NAME.search(name) and _LOOKS_RANDOM.fullmatch(value))
-        )
+        is_secret = name not in references and _is_secret(name, value)
         part = f"the variable {name}"
         parts[part] = hasher.digest(part, "" if is_secret else _without_credentials(value))
     return parts
@@ -123,5 +124,20 @@ def _setting_parts(package: Package) -> dict[str, str]:
     return {name: digest(value) for name, value in settings.items()}
 
 
+def _is_secret(name: str, value: str) -> bool:
+    if _SURELY_SECRET.search(name):
+        return True
+    return bool(_MAYBE_SECRET.search(name) and _LOOKS_RANDOM.fullmatch(value))
+
+
 def _without_credentials(text: str) -> str:
-    return Masker(url_credentials([text]))(text)
+    """Mask the passwords and tokens in URLs. Unlike a log, keep whatever may be a setting."""
+
+    def mask_login(match: re.Match[str]) -> str:
+        user, secret = match.groups("")
+        return user + MASK if user or _LOOKS_RANDOM.fullmatch(secret) else match[0]
+
+    def mask_parameter(match: re.Match[str]) -> str:
+        return match[1] + MASK if _is_secret(match[1], match[2]) else match[0]
+
+    return _URL_PARAMETER.sub(mask_parameter, _URL_LOGIN.sub(mask_login, text))
