@@ -1,6 +1,7 @@
 """A pyproject.toml or a uv.lock as a job's requirements, and the project above a DAG or script."""
 
 import base64
+import json
 import os
 import subprocess
 import sys
@@ -366,3 +367,16 @@ VALUES = st.recursive(
 def test_settings_reach_uv_as_they_were_written(value):
     written = uv_settings.pyproject({"config-settings": value}, [], {})
     assert tomllib.loads(written)["tool"]["uv"] == {"config-settings": value}
+
+
+def test_member_that_is_needed_under_a_marker_and_also_without_one_brings_its_packages(tmp_path):
+    needs = {".": ["a; os_name == 'nt'", "b"], "a": ["nut", "b"], "b": ["a"]}
+    for folder, lines in needs.items():
+        (tmp_path / folder).mkdir(exist_ok=True)
+        name = "acme" if folder == "." else folder
+        text = f'project = {{name = "{name}", version = "1", dependencies = {json.dumps(lines)}}}'
+        if folder == ".":
+            text += '\n[tool.uv]\nworkspace.members = ["a", "b"]'
+            text += "\nsources = {a = {workspace = true}, b = {workspace = true}}"
+        (tmp_path / folder / "pyproject.toml").write_text(text)
+    assert "nut" in requirements.find("pyproject.toml", tmp_path).lines.requirements

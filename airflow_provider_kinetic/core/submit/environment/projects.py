@@ -205,15 +205,18 @@ class Dependencies:
     projects: dict[Path, Project] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     sources: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    _added: set[tuple[Path, str]] = field(default_factory=set)
+    # For each project's file and extra, the markers under which it has been added.
+    _added: dict[tuple[Path, str], list[str]] = field(default_factory=dict)
 
     def add(self, project: Project, extras: Iterable[str] = (), marker: str = "") -> None:
         """Add a project with some of its extras, where the environment ``marker`` holds."""
         self.projects.setdefault(project.file, project)
         chosen = {"", *map(project_name, extras)}
         for extra in sorted(chosen):
-            if (project.file, extra) not in self._added:
-                self._added.add((project.file, extra))
+            markers = self._added.setdefault((project.file, extra), [])
+            # A marker that only narrows an earlier one adds nothing, which also ends a cycle.
+            if not any(each in ("", marker) or f"({each})" in marker for each in markers):
+                markers.append(marker)
                 for line in project.dependencies(extra):
                     if not (self.without_airflow and is_airflow(line)):
                         self._add_line(project, line, chosen, marker)
