@@ -25,7 +25,7 @@ def describe(call: Call) -> dict[str, str]:
     """Return text for each argument that is plain data. A dict's items count as arguments."""
     named = _command_arguments(call.args[0]) if call.command else _function_arguments(call)
     texts = itertools.islice(_texts(named), MAX_ARGUMENTS)
-    return {name[:_MAX_LENGTH]: _shortened(text) for name, text in texts}
+    return {str(redact(name))[:_MAX_LENGTH]: _shortened(text) for name, text in texts}
 
 
 def _function_arguments(call: Call) -> dict[str, Any]:
@@ -43,6 +43,8 @@ def _command_arguments(words: list[Any]) -> dict[str, Any]:
     for position, (before, word) in enumerate(itertools.pairwise(words), 1):
         if _is_flag(word):
             name, word = word, "yes"  # The next word replaces this, if it is a value.
+        elif _is_flag(before) and env_vars.sensitive({before.upper(): str(word)}):
+            name = before  # A secret may have "=" in it, and must not become a name.
         elif isinstance(word, str) and re.match(r"[\w.+-]+=", word):
             name, _, word = word.partition("=")
         else:

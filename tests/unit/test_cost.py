@@ -186,7 +186,7 @@ def test_arguments_are_described_by_name_and_without_secrets(tmp_path):
         "--shift",
         "-1",
         "--api-key",
-        "hunter-0123",
+        "aHVudGVyLTAxMjM=",
     ]
     described = arguments.describe(Call(function=train, args=(words,), command=words, **place))
     flags = {"lr": "0.1", "seed": "3", "amp": "yes", "shift": "-1", "api_key": "***"}
