@@ -48,8 +48,8 @@ class Preempted(KineticError):
 
     Airflow retries the task, and the retry starts from the last ``commit()``.
 
-    Inside a job, the Keras ``Checkpoint`` callback also raises this to stop ``fit`` when the node
-    is being preempted. That counts as one preemption, and the job restarts as usual.
+    Inside a job, the checkpoint callbacks and Orbax's manager also raise this to stop training when
+    the node is being preempted. That counts as one preemption, and the job restarts as usual.
     """
 
 
@@ -91,7 +91,7 @@ class PackagingError(KineticError):
 class ConfigurationError(KineticError):
     """A task option, an input or the connection is invalid.
 
-    Inside a job, ``log_metrics()`` and the Keras callbacks also raise this for invalid arguments.
+    Inside a job, ``log_metrics()`` and the callbacks also raise this for invalid arguments.
     Airflow does not retry the task.
     """
 

@@ -32,6 +32,10 @@ def find_job(args: Namespace) -> tuple[Job, JobRecord]:
     return run_blocking(queries.find(settings(args).connect(), args.job_id))
 
 
+def job_state(job: Job, record: JobRecord) -> str:
+    return run_blocking(queries.summarise(job, record)).state
+
+
 def printable(text: str) -> str:
     """Return text without the characters that a terminal would take for commands."""
     return "".join(char if char.isprintable() else " " for char in text)

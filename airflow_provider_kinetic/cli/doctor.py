@@ -18,8 +18,10 @@ from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.node_selectors import key_of
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.gcp.provision import pools
+from airflow_provider_kinetic.core.gcp.errors import api_errors
+from airflow_provider_kinetic.core.gcp.provision import machines, pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
@@ -97,8 +99,6 @@ def _check_credentials(site: Site) -> Finding:
     if (google := credentials.google(site)) is not None:
         from google.auth.transport.requests import Request
 
-        from airflow_provider_kinetic.core.gcp.errors import api_errors
-
         with api_errors("issue a token", "a working key"):
             google.refresh(Request())
     return "ok", getattr(google, "service_account_email", "")
@@ -132,12 +132,14 @@ def _check_pools(
         return "warning", f"Only a task with {options} can use the pool {matching[0].name}."
     if matching or (requested and requested.kind == "cpu"):
         return "ok", ", ".join(sorted({pool.hardware.name for pool in matching}))
-    name = f"{requested.name}{':spot' if requested.spot else ''}" if requested else None
+    name = key_of(requested) if requested else None
     if labels.has_nodes_on_demand:
         return "unknown", "Nodes are added when a job needs one; --run tries that."
     add_pool = f"run: airflow kinetic pool add --accelerator {name or 'NAME'}"
     if requested and not requested.spot and not pools.is_sold_on_demand(requested):
         add_pool += " --spot (or --flex-start, or --reservation NAME)"
+    if requested and not machines.machine_type(requested):
+        add_pool = "add one for an accelerator with a machine type in: airflow kinetic accelerators"
     add_nodes = f"add such nodes, or correct node_labels, which is {labels.setting}."
     remedy = add_pool if site.target == "gke" else add_nodes
     return "failed", f"No pool has {name or 'an accelerator'}; {remedy}"

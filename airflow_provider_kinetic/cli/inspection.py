@@ -15,6 +15,7 @@ from airflow_provider_kinetic.core.backends.kubernetes.node_labels.offers import
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.connection import FIELDS, ConnectionConfig
+from airflow_provider_kinetic.core.config.node_selectors import key_of
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.images.choice import default_image
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -56,7 +57,7 @@ def list_accelerators(args: Namespace) -> None:
     """Print every GPU and TPU name or, with ``--live``, those that the cluster can run."""
     available = capacity(settings(args).conn) if args.live else []
     rows = []
-    for hardware in map(accelerators.parse, accelerators.names()[1:]):  # The first is "cpu".
+    for hardware in accelerators.all_shapes():
         row = {
             "accelerator": hardware.name,
             "hosts": hardware.hosts,
@@ -65,10 +66,10 @@ def list_accelerators(args: Namespace) -> None:
             "machine_type": machines.machine_type(hardware),
         }
         pools = [pool.name for pool in available if hardware.runs_on(pool.hardware)]
-        if not args.live:
-            rows.append(row)
-        elif pools:
+        if pools:
             rows.append(row | {"on": " ".join(pools)})
+        elif not args.live and hardware == accelerators.parse(hardware.name):  # Each name once.
+            rows.append(row)
     when_empty = "The cluster has no accelerators; add some with: airflow kinetic pool add"
     show(rows, args.output, when_empty)
 
@@ -81,7 +82,7 @@ def config(args: Namespace) -> None:
     runs_images = capabilities(conn.site).runs_images
     values["pod_override"] = "set" if conn.pod_override else None  # It may hold secrets.
     prices = conn.prices.per_hour.items()
-    listed = [f"{each.name}{':spot' if each.spot else ''} {price:g}" for each, price in prices]
+    listed = [f"{key_of(each)} {price:g}" for each, price in prices]
     values["prices"] = f"{', '.join(listed)} ({conn.prices.currency} an hour)" if listed else None
     values["prices"] = conn.prices.problem or values["prices"]
     labels = " ".join(conn.node_selectors) or conn.site.node_labels

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from airflow.providers.common.compat.sdk import conf
 
-from airflow_provider_kinetic.cli.console import echo, find_job, printable, warn
+from airflow_provider_kinetic.cli.console import echo, find_job, job_state, printable, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -88,19 +88,15 @@ def debug(args: Namespace) -> None:
             _explain_attaching(status, port)
             warn("Leave this running while you debug. Ctrl-C ends it, and the job goes on.")
             with suppress(KeyboardInterrupt):
-                while process.poll() is None and _state(job, record) == "running":
+                while process.poll() is None and job_state(job, record) == "running":
                     time.sleep(_POLL_INTERVAL)
         finally:
             process.terminate()
 
 
-def _state(job: Job, record: JobRecord) -> str:
-    return run_blocking(queries.summarise(job, record)).state
-
-
 def _find_running(args: Namespace) -> tuple[Job, JobRecord]:
     job, record = find_job(args)
-    if (state := _state(job, record)) != "running":
+    if (state := job_state(job, record)) != "running":
         raise KineticError(
             f"This needs a running job, and the state of {record.job_id} is {state}."
         )
@@ -115,7 +111,7 @@ def _wait_for_debugger(args: Namespace) -> tuple[Job, JobRecord, DebuggerStatus]
             f"stacks, run: airflow kinetic jobs stack {record.job_id}"
         )
     has_warned = False
-    while (state := _state(job, record)) not in queries.FINAL_STATES:
+    while (state := job_state(job, record)) not in queries.FINAL_STATES:
         status = job.files.read(DebuggerStatus, job.files.debugger_key(record.attempt))
         if status and state == "running":
             return job, record, status

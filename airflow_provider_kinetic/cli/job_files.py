@@ -18,15 +18,17 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
 def result(args: Namespace) -> None:
     """Print the function's return value as JSON, or fail with the job's error."""
-    outcome = _outcome(*find_job(args))
+    job, record = find_job(args)
+    outcome = _outcome(job, record)
     if outcome.failure:
         raise outcome.failure.to_error()
+    if outcome.value is None and job.files.store.exists(job.files.value_key(record.attempt)):
+        warn(f"If the result is not JSON, read it with kinetic.attach({record.job_id!r}).result().")
     echo(json.dumps(outcome.value, indent=2))
 
 
@@ -34,8 +36,7 @@ def download(args: Namespace) -> None:
     """Copy a job's outputs to a folder. A different file that is there is never replaced."""
     job, record = find_job(args)
     outcome = _outcome(job, record)
-    # A pod can rewrite its record, and must not be able to have this machine's files copied.
-    if not is_bucket_uri(record.output_uri) and not job.backend.capabilities.shares_worker_files:
+    if not job.backend.capabilities.may_open(record.output_uri):
         raise KineticError(f"The outputs are in {record.output_uri}, on the machine that ran it.")
     own = outputs.of_job(job.files, record, job.stores)
     if not (sizes := own.list()):

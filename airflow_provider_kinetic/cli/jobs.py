@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from airflow_provider_kinetic.cli.console import echo, find_job, settings, show, warn
+from airflow_provider_kinetic.cli.console import echo, find_job, job_state, settings, show, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
@@ -31,7 +31,7 @@ def status(args: Namespace) -> None:
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"
-    elif summary.state == "failed" and job.files.store.list(job.files.commits_prefix, 1):
+    elif summary.state == "failed" and job.files.has_commits():
         reason = f"{reason} To copy its last commit to its outputs, run: jobs cancel {args.job_id}"
     reason = f"{reason} {rehearsal.note(record)}".strip()
     row = _row(summary) | {"outputs": record.output_uri, "reason": reason}
@@ -61,7 +61,7 @@ def cancel(args: Namespace) -> None:
     """Stop a job, even one whose record cannot be read."""
     try:
         job, record = find_job(args)
-        state = run_blocking(queries.summarise(job, record)).state
+        state = job_state(job, record)
     except UnreadableDocument as error:
         warn(str(error))
         run_blocking(settings(args).connect().job(args.job_id).stop(CANCELLED))
@@ -77,7 +77,7 @@ def cancel(args: Namespace) -> None:
 def preempt(args: Namespace) -> None:
     """Give a running job the notice that it gets when it loses its node."""
     job, record = find_job(args)
-    state = run_blocking(queries.summarise(job, record)).state
+    state = job_state(job, record)
     if state != "running" or not run_blocking(job.backend.preempt(record)):
         raise KineticError(f"Only a running job can be preempted, and this one's state is {state}.")
     if record.preemptions < record.max_preemptions:
@@ -95,7 +95,7 @@ def _row(summary: queries.Summary) -> dict[str, Any]:
         "accelerator": record.accelerator,
         "state": summary.state,
         "age": _age(time.time() - record.first_submitted_at),
-        "restarts": record.preemptions,
+        "restarts": record.restarts,
         "dag": owner.get("dag_id") or owner.get("script"),
         "task": task if map_index == "-1" else f"{task}[{map_index}]",
         "run": owner.get("run_id"),

@@ -9,9 +9,16 @@ from argparse import Namespace
 from uuid import UUID
 
 from airflow.models import TaskInstance
+from airflow.utils.state import State
 from sqlalchemy import select
 
-from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings, warn
+from airflow_provider_kinetic.cli.console import (
+    confirm_and_carry_out,
+    echo,
+    job_state,
+    settings,
+    warn,
+)
 from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
@@ -25,15 +32,11 @@ from airflow_provider_kinetic.operators.task_identity import slot_of
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all
 
-# Task states in which a job is still needed. A deferred task is scheduled and queued again before
-# it collects its job's result.
-_ACTIVE_STATES = (
-    *("scheduled", "queued", "running", "deferred", "restarting"),
-    *("up_for_retry", "up_for_reschedule"),
-)
+# Task states in which a job is still needed. A task with no state has been cleared.
+_ACTIVE_STATES = State.unfinished - {None}
 # The reason given for a job whose task instance is not in the database.
 _UNKNOWN_RUN = "its run is not in this Airflow, or has been cleared"
 
@@ -88,7 +91,7 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
 
     def remove_empty(log: LogFn) -> None:
         for job_id in empty:
-            store.remove_empty_folders(f"jobs/{job_id}")
+            store.remove_empty_folders(JobFiles(store, job_id).prefix)
 
     steps = []
     if unused := unused_files.find(store, older_than=cutoff, ignoring=removed, log=echo):
@@ -126,7 +129,7 @@ def _stop(job: Job, record: JobRecord, log: LogFn) -> None:
 
 def _remove_uncollected(job: Job, record: JobRecord, log: LogFn) -> None:
     """Clean up a finished job whose result was never collected, then delete its files."""
-    if run_blocking(queries.summarise(job, record)).state not in queries.FINAL_STATES:
+    if job_state(job, record) not in queries.FINAL_STATES:
         log("      Left alone: it was only being submitted")
         return
     run_blocking(job.stop(log=log))  # This copies the job's last commit to its outputs.

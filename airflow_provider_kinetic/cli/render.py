@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -21,6 +21,7 @@ from airflow_provider_kinetic.core.config.options import OPTION_NAMES, TEMPLATED
 from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators import KineticOperator
+from airflow_provider_kinetic.operators.upstream_paths import leaves
 from airflow_provider_kinetic.standalone import settings
 
 
@@ -51,12 +52,11 @@ def render(args: Namespace) -> None:
     overrides = {name: vars(args)[name] or given.get(name) for name in LOCATION_FIELDS}
     conn = settings.load_settings(conn_id, overrides).conn
     timeout = task.execution_timeout
+    arguments = [given.get(name) for name in ("op_args", "op_kwargs", "command")]
     objects = preview.manifests(
         options,
         conn,
-        inputs=list(
-            _data_inputs([given.get(name) for name in ("op_args", "op_kwargs", "command")])
-        ),
+        inputs=[leaf for leaf in leaves(arguments) if isinstance(leaf, Data)],
         owner={"dag_id": dag.dag_id, "task_id": task.task_id},
         seconds=timeout.total_seconds() if timeout else None,
     )
@@ -82,12 +82,3 @@ def _find_task(dag_id: str, task_id: str) -> tuple[Any, Any]:
         task_ids = sorted(tasks)
         raise ConfigurationError(f"{dag_id} has no Kinetic task {task_id!r}; it has {task_ids}.")
     return dag, tasks[task_id]
-
-
-def _data_inputs(value: object) -> Iterator[Data]:
-    """Yield every ``Data`` in a value, searching nested lists, tuples and dicts."""
-    if isinstance(value, Data):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _data_inputs(item)

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings
 from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api
-from airflow_provider_kinetic.core.config.connection import ConnectionConfig
+from airflow_provider_kinetic.core.config.connection import DEFAULT_GCP_CONN_ID, ConnectionConfig
 from airflow_provider_kinetic.core.gcp.provision.plan import MADE_BY_INIT_TEXT, Step
 from airflow_provider_kinetic.core.gcp.provision.setup import Setup
 from airflow_provider_kinetic.core.images.choice import image_repository
@@ -50,7 +50,7 @@ def init(args: Namespace) -> None:
         extra["image_repository"] = image_repository(conn)
         new_connections[args.conn_id] = {"conn_type": "kinetic", "extra": json.dumps(extra)}
     gcp_conn_id = conn.site.gcp_conn_id
-    if gcp_conn_id == "google_cloud_default" and not has_connection(gcp_conn_id):
+    if gcp_conn_id == DEFAULT_GCP_CONN_ID and not has_connection(gcp_conn_id):
         new_connections[gcp_conn_id] = {"conn_type": "google_cloud_platform"}
     if new_connections:
         # Called only to fail on an unusable database before any billable resource is created.

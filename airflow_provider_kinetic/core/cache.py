@@ -21,8 +21,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, LogFn
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, task_key
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none, task_key
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 _FIRST_CALL = "the cache has no earlier call of this task"
@@ -101,7 +100,7 @@ class _Lookup:
             has_seen_no_holder = True
         last_key = await in_thread(self._replace_last_key, key)
         reason = entry or _reason_for_no_entry(key, last_key)
-        if earlier and earlier.cache_key != key.digest and await in_thread(self._has_commits):
+        if earlier and earlier.cache_key != key.digest and await in_thread(self.files.has_commits):
             await leases.give_up(number + 1)
             return _Miss(f"{reason}; it resumes another call's checkpoint, so it is not cached")
         return _Miss(reason, key.digest, number + 1)
@@ -125,8 +124,7 @@ class _Lookup:
                 return f"the module {name} changed"
         if entry.has_pickle and not origin.store.exists(origin.value_key(entry.attempt)):
             return f"the result of {origin.job_id} has been pruned"
-        # A pod can write an entry, and must not be able to have this machine's folders listed.
-        if not (is_bucket_uri(entry.output_uri) or request.capabilities.shares_worker_files):
+        if not request.capabilities.may_open(entry.output_uri):
             return "the cache's entry cannot be read"
         try:
             return entry.what_changed(self.client.stores.open(entry.output_uri))
@@ -157,15 +155,10 @@ class _Lookup:
     def _replace_last_key(self, key: CacheKey) -> CacheKey | None:
         """Save the key for the task's next miss to compare with, and return the one before."""
         name = task_key(task_digest(self.package.request.identity.owner), "last-key.json")
-        last = None
-        with suppress(UnreadableDocument):
-            last = self.files.read(CacheKey, name)
+        last = read_or_none(self.files.store, CacheKey, name)
         if last != key:
             self.files.store.write(name, key.to_json())
         return last
-
-    def _has_commits(self) -> bool:
-        return bool(self.files.store.list(self.files.commits_prefix, 1))
 
 
 def _reason_for_no_entry(key: CacheKey, last_key: CacheKey | None) -> str:

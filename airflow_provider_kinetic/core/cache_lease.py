@@ -15,7 +15,11 @@ from airflow_provider_kinetic.core.monitor.listener import ignore
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import WATCH_POLICY, backoff_delays
-from airflow_provider_kinetic.runtime.contract.store_layout import cache_prefix
+from airflow_provider_kinetic.runtime.contract.store_layout import (
+    cache_prefix,
+    last_number,
+    read_or_none,
+)
 
 # How long the holder may take to upload and submit its job, or a watcher to restart it.
 SUBMIT_SECONDS = 600.0
@@ -72,12 +76,9 @@ class Leases:
         return f"{self._folder}/{number:06}"
 
     def _latest(self) -> tuple[int, Lease | None]:
-        names = (key.rpartition("/")[2] for key in self.client.store.list(self._folder))
-        number = max((int(name) for name in names if name.isdigit()), default=0)
-        with suppress(UnreadableDocument):
-            if number and (data := self.client.store.read(self._key(number))):
-                return number, Lease.from_json(data)
-        return number, None
+        if not (number := last_number(self.client.store, self._folder)):
+            return 0, None
+        return number, read_or_none(self.client.store, Lease, self._key(number))
 
     async def _is_live(self, lease: Lease) -> bool:
         job = self.client.job(lease.job_id)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.core.config.identity import task_digest
-from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, task_key
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none, task_key
 
 # After this long the task starts small again, as it may have come to need less.
 REMEMBERED_SECONDS = 30 * 24 * 3600
@@ -70,10 +69,9 @@ def recall(files: JobFiles, record: JobRecord, log: LogFn) -> JobRecord:
 
 
 def _read(files: JobFiles, record: JobRecord) -> Sizing | None:
-    with suppress(UnreadableDocument):
-        known = files.read(Sizing, _key(record))
-        if known and known.saved_at > time.time() - REMEMBERED_SECONDS:
-            return known
+    known = read_or_none(files.store, Sizing, _key(record))
+    if known and known.saved_at > time.time() - REMEMBERED_SECONDS:
+        return known
     return None
 
 

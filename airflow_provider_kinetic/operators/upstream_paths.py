@@ -93,22 +93,22 @@ def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
 
 def _data_sources(value: object) -> Iterator[str]:
     """Yield the path or URI of every ``Data`` in a nested value."""
-    for leaf in _leaves(value):
+    for leaf in leaves(value):
         if isinstance(leaf, Data) and (text := location_text(leaf.source)):
             yield text
 
 
 def _strings(value: object) -> Iterator[str]:
     """Yield every string and path in a nested value. XCom can hold an ``ObjectStoragePath``."""
-    return filter(None, map(location_text, _leaves(value)))
+    return filter(None, map(location_text, leaves(value)))
 
 
-def _leaves(value: object) -> Iterator[object]:
+def leaves(value: object) -> Iterator[object]:
     """Yield every item of nested mappings, sequences and sets that is not itself a container."""
     if isinstance(value, Mapping):
-        yield from _leaves(list(value.values()))
+        yield from leaves(list(value.values()))
     elif isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range | Data):
         for child in value:
-            yield from _leaves(child)
+            yield from leaves(child)
     else:
         yield value

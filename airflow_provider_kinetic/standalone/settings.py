@@ -10,7 +10,12 @@ from typing import Any
 from airflow_provider_kinetic.airflow_support import connections, secret_lookup
 from airflow_provider_kinetic.airflow_support.credentials import EMAIL_SCOPE, ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.connection import (
+    DEFAULT_GCP_CONN_ID,
+    LOCATION_FIELDS,
+    ConnectionConfig,
+    Site,
+)
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 # The defaults of Kinetic's own tool, so that KINETIC_PROJECT alone finds a cluster made with it.
@@ -25,7 +30,7 @@ class TerminalCredentials(ConnectionCredentials):
 
         The latter are used if the site names ``google_cloud_default`` and that does not exist.
         """
-        if site.gcp_conn_id != "google_cloud_default" or has_connection(site.gcp_conn_id):
+        if site.gcp_conn_id != DEFAULT_GCP_CONN_ID or has_connection(site.gcp_conn_id):
             return super().google(site)
         import google.auth
 

@@ -10,7 +10,7 @@ from airflow_provider_kinetic.airflow_support import task_state
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.queries import FINAL_STATES
 from airflow_provider_kinetic.core.reports import resources
-from airflow_provider_kinetic.core.reports.report import MAX_ATTEMPTS, report
+from airflow_provider_kinetic.core.reports.report import records_up_to, report
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.ui import database, downloads, lookup, presentation
 from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
@@ -45,9 +45,7 @@ def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
     """Return the resource use of a try's job. It is apart, as it takes a read for each host."""
     usages = resources.Resources({})
     if found := find(key, try_number):
-        last = found.record.attempt
-        numbers = range(max(1, last - MAX_ATTEMPTS + 1), last + 1)
-        records = list(filter(None, map(found.files.record, numbers)))
+        records = run_blocking(records_up_to(found.files, found.record))
         usages = run_blocking(resources.read(found.files, records))
     return presentation.present_resources(usages)
 

@@ -146,6 +146,9 @@ def test_pools_are_added_listed_and_removed(cloud, kinetic_cli):
     live = [row["accelerator"] for row in kinetic_cli("accelerators --live -o json")]
     gpus = ["gpu", "gpux2", "gpux4", "gpu-a100", "gpu-a100x2", "gpu-a100x4"]
     assert live == [*gpus, "tpu-v5litepod-8", "tpu-v6e-16"]
+    kinetic_cli("pool add --accelerator tpu-v6e-8 --hosts 1 --yes")
+    last = kinetic_cli("accelerators --live -o json")[-1]
+    assert (last["accelerator"], last["hosts"]) == ("tpu-v6e-8", 1)
     kinetic_cli(f"pool remove {tpu.name} --yes")
     assert "There is no pool" in kinetic_cli(f"pool remove {tpu.name} --yes", fails=True)
 

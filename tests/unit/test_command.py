@@ -185,6 +185,7 @@ def test_failure_is_named(commands, command, error, expected):
     [
         ("[rank1]: torch.OutOfMemoryError: CUDA out of memory.", OutOfMemory),
         ("jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory", OutOfMemory),
+        ("torch.AcceleratorError: CUDA error: out of memory", OutOfMemory),
         ("google.api_core.exceptions.RetryError: RESOURCE_EXHAUSTED: quota", RemoteError),
         ("Caught MemoryError, so the batch is halved", RemoteError),
     ],

@@ -183,3 +183,14 @@ def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google
 
     assert list(map(str, asyncio.run(tasks()))) == ["No such package."] * 5
     assert [began >= dead["held_until"] for began in builds] == [True]
+
+
+@pytest.mark.slow
+def test_damaged_lease_and_a_stray_file_do_not_block_a_build(prepare, google):
+    recipe = prepare().recipe
+    for name in ("000001.json", "Thumbs.db"):
+        google.store.write(f"images/{recipe.tag}/turns/{name}", b"{")
+    builder = SimpleNamespace(
+        has=lambda _: asyncio.sleep(0, False), build=lambda *_: asyncio.sleep(0, "build")
+    )
+    assert asyncio.run(build_lease.ensure_image(recipe, builder, google.store, print)) == "build"

@@ -250,6 +250,7 @@ def test_image_is_taken_to_meet_only_what_it_does(
     ("statement", "file", "remedy"),
     [
         ("from sklearn import svm", "requirements.txt", "add the line 'scikit-learn' to"),
+        ("import airflow_extras", "requirements.txt", "add the line 'airflow-extras' to"),
         ("import some_thing.part", "requirements.txt", "add the line 'some-thing' to"),
         ("import PIL", "pyproject.toml", 'add "pillow" to the dependencies in'),
         ("from google.cloud import bigquery", "requirements.txt", "'google-cloud-bigquery' to"),

@@ -17,6 +17,7 @@ from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import CapacityTimeout
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Launch
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, Unavailable
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,13 @@ class Capabilities:
     has_nodes: bool
     # A triggerer on another machine can watch a job, so tasks defer by default.
     visible_to_triggerer: bool
+
+    def may_open(self, uri: str) -> bool:
+        """Return whether to open a location that was read from the store.
+
+        A pod can rewrite such a location, and must not be able to have this machine's files read.
+        """
+        return is_bucket_uri(uri) or self.shares_worker_files
 
 
 class Backend(Protocol):

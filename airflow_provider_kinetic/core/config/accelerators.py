@@ -110,6 +110,10 @@ class Accelerator:
     model: str = ""
 
     @property
+    def chips(self) -> int:
+        return self.hosts * self.chips_per_host
+
+    @property
     def chip_memory(self) -> int:
         """The memory of one chip in GB, or 0 if the model is not known."""
         return _CHIP_MEMORY.get(self.model, 0)

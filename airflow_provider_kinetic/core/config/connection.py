@@ -22,6 +22,7 @@ from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_u
 from airflow_provider_kinetic.runtime.stores.s3.client import endpoint_in
 
 TARGETS = ("local", "kubernetes", "gke")
+DEFAULT_GCP_CONN_ID = "google_cloud_default"
 # The fields that a task, a script or a command may override.
 LOCATION_FIELDS = ("project", "zone", "cluster", "namespace")
 _SITE_FIELDS = (
@@ -221,7 +222,7 @@ def _gke_defaults(given: Mapping[str, str]) -> dict[str, str]:
     return {
         "store": f"gs://{gcp_names.bucket(given['project'], given['cluster'])}",
         "service_account": "kinetic",
-        "gcp_conn_id": "google_cloud_default",
+        "gcp_conn_id": DEFAULT_GCP_CONN_ID,
     }
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# The start of the name of each secret that holds a build's credentials.
+BUILD_SECRET_PREFIX = "kinetic-build-"
+
 
 def bucket(project: str | None, cluster: str | None) -> str:
     """Return the name of the cluster's bucket for job files."""

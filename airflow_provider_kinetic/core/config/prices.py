@@ -65,4 +65,4 @@ class Prices:
         if not usable:
             return None
         best = min(usable, key=lambda each: (each.spot != is_spot, each.name != wanted.name))
-        return self.per_hour[best] / max(1, best.hosts * best.chips_per_host)
+        return self.per_hour[best] / max(1, best.chips)

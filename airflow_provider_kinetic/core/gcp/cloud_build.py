@@ -20,6 +20,7 @@ from google.cloud.secretmanager_v1 import Secret, SecretManagerServiceClient, Se
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
 from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, google_bucket
 from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.images.base import BuildProgress
@@ -146,7 +147,7 @@ class CloudBuilder:
         with self._connect(SecretManagerServiceClient, "secretmanager", action, role) as manager:
             secret = manager.create_secret(
                 parent=f"projects/{self._site.project}",
-                secret_id=f"kinetic-build-{uuid.uuid4().hex}",
+                secret_id=f"{BUILD_SECRET_PREFIX}{uuid.uuid4().hex}",
                 secret=Secret(replication={"automatic": {}}, ttl=2 * TIME_LIMIT),
                 **ONE_TRY,
             )

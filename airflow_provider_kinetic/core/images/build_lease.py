@@ -15,7 +15,11 @@ from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import Failure
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix
+from airflow_provider_kinetic.runtime.contract.store_layout import (
+    image_prefix,
+    last_number,
+    read_or_none,
+)
 
 # How often the holder renews its lease.
 HEARTBEAT_SECONDS = 10.0
@@ -90,9 +94,6 @@ def _fresh_lease() -> bytes:
 
 def _latest(store: Store, folder: str) -> tuple[int, BuildLease]:
     """Return the newest lease and its number, or 0 and an expired lease if there is none."""
-    key = max(store.list(folder), default=None)
-    if key is None:
+    if not (number := last_number(store, folder)):
         return 0, BuildLease()
-    data = store.read(key)
-    number = int(key.rpartition("/")[2].removesuffix(".json"))
-    return number, BuildLease.from_json(data) if data else BuildLease()
+    return number, read_or_none(store, BuildLease, f"{folder}/{number:06}.json") or BuildLease()

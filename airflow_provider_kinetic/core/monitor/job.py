@@ -121,8 +121,7 @@ class Job:
         """Enter a successful job in the cache, if its task has ``cache=``."""
         if not record.cache_key or result is None:
             return
-        # A pod can rewrite its record, and must not be able to have this machine's folders listed.
-        if is_bucket_uri(record.output_uri) or self.backend.capabilities.shares_worker_files:
+        if self.backend.capabilities.may_open(record.output_uri):
             outputs = self.stores.open(record.output_uri)
             save = functools.partial(
                 cache_entry.save, self.files, record, result.value, outputs, log

@@ -7,7 +7,9 @@ import dis
 import importlib.util
 import itertools
 import types
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,11 +57,16 @@ def of_code(outermost: types.CodeType, package: str) -> Iterator[Import]:
                     yield Import(module, certain=not guarded)
 
 
+def parse(path: Path) -> ast.Module | None:
+    """Return a file's syntax tree, or None if it cannot be read or is not valid on this Python."""
+    with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(path.read_bytes())
+    return None
+
+
 def of_file(path: Path, package: str) -> Iterator[Import]:
     """Yield the imports in a source file. Only top-level statements are certain."""
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError):
+    if (tree := parse(path)) is None:
         return  # The job reports it, with the line, if the module is ever imported.
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

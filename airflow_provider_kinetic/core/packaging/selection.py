@@ -16,7 +16,7 @@ MAX_DATA_FILE_BYTES = 2**20
 
 SHELL_SUFFIXES = (".sh", ".bash")
 # Config files, which are shipped even from a folder without Python code.
-_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".j2", ".jinja")
+SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".j2", ".jinja")
 # JSON is as often data, so it counts as settings only under a folder with one of these names.
 SETTINGS_FOLDERS = frozenset({"conf", "config", "configs"})
 _SKIPPED_FOLDERS = (".*", "__pycache__", "node_modules", "site-packages", "*.egg-info")
@@ -116,7 +116,7 @@ class Selection:
             return not SETTINGS_FOLDERS.isdisjoint(folders)
         if path.suffix in SHELL_SUFFIXES:
             return not self.only_settings
-        return path.suffix in _SETTINGS_SUFFIXES
+        return path.suffix in SETTINGS_SUFFIXES
 
 
 def _is_hidden(path: Path) -> bool:

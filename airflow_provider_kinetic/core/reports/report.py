@@ -30,7 +30,6 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Stage,
 )
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 # The most output files and attempts that a report lists.
 MAX_OUTPUTS = 1000
@@ -106,8 +105,7 @@ def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
 async def save_final_summary(job: Job, record: JobRecord, failure: Failure | None) -> None:
     """Store the list of a finished job's outputs, and its masked failure, for the report."""
     listed = None
-    # A pod can rewrite its record, so it must not be able to have this machine's folders listed.
-    if is_bucket_uri(record.output_uri) or job.backend.capabilities.shares_worker_files:
+    if job.backend.capabilities.may_open(record.output_uri):
         with suppress(KineticError):  # The job may have access that Airflow lacks.
             outputs = job.stores.open(record.output_uri)
             listed = await in_thread(outputs.list, "", MAX_OUTPUTS + 1)
@@ -119,11 +117,16 @@ async def save_final_summary(job: Job, record: JobRecord, failure: Failure | Non
 
 async def report(files: JobFiles, latest: JobRecord) -> Report:
     """Read the report of a job's last ``MAX_ATTEMPTS`` attempts, up to ``latest``."""
-    numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
-    earlier = await asyncio.gather(*(in_thread(files.record, number) for number in numbers))
-    records = filter(None, (*earlier, latest))
+    records = await records_up_to(files, latest)
     attempts = await asyncio.gather(*(read_attempt(files, record) for record in records))
     return Report(attempts, await in_thread(_metric_lines, attempts))
+
+
+async def records_up_to(files: JobFiles, latest: JobRecord) -> list[JobRecord]:
+    """Return the records of a job's last ``MAX_ATTEMPTS`` attempts, oldest first."""
+    numbers = range(max(1, latest.attempt - MAX_ATTEMPTS + 1), latest.attempt)
+    earlier = await asyncio.gather(*(in_thread(files.record, number) for number in numbers))
+    return list(filter(None, (*earlier, latest)))
 
 
 async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:

@@ -7,14 +7,12 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.diagnostics import tracker_links, usage
 from airflow_provider_kinetic.runtime.diagnostics.usage import Series, Usage
 
@@ -153,10 +151,9 @@ async def read(files: JobFiles, records: list[JobRecord]) -> Resources:
     """Read what the hosts of some attempts, oldest first, have stored."""
 
     def read_one(attempt: int, host: int) -> Usage | None:
-        with suppress(UnreadableDocument):  # One host's damaged file must not hide the others.
-            found = files.read(Usage, files.usage_key(attempt, host))
-            return found if found and found.period >= 1 else None
-        return None
+        # One host's damaged file must not hide the others.
+        found = read_or_none(files.store, Usage, files.usage_key(attempt, host))
+        return found if found and found.period >= 1 else None
 
     hosts = [
         (record.attempt, host)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from contextlib import suppress
 from dataclasses import dataclass
 
-from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.contract.store_layout import TRIES_PREFIX, try_key
+from airflow_provider_kinetic.runtime.contract.store_layout import (
+    TRIES_PREFIX,
+    read_or_none,
+    try_key,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,17 +27,10 @@ def write(store: Store, try_id: str, note: Try) -> None:
 
 
 def read(store: Store, try_id: str) -> Try | None:
-    return _read(store, try_key(try_id))
+    return read_or_none(store, Try, try_key(try_id))
 
 
 def unused(store: Store, older_than: float, job_ids: Set[str]) -> list[str]:
     """Return the keys of the old notes that name none of these jobs."""
     old = (info.key for info in store.scan(TRIES_PREFIX) if info.created_at < older_than)
-    return [key for key in old if (_read(store, key) or Try()).job_id not in job_ids]
-
-
-def _read(store: Store, key: str) -> Try | None:
-    if data := store.read(key):
-        with suppress(UnreadableDocument):
-            return Try.from_json(data)
-    return None
+    return [key for key in old if (read_or_none(store, Try, key) or Try()).job_id not in job_ids]

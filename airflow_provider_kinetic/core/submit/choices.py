@@ -120,7 +120,7 @@ def _describe(options: JobOptions) -> Choice:
         name=options.accelerator_name,
         accelerator=hardware.name,
         hosts=hardware.hosts,
-        chips=hardware.hosts * hardware.chips_per_host,
+        chips=hardware.chips,
         chip_memory=hardware.chip_memory,
         is_spot=hardware.spot,
     )

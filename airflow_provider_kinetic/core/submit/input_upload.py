@@ -8,7 +8,6 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +16,15 @@ from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.submit import input_scan
 from airflow_provider_kinetic.core.submit.input_scan import Entry, Scan
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
-from airflow_provider_kinetic.runtime.contract.store_layout import data_manifest_key, data_prefix
+from airflow_provider_kinetic.runtime.contract.store_layout import (
+    data_manifest_key,
+    data_prefix,
+    read_or_none,
+)
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
 
 # Older objects are renewed. Kinetic's buckets delete objects after 30 days, and a job may need
@@ -69,7 +72,7 @@ def upload(
     prefix, manifest_key = data_prefix(scan.digest), data_manifest_key(digest(owner, name)[:32])
     mark_used(prefix)
     has_several_files = len(scan.stamps) > 1
-    earlier = _read_manifest(store, manifest_key) if has_several_files else None
+    earlier = read_or_none(store, _Manifest, manifest_key) if has_several_files else None
     names: dict[str, str] = {}
     uploaded = array("q")
 
@@ -102,13 +105,6 @@ def upload(
     log(f"{path} has {len(scan.stamps)} file(s), {scan.size >> 20} MiB: {summary}")
     slash = "/" if path.is_dir() else ""
     return Input(f"{store.uri}/{prefix}/{name}{slash}", objects=len(scan.stamps))
-
-
-def _read_manifest(store: Store, key: str) -> _Manifest | None:
-    with suppress(UnreadableDocument):
-        if data := store.read(key):
-            return _Manifest.from_json(data)
-    return None
 
 
 def _copy(store: Store, key: str, earlier: _Manifest, work: _Work) -> bool:

@@ -177,7 +177,7 @@ class _Gathering:
             lines = listed.lock.without_foreign_hashes(lines, code.python)
         imports = code.sources.reachable(code.packed.imports)
         inputs = (*code.packed.inputs, *(request.options.volumes or {}).values())
-        if any(hub.is_data_set(str(getattr(each, "source", ""))) for each in inputs):
+        if any(hub.is_data_set(str(each.source)) for each in inputs):
             imports.add(requirements.HF_INPUT_MARKER)
         # With nothing listed, a job outside an image has the worker's packages. [] asks for none.
         starts_bare = request.options.requirements is None and (

@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.submit import (
 )
 from airflow_provider_kinetic.core.submit.environment import own_code, own_metadata
 from airflow_provider_kinetic.core.submit.package import Package
-from airflow_provider_kinetic.core.submit.request import Request as Request
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     OWN_PACKAGES_VARIABLE,
@@ -131,7 +131,8 @@ def _output_uri(request: Request, files: JobFiles) -> str:
         raise ConfigurationError(
             f"The job cannot write to {uri!r}; give output_dir a {BUCKET_PREFIXES} URI{either}."
         )
-    directory = Path(os.path.normpath(request.call.base_dir / Path(uri).expanduser()))
+    expanded = os.path.expanduser(uri)  # noqa: PTH111 - unlike Path's, it never raises
+    directory = Path(os.path.normpath(request.call.base_dir / expanded))
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -44,12 +44,13 @@ def manifests(
     image = choice.image_mode(options, conn)
     if image == "bundled":
         image = f"{choice.image_repository(conn)}/kinetic:HASH"
+    listed = options.requirements if isinstance(options.requirements, list | tuple) else ()
     # The deadline is the only field of the launch document that the manifests use.
     blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(Launch))
     previewed = Submission(
         record=record,
         launch=dataclasses.replace(Launch(**blank), deadline=seconds),
-        image=choice.base_image(options, conn) if image == "prebuilt" else image,
+        image=choice.base_image(options, conn, listed) if image == "prebuilt" else image,
         options=options,
         conn=conn,
         variables=env_vars.gather(options.env_vars or {}, (), {}, _BLANK_SECRETS),

@@ -77,5 +77,5 @@ class Request:
             device=self.actual_hardware.kind,
             debug=options.debug,
             place=self.conn.site.place,
-            chips=hardware.hosts * hardware.chips_per_host if self.capabilities.has_nodes else 0,
+            chips=hardware.chips if self.capabilities.has_nodes else 0,
         )

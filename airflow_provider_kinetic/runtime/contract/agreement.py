@@ -27,7 +27,7 @@ class Kind(StrEnum):
     JOIN = "join"
     # From a process: how many decisions on the topic it has seen, so that none is made twice.
     PROPOSE = "propose"
-    # From a process: its first call that is not answered.
+    # From a process: its first unanswered call, and how many decisions it has seen.
     REPLY = "reply"
     # From the coordinator: whether every rank has joined and is still there.
     COMPLETE = "complete"

@@ -123,6 +123,9 @@ class Scratch:
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)
 
+    def read_instructions(self) -> Instructions:
+        return Instructions.from_json(self.instructions.read_bytes())
+
 
 class ProcessFiles:
     """The paths that belong to one of a host's user processes."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from airflow_provider_kinetic.exceptions import KineticError
+
 
 @dataclass
 class Meter:
@@ -77,3 +79,8 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None:
         """Remove the object, if there is one."""
+
+
+def gone_error(store: Store, key: str) -> KineticError:
+    """Return the error for an object that should exist and does not."""
+    return KineticError(f"{store.uri}/{key} is gone from the store.")

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,
@@ -70,6 +69,20 @@ def image_prefix(tag: str) -> str:
     return f"images/{tag}"
 
 
+def read_or_none(store: Store, kind: type[DocumentT], key: str) -> DocumentT | None:
+    """Return the document at a key, or None if it is missing or unreadable."""
+    if data := store.read(key):
+        with suppress(UnreadableDocument):
+            return kind.from_json(data)
+    return None
+
+
+def last_number(store: Store, folder: str) -> int:
+    """Return the highest number that names a file in a folder, or 0. Other files are ignored."""
+    names = (key.rpartition("/")[2].removesuffix(".json") for key in store.list(folder))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
 @dataclass(frozen=True)
 class JobFiles:
     """One job's files in the store: records, results, logs, metrics and commits."""
@@ -120,6 +133,9 @@ class JobFiles:
         It is under the commits, so it is deleted with them if a later attempt succeeds.
         """
         return f"{self.commits_prefix}/after-attempt-{attempt}"
+
+    def has_commits(self) -> bool:
+        return bool(self.store.list(self.commits_prefix, 1))
 
     def mark_used(self, shared_key: str) -> None:
         """Record that the job needs a source zip or an input, which other jobs may share."""
@@ -288,10 +304,7 @@ class JobFiles:
 
         These documents are only informational, so a damaged one must not hide the others.
         """
-        if data := self.store.read(key):
-            with suppress(KineticError):
-                return kind.from_json(data)
-        return kind()
+        return read_or_none(self.store, kind, key) or kind()
 
 
 def _first_line(log_key: str) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 
 def run(words: list[str]) -> NoReturn:
@@ -19,7 +19,7 @@ def run(words: list[str]) -> NoReturn:
         pid = scratch.process(0).pid.read_text()
         variables = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
         env |= dict(each.split("=", 1) for each in variables if "=" in each)
-        roots = Instructions.from_json(scratch.instructions.read_bytes()).import_roots
+        roots = scratch.read_instructions().import_roots
         folders = [env.get("PYTHONPATH", ""), *(str(scratch.source / root) for root in roots)]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     try:

@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.contract.scratch import DebugSettings, Instructions, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import DebugSettings, Scratch
 from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port
 
 _LISTED_FILES = 50
@@ -20,7 +20,7 @@ _POLL_INTERVAL = 0.2
 def wait_for_debugger() -> None:
     """In rank 0, listen and wait for a client. The host's other ranks wait for rank 0."""
     scratch, ranks = Scratch.own(), Ranks.own()
-    settings = Instructions.from_json(scratch.instructions.read_bytes()).debug
+    settings = scratch.read_instructions().debug
     assert settings is not None
     if ranks.rank == 0:
         _listen(scratch, settings)

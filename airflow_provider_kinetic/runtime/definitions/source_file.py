@@ -13,6 +13,10 @@ from airflow_provider_kinetic.runtime.definitions import code_objects, rewriting
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 
 AIRFLOW_PACKAGES = ("airflow", "airflow_provider_kinetic")
+# Airflow brings these to the worker, and a job may lack them.
+WORKER_PACKAGES = (*AIRFLOW_PACKAGES, "pendulum")
+# Airflow imports a DAG file under this prefix and a hash of the file's path.
+DAG_FILE_PREFIX = "unusual_prefix_"
 
 
 class SourceFile:
@@ -122,7 +126,7 @@ class SourceFile:
     @functools.cached_property
     def _editor(self) -> rewriting.Editor:
         airflow_names = self.imported_as(*AIRFLOW_PACKAGES)
-        return rewriting.Editor(airflow_names, airflow_names | self.imported_as("pendulum"))
+        return rewriting.Editor(airflow_names, self.imported_as(*WORKER_PACKAGES))
 
     def _compile(self, tree: ast.Module) -> CodeType:
         with warnings.catch_warnings(action="ignore"):

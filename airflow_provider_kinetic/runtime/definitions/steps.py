@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
-from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
+from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX, SourceFile
 
 
 def create_module(
@@ -19,7 +19,7 @@ def create_module(
 ) -> RebuiltModule:
     """Return a new, empty module under the name by which jobs know it."""
     rebuilt = RebuiltModule(name, source, attributes)
-    if worker_name.startswith("unusual_prefix_"):
+    if worker_name.startswith(DAG_FILE_PREFIX):
         sys.modules[worker_name] = rebuilt.module  # A value may hold Airflow's name for the file.
     return rebuilt
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.store import gone_error
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest
 
@@ -74,7 +74,7 @@ def last_complete(commits: list[Commit]) -> Commit | None:
 def read_manifest(files: JobFiles, key: str) -> Manifest:
     """Read a manifest, and raise ``KineticError`` if it does not exist."""
     if (manifest := files.read(Manifest, key)) is None:
-        raise KineticError(f"{files.store.uri}/{key} is gone from the store.")
+        raise gone_error(files.store, key)
     return manifest
 
 

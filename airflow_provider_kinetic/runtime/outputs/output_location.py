@@ -6,20 +6,19 @@ names of its files in the store, and a later attempt removes exactly those files
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Kind, RelativePath, Tree, files_of
+from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
@@ -234,9 +233,7 @@ class OutputLocation:
         files, attempt = self.files, publication.attempt
         removed = []
         folder = files.attempt_key(attempt, "files/removed")
-        export = None
-        with suppress(UnreadableDocument):
-            export = files.read(CommitExport, files.export_key(attempt))
+        export = read_or_none(files.store, CommitExport, files.export_key(attempt))
         is_commit = export is not None and export.uri == self.store.uri
 
         def withdraw(name: str, _: Meter) -> None:
@@ -273,6 +270,5 @@ class OutputLocation:
             return False
         if upload.created_at is not None:
             return info.created_at == upload.created_at
-        with tempfile.TemporaryDirectory() as folder:
-            self.store.download(name, Path(folder, "file"), Meter(info.size))
-            return digest_of(Path(folder, "file")) == upload.digest
+        with as_file(self.store, name, Meter(info.size)) as path:
+            return digest_of(path) == upload.digest

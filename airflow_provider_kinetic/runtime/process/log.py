@@ -39,7 +39,7 @@ class JobLog:
 
     def __init__(self, stream: BinaryIO, mask: Masker, spool_dir: Path) -> None:
         self.mask = mask
-        # Text to put before each line, such as SET_UP.
+        # Text to put before each line, such as SETUP_PREFIX.
         self.prefix = ""
         # Set when the disk has no room for a line. From then on, lines are dropped.
         self.is_broken = False

@@ -30,6 +30,11 @@ def url_credentials(texts: Iterable[str]) -> list[str]:
     return [*secrets, *map(unquote, secrets)]
 
 
+def mask_urls(text: str) -> str:
+    """Return a text without the credentials of the URLs in it."""
+    return Masker(url_credentials([text]))(text)
+
+
 class Masker:
     """A callable that replaces secrets in a text with ``***``, including their encoded forms."""
 

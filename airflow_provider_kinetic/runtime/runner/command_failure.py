@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 
+from airflow_provider_kinetic.runtime.contract import device_memory
 from airflow_provider_kinetic.runtime.contract.protocol import (
     OWN_PACKAGES_VARIABLE,
     Cause,
@@ -16,9 +17,6 @@ from airflow_provider_kinetic.runtime.process.child import ExitStatus
 
 # The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")
-_OUT_OF_DEVICE_MEMORY = re.compile(
-    r"OutOfMemoryError|ResourceExhaustedError|(Xla|Jax)RuntimeError: RESOURCE_EXHAUSTED"
-)
 # Shells report a child that a signal killed with codes above this.
 _SIGNAL_CODES = 128
 
@@ -54,7 +52,7 @@ def describe(code: int, last_lines: list[str], launch: Launch) -> Failure:
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", output, retryable=False)
     # A launcher such as torchrun raises an error of its own after that of its process.
     is_launcher = raised[-1].startswith(("ChildFailedError", "CalledProcessError"))
-    if any(map(_OUT_OF_DEVICE_MEMORY.match, raised if is_launcher else raised[-1:])):
+    if any(map(device_memory.is_used_up, raised if is_launcher else raised[-1:])):
         return Failure(Cause.MEMORY, message, output, is_on_device=True)
     cause = Cause.MEMORY if re.match(r"\w*MemoryError", raised[-1]) else Cause.REMOTE
     return Failure(cause, message, output)

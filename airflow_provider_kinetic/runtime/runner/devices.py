@@ -53,9 +53,8 @@ def check(kind: str, chips: int, env: Mapping[str, str]) -> str:
     try:
         return _check_gpus(chips, env) if kind == "gpu" else _check_tpu()
     except _DeviceError as problem:
-        error = EnvironmentSetupError(f"{NO_DEVICE} {kind.upper()}: {problem}; {_REMEDIES[kind]}.")
-        error.retryable = True  # Another node may work.
-        raise error from None
+        message = f"{NO_DEVICE} {kind.upper()}: {problem}; {_REMEDIES[kind]}."
+        raise EnvironmentSetupError(message) from None
 
 
 def _check_tpu() -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store, gone_error
 
 # The name prefix of temporary files, which listings skip.
 _TEMP_PREFIX = ".kinetic-draft-"
@@ -117,7 +117,7 @@ class DirectoryStore:
         try:
             shutil.copyfile(self.root / key, target)
         except FileNotFoundError:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def stream(self, key: str) -> Iterator[bytes]:
         try:
@@ -125,7 +125,7 @@ class DirectoryStore:
                 while block := file.read(_BLOCK_BYTES):
                     yield block
         except FileNotFoundError:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)

@@ -20,7 +20,7 @@ from airflow_provider_kinetic.runtime.contract.agreement import (
     send,
 )
 from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
-from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 STOP, SAVE = "stop", "save"
 _CONNECT_SECONDS = 5.0
@@ -158,7 +158,7 @@ def _member(_process_id: int) -> Member | None:
     scratch, group, ranks = Scratch.current(), Group.of(os.environ), Ranks.own()
     if scratch is None or group is None or ranks.world_size == 1:
         return None
-    token = Instructions.from_json(scratch.instructions.read_bytes()).token
+    token = scratch.read_instructions().token
     return Member((group.name(0), group.agreement_port), token, ranks.rank, _notice.update)
 
 

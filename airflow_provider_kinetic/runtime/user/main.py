@@ -36,7 +36,7 @@ _ANNOUNCE_WAIT_AFTER = 2.0
 def main() -> None:
     """Run the function, and write its result or failure to the file that the runner reads."""
     scratch = Scratch.own()
-    instructions = Instructions.from_json(scratch.instructions.read_bytes())
+    instructions = scratch.read_instructions()
     _extend_path([str(scratch.source / root) for root in instructions.import_roots], instructions)
     log_levels.show_users_info(scratch.source)
     process_id = os.getpid()

@@ -6,7 +6,7 @@ The worker's pickler writes references to them in place of objects that it canno
 import functools
 from typing import Any
 
-from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 
 def input_path(index: int) -> str:
@@ -16,7 +16,7 @@ def input_path(index: int) -> str:
 
 @functools.cache
 def _input_paths() -> list[str]:
-    return Instructions.from_json(Scratch.own().instructions.read_bytes()).inputs.paths
+    return Scratch.own().read_instructions().inputs.paths
 
 
 def shipped_file(relative: str) -> str:

@@ -107,7 +107,7 @@ class KubernetesBackend:
     async def unsuspend(self, record: JobRecord) -> None:
         async with self._session():
             job = await self._call_if_exists("GET", self._job_path(record))
-            if job and manifest.held_for(job) == "image":
+            if job and manifest.held_for(job) == names.FOR_IMAGE:
                 await self._call_if_exists("PATCH", self._job_path(record), manifest.release(job))
 
     async def restart(self, record: JobRecord) -> None:
@@ -122,7 +122,7 @@ class KubernetesBackend:
                 job = await self._call_if_exists("GET", self._job_path(record))
             else:
                 return
-            if job and manifest.held_for(job) == restarts.PREVIOUS_CHOICE:
+            if job and manifest.held_for(job) == names.FOR_PREVIOUS_CHOICE:
                 await self._wait_until_pods_leave(names.job(record, attempts_back=1))
                 await self._release(job, record)
 
@@ -206,9 +206,13 @@ class KubernetesBackend:
 
     async def _running_pods(self, record: JobRecord) -> dict[int, str]:
         """Return the name of each running host's pod."""
-        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
-        found, _ = await self._api.list_all("pods", labelSelector=labels)
+        found = await self._list_pods(names.job(record))
         return {pod.host: pod.name for pod in map(Pod, found) if pod.state("running")}
+
+    async def _list_pods(self, job_name: str) -> list[manifest.Manifest]:
+        labels = names.selector({names.JOB_NAME_LABEL: job_name})
+        pods, _version = await self._api.list_all("pods", labelSelector=labels)
+        return pods
 
     async def cancel(self, record: JobRecord) -> None:
         async with self._session():
@@ -287,9 +291,7 @@ class KubernetesBackend:
             return status
         # The Job watch and the pod watch may each lag, so confirm a failure with fresh reads.
         job = await self._call_if_exists("GET", self._job_path(record))
-        labels = names.selector({names.JOB_NAME_LABEL: names.job(record)})
-        pods, _ = await self._api.list_all("pods", labelSelector=labels)
-        return diagnose(job, pods)
+        return diagnose(job, await self._list_pods(names.job(record)))
 
     async def _list_jobs(self, labels: dict[str, str]) -> list[Any]:
         with _api_errors():
@@ -313,14 +315,13 @@ class KubernetesBackend:
 
     async def _release(self, job: manifest.Manifest, record: JobRecord) -> None:
         """Let a held Job start or, if its image is being built, hold it for that."""
-        patch = manifest.hold("image") if record.build else manifest.release(job)
+        patch = manifest.hold(names.FOR_IMAGE) if record.build else manifest.release(job)
         await self._call_if_exists("PATCH", self._job_path(record), patch)
 
     async def _wait_until_pods_leave(self, job_name: str) -> None:
         """Wait until a deleted Job has no pod that could still be given a node."""
-        labels = names.selector({names.JOB_NAME_LABEL: job_name})
         for _ in range(_POD_REMOVAL_CHECKS):
-            pods, _version = await self._api.list_all("pods", labelSelector=labels)
+            pods = await self._list_pods(job_name)
             if all(pod["spec"].get("nodeName") for pod in pods):
                 return
             await asyncio.sleep(_POD_REMOVAL_INTERVAL)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
-from airflow_provider_kinetic.core.backends.kubernetes import manifest, pending
+from airflow_provider_kinetic.core.backends.kubernetes import manifest, names, pending
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeLabels
 from airflow_provider_kinetic.core.backends.kubernetes.pods import (
     Pod,
@@ -82,7 +82,7 @@ def _status(
 ) -> Status:
     if job is None or "deletionTimestamp" in job["metadata"]:
         return DELETED
-    if manifest.held_for(job) == "secret":
+    if manifest.held_for(job) == names.FOR_SECRET:
         return _HALF_SUBMITTED
     finished = finished_hosts(job) | {pod.host for pod in pods if pod.has_succeeded}
     if condition(job, "Complete") or len(finished) >= record.hosts:

@@ -98,7 +98,7 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
     if (deadline := submission.launch.deadline) is not None:
         remaining = max(0, math.ceil(deadline - record.submitted_at))
         spec["activeDeadlineSeconds"] = remaining + DEADLINE_MARGIN
-    annotations = _annotations(record) | {names.HOLD_ANNOTATION: "secret"}
+    annotations = _annotations(record) | {names.HOLD_ANNOTATION: names.FOR_SECRET}
     if record.output_uri:
         annotations[names.OUTPUTS_ANNOTATION] = record.output_uri
     if record.memory_sizes:

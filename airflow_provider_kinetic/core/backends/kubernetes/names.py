@@ -21,8 +21,11 @@ SLOT_LABEL = "kinetic/slot"
 ATTEMPT_LABEL = "kinetic/attempt"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "airflow-provider-kinetic"}
 HOST_ANNOTATION = "batch.kubernetes.io/job-completion-index"
-# What a suspended Job is waiting for: first "secret", then "image" if one is being built.
+# What a suspended Job is waiting for, and its values.
 HOLD_ANNOTATION = "kinetic/held-for"
+FOR_SECRET = "secret"
+FOR_IMAGE = "image"
+FOR_PREVIOUS_CHOICE = "previous choice"  # Only one choice may be pending at a time.
 # The output location. Airflow trusts only this: a pod can rewrite its record, but not its Job.
 OUTPUTS_ANNOTATION = "kinetic/outputs"
 # The Kueue queue. It becomes a label only on release, or Kueue would admit the Job while held.

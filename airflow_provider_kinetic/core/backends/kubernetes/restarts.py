@@ -14,9 +14,6 @@ from airflow_provider_kinetic.core.backends.kubernetes.manifest import Manifest,
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
-# What the Job of a new choice is held for: only one choice may be pending at a time.
-PREVIOUS_CHOICE = "previous choice"
-
 
 def next_job(previous: Manifest, record: JobRecord, seconds_used: float) -> Manifest:
     """Return the Job for a restart: a copy of the previous one, or that of another choice."""
@@ -63,7 +60,7 @@ def _of_choice(previous: Manifest, index: int) -> Manifest:
     job: Manifest = json.loads(choices)[index]
     job["metadata"]["annotations"] |= {
         names.CHOICES_ANNOTATION: choices,
-        names.HOLD_ANNOTATION: PREVIOUS_CHOICE,
+        names.HOLD_ANNOTATION: names.FOR_PREVIOUS_CHOICE,
     }
     return job
 

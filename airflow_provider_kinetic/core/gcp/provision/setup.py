@@ -12,6 +12,7 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.grants import Grant
 from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES
@@ -77,7 +78,8 @@ class Setup:
             description = f"Create the image repository {project.repository}: {rule}"
             steps.append(Step(description, project.create_repository))
 
-        build_secrets = f'resource.name.startsWith("projects/{number}/secrets/kinetic-build-")'
+        prefix = f"projects/{number}/secrets/{BUILD_SECRET_PREFIX}"
+        build_secrets = f'resource.name.startsWith("{prefix}")'
         project_grants = [
             Grant("roles/container.defaultNodeServiceAccount", self._nodes),
             Grant("roles/logging.logWriter", self._builds),

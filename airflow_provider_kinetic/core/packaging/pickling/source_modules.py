@@ -18,12 +18,14 @@ from typing import Any
 from airflow_provider_kinetic.core.packaging.pickling import reducers
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, module_name
-from airflow_provider_kinetic.runtime.definitions.source_file import AIRFLOW_PACKAGES, SourceFile
+from airflow_provider_kinetic.runtime.definitions.source_file import (
+    AIRFLOW_PACKAGES,
+    DAG_FILE_PREFIX,
+    SourceFile,
+)
 from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, dotted
 
 _SITE_PACKAGES = re.compile("/(site|dist)-packages/")
-# Airflow imports a DAG file under this prefix and a hash of the file's path.
-_DAG_FILE_PREFIX = "unusual_prefix_"
 
 
 class SourceModule:
@@ -35,7 +37,7 @@ class SourceModule:
         self.namespace = namespace
         self.source = source
         # Python moves a module to the end of sys.modules once it has run. The main file comes last.
-        is_main = self.worker_name == "__main__" or self.worker_name.startswith(_DAG_FILE_PREFIX)
+        is_main = self.worker_name == "__main__" or self.worker_name.startswith(DAG_FILE_PREFIX)
         loaded = list(sys.modules)
         is_listed = self.worker_name in loaded and not is_main
         self.order = loaded.index(self.worker_name) if is_listed else len(loaded)
@@ -235,14 +237,14 @@ class SourceModules:
             file is None
             or file.startswith(sysconfig.get_path("stdlib"))
             or file.endswith(".so")
-            or (bool(_SITE_PACKAGES.search(file)) and not name.startswith(_DAG_FILE_PREFIX))
+            or (bool(_SITE_PACKAGES.search(file)) and not name.startswith(DAG_FILE_PREFIX))
         )
 
     def _job_name(self, module: types.ModuleType) -> str:
         name, file = module.__name__, vars(module).get("__file__")
         if name == "__main__" and (self._is_script or not file):
             return name
-        if not name.startswith((_DAG_FILE_PREFIX, "__main__")) or not file:
+        if not name.startswith((DAG_FILE_PREFIX, "__main__")) or not file:
             return f"{PACKAGE}.{name}"
         path = self.sources.in_bundle(file) or PurePosixPath(file).name
         return module_name(path.split("/"))

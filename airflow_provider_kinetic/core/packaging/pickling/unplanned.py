@@ -15,7 +15,7 @@ from airflow_provider_kinetic.core.packaging.pickling import plain_data
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.core.packaging.private_files import holds_credentials
 from airflow_provider_kinetic.runtime.definitions import on_demand
-from airflow_provider_kinetic.runtime.definitions.source_file import AIRFLOW_PACKAGES, SourceFile
+from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES, SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, names_in
 from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 
@@ -67,7 +67,7 @@ def named_in_strings(
     for definition in _definitions(source):
         if lists_all or ("__subclasses__" in words and not _is_function(definition)):
             names |= definition.names
-    names -= source.imported_as(*AIRFLOW_PACKAGES, "pendulum")
+    names -= source.imported_as(*WORKER_PACKAGES)
     return {name for name in names & module.namespace.keys() if _is_code_or_type(module, name)}
 
 

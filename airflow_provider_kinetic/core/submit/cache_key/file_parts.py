@@ -7,13 +7,12 @@ does not show which, all count: a needless miss is better than a wrong hit.
 from __future__ import annotations
 
 import ast
-import warnings
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path, PurePosixPath
 
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging import imports
-from airflow_provider_kinetic.core.packaging.selection import MAX_DATA_FILE_BYTES
+from airflow_provider_kinetic.core.packaging.selection import MAX_DATA_FILE_BYTES, SETTINGS_SUFFIXES
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.cache_key.mentions import WORD, Mentions
 from airflow_provider_kinetic.runtime.definitions.statements import Definition
@@ -31,7 +30,7 @@ _READS_ANYTHING = {
     *("__file__", "getcwd", "cwd"),
 }
 # Files that may name further files and modules.
-_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin", ".j2", ".jinja")
+_SETTINGS_SUFFIXES = (*SETTINGS_SUFFIXES, ".json")
 # What these say is in the key as the job's requirements.
 _REQUIREMENT_FILES = ("requirements.txt", "uv.lock")
 
@@ -103,10 +102,7 @@ class FileParts:
 
     def _add_module(self, name: str, path: Path) -> None:
         """Add a part for each of a module's definitions, and one for the rest of it."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(path.read_bytes())
-        except (SyntaxError, ValueError):  # It may be for a later Python than the worker's.
+        if (tree := imports.parse(path)) is None:  # It may be for a later Python than the worker's.
             self._runs_program = True
             self._add_file(name, path)
             return

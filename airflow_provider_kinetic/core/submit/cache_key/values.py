@@ -18,11 +18,12 @@ from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler,
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.core.submit.cache_key.mentions import Mentions
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 _NUMBERS = {type(None), bool, int, float}
 # Airflow's name for a DAG file holds a hash of its path.
-_PATH_HASH = re.compile(r"unusual_prefix_[0-9a-f]+")
+_PATH_HASH = re.compile(rf"{DAG_FILE_PREFIX}[0-9a-f]+")
 # cloudpickle gives a class that it sends by value a random id of this form.
 _CLASS_ID = re.compile(r"[0-9a-f]{32}")
 

@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.packaging.imports import STAND_INS
+from airflow_provider_kinetic.core.packaging.imports import STAND_INS, parse
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.runtime.definitions.code_objects import nested
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-_IN_EVERY_JOB = {"airflow_provider_kinetic", "cloudpickle", "__main__", *sys.stdlib_module_names}
+IN_EVERY_JOB = {"airflow_provider_kinetic", "cloudpickle", "__main__", *sys.stdlib_module_names}
 # What can be imported in the default image, alone and after each package that is added to it.
 _IMPORTS_OF = {
     "": "pip setuptools pkg_resources wheel",
@@ -65,7 +65,7 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
             break
         modules |= called
     sent = {name.partition(".")[0] for name in modules if sources.file_of(name)}
-    return _packages(modules - STAND_INS) - sent - _IN_EVERY_JOB
+    return _packages(modules - STAND_INS) - sent - IN_EVERY_JOB
 
 
 def missing_on_worker(packages: Set[str]) -> set[str]:
@@ -144,7 +144,4 @@ def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _parse(file: Path | None) -> ast.Module:
-    try:
-        return ast.parse(file.read_bytes() if file else "")
-    except (OSError, SyntaxError, ValueError):
-        return ast.parse("")
+    return (parse(file) if file else None) or ast.parse("")

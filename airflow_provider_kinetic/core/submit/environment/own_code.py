@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
-import sys
 from collections.abc import Set
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.environment import own_packages, projects
+from airflow_provider_kinetic.core.submit.environment.needed_imports import IN_EVERY_JOB
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.core.submit.environment.requirements import JobRequirements
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -31,7 +31,7 @@ def advice(
     :param imported: The modules that the packed call refers to.
     """
     used = {name.partition(".")[0] for name in sources.reachable(imported)}
-    used -= {"airflow_provider_kinetic", "__main__", *sys.stdlib_module_names}
+    used -= IN_EVERY_JOB
     found = {name: text for name in sorted(used) if (text := _on_worker(name))}
     found = {
         name: text

@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.core.submit.environment import own_packages
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH, INDEX_OPTIONS
-from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import mask_urls
 
 MAX_FILE_BYTES = 1024 * 1024
 
@@ -214,5 +214,5 @@ def check_requirement(where: str, line: str, *, needs_name: bool = False) -> Non
 
 
 def _line_error(where: str, line: str, problem: str) -> ConfigurationError:
-    masked = Masker(url_credentials([line]))(line)[:100]
+    masked = mask_urls(line)[:100]
     return ConfigurationError(f"{where}: {masked!r} {problem}.")

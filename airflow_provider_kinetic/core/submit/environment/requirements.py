@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.submit.environment.uv_lock import Lock
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH
 from airflow_provider_kinetic.runtime.install.uv_settings import Settings, texts
-from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import mask_urls
 
 # Added to a job's imports if it has an hf:// input. "datasets" could be the bundle's own module.
 HF_INPUT_MARKER = "hf://"
@@ -66,7 +66,7 @@ def find(
 ) -> JobRequirements:
     """Read the task's ``requirements=``, or else the requirements file found in ``base``."""
     if isinstance(requirements, str | os.PathLike):
-        path = base / Path(requirements).expanduser()
+        path = base / os.path.expanduser(requirements)  # noqa: PTH111
         if path.name == "uv.lock":
             return _of_lock(path)
         if path.suffix.lower() == ".toml":
@@ -166,7 +166,7 @@ def refuse_worker_paths(needs: JobRequirements, under: str) -> None:
     roots = [project.workspace.root.as_uri() for project in needs.projects]
     for line in (*needs.lines.options, *needs.lines.requirements, *texts(needs.uv_settings)):
         if any(prefix in line for prefix in (under, *roots)):
-            shown = Masker(url_credentials([line]))(line)[:200]
+            shown = mask_urls(line)[:200]
             raise ConfigurationError(
                 f"{needs.origin} has {shown!r}, a path that a pod does not have; name a "
                 "version on an index instead."

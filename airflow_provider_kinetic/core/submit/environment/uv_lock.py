@@ -26,7 +26,7 @@ from airflow_provider_kinetic.core.submit.environment.requirement_files import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH, find_uv
-from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import mask_urls
 
 _MAX_LOCK_BYTES = 64 * 2**20
 # The sources of a locked package that are folders on this machine.
@@ -56,7 +56,7 @@ class Lock:
             command, cwd=self.project.root, env=env, capture_output=True, encoding="utf-8"
         )
         if done.returncode:
-            reason = " ".join(Masker(url_credentials([done.stderr]))(done.stderr).split())
+            reason = " ".join(mask_urls(done.stderr).split())
             raise ConfigurationError(
                 f"uv cannot read {self.file} ({reason[:400]}); run 'uv lock', or upgrade uv on "
                 "the worker."
@@ -100,7 +100,7 @@ class Lock:
 
     def _changes(self, dependencies: Dependencies) -> Iterator[str]:
         locked = {p["name"]: p for p in self._packages if _FOLDER_SOURCES & p["source"].keys()}
-        pythons = python_version.allowed(SpecifierSet(self._document["requires-python"]))
+        pythons = python_version.allowed(self.requires_python)
         for project in dependencies.projects.values():
             if project.name in locked:
                 entries = lookup(locked[project.name], "metadata", "requires-dist") or []

@@ -13,7 +13,7 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable, may_retry
-from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store, gone_error
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -137,7 +137,7 @@ class GcsStore:
                 with target.open("wb") as file:
                     self._blob(key).download_to_file(file, **options)
         except _NotFound:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def stream(self, key: str) -> Iterator[bytes]:
         try:
@@ -152,7 +152,7 @@ class GcsStore:
                         start=start, end=end, raw_download=True, checksum=None, **options
                     )
         except _NotFound:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def delete(self, key: str) -> None:
         with suppress(_NotFound), self._request("delete from") as options:
@@ -172,7 +172,7 @@ class GcsStore:
         except _NotFound:
             if source.exists(source_key):
                 raise
-            raise KineticError(f"{source.uri}/{source_key} is gone from the store.") from None
+            raise gone_error(source, source_key) from None
         return False
 
     @contextmanager

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
-from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store, gone_error
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.local_files import content_type
 from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
@@ -131,7 +130,7 @@ class S3Store:
                 with closing(body), target.open("wb") as file:
                     shutil.copyfileobj(body, file, _BLOCK_BYTES)
         except NoSuchKey:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def stream(self, key: str) -> Iterator[bytes]:
         try:
@@ -140,7 +139,7 @@ class S3Store:
                 with closing(body):
                     yield from body.iter_chunks(_BLOCK_BYTES)
         except NoSuchKey:
-            raise KineticError(f"{self.uri}/{key} is gone from the store.") from None
+            raise gone_error(self, key) from None
 
     def delete(self, key: str) -> None:
         with suppress(NoSuchKey), self._request("delete from") as s3:
@@ -162,7 +161,7 @@ class S3Store:
         self, key: str, source: S3Store, source_key: str, replace: bool, meter: Meter
     ) -> None:
         if (info := source.describe(source_key)) is None:
-            raise KineticError(f"{source.uri}/{source_key} is gone from the store.")
+            raise gone_error(source, source_key)
         if info.size == 0:  # A part cannot be empty.
             with self._request("write", create_only=not replace) as s3:
                 s3.put_object(**self._address(key), ContentType=content_type(key))

@@ -2,19 +2,20 @@
 
 import errno
 import os
-import re
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract import device_memory
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.definitions.source_file import (
+    AIRFLOW_PACKAGES,
+    DAG_FILE_PREFIX,
+)
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 from airflow_provider_kinetic.runtime.user.report import missing_imports
-
-# Modules that exist only on the worker. Airflow imports a DAG file as "unusual_prefix_...".
-_WORKER_MODULE = re.compile("airflow|unusual_prefix_")
 
 
 def failure_from(error: BaseException, requirements_origin: str) -> Failure:
@@ -46,7 +47,7 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
     if isinstance(error, SystemExit):
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
-    is_on_device = _is_out_of_device_memory(error, message)
+    is_on_device = device_memory.is_used_up(f"{type(error).__name__}: {message}")
     cause = Cause.MEMORY if is_on_device or isinstance(error, MemoryError) else Cause.REMOTE
     type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
     retryable = not airflow_exceptions.forbids_retry(type_names)
@@ -56,7 +57,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
 def _is_worker_module(error: ImportError) -> bool:
     """Return whether an import failed because it needs Airflow or the DAG file."""
     if isinstance(error, ModuleNotFoundError):
-        return bool(_WORKER_MODULE.match(error.name or ""))
+        package = (error.name or "").partition(".")[0]
+        return package in AIRFLOW_PACKAGES or package.startswith(DAG_FILE_PREFIX)
     return Path(error.path or "").is_relative_to(Scratch.own().stand_ins)
 
 
@@ -69,12 +71,3 @@ def _is_unshipped_file(error: FileNotFoundError, trace: str) -> bool:
     with suppress(OSError):  # The working directory may be gone.
         return Path(error.filename).resolve().is_relative_to(Scratch.own().source.resolve())
     return False
-
-
-def _is_out_of_device_memory(error: BaseException, message: str) -> bool:
-    name = type(error).__name__
-    if name in ("XlaRuntimeError", "JaxRuntimeError", "ValueError"):
-        return "RESOURCE_EXHAUSTED" in message
-    if name in ("RuntimeError", "AcceleratorError"):
-        return "CUDA error: out of memory" in message
-    return name in ("OutOfMemoryError", "ResourceExhaustedError")
