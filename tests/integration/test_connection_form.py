@@ -19,7 +19,8 @@ def test_token_in_the_environment_is_masked_and_survives_an_edit(airflow):
     with logged_in(airflow) as page:
         page.goto(f"{airflow.url}/connections?name_pattern=edited")
         page.get_by_role("button", name="Edit Connection").click()
-        page.get_by_role("button", name="Extra Fields", exact=True).click()
+        if version("apache-airflow").startswith(("3.2.", "3.3.")):  # Later ones show them at once.
+            page.get_by_role("button", name="Extra Fields", exact=True).click()
         editor = page.locator("#element_env .view-lines")
         expect(editor).to_contain_text('"HF_TOKEN": "***"')
         editor.click()
