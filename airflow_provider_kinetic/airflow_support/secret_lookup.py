@@ -6,6 +6,7 @@ each backend is queried again directly.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,14 @@ from airflow.providers.common.compat.sdk import AirflowNotFoundException
 from airflow.sdk import BaseHook, Connection, Variable
 
 from airflow_provider_kinetic.exceptions import KineticError
+
+
+def use_airflows_database() -> None:
+    """Make Airflow look up connections in its database.
+
+    Outside a task, Airflow does that only in a process that is marked as a server.
+    """
+    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
 
 
 def connection(conn_id: str) -> Connection | None:

@@ -13,6 +13,7 @@ from airflow.utils.cli import get_bagged_dag
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
+from airflow_provider_kinetic.airflow_support.secret_lookup import use_airflows_database
 from airflow_provider_kinetic.cli.console import echo
 from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
 from airflow_provider_kinetic.core.config.data import Data
@@ -67,7 +68,7 @@ def render(args: Namespace) -> None:
 
 def _find_task(dag_id: str, task_id: str) -> tuple[Any, Any]:
     """Return the DAG and its Kinetic task with this id."""
-    settings.use_airflows_database()
+    use_airflows_database()
     try:
         dag = get_bagged_dag(None, dag_id)
     except (AirflowException, SQLAlchemyError) as error:

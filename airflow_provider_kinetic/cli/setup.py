@@ -11,6 +11,7 @@ from airflow.models import Connection
 from sqlalchemy import delete, select
 
 from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.secret_lookup import use_airflows_database
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings
 from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api
@@ -25,7 +26,6 @@ from airflow_provider_kinetic.standalone.settings import (
     TerminalCredentials,
     has_connection,
     read_overrides,
-    use_airflows_database,
 )
 
 

@@ -56,14 +56,6 @@ class Settings:
         return Client.connect(self.conn.site, TerminalCredentials())
 
 
-def use_airflows_database() -> None:
-    """Make Airflow look up connections in its database.
-
-    Outside a task, Airflow does that only in a process that is marked as a server.
-    """
-    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
-
-
 def has_connection(conn_id: str) -> bool:
     return secret_lookup.connection(conn_id) is not None
 
@@ -84,7 +76,7 @@ def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[s
 
 def load_settings(conn_id: str, arguments: Mapping[str, Any]) -> Settings:
     """Load a connection's settings, overridden by ``arguments`` and environment variables."""
-    use_airflows_database()
+    secret_lookup.use_airflows_database()
     fields = connections.fields(conn_id)
     overrides, override_sources = read_overrides(arguments)
     sources = {name: f"connection {conn_id}" for name, value in (fields or {}).items() if value}

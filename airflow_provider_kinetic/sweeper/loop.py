@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
-from airflow_provider_kinetic.airflow_support import connections, task_state
+from airflow_provider_kinetic.airflow_support import connections, secret_lookup, task_state
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
 from airflow_provider_kinetic.core.aio import in_thread, run_blocking
 from airflow_provider_kinetic.core.config.identity import JOB_ID
@@ -69,6 +69,7 @@ class Sweeper:
 
     def run(self) -> None:
         """Sweep forever."""
+        secret_lookup.use_airflows_database()  # Before Airflow 3.3, a triggerer is not so marked.
         while True:
             try:
                 self.sweep()
