@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,6 +30,7 @@ COMPONENTS = {
 # Airflow writes its audit log on the event loop. If another request holds SQLite's lock just then,
 # neither goes on until this one fails, before it has changed anything.
 _TRIES_UNDER_A_LOCK = 4
+_LOCK_TIMEOUT = timedelta(seconds=5)
 
 
 def free_port() -> int:
@@ -131,7 +133,9 @@ class Stack:
         accepted = {"Accept": "application/json"}
         for _ in range(_TRIES_UNDER_A_LOCK):
             response = self._api.request(method, url, json=body, params=query, headers=accepted)
-            if not (response.is_server_error and "Database error" in response.text):
+            # Airflow 3.2 does not say why it failed, so go by how long it waited.
+            was_locked = "Database error" in response.text or response.elapsed >= _LOCK_TIMEOUT
+            if not (response.is_server_error and was_locked):
                 break
         if response.is_error:
             raise httpx.HTTPStatusError(response.text, request=response.request, response=response)
