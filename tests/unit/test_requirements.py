@@ -3,8 +3,12 @@
 import hashlib
 import importlib.util
 import io
+import os
 import shutil
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -19,6 +23,7 @@ from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from tests.jobs import build_wheel
+from tests.projects import publish
 
 EXTRA = "Provides-Extra: more\nRequires-Dist: widget; extra == 'more'\n"
 WIDGET = "def main():\n import sys, widget\n return widget.VERSION, sys.prefix"
@@ -138,6 +143,9 @@ def test_pyproject_is_found_when_there_is_no_requirements_file(tmp_path):
     text = '\ufeff[project]\r\ndependencies = ["six>=1", "apache-airflow-providers-google"]'
     (tmp_path / "pyproject.toml").write_text(text)
     assert requirements.find(None, tmp_path).lines.requirements == ["six>=1"]
+    named = requirements.find("pyproject.toml", tmp_path)
+    assert named.names == {"six", "apache-airflow-providers-google"}
+    assert named.notes[0].startswith("The job installs Airflow too")
 
 
 @pytest.mark.parametrize(
@@ -296,3 +304,20 @@ def test_hashed_pin_of_jax_keeps_its_version_and_gets_the_accelerators_build(tmp
     )
     found = {path.stem for path in (tmp_path / "env").glob("*.dist-info")}
     assert found == {"jax-1.0", "libtpu-1.0"}
+
+
+@pytest.mark.slow
+def test_pip_uses_an_index_on_plain_http_that_was_set_for_uv(tmp_path):
+    publish(tmp_path / "index", "widget", "1.0")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "index")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        # pip trusts loopback by itself, but does not know this spelling of it.
+        url = f"http://reader:secret@127.1:{server.server_port}"
+        supervisor = Supervisor(JobLog(io.BytesIO(), Masker(), tmp_path), None)
+        env = {"UV_DEFAULT_INDEX": url, "PIP_CONFIG_FILE": os.devnull}
+        installer = Installer(supervisor, env, tmp_path)
+        installer.uv = None
+        installer.install(InstallSpec(["widget"], [], ""), "--target", tmp_path / "env")
+        server.shutdown()
+    assert (tmp_path / "env" / "widget-1.0.dist-info").is_dir()

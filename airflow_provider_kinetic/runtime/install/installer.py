@@ -46,6 +46,7 @@ _EQUIVALENT_VARIABLES = (
     ("UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"),
     ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"),
 )
+_PLAIN_HTTP_HOST = re.compile(r"(?<!\S)http://(?:[^/\s]*@)?([^/\s]+)")
 # Options that uv ignores in a requirements file, and the arguments that replace them.
 _UV_ARGUMENTS = {"--trusted-host": "--allow-insecure-host", "--pre": "--prerelease=allow"}
 _INDEX_SETTINGS = (
@@ -98,6 +99,11 @@ class Installer:
         for uv_name, pip_name in _EQUIVALENT_VARIABLES:
             if value := env.get(uv_name) or env.get(pip_name):
                 self.env = {uv_name: value, pip_name: value} | self.env
+        # uv uses an index on plain HTTP as it is. pip, which fetches uv, must be told to.
+        indexes = (self.env.get(name, "") for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"))
+        if hosts := _PLAIN_HTTP_HOST.findall(" ".join(indexes)):
+            trusted = self.env.get("PIP_TRUSTED_HOST", "").split()
+            self.env["PIP_TRUSTED_HOST"] = " ".join([*trusted, *hosts])
         # By default uv trusts only its bundled CA certificates.
         if ca_file := env.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
             self.env.setdefault("SSL_CERT_FILE", ca_file)

@@ -70,7 +70,13 @@ def find(
         if path.name == "uv.lock":
             return _of_lock(path)
         if path.suffix.lower() == ".toml":
-            return of_project(Project(path), without_airflow=False)
+            named = of_project(Project(path), without_airflow=False)
+            if any(map(is_airflow, named.names)):
+                named.notes.append(
+                    f"The job installs Airflow too, as requirements= names {path}, which lists it. "
+                    "To leave it out, remove requirements= or name the project's uv.lock."
+                )
+            return named
         return _of_lines(requirement_files.read_file(path), str(path), without_airflow=False)
     if requirements is not None or not discover:
         lines = requirement_files.read_list(requirements or (), base)
