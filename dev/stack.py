@@ -64,7 +64,9 @@ class Stack:
         self._roles = {"admin": "admin"} | dict.fromkeys(viewers, "viewer")
         users = ",".join(map(":".join, self._roles.items()))
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._api = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        # After an unhandled error the server drops the connection, so none is used twice.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self._api = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
         self.env = {
             # Settings of another Airflow on this machine must not lead here to its database.
             **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},
