@@ -61,7 +61,7 @@ class DoctorJob:
         hardware = " ".join([*words, str(options.hardware)])
         cost = ""
         if capabilities(site).has_nodes:
-            cost = ": its nodes cost money until they have scaled down"
+            cost = ": a node that starts for it costs money until it has scaled down"
         return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
 
     def run(self, log: LogFn) -> None:

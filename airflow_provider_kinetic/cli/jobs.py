@@ -81,7 +81,8 @@ def preempt(args: Namespace) -> None:
     if state != "running" or not run_blocking(job.backend.preempt(record)):
         raise KineticError(f"Only a running job can be preempted, and this one's state is {state}.")
     if record.preemptions < record.max_preemptions:
-        echo(f"{record.job_id} is preempted, and restarts if its task or a script waits for it.")
+        when = "by itself" if "dag_id" in record.owner else "once a script waits for its result"
+        echo(f"{record.job_id} is preempted, and restarts {when}.")
     else:
         echo(f"{record.job_id} is preempted, and fails: it has used up its max_preemptions.")
 

@@ -18,7 +18,7 @@ def start_messages(submission: Submission, backend: Backend) -> list[str]:
     launch = submission.launch
     messages += [
         f"Warning: {name} is masked as a secret, and is so short that it may hide ordinary words "
-        "of the log. If it is no secret, rename it or pass it as an argument."
+        "of the log. Give it a longer value or, if it is not a secret, another name."
         for name in short_secrets(launch.runner_env | launch.function_env, launch.masked_names)
     ]
     if problem := submission.conn.prices.problem:

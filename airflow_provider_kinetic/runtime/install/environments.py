@@ -115,7 +115,7 @@ def install_storage_client(
         return
     project = kind.requirement.partition(">")[0]
     installer.supervisor.log.info(f"Installing {project}, which the image lacks")
-    origin = f"the image, which needs {project} or an index"
+    origin = f"the image or the index, one of which must have {project}"
     client = spec.from_same_index(kind.requirement, origin)
     installer.install_into_folder(client, folder, "--quiet")
 
