@@ -18,7 +18,14 @@ def test_token_in_the_environment_is_masked_and_survives_an_edit(airflow):
     airflow.request("POST", "/connections", body)
     with logged_in(airflow) as page:
         page.goto(f"{airflow.url}/connections?name_pattern=edited")
-        page.get_by_role("button", name="Edit Connection").click()
+        edit = page.get_by_role("button", name="Edit Connection")
+        edit.click()
+        if version("apache-airflow").startswith("3.2."):
+            # Its form lacks our fields if it opens before the browser has fetched them.
+            page.get_by_role("dialog").get_by_text("Kinetic", exact=True).wait_for()
+            page.get_by_role("dialog").get_by_role("button", name="Close").click()
+            expect(page.get_by_role("dialog")).to_be_hidden()
+            edit.click()
         if version("apache-airflow").startswith(("3.2.", "3.3.")):  # Later ones show them at once.
             page.get_by_role("button", name="Extra Fields", exact=True).click()
         editor = page.locator("#element_env .view-lines")
