@@ -12,6 +12,9 @@ from airflow_provider_kinetic.runtime.contract.documents import Document
 POINTER_KEY = "_kinetic_job"
 # Saved in place of a job's id by a try that failed before it submitted one.
 ERROR_KEY = "_kinetic_error"
+# Without these options on a query, Airflow 3.4 hides the rows of earlier tries, and so the XComs of
+# a task that was cleared. Older versions ignore them.
+ALL_TRIES: dict[str, Any] = {"include_all_attempts": True}
 
 
 def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:

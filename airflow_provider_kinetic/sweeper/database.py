@@ -15,7 +15,7 @@ from airflow.utils.state import State
 from sqlalchemy import or_, select
 
 from airflow_provider_kinetic.airflow_support import task_state
-from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
+from airflow_provider_kinetic.airflow_support.job_pointer import ALL_TRIES, POINTER_KEY, JobPointer
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
 
@@ -51,7 +51,8 @@ def claims_since(moment: datetime) -> list[Claim]:
     columns = xcom.dag_id, xcom.run_id, xcom.task_id, xcom.map_index, xcom.value, xcom.timestamp
     query = select(*columns).where(xcom.key == POINTER_KEY, xcom.timestamp > moment)
     with create_session() as session:
-        for dag_id, run_id, task_id, map_index, value, saved_at in session.execute(query):
+        rows = session.execute(query, execution_options=ALL_TRIES)
+        for dag_id, run_id, task_id, map_index, value, saved_at in rows:
             with suppress(UnreadableDocument):  # Users can edit an XCom.
                 pointer = JobPointer.from_xcom(value)
                 task = TaskKey(dag_id, run_id, task_id, pointer.region or str(map_index))

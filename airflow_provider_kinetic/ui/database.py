@@ -14,6 +14,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from airflow_provider_kinetic.airflow_support.job_pointer import (
+    ALL_TRIES,
     ERROR_KEY,
     POINTER_KEY,
     ErrorPointer,
@@ -22,8 +23,6 @@ from airflow_provider_kinetic.airflow_support.job_pointer import (
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
 _OPERATORS = ("KineticOperator", "KineticCommandOperator", "_KineticDecoratedOperator")
-# Without this, Airflow 3.4 hides the rows of earlier tries. Older versions ignore it.
-_ALL_TRIES: dict[str, Any] = {"include_all_attempts": True}
 
 
 class TaskKey(NamedTuple):
@@ -79,7 +78,7 @@ def task(key: TaskKey) -> Task | None:
         }
         saved = select(xcom.key, xcom.value).filter_by(**where).order_by(xcom.timestamp)
         saved = saved.where(xcom.key.in_([POINTER_KEY, ERROR_KEY]))
-        rows = session.execute(saved, execution_options=_ALL_TRIES)
+        rows = session.execute(saved, execution_options=ALL_TRIES)
         xcoms: dict[str, Any] = {each.key: each.value for each in rows}
         is_paused = session.scalar(select(DagModel.is_paused).filter_by(dag_id=key.dag_id))
     return Task(
@@ -98,7 +97,7 @@ def _earlier_tries(key: TaskKey) -> Any:
     ti = TaskInstance
     if hasattr(ti, "working_set"):  # Airflow 3.4 keeps them in the same table.
         query = select(ti.try_number, ti.id, ti.state).where(ti.working_set.is_(None))
-        return query.filter_by(**key._asdict()).execution_options(**_ALL_TRIES)
+        return query.filter_by(**key._asdict()).execution_options(**ALL_TRIES)
     from airflow.models.taskinstancehistory import TaskInstanceHistory
 
     past = TaskInstanceHistory

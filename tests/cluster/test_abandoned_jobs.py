@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 
 from dev.runs import Run
 from dev.stack import wait_for
@@ -25,17 +26,21 @@ MOMENTS = {"submitting": 1.5, "deferring": 0, "waiting": 6, "resuming": 2}
 ACTIONS = ("clear", "failed", "success")
 # So many tasks get a request, and so many more are marked by the database.
 REQUESTED, MARKED = (40, 4) if IS_FULL_SIZE else (len(MOMENTS) * len(ACTIONS), 2)
-TASKS = """
-    SELECT ti.map_index, ti.state, ti.next_method, xcom.value, trigger.created_date
+if version("apache-airflow").startswith(("3.1.", "3.2.", "3.3.")):
+    INDEX, XCOM = "map_index", "xcom USING (dag_id, run_id, task_id, map_index)"
+else:
+    INDEX, XCOM = "region_index", "xcom_v2 AS xcom ON xcom.task_instance_id = ti.id"
+TASKS = f"""
+    SELECT ti.{INDEX}, ti.state, ti.next_method, xcom.value, trigger.created_date
     FROM task_instance AS ti
-    JOIN xcom USING (dag_id, run_id, task_id, map_index)
+    JOIN {XCOM}
     LEFT JOIN trigger ON trigger.id = ti.trigger_id
     WHERE ti.run_id = ? AND xcom.key = '_kinetic_job'
 """
 # No request can be timed this well: it marks the task in the transaction in which that defers.
 MARK_AS_IT_DEFERS = f"""
     CREATE TRIGGER mark_as_it_defers AFTER UPDATE OF state ON task_instance
-    WHEN NEW.state = 'deferred' AND NEW.dag_id = 'interrupted' AND NEW.map_index >= {REQUESTED}
+    WHEN NEW.state = 'deferred' AND NEW.dag_id = 'interrupted' AND NEW.{INDEX} >= {REQUESTED}
     BEGIN UPDATE task_instance SET state = 'failed' WHERE id = NEW.id; END
 """
 

@@ -44,7 +44,9 @@ def test_trigger_form_sends_edited_learning_rates_as_numbers(airflow):
             page.keyboard.press(key)
         page.keyboard.insert_text("5")
         page.get_by_role("spinbutton").fill("3")
-        page.get_by_text("Unpause").click()
+        # Up to Airflow 3.3 this is a box that starts ticked, and later one of three choices.
+        keep_paused = page.get_by_text("Keep paused")
+        (keep_paused if keep_paused.count() else page.get_by_text("Unpause")).click()
         with page.expect_request("**/dagRuns") as sent:
             page.get_by_test_id("trigger-dag-submit").click()
         conf = sent.value.post_data_json["conf"]
