@@ -134,7 +134,11 @@ class JobHandle:
         raise KineticError(f"The files of {self.job_id} are no longer in the store.")
 
     def _wait_for_result(self, timeout: float | None) -> Any:
-        outcome = run_blocking(asyncio.wait_for(self._job.wait(_PRINT_LISTENER, None), timeout))
+        try:
+            outcome = run_blocking(asyncio.wait_for(self._job.wait(_PRINT_LISTENER, None), timeout))
+        except TimeoutError:
+            message = f"{self.job_id} has not ended after {timeout} s; wait again, or cancel() it."
+            raise TimeoutError(message) from None
         if outcome.failure:
             raise _to_exception(outcome.failure)
         record, files = self._latest_record(), self._job.files

@@ -123,7 +123,7 @@ def test_call_works_inside_a_running_loop_as_in_a_notebook(jobs, monkeypatch):
 def test_handle_outlives_its_caller(jobs):
     job_id = kinetic.run()(jobs.load(FOREVER)).run_async().job_id
     handle = kinetic.attach(job_id)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match="has not ended after"):
         handle.result(timeout=2)
     assert (handle.status(), [each.job_id for each in kinetic.list_jobs()]) == ("running", [job_id])
     assert wait_for("the stored log", handle.logs) == "started\n"
