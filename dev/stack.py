@@ -144,10 +144,15 @@ class Stack:
         return response.json() if response.content else None
 
     def _spawn(self, name: str, *arguments: str) -> subprocess.Popen[bytes]:
+        env = self.env
+        if arguments[0] in ("scheduler", "triggerer"):
+            # These exit if they time out on SQLite's lock, so they must outwait the API server.
+            database = f"sqlite:///{self.home.absolute()}/airflow.db?timeout=60"
+            env = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": database} | env
         with (self.home / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, "-m", "airflow", *arguments],
-                env=self.env,
+                env=env,
                 cwd=self.home,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
