@@ -194,3 +194,10 @@ def test_damaged_lease_and_a_stray_file_do_not_block_a_build(prepare, google):
         has=lambda _: asyncio.sleep(0, False), build=lambda *_: asyncio.sleep(0, "build")
     )
     assert asyncio.run(build_lease.ensure_image(recipe, builder, google.store, print)) == "build"
+
+
+def test_lease_of_a_later_release_is_not_taken_over(prepare, google):
+    recipe = prepare().recipe
+    google.store.write(f"images/{recipe.tag}/turns/000001.json", b'{"version": 2}')
+    with pytest.raises(ConfigurationError, match="upgrade airflow-provider-kinetic"):
+        asyncio.run(build_lease.ensure_image(recipe, None, google.store, print))

@@ -11,15 +11,15 @@ from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
-from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.documents import (
+    Document,
+    NewerFormatVersion,
+    UnreadableDocument,
+)
 from airflow_provider_kinetic.runtime.contract.protocol import Failure
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.contract.store_layout import (
-    image_prefix,
-    last_number,
-    read_or_none,
-)
+from airflow_provider_kinetic.runtime.contract.store_layout import image_prefix, last_number
 
 # How often the holder renews its lease.
 HEARTBEAT_SECONDS = 10.0
@@ -94,6 +94,13 @@ def _fresh_lease() -> bytes:
 
 def _latest(store: Store, folder: str) -> tuple[int, BuildLease]:
     """Return the newest lease and its number, or 0 and an expired lease if there is none."""
-    if not (number := last_number(store, folder)):
-        return 0, BuildLease()
-    return number, read_or_none(store, BuildLease, f"{folder}/{number:06}.json") or BuildLease()
+    number = last_number(store, folder)
+    key = f"{folder}/{number:06}.json"
+    if number and (data := store.read(key)):
+        try:
+            return number, BuildLease.from_json(data, key)
+        except NewerFormatVersion:  # Its holder may be building.
+            raise
+        except UnreadableDocument:
+            pass
+    return number, BuildLease()
