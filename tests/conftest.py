@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    is_expected = item.get_closest_marker("skipif")  # As for what another Airflow lacks.
+    is_expected = item.get_closest_marker("may_skip")
     if report.skipped and not is_expected and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"Skipped under --no-skips: {report.longrepr}"
     return report

@@ -54,6 +54,7 @@ def test_clear_stops_the_old_job_and_a_new_one_succeeds(airflow, storage, namesp
     assert job.end(try_number=2)["restored"] is None
 
 
+@pytest.mark.may_skip
 @pytest.mark.skipif(
     "task_state_store" not in Context.__annotations__, reason="Only Airflow 3.3 remembers the job."
 )
