@@ -220,6 +220,17 @@ def test_change_waits_for_the_operation_that_keeps_the_cluster_busy(cloud, kinet
     assert (cloud.requests["create_pool"], len(cloud.pools())) == (2, 2)
 
 
+def test_doctor_advises_only_a_pool_that_google_sells(cloud, kinetic_cli):
+    kinetic_cli(f"{cloud.init} --yes")
+    sold, unsold = (
+        kinetic_cli(f"doctor --accelerator {name} --output json", fails=True)
+        for name in ("gpu-l4", "gpu-h200")
+    )
+    assert "pool add --accelerator gpu-l4" in sold
+    assert "an accelerator with a machine type" in unsold
+    assert "pool add" not in unsold
+
+
 def test_doctor_warns_of_a_buckets_settings_of_spot_pools_and_of_autopilot(cloud, kinetic_cli):
     def finding(check):
         # The stand-in takes no objects, so the check of the store fails.

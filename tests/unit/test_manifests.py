@@ -16,6 +16,7 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
+from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from tests.jobs import new_record
@@ -271,3 +272,16 @@ def test_job_goes_on_when_the_pod_of_a_host_that_has_finished_is_gone(others):
     running.raw["metadata"]["annotations"] = {"batch.kubernetes.io/job-completion-index": "1"}
     job = {**JOB, "status": {"completedIndexes": "0,2-3"}}
     assert diagnose(new_record(hosts=4), job, [running, *others], [], 2e9).phase is Phase.RUNNING
+
+
+@pytest.mark.parametrize(
+    ("line", "is_slim"), [("six", True), ("a @ git+https://git.example/a", False)]
+)
+def test_preview_shows_an_image_with_git_for_a_requirement_that_needs_it(line, is_slim):
+    fields = {"target": "kubernetes", "store": "s3://jobs"}
+    conn = ConnectionConfig.from_fields("test", fields, Path())
+    (job,) = preview.manifests(
+        JobOptions(requirements=[line]), conn, inputs=[], owner={}, seconds=None
+    )
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["image"].endswith("-slim") == is_slim

@@ -139,6 +139,11 @@ def test_any_text_is_read_or_refused_clearly(tmp_path_factory, text):
     assert all(line and line == line.strip() for line in lines.requirements)
 
 
+def test_path_that_starts_with_a_tilde_and_names_no_user_is_relative(tmp_path):
+    (tmp_path / "~old.txt").write_text("six")
+    assert requirements.find("~old.txt", tmp_path).lines.requirements == ["six"]
+
+
 def test_pyproject_is_found_when_there_is_no_requirements_file(tmp_path):
     text = '\ufeff[project]\r\ndependencies = ["six>=1", "apache-airflow-providers-google"]'
     (tmp_path / "pyproject.toml").write_text(text)

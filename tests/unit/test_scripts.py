@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 import airflow_provider_kinetic as kinetic
+from airflow_provider_kinetic.cli.definition import main
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.gcp.provision import machines
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
@@ -273,6 +274,21 @@ def test_commit_of_a_job_that_died_unwatched_outlasts_prune(jobs, kinetic_cli):
     assert "jobs cancel" in kinetic_cli(f"jobs status {handle.job_id} -o json")[0]["reason"]
     kinetic_cli("jobs prune --older-than 0 --yes")
     assert jobs.client.store.read(f"outputs/{handle.job_id}/shard-0") == b"committed"
+
+
+@pytest.mark.slow
+def test_list_counts_a_move_as_a_restart(jobs, kinetic_cli):
+    jobs.client.job("job-1").files.write_record(new_record(attempt=4, preemptions=1, moves=2))
+    assert [row["restarts"] for row in kinetic_cli("jobs list --all -o json")] == [3]
+
+
+@pytest.mark.slow
+def test_result_that_is_not_json_says_how_to_read_it(jobs, capsys):
+    handle = kinetic.run()(jobs.load("def main(): return 1j")).run_async()
+    handle.result()
+    main(["jobs", "result", handle.job_id])
+    assert f"kinetic.attach({handle.job_id!r}).result()" in capsys.readouterr().err
+    assert kinetic.attach(handle.job_id).result() == 1j
 
 
 @pytest.mark.slow
