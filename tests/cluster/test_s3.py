@@ -108,11 +108,15 @@ def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
     content = b"".join(file.read_bytes() for file in sorted(preset.rglob("*.*")))
     version = hashlib.sha256(content).hexdigest()
     with_preset = images.with_folder("gemma", image, preset, "/preset", tmp_path, version)
+    # TensorFlow tries to use the stand-in GPU if it can load NVML, so an empty file hides that.
+    (hidden := tmp_path / "no-nvml").mkdir()
+    (hidden / "libnvidia-ml.so.1").touch()
+    without_nvml = images.with_folder("no-nvml", with_preset, hidden, "/no-nvml", tmp_path, version)
     aws = minio.connection()
     aws |= {"connection_id": "minio", "extra": json.dumps(aws["extra"])}
     airflow.request("POST", "/connections", aws)
-    changes = {**restricted, "node_labels": "nvidia", "base_image": with_preset}
-    changes["env"] |= TINY_MODEL_ENV
+    changes = {**restricted, "node_labels": "nvidia", "base_image": without_nvml}
+    changes["env"] |= TINY_MODEL_ENV | {"LD_LIBRARY_PATH": "/no-nvml"}
     first, second = namespace.nodes()
     with (
         namespace.accelerator(first, "NVIDIA-L40S"),
