@@ -8,7 +8,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, Job
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
+from airflow_provider_kinetic.runtime.outputs import commit_index, links, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
@@ -30,7 +30,7 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     if commit is None or files.store.exists(files.export_key(record.attempt)):
         return
     parts = commit_index.read_parts(files, commit)
-    tree = manifests.without_links(manifests.merge(part.files for part in parts))
+    tree = links.without_links(manifests.merge(part.files for part in parts))
     if not files_of(tree):
         return
     if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", log), tree):

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.runtime.contract.store import Meter
-from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
+from airflow_provider_kinetic.runtime.outputs import commit_index, links, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Manifest,
     Tree,
@@ -121,7 +121,7 @@ class FinalUpload:
     def _publish(self, parts: list[Tree]) -> None:
         """Publish the files of a successful attempt, unless another host is doing so."""
         location = self.location
-        tree = manifests.without_links(manifests.merge(parts))
+        tree = links.without_links(manifests.merge(parts))
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
         location.raise_if_settled()
@@ -147,7 +147,7 @@ class FinalUpload:
         # A host that succeeded may have exited already. Each failed host publishes its own files.
         hosts = [host for host in states if host == self.folder.host or states[host] == "succeeded"]
         parts = [self._read_manifest(host, states[host]) for host in hosts]
-        tree = manifests.without_links(manifests.merge(parts))
+        tree = links.without_links(manifests.merge(parts))
         if taken := location.publish_if_free(tree):
             location.log(
                 f"{location.store.uri} already has {format_names(taken)}, which a failed attempt "
