@@ -27,6 +27,7 @@ from airflow_provider_kinetic.core.reports.report import report, save_final_summ
 from airflow_provider_kinetic.core.submit.package import package
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX
 
@@ -131,7 +132,7 @@ class Jobs:
         outcome = asyncio.run(job.wait(self.listener, reader, deadline))
         if outcome.failure:
             raise outcome.failure.to_error()
-        return outcome.value
+        return values.plain(outcome.value)
 
     @contextmanager
     def watching(self, job):

@@ -15,6 +15,7 @@ from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.reports import outputs
 from airflow_provider_kinetic.core.reports.outputs import JobOutputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
@@ -29,7 +30,7 @@ def result(args: Namespace) -> None:
         raise outcome.failure.to_error()
     if outcome.value is None and job.files.store.exists(job.files.value_key(record.attempt)):
         warn(f"If the result is not JSON, read it with kinetic.attach({record.job_id!r}).result().")
-    echo(json.dumps(outcome.value, indent=2))
+    echo(json.dumps(values.plain(outcome.value), indent=2))
 
 
 def download(args: Namespace) -> None:

@@ -27,7 +27,7 @@ from airflow_provider_kinetic.core.reports.report import report, save_final_summ
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.hooks import KineticHook
-from airflow_provider_kinetic.operators import reporting, summary, task_identity
+from airflow_provider_kinetic.operators import reporting, summary, task_identity, xcom_value
 from airflow_provider_kinetic.operators.tab_notes import TabNotes
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TIMED_OUT,
@@ -199,7 +199,7 @@ class Execution:
             raise
         self._report(outcome)
         if outcome.failure is None:
-            return outcome.value
+            return xcom_value.of(outcome.value, self._operator)
         if outcome.failure.cause is Cause.TIMEOUT:
             raise AirflowTaskTimeout(TIMED_OUT.message)
         if airflow_exceptions.is_skip(outcome.failure.types):

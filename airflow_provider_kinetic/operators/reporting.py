@@ -14,6 +14,7 @@ from airflow.sdk import Asset, BaseHook, Context
 from airflow.sdk.definitions.asset import AssetRef
 
 from airflow_provider_kinetic.core.reports.report import Report, seconds_by_stage
+from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Stage
 
@@ -41,8 +42,9 @@ def describe_outlets(
         "metrics": {name: to_json_number(number) for name, number in last_values.items()},
     }
     pushes_xcom = getattr(context["task"], "do_xcom_push", True)
-    if pushes_xcom and len(json.dumps(value)) <= MAX_EVENT_VALUE_BYTES:
-        extra["value"] = value
+    plain = values.plain(value)  # An event's extra is ordinary JSON.
+    if pushes_xcom and len(json.dumps(plain)) <= MAX_EVENT_VALUE_BYTES:
+        extra["value"] = plain
     for outlet in context["outlets"]:
         if isinstance(outlet, Asset | AssetRef):
             event = context["outlet_events"][outlet]

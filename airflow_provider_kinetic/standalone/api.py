@@ -30,6 +30,7 @@ from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.operators import validation
+from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
 from airflow_provider_kinetic.runtime.definitions import rebuilt_module
 from airflow_provider_kinetic.runtime.user.report import pickled_results
@@ -145,15 +146,15 @@ class JobHandle:
         # The wait leaves a large checkpoint in the store, and a script has no sweeper.
         threading.Thread(target=self._job.delete_commits, args=[record]).start()
         if "script" not in record.owner:  # Only a script's job stores a pickled result.
-            return outcome.value
+            return values.rebuild(outcome.value)
         if not (data := files.store.read(files.value_key(record.attempt))):
-            return outcome.value
+            return values.rebuild(outcome.value)
         try:
             return pickled_results.load(data)
         except Exception as error:
             # Fall back to the JSON form, as for an array of a library that only the job has.
             if outcome.value is not None:
-                return outcome.value
+                return values.rebuild(outcome.value)
             raise PackagingError(
                 f"The result cannot be loaded here ({error!r}); install what it needs, then call "
                 f"kinetic.attach({self.job_id!r}).result()."

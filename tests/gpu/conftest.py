@@ -18,6 +18,7 @@ from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.packaging.call import Call
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.runtime.contract import values
 
 
 class NoCredentials:
@@ -51,7 +52,7 @@ class GpuJobs:
         outcome = asyncio.run(self._run(request))
         if outcome.failure:
             raise outcome.failure.to_error()
-        return outcome.value
+        return values.plain(outcome.value)
 
     async def _run(self, request):
         client = Client.connect(request.conn.site, NoCredentials())

@@ -37,6 +37,33 @@ def test_xcoms_and_events_are_those_of_a_plain_task(airflow):
         assert was_deferred == run.dag_id.endswith("deferred")
 
 
+def test_next_task_gets_the_types_that_it_gets_from_a_plain_task(airflow):
+    plain, kinetic = runs = [Run.trigger(airflow, f"types_{mode}") for mode in ("plain", "kinetic")]
+    assert [run.wait() for run in runs] == ["success"] * 2
+    assert "[Decimal('9.5'), Decimal('10.25'), Decimal('3')]" in plain.xcom("show")
+    assert kinetic.xcom("show") == plain.xcom("show")
+    for index in (0, 1):
+        assert kinetic.xcom("show_each", map_index=index) == plain.xcom(
+            "show_each", map_index=index
+        )
+    (event,) = airflow.request("GET", "/assets/events", source_dag_id=kinetic.dag_id)[
+        "asset_events"
+    ]
+    value = event["extra"]["value"]
+    assert (value["costs"], value["point"]) == (["9.5", "10.25", "3"], [1, 2])
+
+
+def test_set_of_values_that_a_plain_task_could_not_return_is_mapped_over(airflow):
+    run = Run.trigger(airflow, "types_that_xcom_refuses")
+    assert run.wait() == "success"
+    assert [run.xcom("as_text", map_index=index) for index in range(4)] == [
+        ["str", "NaN"],
+        ["str", "0001-01-01T00:00:00"],
+        ["datetime", "2026-01-02 00:00:00+05:30"],
+        ["str", "03:04:00"],
+    ]
+
+
 def test_data_from_beside_the_dag_file_and_from_upstream(airflow, tmp_path):
     run = Run.trigger(airflow, "inputs", out=str(tmp_path))
     assert run.wait() == "success"

@@ -66,7 +66,8 @@ def test_values_are_converted_in_the_job(jobs):
         ("return 'x' * 2_000_000", PackagingError, "1 MiB.*return its path.*outputs are kept"),
         ("raise ValueError", RemoteError, "^ValueError\n"),
         ("import os; os._exit(0)", RemoteError, "exited with code 0 before the function returned"),
-        ("import sys; sys.exit(0)", RemoteError, r"called exit\(0\) instead of returning"),
+        ("import sys; sys.exit(2)", RemoteError, r"called exit\(2\) instead of returning"),
+        ("import sys; sys.exit('0')", RemoteError, r"called exit\('0'\) instead of returning"),
         ("import ctypes; ctypes.string_at(0)", RemoteError, "Segmentation fault"),
         ("bytearray(2**60)", OutOfMemory, "^MemoryError"),
         ("import absent_module", EnvironmentSetupError, "'absent_module'; add .*requirements.txt"),
@@ -83,6 +84,42 @@ def test_failure_is_named_and_outputs_are_kept(jobs, tmp_path, ending, error, ex
         jobs.run(source, output_dir=tmp_path / "kept")
     assert (tmp_path / "kept" / "model.bin").read_text() == "trained"
     assert raised.value.retryable == (error in (RemoteError, OutOfMemory))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "sys.exit()", "click.command()(lambda: 7)([])"])
+def test_exit_with_code_0_is_a_success_with_none(jobs, tmp_path, ending):
+    source = f"""
+        import click, sys
+        import airflow_provider_kinetic as kinetic
+        def main():
+            (kinetic.output_dir() / "model.bin").write_text("trained")
+            {ending}
+            return "not reached"
+    """
+    assert jobs.run(source, output_dir=tmp_path / "kept") is None
+    assert (tmp_path / "kept" / "model.bin").read_text() == "trained"
+
+
+@pytest.mark.slow
+def test_exit_with_code_0_after_sigterm_is_a_preemption(jobs):
+    source = """
+        import os, signal, sys, time
+        def main():
+            if os.environ["KINETIC_ATTEMPT"] == "1":
+                signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+                os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(60)
+            return os.environ["KINETIC_ATTEMPT"]
+    """
+    assert jobs.run(source) == "2"
+
+
+@pytest.mark.slow
+def test_exit_with_code_0_before_the_function_is_called_fails(jobs):
+    jobs.write("quits.py", "import os, sys\nif 'KINETIC_ATTEMPT' in os.environ: sys.exit(0)\nX = 1")
+    with pytest.raises(KineticError, match="exit"):
+        jobs.run("import quits\ndef main(): return quits.X")
 
 
 @pytest.mark.slow
@@ -168,7 +205,6 @@ def test_job_functions_work_outside_a_job(monkeypatch, tmp_path):
         (Path("/scratch/outputs"), "gs://bucket/out"),
         ("/scratch/outputs/../secret", "/scratch/outputs/../secret"),
         ("/scratch/outputs-2/a", "/scratch/outputs-2/a"),
-        ({3, 1, 2}, [1, 2, 3]),
         (np.longdouble(1.5), 1.5),
         (pd.Series({"loss": 0.5, "accuracy": np.nan}), {"loss": 0.5, "accuracy": "NaN"}),
         (pd.Series([7, 7, 3]).value_counts(), {"7": 2, "3": 1}),

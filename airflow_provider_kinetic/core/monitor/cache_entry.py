@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,
     ImportedModules,
@@ -16,6 +15,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, cache_prefix
+from airflow_provider_kinetic.runtime.contract.values import ValueDocument
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 
@@ -24,13 +24,12 @@ _CLOCK_RESOLUTION = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class CacheEntry(Document):
+class CacheEntry(ValueDocument):
     """What a later, identical call gets in place of a job."""
 
     origin: Origin
     attempt: int
     accelerator: str
-    value: Any
     # Whether the origin has a pickled value too, as a script's job does.
     has_pickle: bool
     output_uri: str

@@ -18,6 +18,7 @@ from airflow_provider_kinetic import exceptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.values import ValueDocument
 
 # The names of environment variables that are set in a job.
 ATTEMPT_VARIABLE = "KINETIC_ATTEMPT"
@@ -508,10 +509,9 @@ TIMED_OUT = Failure(Cause.TIMEOUT, "The job ran past the task's execution_timeou
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Document):
+class Result(ValueDocument):
     """The return value or failure of one host, or of a whole attempt once that is settled."""
 
-    value: Any = None
     failure: Failure | None = None
     ended_at: float = 0.0
     # For a whole attempt: when it ended by its hosts' results, or 0 if those do not show it.

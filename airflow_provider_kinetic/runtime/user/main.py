@@ -103,6 +103,7 @@ def _announce_wait() -> None:
 
 def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     """Set up mounts and data sets, call the function, and convert its value or exception."""
+    process_id = os.getpid()
     try:
         if instructions.inputs.mounts:
             from airflow_provider_kinetic.runtime.user.set_up import mounts
@@ -121,7 +122,8 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         value = _unpickle_and_call()
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
-    if not instructions.keep_value or Ranks.own().local_rank > 0:
+    is_fork = os.getpid() != process_id
+    if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork:
         return Result()
     if instructions.pickles_value:
         pickled_results.save(value, scratch, instructions.output_uri)
@@ -141,11 +143,18 @@ def _unpickle_and_call() -> object:
     function, args, kwargs = call_file.load()
     # multiprocessing and Lightning run the module of this name in each process that they start.
     sys.modules["__main__"].__spec__ = ModuleSpec(f"{__package__}.spawned_main", None)
-    value = function(*args, **kwargs)
-    if inspect.iscoroutine(value):
-        import asyncio
+    try:
+        value = function(*args, **kwargs)
+        if inspect.iscoroutine(value):
+            import asyncio
 
-        return asyncio.run(value)
+            return asyncio.run(value)
+    except SystemExit as error:
+        is_zero = error.code is None or (isinstance(error.code, int) and error.code == 0)
+        # A SIGTERM handler that saves a checkpoint often exits with 0, though the work is not done.
+        if is_zero and not Scratch.own().preempted.exists():
+            return None
+        raise
     return value
 
 

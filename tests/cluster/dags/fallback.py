@@ -63,7 +63,7 @@ with DAG("fallback"):
         for number in range(300):  # Too many for the result to wait for their deletion.
             (kinetic.output_dir() / str(number)).write_text(str(number))
         kinetic.commit()
-        return entries, size
+        return [entries, size]
 
     falls()
     grows()

@@ -43,7 +43,7 @@ def fit(pauses):
     )
     model.compile(optimizer="adam", loss="mse")
     model.fit(inputs, inputs.sum(axis=1), epochs=4, callbacks=[Pause(), Checkpoint()])
-    return attempt, hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()
+    return [attempt, hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()]
 
 
 with DAG("fit"):

@@ -10,7 +10,7 @@ from airflow_provider_kinetic.operators import KineticOperator
 
 
 def whereabouts():
-    return os.environ["KINETIC_OUTPUT_DIR"], os.environ.get("XLA_FLAGS")
+    return [os.environ["KINETIC_OUTPUT_DIR"], os.environ.get("XLA_FLAGS")]
 
 
 with DAG("inputs"):
@@ -98,6 +98,6 @@ with DAG("environment"):
 
     @task.kinetic(kinetic_conn_id="edited")
     def variables():
-        return len(os.environ["HF_TOKEN"]), os.environ["LEVEL"]
+        return [len(os.environ["HF_TOKEN"]), os.environ["LEVEL"]]
 
     variables()

@@ -17,25 +17,30 @@ from typing import Any
 from uuid import UUID
 
 from airflow_provider_kinetic.exceptions import PackagingError
-from airflow_provider_kinetic.runtime.contract import source_folder
+from airflow_provider_kinetic.runtime.contract import source_folder, values
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 MAX_RESULT_BYTES = 1024 * 1024
 _MAX_DEPTH = 100
-# Airflow's XCom deserializer treats a dict with one of these keys as a serialized object.
-_RESERVED_KEYS = frozenset({"__classname__", "__id__", "__type"})
+# The classes of single values that XCom keeps, by package and name. It refuses their subclasses.
+_TAGGED_CLASSES = {
+    "datetime": ("date", "datetime", "timedelta"),
+    "decimal": ("Decimal",),
+    "pendulum": ("Date", "DateTime"),
+    "uuid": ("UUID",),
+}
 _REMEDY = "save it under kinetic.output_dir() and return its path"
 
 
 def to_json_value(value: object, scratch: Scratch, output_uri: str) -> Any:
-    """Return the value as plain JSON types, with paths inside ``output_dir()`` replaced by URIs.
+    """Return the value as tagged JSON, with paths inside ``output_dir()`` replaced by URIs.
 
     :raises PackagingError: If the value cannot be converted, or is too large for XCom.
     """
     converted = _Converter(scratch, output_uri).convert(value, "result", 0)
-    size = len(json.dumps(converted, ensure_ascii=False, separators=(",", ":")).encode())
-    if size > MAX_RESULT_BYTES:
+    text = json.dumps(values.plain(converted), ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode()) > MAX_RESULT_BYTES:
         raise _too_large("The result")
     return converted
 
@@ -56,6 +61,34 @@ def _is_labelled_series(value: Any) -> bool:
 def _is_pandas_null(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and (value is pandas.NA or value is pandas.NaT)
+
+
+def _with_type(value: Any, converted: Any) -> Any:
+    """Return what a value was converted to, in a tag if XCom keeps the value's type."""
+    name, package = type(value).__name__, type(value).__module__.partition(".")[0]
+    if isinstance(value, set | frozenset):
+        name = "set" if isinstance(value, set) else "frozenset"
+    elif name not in _TAGGED_CLASSES.get(package, ()):
+        return converted
+    tagged = values.tag(name, converted, _zone_name(getattr(value, "tzinfo", None)))
+    try:
+        values.rebuild(tagged)
+    except ValueError:  # As for Decimal("NaN"), or a set of dataclasses, which are now dicts.
+        return converted
+    return tagged
+
+
+def _zone_name(zone: datetime.tzinfo | None) -> str | None:
+    """Return the name of a time zone of zoneinfo, pendulum or pytz."""
+    return getattr(zone, "key", None) or getattr(zone, "zone", None)
+
+
+def _key_text(key: Any, *, is_in_dict: bool) -> str:
+    """Return a converted key as text. XCom applies ``str`` to the keys of a dict."""
+    if is_in_dict:
+        return str(values.rebuild(key))
+    plain = values.plain(key)
+    return plain if isinstance(plain, str) else json.dumps(plain)
 
 
 def _would_replace(link: Path, target: Path) -> bool:
@@ -117,8 +150,12 @@ class _Converter:
         if isinstance(value, Mapping) or _is_labelled_series(value):
             return self._mapping(value, where, depth)
         if isinstance(value, list | tuple | range):
-            return [self.convert(item, f"{where}[{i}]", depth + 1) for i, item in enumerate(value)]
-        return self.convert(self._simplify(value, where), where, depth + 1)
+            items = [self.convert(each, f"{where}[{i}]", depth + 1) for i, each in enumerate(value)]
+            return values.tag("tuple", items) if isinstance(value, tuple) else items
+        converted = self.convert(self._simplify(value, where), where, depth + 1)
+        if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m"):
+            return values.plain(converted)  # NumPy's times, whose type here depends on their unit.
+        return _with_type(value, converted)
 
     def _simplify(self, value: Any, where: str) -> object:
         """Convert a non-JSON type to a simpler value, which may need further conversion."""
@@ -163,7 +200,7 @@ class _Converter:
         return plain
 
     def _integer(self, value: int, where: str) -> int:
-        if not -(2**63) <= value < 2**64:
+        if int(value) not in values.INTEGERS:
             raise PackagingError(f"{where} is too large an integer for XCom; return it as text.")
         return int(value)
 
@@ -205,9 +242,9 @@ class _Converter:
     def _mapping(self, mapping: Mapping[Any, Any], where: str, depth: int) -> dict[str, Any]:
         converted: dict[str, Any] = {}
         for key, item in mapping.items():
-            plain = self.convert(key, f"A key of {where}", depth + 1)
-            name = plain if isinstance(plain, str) else json.dumps(plain)
-            if name in converted or name in _RESERVED_KEYS:
+            converted_key = self.convert(key, f"A key of {where}", depth + 1)
+            name = _key_text(converted_key, is_in_dict=isinstance(mapping, dict))
+            if name in converted or name in values.RESERVED_KEYS:
                 problem = "twice once keys are text" if name in converted else "that XCom reserves"
                 raise PackagingError(f"{where} has the key {name!r} {problem}; rename it.")
             converted[name] = self.convert(item, f"{where}[{key!r}]", depth + 1)
