@@ -168,7 +168,15 @@ _COMMANDS = (
         "init", "setup.init", "Create or join a GKE cluster, and add its connection", *_CONFIRM
     ),
     _command(
-        "down", "setup.down", "Delete what init made, with all outputs in its bucket", *_CONFIRM
+        "down",
+        "setup.down",
+        "Delete what init made, but keep a bucket that has outputs",
+        _flag(
+            "--delete-outputs",
+            action="store_true",
+            help="Delete the bucket with every job's outputs",
+        ),
+        *_CONFIRM,
     ),
     _command(
         "accelerators",

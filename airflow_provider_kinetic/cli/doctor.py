@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 
+from airflow_provider_kinetic.cli import doctor_bucket
 from airflow_provider_kinetic.cli.console import confirm, echo, settings, show
 from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Finding
 from airflow_provider_kinetic.cli.inspection import capacity
@@ -25,6 +26,7 @@ from airflow_provider_kinetic.core.gcp.provision import machines, pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
 _ListPools = Callable[[], list[Offer]]
@@ -47,10 +49,13 @@ def doctor(args: Namespace) -> None:
             findings["pools"] = _run_check(lambda: _check_pools(config.conn, requested, list_pools))
         for name in ("cluster", "permissions", "store", "pools"):
             findings.setdefault(name, NOT_CHECKED)
-        is_on_google = site.target == "gke" and site.store.startswith("gs://")
-        if is_on_google and not site.storage_emulator and findings["credentials"][0] == "ok":
-            findings["bucket"] = _run_check(lambda: _check_bucket(site))
         findings["python"] = _check_python(config.conn)
+    is_on_google = site.store.startswith("gs://")
+    is_real_bucket = is_bucket_uri(site.store) and not (is_on_google and site.storage_emulator)
+    if is_real_bucket and findings.get("credentials", NOT_CHECKED)[0] != "failed":
+        if is_on_google and site.target == "gke":
+            findings["bucket"] = _run_check(lambda: doctor_bucket.check_settings(site))
+        findings["lifecycle"] = doctor_bucket.check_lifecycle(config.connect().store)
     if args.run:
         if not requested and findings.get("pools", NOT_CHECKED)[0] == "failed":
             findings["pools"] = "warning", findings["pools"][1]  # A CPU job needs no pool.
@@ -143,26 +148,6 @@ def _check_pools(
     add_nodes = f"add such nodes, or correct node_labels, which is {labels.setting}."
     remedy = add_pool if site.target == "gke" else add_nodes
     return "failed", f"No pool has {name or 'an accelerator'}; {remedy}"
-
-
-def _check_bucket(site: Site) -> Finding:
-    """Check that the bucket has uniform bucket-level access, and no soft delete."""
-    from airflow_provider_kinetic.core.gcp.provision.project import Project
-
-    project = Project(site, TerminalCredentials().google(site))
-    update = f"gcloud storage buckets update gs://{project.bucket}"
-    try:
-        bucket = project.describe_bucket() or {}
-    except AccessDenied:
-        return "unknown", "These credentials may not read the bucket's settings."
-    access = bucket.get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
-    if not access.get("enabled"):
-        problem = "Pods cannot use it through a Workload Identity principal"
-        return "warning", f"{problem}; run: {update} --uniform-bucket-level-access"
-    if int(bucket.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
-        problem = "Soft delete bills every pruned commit"
-        return "warning", f"{problem}; run: {update} --clear-soft-delete"
-    return "ok", ""
 
 
 def _check_python(conn: ConnectionConfig) -> Finding:

@@ -25,15 +25,15 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.core.monitor import unused_files
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.reports import tries
+from airflow_provider_kinetic.core.reports import outputs, tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.operators.task_identity import slot_of
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
-from airflow_provider_kinetic.runtime.stores.transfer import delete_all
+from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
 
 # Task states in which a job is still needed. A task with no state has been cleared.
 _ACTIVE_STATES = State.unfinished - {None}
@@ -136,13 +136,29 @@ def _remove_uncollected(job: Job, record: JobRecord, log: LogFn) -> None:
     _remove_files(job, record, log)
 
 
+def _rescue_outputs(job: Job, record: JobRecord, log: LogFn) -> None:
+    """Copy a failed job's files out of its own folder, if they never reached its outputs."""
+    files = job.files
+    saved = outputs.of_job(files, record, job.stores)
+    if not saved.store.uri.startswith(f"{files.store.uri}/{files.prefix}/"):
+        return
+    target = job.stores.open(f"{files.default_output_uri}/attempt-{record.attempt}")
+
+    def copy(name: str, meter: Meter) -> None:
+        target.copy(name, saved.store, name, replace=True, meter=meter)
+
+    transfer(copy, saved.list(), log)
+    log(f"      The files that it had saved are now in {target.uri}")
+
+
 def _remove_files(job: Job, record: JobRecord, log: LogFn) -> None:
     """Delete a job's files from the store, except for its outputs."""
     if "dag_id" in record.owner and not _why_abandoned(record):
         log("      Left alone: its task waits for it again")
         return
-    store, outputs = job.files.store, f"{record.output_uri}/"
-    keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(outputs)]
+    _rescue_outputs(job, record, log)
+    store, kept = job.files.store, f"{record.output_uri}/"
+    keys = [key for key in job.files.all_keys() if not f"{store.uri}/{key}".startswith(kept)]
     earlier_jobs.forget(store, record)
     # The last keys are the attempts' records. Deleting them last lets the next prune find a job
     # whose removal was interrupted.

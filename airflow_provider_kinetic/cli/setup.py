@@ -66,9 +66,9 @@ def init(args: Namespace) -> None:
 
 
 def down(args: Namespace) -> None:
-    """Delete the cloud resources and the connection that ``init`` created."""
+    """Delete the cloud resources and the connection that ``init`` created, but keep outputs."""
     conn = settings(args).conn
-    steps = _setup(conn).down()
+    steps = _setup(conn).down(echo, delete_outputs=args.delete_outputs)
     # Flags and environment variables may point at a cluster other than the connection's.
     stored = connections.read(args.conn_id).site
     cluster_fields = ("project", "zone", "cluster")
@@ -76,7 +76,7 @@ def down(args: Namespace) -> None:
     if is_same_cluster and _made_by_init(args.conn_id):
         remove = functools.partial(_remove_connection, args.conn_id)
         steps.append(Step(f"Remove the connection {args.conn_id}", remove))
-    confirm_and_carry_out(steps, args, "Nothing here was made by init, so nothing is removed.")
+    confirm_and_carry_out(steps, args, "There is nothing to remove.")
 
 
 def _setup(conn: ConnectionConfig) -> Setup:

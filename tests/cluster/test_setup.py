@@ -40,10 +40,7 @@ def cloud(_database, administrator, monkeypatch, tmp_path):
     monkeypatch.setattr(plan, "POLL_SECONDS", 0)
     administrator.kubectl("delete", "serviceaccount", "kinetic", "--ignore-not-found")
     with GoogleCloud(administrator.cluster, tokens.get) as running:
-        (key := tmp_path / "key.json").write_text(json.dumps(running.key()))
-        env = {"GOOGLE_APPLICATION_CREDENTIALS": str(key), "STORAGE_EMULATOR_HOST": running.url}
-        for name, value in {**running.endpoints(), **env}.items():
-            monkeypatch.setenv(name, value)
+        running.sign_in(monkeypatch, tmp_path)
         running.policies["my-project"] = {"etag": "AAAA", "bindings": [OWNER]}
         running.init = (
             f"init --project my-project --cluster my-cluster --namespace {administrator.name}"
@@ -78,7 +75,7 @@ def test_init_then_down_leaves_the_project_as_it_was(cloud, kinetic_cli, adminis
     cluster = cloud.clusters["my-cluster"]
     assert cluster.workload_identity_config.workload_pool == "my-project.svc.id.goog"
     assert cluster.addons_config.gcs_fuse_csi_driver_config.enabled
-    assert cloud.buckets[BUCKET]["lifecycle"]["rule"][0]["condition"] == {"age": 30}
+    assert "Delete" not in str(cloud.buckets[BUCKET]["lifecycle"])
     assert cloud.buckets[BUCKET]["softDeletePolicy"] == {"retentionDurationSeconds": "0"}
     pods = f"/subject/ns/{administrator.name}/sa/kinetic"
     roles = {each["role"] for each in cloud.policies[BUCKET]["bindings"] if pods in str(each)}
@@ -92,12 +89,12 @@ def test_init_then_down_leaves_the_project_as_it_was(cloud, kinetic_cli, adminis
     assert "choose a new --conn-id" in kinetic_cli("init --cluster other", fails=True)
 
     cloud.objects.add("outputs/job-1/weights")
-    assert "OUTPUTS, such as trained weights, ARE DELETED" in kinetic_cli("down --dry-run")
+    assert "Keeping the bucket" in kinetic_cli("down --dry-run")
     assert "so they are kept" in kinetic_cli("down --zone us-central1-b --yes", fails=True)
     assert len(made(cloud)) == 5
     cloud.refusals["repository"] = (403, "Denied")
     assert "Google refused" in kinetic_cli("down --yes", fails=True)
-    kinetic_cli("down --project my-project --yes")
+    kinetic_cli("down --project my-project --delete-outputs --yes")
     assert (made(cloud), cloud.policies["my-project"]["bindings"]) == ([], [OWNER])
     assert connections() == {"google_cloud_default"}
 

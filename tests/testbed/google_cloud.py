@@ -87,6 +87,13 @@ class GoogleCloud(Routed):
         urls["COMPUTE"] = f"{self.url}/compute/v1/"
         return {f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{name}": url for name, url in urls.items()}
 
+    def sign_in(self, monkeypatch, folder):
+        """Give this process and its children a key, and lead them to the stand-in."""
+        (key := folder / "key.json").write_text(json.dumps(self.key()))
+        env = {"GOOGLE_APPLICATION_CREDENTIALS": str(key), "STORAGE_EMULATOR_HOST": self.url}
+        for name, value in (self.endpoints() | env).items():
+            monkeypatch.setenv(name, value)
+
     def routes(self):
         project, bucket = "/v1/projects/my-project", "/storage/v1/b/([^/]+)"
         zone = f"{project}/locations/{self.zone}"
@@ -101,6 +108,7 @@ class GoogleCloud(Routed):
             ("POST /v1/projects/(my-project):setIamPolicy", self.set_policy),
             ("POST /storage/v1/b", self.create_bucket),
             (f"(GET|DELETE) {bucket}", self.bucket),
+            (f"PATCH {bucket}", self.patch_bucket),
             (f"GET {bucket}/iam", self.get_policy),
             (f"PUT {bucket}/iam", self.set_policy),
             (f"GET {bucket}/o", self.list_objects),
@@ -201,7 +209,15 @@ class GoogleCloud(Routed):
 
     def create_bucket(self, body):
         bucket = checked(body, "storage", "Bucket")
-        return self.add(self.buckets, bucket["name"], bucket)
+        return self.add(self.buckets, bucket["name"], bucket | {"metageneration": "1"})
+
+    def patch_bucket(self, name, body):
+        bucket = self.buckets[name]
+        if self.current.query["ifMetagenerationMatch"] != [bucket["metageneration"]]:
+            raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
+        bucket |= checked(body, "storage", "Bucket")
+        bucket["metageneration"] = str(int(bucket["metageneration"]) + 1)
+        return bucket
 
     def bucket(self, verb, name):
         if verb == "DELETE" and self.objects:

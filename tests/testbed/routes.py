@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
-    do_GET = do_POST = do_PUT = do_DELETE = route
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = route
 
     def log_message(self, *_):
         pass

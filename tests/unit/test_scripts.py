@@ -8,6 +8,7 @@ import sys
 import textwrap
 import traceback
 import zipfile
+from decimal import Decimal
 
 import pytest
 
@@ -384,3 +385,22 @@ def test_cached_call_gives_the_pickled_value_to_a_later_run_of_the_script(jobs):
     assert ("Cache miss" in first, "Cache hit" in second) == (True, True)
     assert first.splitlines()[-1] == second.splitlines()[-1]
     assert second.splitlines()[-1].startswith("UUID(")
+
+
+@pytest.mark.slow
+def test_cache_hit_keeps_the_types_and_the_command_prints_plain_json(jobs, kinetic_cli):
+    source = "from decimal import Decimal\ndef main(): return Decimal('9.5'), {2}"
+    jobs.run(source, cache=True)
+    hit = jobs.start(source, cache=True).files
+    assert hit.latest_record().origin
+    assert kinetic.attach(hit.job_id).result() == (Decimal("9.5"), {2})
+    assert json.loads(kinetic_cli(f"jobs result {hit.job_id}")) == ["9.5", [2]]
+
+
+@pytest.mark.slow
+def test_result_whose_pickle_does_not_load_still_has_its_types(jobs):
+    source = "from decimal import Decimal\ndef main(): return Decimal('9.5'), {2}"
+    handle = kinetic.run()(jobs.load(source)).run_async()
+    handle.result()
+    jobs.client.store.write(jobs.client.job(handle.job_id).files.value_key(1), b"damaged")
+    assert handle.result() == (Decimal("9.5"), {2})

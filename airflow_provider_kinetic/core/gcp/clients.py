@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from google.api_core import exceptions as api
 
 from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.stores import BucketUri, parse_bucket_uri
 
@@ -42,6 +44,13 @@ def execute(request: Any) -> Any:
         raise api.from_http_status(error.status_code, error.reason) from None
     except (HttpLib2Error, OSError) as error:
         raise api.ServiceUnavailable(str(error)) from None
+
+
+def call_as_owner(action: str, request: Any, *tolerated: type[Exception]) -> Any:
+    """Run a request that sets up a project. Return None if it raises a ``tolerated`` error."""
+    with api_errors(action, "roles/owner"), suppress(*tolerated):
+        return execute(request)
+    return None
 
 
 def connect(kind: Callable[..., T], service: str, credentials: Any) -> T:

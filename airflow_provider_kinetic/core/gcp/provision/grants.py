@@ -13,6 +13,8 @@ from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 
 Policy = dict[str, Any]
+# The IAM policy version that supports conditions.
+POLICY_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class IamResource:
         edit(policy)
         with api_errors(f"change the policy of {self.title}", "roles/owner"):
             try:
-                self.write({**policy, "version": 3})
+                self.write({**policy, "version": POLICY_VERSION})
             except (Conflict, PreconditionFailed):
                 raise Unavailable(f"The policy of {self.title} has just changed.") from None
             except BadRequest as error:

@@ -1,4 +1,4 @@
-"""The Google Cloud resources around a cluster: APIs, service accounts, bucket and repository."""
+"""The Google Cloud resources around a cluster: APIs, service accounts and image repository."""
 
 from __future__ import annotations
 
@@ -13,71 +13,54 @@ from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.clients import (
     ONE_TRY,
+    call_as_owner,
     connect,
     discover,
     execute,
-    google_bucket,
 )
 from airflow_provider_kinetic.core.gcp.errors import api_errors
-from airflow_provider_kinetic.core.gcp.provision.grants import IamResource
+from airflow_provider_kinetic.core.gcp.provision.grants import POLICY_VERSION, IamResource
 from airflow_provider_kinetic.core.gcp.provision.plan import (
     MADE_BY_INIT,
     MADE_BY_INIT_TEXT,
     is_made_by_init,
     wait_until,
 )
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
-from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
-from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 APIS = (
     *("artifactregistry", "cloudbuild", "cloudresourcemanager", "compute", "container", "iam"),
     *("secretmanager", "storage"),
 )
-# The age in days at which the bucket deletes an object.
-KEPT_DAYS = 30
 # The age in days at which the repository deletes an image, except for the newest KEPT_IMAGES.
 IMAGE_DAYS = 90
 KEPT_IMAGES = 10
-# The IAM policy version that supports conditions.
-_POLICY_VERSION = 3
 
 
 class Project:
     """Looks up, creates and deletes the resources that a cluster needs in its project.
 
-    ``account_is_ours``, ``bucket_is_ours`` and ``repository_is_ours`` return None if the resource
-    does not exist, and otherwise whether ``init`` created it.
+    ``account_is_ours`` and ``repository_is_ours`` return None if the resource does not exist, and
+    otherwise whether ``init`` created it.
     """
 
     def __init__(self, site: Site, credentials: Any) -> None:
-        store = google_bucket(site, "Setting up a project")
         assert site.zone
         self.site = site
         self.name = f"projects/{site.project}"
-        self.region = gcp_names.region(site.zone)
-        self.bucket = store.bucket
         self._repositories = f"{self.name}/locations/{gcp_names.registry_location(site.zone)}"
         self.repository = f"{self._repositories}/repositories/{gcp_names.repository(site.cluster)}"
         self._credentials = credentials
         self._usage = discover("serviceusage", "v1", credentials)
         self._accounts = discover("iam", "v1", credentials).projects().serviceAccounts()
         self._projects = discover("cloudresourcemanager", "v1", credentials).projects()
-        self._buckets = discover("storage", "v1", credentials).buckets()
-
-    def _call(self, action: str, request: Any, *tolerated: type[Exception]) -> Any:
-        """Run a request and return its response, or None if it raises a ``tolerated`` error."""
-        with api_errors(action, "roles/owner"), suppress(*tolerated):
-            return execute(request)
-        return None
 
     def services(self) -> tuple[str, list[str]]:
         """Return the project's number, and the APIs that are not enabled."""
         names = [f"{self.name}/services/{api}.googleapis.com" for api in APIS]
         request = self._usage.services().batchGet(parent=self.name, names=names)
-        services = self._call(f"list the APIs of {self.name}", request)["services"]
+        services = call_as_owner(f"list the APIs of {self.name}", request)["services"]
         number = services[0]["name"].split("/")[1]
         disabled = [service["name"] for service in services if service["state"] != "ENABLED"]
         return number, [name.rpartition("/")[2].split(".")[0] for name in disabled]
@@ -86,11 +69,11 @@ class Project:
         """Enable APIs, and wait for the operation to finish."""
         body = {"serviceIds": [f"{api}.googleapis.com" for api in apis]}
         request = self._usage.services().batchEnable(parent=self.name, body=body)
-        started = self._call("enable APIs", request)
+        started = call_as_owner("enable APIs", request)
 
         def is_done() -> bool:
             request = self._usage.operations().get(name=started["name"])
-            operation = started if started.get("done") else self._call("enable APIs", request)
+            operation = started if started.get("done") else call_as_owner("enable APIs", request)
             if "error" in operation:
                 message = operation["error"].get("message", "").rstrip(".")
                 raise KineticError(
@@ -106,58 +89,18 @@ class Project:
 
     def account_is_ours(self, purpose: str) -> bool | None:
         request = self._accounts.get(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
-        account = self._call("look for a service account", request, NotFound)
+        account = call_as_owner("look for a service account", request, NotFound)
         return None if account is None else bool(account.get("description") == MADE_BY_INIT_TEXT)
 
     def create_account(self, purpose: str, _: LogFn) -> None:
         account_id = self.email(purpose).partition("@")[0]
         body = {"accountId": account_id, "serviceAccount": {"description": MADE_BY_INIT_TEXT}}
         request = self._accounts.create(name=self.name, body=body)
-        self._call(f"create {account_id}", request, Conflict)
+        call_as_owner(f"create {account_id}", request, Conflict)
 
     def delete_account(self, purpose: str, _: LogFn) -> None:
         request = self._accounts.delete(name=f"{self.name}/serviceAccounts/{self.email(purpose)}")
-        self._call("delete a service account", request, NotFound)
-
-    def describe_bucket(self) -> Any:
-        """Return the bucket's metadata, or None if it does not exist."""
-        request = self._buckets.get(bucket=self.bucket)
-        return self._call(f"describe gs://{self.bucket}", request, NotFound)
-
-    def bucket_is_ours(self) -> bool | None:
-        bucket = self.describe_bucket()
-        return None if bucket is None else is_made_by_init(bucket.get("labels", {}))
-
-    def create_bucket(self, _: LogFn) -> None:
-        body = {
-            "name": self.bucket,
-            "location": self.region,
-            "labels": MADE_BY_INIT,
-            "iamConfiguration": {
-                "uniformBucketLevelAccess": {"enabled": True},
-                "publicAccessPrevention": "enforced",
-            },
-            # With soft delete, every pruned commit would be billed for seven more days.
-            "softDeletePolicy": {"retentionDurationSeconds": "0"},
-            "lifecycle": {
-                "rule": [
-                    {"action": {"type": "Delete"}, "condition": {"age": KEPT_DAYS}},
-                    {"action": {"type": "AbortIncompleteMultipartUpload"}, "condition": {"age": 7}},
-                ]
-            },
-        }
-        request = self._buckets.insert(project=self.site.project, body=body)
-        created = self._call(f"create gs://{self.bucket}", request, Conflict)
-        if not created and not self.bucket_is_ours():
-            message = f"The name gs://{self.bucket} is taken; choose another --cluster."
-            raise ConfigurationError(message)
-
-    def delete_bucket(self, log: LogFn) -> None:
-        """Delete every object in the bucket, and then the bucket."""
-        client = GcsClient(lambda: self._credentials, self.site.storage_emulator)
-        store = GcsStore(client, self.bucket, "")
-        transfer(lambda key, _: store.delete(key), ((o.key, o.size) for o in store.scan("")), log)
-        self._call(f"delete gs://{self.bucket}", self._buckets.delete(bucket=self.bucket), NotFound)
+        call_as_owner("delete a service account", request, NotFound)
 
     @functools.cached_property
     def _registry(self) -> Any:
@@ -194,7 +137,7 @@ class Project:
     @property
     def project_policy(self) -> IamResource:
         def read() -> Any:
-            body = {"options": {"requestedPolicyVersion": _POLICY_VERSION}}
+            body = {"options": {"requestedPolicyVersion": POLICY_VERSION}}
             return execute(self._projects.getIamPolicy(resource=self.site.project, body=body))
 
         def write(policy: dict[str, Any]) -> None:
@@ -204,21 +147,12 @@ class Project:
         return IamResource("the project", read, write)
 
     @property
-    def bucket_policy(self) -> IamResource:
-        version = {"optionsRequestedPolicyVersion": _POLICY_VERSION}
-        return IamResource(
-            "the bucket",
-            lambda: execute(self._buckets.getIamPolicy(bucket=self.bucket, **version)),
-            lambda policy: execute(self._buckets.setIamPolicy(bucket=self.bucket, body=policy)),
-        )
-
-    @property
     def repository_policy(self) -> IamResource:
         from google.iam.v1.policy_pb2 import Policy
         from google.protobuf.json_format import MessageToDict, ParseDict
 
         def read() -> dict[str, Any]:
-            options = {"requested_policy_version": _POLICY_VERSION}
+            options = {"requested_policy_version": POLICY_VERSION}
             request = {"resource": self.repository, "options": options}
             return dict(MessageToDict(self._registry.get_iam_policy(request, **ONE_TRY)))
 

@@ -13,6 +13,7 @@ from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
+from airflow_provider_kinetic.core.gcp.provision.bucket import Bucket
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.grants import Grant
 from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES
@@ -22,12 +23,7 @@ from airflow_provider_kinetic.core.gcp.provision.plan import (
     is_made_by_init,
     wait_until,
 )
-from airflow_provider_kinetic.core.gcp.provision.project import (
-    IMAGE_DAYS,
-    KEPT_DAYS,
-    KEPT_IMAGES,
-    Project,
-)
+from airflow_provider_kinetic.core.gcp.provision.project import IMAGE_DAYS, KEPT_IMAGES, Project
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 
@@ -45,6 +41,7 @@ class Setup:
     def __init__(self, site: Site, pods_account: str, credentials: Any, kubernetes: Api) -> None:
         self._site = site
         self._gke = Gke(site, credentials)
+        self._bucket = Bucket(site, credentials)
         self._project = Project(site, credentials)
         self._kubernetes = kubernetes
         self._pods_account = pods_account
@@ -53,11 +50,12 @@ class Setup:
         self._nodes, self._builds = (f"serviceAccount:{self._project.email(p)}" for p in _PURPOSES)
 
     def init(self) -> list[Step]:
-        """Return the steps that create whatever is missing."""
+        """Return the steps that create whatever is missing, and mend an older bucket."""
         if len(self._site.cluster or "") > MAX_CLUSTER_NAME:
             message = f"Give the cluster a name of at most {MAX_CLUSTER_NAME} characters."
             raise ConfigurationError(message)
-        project, steps = self._project, []
+        project, bucket = self._project, self._bucket
+        steps = bucket.mend_steps()
         number, disabled = project.services()
         if disabled:
             enable = functools.partial(project.enable, disabled)
@@ -66,11 +64,9 @@ class Setup:
             if "iam" in disabled or project.account_is_ours(purpose) is None:
                 create = functools.partial(project.create_account, purpose)
                 steps.append(Step(f"Create the service account {project.email(purpose)}", create))
-        has_bucket = project.bucket_is_ours() is not None
+        has_bucket = bucket.is_ours() is not None
         if not has_bucket:
-            rule = f"it deletes everything, outputs too, after {KEPT_DAYS} days"
-            description = f"Create the bucket gs://{project.bucket}: {rule}"
-            steps.append(Step(description, project.create_bucket))
+            steps.append(Step(f"Create the bucket {bucket.uri}", bucket.create))
         has_registry = "artifactregistry" not in disabled
         has_repository = has_registry and project.repository_is_ours() is not None
         if not has_repository:
@@ -107,14 +103,17 @@ class Setup:
             Grant("roles/storage.legacyBucketReader", pods),
             Grant("roles/storage.admin", self._builds),
         ]
-        steps += project.bucket_policy.grant_steps(bucket_grants, exists=has_bucket)
+        steps += bucket.policy.grant_steps(bucket_grants, exists=has_bucket)
         if not _is_up(cluster) or self._kube_call("GET", self._account_path) is None:
             where = f"{self._pods_account} in the namespace {self._site.namespace}"
             steps.append(Step(f"Create the pods' account {where}", self._create_pods_account))
         return steps
 
-    def down(self) -> list[Step]:
-        """Return the steps that delete what ``init`` created. Other resources are kept."""
+    def down(self, log: LogFn, *, delete_outputs: bool) -> list[Step]:
+        """Return the steps that delete what ``init`` created. Other resources are kept.
+
+        :param delete_outputs: Whether the bucket is deleted even if it has outputs.
+        """
         gke, project, steps = self._gke, self._project, []
         _, disabled = project.services()
         cluster = None if "container" in disabled else gke.cluster()
@@ -133,14 +132,7 @@ class Setup:
             return steps
         purposes = [p for p in _PURPOSES if "iam" not in disabled and project.account_is_ours(p)]
         members = [f"serviceAccount:{project.email(purpose)}" for purpose in purposes]
-        bucket_is_ours = project.bucket_is_ours()
-        default_bucket = gcp_names.bucket(self._site.project, self._site.cluster)
-        if bucket_is_ours and project.bucket == default_bucket:
-            warning = "EVERY JOB'S OUTPUTS, such as trained weights, ARE DELETED WITH IT"
-            description = f"Delete the bucket gs://{project.bucket}: {warning}"
-            steps.append(Step(description, project.delete_bucket))
-        elif bucket_is_ours is not None:
-            steps += project.bucket_policy.revoke_steps(members)
+        steps += self._bucket_removal(members, log, delete_outputs=delete_outputs)
         is_ours = None if "artifactregistry" in disabled else project.repository_is_ours()
         if is_ours:
             description = f"Delete the image repository {project.repository}"
@@ -153,6 +145,23 @@ class Setup:
             delete = functools.partial(project.delete_account, purpose)
             steps.append(Step(f"Delete the service account {project.email(purpose)}", delete))
         return steps
+
+    def _bucket_removal(
+        self, members: list[str], log: LogFn, *, delete_outputs: bool
+    ) -> list[Step]:
+        """Return the step that deletes the bucket, or those that leave it fit to be kept."""
+        bucket = self._bucket
+        if (is_ours := bucket.is_ours()) is None:
+            return []
+        if is_ours and bucket.name == gcp_names.bucket(self._site.project, self._site.cluster):
+            delete = functools.partial(bucket.delete, with_outputs=delete_outputs)
+            if delete_outputs:
+                warning = "EVERY JOB'S OUTPUTS, such as trained weights, ARE DELETED WITH IT"
+                return [Step(f"Delete the bucket {bucket.uri}: {warning}", delete)]
+            if not (output := bucket.first_output()):
+                return [Step(f"Delete the bucket {bucket.uri}, which has no outputs", delete)]
+            log(bucket.why_kept(output))
+        return bucket.mend_steps() + bucket.policy.revoke_steps(members)
 
     def _cluster_steps(self, cluster: Cluster | None) -> list[Step]:
         """Return the steps that create, replace or update the cluster, as needed."""
