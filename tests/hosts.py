@@ -29,11 +29,13 @@ class MortalStore:
 
 
 class Host:
-    def __init__(self, store, path, attempt=1, host=0, hosts=1, outputs=None, job_id="job-1"):
+    def __init__(
+        self, store, path, attempt=1, host=0, hosts=1, outputs=None, job_id="job-1", work=None
+    ):
         path.mkdir(parents=True, exist_ok=True)
         self.path, self.said = path, []
         files = JobFiles(store, job_id)
-        self.folder = OutputFolder(path, attempt=attempt, host=host, hosts=hosts)
+        self.folder = OutputFolder(path, attempt=attempt, host=host, hosts=hosts, work=work)
         self.commits = Commits(files, self.folder, self.said.append)
         outputs = outputs or Stores().open(files.default_output_uri)
         location = OutputLocation(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_kinetic.core.config.command import parse_outputs, parse_words
+from airflow_provider_kinetic.core.config.command import check_resumable, parse_outputs, parse_words
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.options import TEMPLATED_OPTIONS
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -36,7 +36,10 @@ class KineticCommandOperator(KineticOperator):
     :param command: The program and its arguments, which no shell reads. ``python`` is the job's
         Python. A ``Data`` becomes its local path, and ``Data(None)`` an empty word. Templated.
     :param outputs: The folder, relative to the working directory, that acts as
-        ``kinetic.output_dir()``. Templated.
+        ``kinetic.output_dir()``, and is made before the program starts. By default it is ``out``,
+        which the program makes. Templated.
+    :param resumable: Whether the program resumes from the files that it has saved. They are then
+        committed from time to time, after a preemption's notice and after a failure.
     :param kwargs: The job options of ``KineticOperator``, and the arguments of any Airflow task.
     """
 
@@ -47,16 +50,18 @@ class KineticCommandOperator(KineticOperator):
         self,
         *,
         command: Sequence[str | float | os.PathLike[str] | Data | XComArg] | XComArg,
-        outputs: str | os.PathLike[str] = "out",
+        outputs: str | os.PathLike[str] | None = None,
+        resumable: bool = False,
         **kwargs: Any,
     ) -> None:
         from airflow_provider_kinetic.runtime.user.command import run
 
         with airflow_errors():
-            _check({"command": command, "outputs": outputs, **kwargs})
+            _check({"command": command, "outputs": outputs, "resumable": resumable, **kwargs})
         super().__init__(python_callable=run, op_args=(), op_kwargs={}, **kwargs)
         self.command = command
         self.outputs = outputs
+        self.resumable = resumable
 
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
@@ -88,13 +93,17 @@ class KineticCommandOperator(KineticOperator):
         return [render_word(word) for word in content]
 
     def _call_fields(self, context: Context) -> dict[str, Any]:
-        words, outputs = parse_words(self.command), parse_outputs(self.outputs)
+        from airflow_provider_kinetic.runtime.user.command import DEFAULT_OUTPUTS
+
+        words = parse_words(self.command)
+        outputs = None if self.outputs is None else parse_outputs(self.outputs)
         return {
             "function": self.python_callable,
             "args": (words, outputs),
             # An input's path is known only in the job, and names no file that must be sent.
             "command": [os.devnull if isinstance(word, Data) else word for word in words],
-            "outputs": outputs,
+            "outputs": outputs or DEFAULT_OUTPUTS,
+            "is_resumable": self.resumable,
         }
 
 
@@ -107,8 +116,12 @@ def _check(arguments: Mapping[str, Any]) -> None:
         if type(command) in (list, tuple):
             command = [_known_part(word) for word in command]
         parse_words(command)
-    if "outputs" in arguments and not is_rendered_later(arguments["outputs"]):
-        parse_outputs(arguments["outputs"])
+    if (outputs := arguments.get("outputs")) is not None and not is_rendered_later(outputs):
+        parse_outputs(outputs)
+    if not isinstance(resumable := arguments.get("resumable", False), bool):
+        raise ConfigurationError(f"resumable cannot be {resumable!r}; give True or False.")
+    if resumable and isinstance(hosts := arguments.get("hosts"), int):
+        check_resumable(hosts)
 
 
 def _known_part(word: object) -> object:

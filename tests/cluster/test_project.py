@@ -20,6 +20,7 @@ SCRIPT = """
     from acme.model import train
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int)
+    pathlib.Path("out").mkdir()
     pathlib.Path("out/model.txt").write_text(train(parser.parse_args().steps))
 """
 PROJECT = """

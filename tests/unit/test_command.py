@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import signal
+import subprocess
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -21,6 +22,9 @@ from airflow_provider_kinetic.exceptions import (
 from airflow_provider_kinetic.operators import KineticCommandOperator
 from airflow_provider_kinetic.runtime.runner import command_failure
 from dev.stack import wait_for
+from tests.contracts.backends import next_try
+from tests.hosts import contents
+from tests.jobs import new_identity
 
 
 @pytest.fixture
@@ -28,8 +32,9 @@ def commands(jobs, monkeypatch):
     """The `jobs` fixture, whose methods take a command in place of a function."""
     function_request = jobs.request
 
-    def request(command, outputs="out", **options):
-        fields = KineticCommandOperator(task_id="t", command=command, outputs=outputs)._call_fields
+    def request(command, outputs=None, resumable=False, **options):
+        own = {"command": command, "outputs": outputs, "resumable": resumable}
+        fields = KineticCommandOperator(task_id="t", **own)._call_fields
         plain = function_request(int, **options)
         return dataclasses.replace(plain, call=dataclasses.replace(plain.call, **fields({})))
 
@@ -49,8 +54,10 @@ def commands(jobs, monkeypatch):
         ({"command": ["python", ["a", "b"]]}, r"command\[1\] is a list"),
         ({"command": ["python", "a\0"]}, "NUL"),
         ({"command": ["python", f"data={Data('./corpus')}"]}, "a word of its own"),
-        *(({"outputs": bad}, "inside the working") for bad in ("/out", "a/../..", ".", "", None)),
+        *(({"outputs": bad}, "inside the working") for bad in ("/out", "a/../..", ".", "", 1)),
         ({"outputs": "gs://bucket/out"}, "set by output_dir"),
+        ({"resumable": "yes"}, "give True or False"),
+        ({"resumable": True, "hosts": 2}, "needs one host .* kinetic.commit"),
         ({"op_args": [1]}, "takes no op_args"),
         ({"memory": "16GB"}, "'16Gi'"),
     ],
@@ -154,7 +161,7 @@ def test_failed_program_gives_its_code_and_last_lines_and_keeps_its_files(comman
         exit 3
     """
     commands.write("scripts/launch.sh", script).chmod(0o755)
-    job = commands.start(["scripts/launch.sh"], env_vars={"HF_TOKEN": "token-0123"})
+    job = commands.start(["scripts/launch.sh"], "out", env_vars={"HF_TOKEN": "token-0123"})
     with pytest.raises(RemoteError, match=r"^The command exited with code 3\.") as raised:
         commands.result(job)
     assert raised.value.retryable
@@ -177,7 +184,7 @@ def test_failed_program_gives_its_code_and_last_lines_and_keeps_its_files(comman
 def test_failure_is_named(commands, command, error, expected):
     commands.write("windows.sh", "#!/bin/sh\r\ntrue\r\n").chmod(0o755)
     with pytest.raises(error, match=expected):
-        commands.run(command)
+        commands.run(command, "out")
 
 
 @pytest.mark.parametrize(
@@ -207,11 +214,30 @@ def test_own_package_of_a_command_is_sent_or_named(commands, index):
 
 
 @pytest.mark.slow
-def test_files_outside_the_outputs_are_named(commands):
-    saved = commands.run(["sh", "-c", "rmdir out; mkdir runs; touch runs/model.pt"])
-    assert not list(Path(saved).iterdir())
-    (warning,) = (line for line in commands.lines if "runs/model.pt" in line)
-    assert "outputs=" in warning
+@pytest.mark.parametrize(
+    "script",
+    [
+        "test -e out || { mkdir out; echo trained > out/model; }",
+        "name=out; test -e out && name=out2; mkdir $name; echo trained > $name/model",
+    ],
+    ids=["skips its work", "numbers its folder"],
+)
+def test_program_that_looks_for_its_folder_does_what_a_plain_run_does(commands, tmp_path, script):
+    (tmp_path / "plain").mkdir()
+    subprocess.run(["sh", "-c", script], cwd=tmp_path / "plain", check=True)
+    assert contents(commands.run(["sh", "-c", script])) == contents(tmp_path / "plain" / "out")
+
+
+@pytest.mark.slow
+def test_files_outside_the_outputs_are_saved_too(commands):
+    script = """if True:
+        import pathlib, airflow_provider_kinetic as kinetic
+        pathlib.Path("multirun/0").mkdir(parents=True)
+        pathlib.Path("multirun/0/model.pt").write_text("weights")
+        (kinetic.output_dir() / "score").write_text("1")
+    """
+    saved = commands.run(["python", "-c", script])
+    assert contents(saved) == {"score": "1", "working-directory/multirun/0/model.pt": "weights"}
 
 
 RESUMES = """
@@ -235,9 +261,72 @@ RESUMES = """
 @pytest.mark.slow
 def test_handler_gets_one_sigterm_and_its_checkpoint_is_restored(commands, tmp_path):
     commands.write("train.py", RESUMES)
-    job = commands.start(["python", "train.py", tmp_path / "runner"])
+    job = commands.start(["python", "train.py", tmp_path / "runner"], "out")
     wait_for("the program to start", (tmp_path / "runner").is_symlink)
     os.kill(int((tmp_path / "runner").readlink().name), signal.SIGTERM)
     saved = commands.result(job)
     assert job.files.latest_record().preemptions == 1  # An exit code of 0 was no success.
     assert Path(saved, "signals.txt").read_text() == "SIGTERM"
+
+
+# Each case is the body of a program whose first attempt is cut off, and whose second only looks.
+INTERRUPTED = """
+import os, pathlib, signal, sys, time
+if os.environ["KINETIC_ATTEMPT"] == "2":
+    print("found", {{str(p): p.read_text() for p in sorted(pathlib.Path().rglob("*.ckpt"))}})
+    sys.exit(0)
+def save(name, text):
+    pathlib.Path(name).parent.mkdir(exist_ok=True)
+    pathlib.Path(name).write_text(text)
+def preempt():
+    runner = pathlib.Path(f"/proc/{{os.getppid()}}/stat").read_text().rpartition(") ")[2].split()[1]
+    os.kill(int(runner), signal.SIGTERM)
+    time.sleep(60)
+def commit():
+    import airflow_provider_kinetic as kinetic
+    kinetic.commit()
+{}
+"""
+ENDINGS = {
+    "saves at the notice": (
+        "signal.signal(15, lambda *_: (save('out/a.ckpt', '6'), sys.exit(0))); preempt()",
+        {"out/a.ckpt": "6"},
+    ),
+    "has no handler, and saves elsewhere": (
+        "save('runs/a.ckpt', '5'); preempt()",
+        {"runs/a.ckpt": "5"},
+    ),
+    "fails": ("save('out/a.ckpt', 'done'); sys.exit(3)", {"out/a.ckpt": "done"}),
+    "is stopped in its first save": (
+        "save('out/a.ckpt', '1'); f = open('out/b.ckpt', 'w'); print('ha', file=f, flush=True); "
+        "preempt()",
+        {"out/a.ckpt": "1"},
+    ),
+    "is killed in a later save": (
+        "save('out/a.ckpt', 'whole'); commit(); save('out/a.ckpt', 'ha'); os.kill(os.getpid(), 9)",
+        {"out/a.ckpt": "whole"},
+    ),
+    "is stopped with its log open": (
+        "log = open('log.ckpt', 'w', 1); print(1, file=log); commit(); print(2, file=log); "
+        "save('out/a.ckpt', '2'); preempt()",
+        {"log.ckpt": "1\n2\n", "out/a.ckpt": "2"},
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("body", "expected"), ENDINGS.values(), ids=ENDINGS)
+def test_resumable_program_finds_its_whole_files_again(commands, body, expected):
+    commands.write("train.py", INTERRUPTED.format(body))
+    identity, command = new_identity(), ["python", "train.py"]
+    if "preempt()" not in body:
+        with pytest.raises(RemoteError):
+            commands.run(command, resumable=True, identity=identity)
+        identity = next_try(identity)
+    commands.run(command, resumable=True, identity=identity)
+    assert f"found {expected}" in commands.lines
+
+
+def test_resumable_program_is_refused_on_a_slice_of_several_hosts(commands):
+    with pytest.raises(ConfigurationError, match="needs one host and the job has 4"):
+        commands.prepare(["true"], resumable=True, accelerator="tpu-v6e-16")

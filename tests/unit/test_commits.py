@@ -66,6 +66,36 @@ def test_file_that_changes_during_a_commit_spoils_nothing(store, start, monkeypa
     assert contents(start(2)[0].path) == {"weights": "whole"}
 
 
+@pytest.mark.parametrize("in_background", [False, True])
+def test_file_that_grows_is_committed_as_it_was_at_the_call(
+    store, start, tmp_path, monkeypatch, in_background
+):
+    (host,) = start(1)
+    host.write(log="1\n")
+    copy = shutil.copyfile
+
+    def copy_while_it_grows(source, target):
+        with (host.path / "log").open("a") as log:
+            log.write("more\n")
+        copy(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_while_it_grows)
+    host.commits.begin(all_hosts=True)
+    capture = host.commits.capture(tmp_path / "copies" if in_background else None, all_hosts=True)
+    host.commits.commit(all_hosts=True, metrics={}, capture=capture)
+    assert "more" in (host.path / "log").read_text()
+    assert contents(start(2)[0].path) == {"log": "1\n"}
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.write_text("wrong"), Path.unlink])
+def test_damaged_commit_is_named_with_the_remedy(store, start, damage):
+    start(1)[0].write(weights="right").commit()
+    (key,) = store.list("jobs/job-1/commits/files")
+    damage(store.root / key)
+    with pytest.raises(KineticError, match=r"weights of the job's last commit is damaged.*clear"):
+        start(2)
+
+
 def test_each_hosts_shard_is_of_the_same_step_after_two_restarts(start):
     for attempt, step in ((1, "100"), (2, "200")):
         for n, host in enumerate(start(attempt, hosts=2)):
@@ -87,13 +117,24 @@ def test_folder_that_every_host_renames_holds_no_restored_copy(store, start):
     assert outputs(store) == {"final/shard-0": "0 at 200", "final/shard-1": "1 at 200"}
 
 
-def test_hosts_that_use_one_name_get_their_own_back_and_are_warned(store, start):
+def test_hosts_that_use_one_name_get_their_own_back_and_all_are_saved(store, start):
     for n, host in enumerate(start(1, hosts=2)):
         host.write(state=f"of host {n}").commit()
     hosts = [host.succeed() for host in start(2, hosts=2)]
     assert [contents(host.path)["state"] for host in hosts] == ["of host 0", "of host 1"]
-    assert outputs(store) == {"state": "of host 0"}
-    assert "Several hosts wrote different files named state" in hosts[1].said[0]
+    assert outputs(store) == {"state": "of host 0", "hosts/1/state": "of host 1"}
+    assert "the others are hosts/1/state" in hosts[1].said[0]
+
+
+def test_hosts_folder_has_only_what_would_be_lost_and_takes_no_name_of_the_jobs(store, start):
+    first, second = start(1, hosts=2)
+    first.write(model="step 1", rows="0 2", config="same", hosts="a b").commit()
+    second.write(rows="1", config="same").commit()
+    first, second = start(2, hosts=2)  # This time the other host is the one that saves.
+    first.succeed()
+    second.write(model="step 2", rows="1 3").succeed()
+    expected = {"model": "step 2", "rows": "1 3", "config": "same", "hosts": "a b"}
+    assert outputs(store) == expected | {"hosts-2/0/rows": "0 2"}
 
 
 def test_retry_with_fewer_hosts_keeps_the_whole_commit(store, start):

@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.core.packaging import outside_folder, sources
 from airflow_provider_kinetic.core.packaging.archive import zip_files
-from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
 from airflow_provider_kinetic.operators import task_identity
+from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
 from airflow_provider_kinetic.runtime.stores import Stores
 
 LARGE = "x" * (2**20 + 1)

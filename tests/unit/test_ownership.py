@@ -182,4 +182,10 @@ def test_restores_and_outputs_are_those_of_an_uninterrupted_run(tmp_path, seed):
         if not is_last and chance.random() < 0.5:
             last_commit.export(files, new_record(attempt=attempt, hosts=count), outputs, print)
 
-    assert as_downloaded(outputs.root) == expected | {"by hand": "not the provider's"}
+    saved = as_downloaded(outputs.root)
+    of_hosts = {name: saved.pop(name) for name in list(saved) if name.startswith("hosts")}
+    assert saved == expected | {"by hand": "not the provider's"}
+    # Beside them is only what a host wrote under a name that another host wrote later.
+    writes = (action for actions in program for action in actions if action.verb == "write")
+    written = {(f"hosts/{min(each.hosts)}/{each.name}", each.text) for each in writes}
+    assert {(name, text) for name, text in of_hosts.items() if text} <= written

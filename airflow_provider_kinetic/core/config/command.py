@@ -41,6 +41,16 @@ def parse_outputs(outputs: object) -> str:
     )
 
 
+def check_resumable(hosts: int) -> None:
+    """Raise ``ConfigurationError`` unless the provider can commit for a program on these hosts."""
+    if hosts > 1:
+        raise ConfigurationError(
+            f"resumable=True needs one host and the job has {hosts}, whose files could be "
+            "committed at different steps; leave it out, and have the program call "
+            "kinetic.commit() after each save."
+        )
+
+
 def _parse_word(word: object, where: str) -> str | Data:
     if isinstance(word, Data):
         return "" if word.source is None else word

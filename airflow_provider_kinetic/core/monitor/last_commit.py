@@ -30,7 +30,7 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     if commit is None or files.store.exists(files.export_key(record.attempt)):
         return
     parts = commit_index.read_parts(files, commit)
-    tree = links.without_links(manifests.merge(part.files for part in parts))
+    tree = links.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
     if not files_of(tree):
         return
     if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", log), tree):

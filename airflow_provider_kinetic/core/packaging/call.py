@@ -42,6 +42,8 @@ class Call:
     command: Sequence[str] = ()
     # Set only for a command: the folder that acts as output_dir(), relative to base_dir.
     outputs: str = ""
+    # Set only for a command: whether it resumes from its own files, which the runner commits.
+    is_resumable: bool = False
 
 
 @dataclass(frozen=True)

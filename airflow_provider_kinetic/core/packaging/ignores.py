@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from pathspec import GitIgnoreSpec
 
 from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern
+
+_MATCHES_NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,11 @@ class Ignores:
                     continue  # Airflow reports an invalid pattern, and skips it too.
 
 
+def kinetic_patterns(folder: Path) -> list[IgnorePattern]:
+    """Return the patterns of a folder's own ``.kineticignore``, if it has one."""
+    return [_compile(rule.line) for rule in _kinetic_rules(folder / ".kineticignore")]
+
+
 def _kinetic_rules(file: Path) -> Iterator[Rule]:
     for number, line in _numbered_lines(file):
         try:
@@ -118,22 +127,25 @@ def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _glob_rule(file: Path, number: int, line: str) -> Rule:
-    # Drop the "!", as a spec with only a negated pattern matches nothing.
+    return Rule(file, number, line, functools.partial(_compile(line).matches, folder=file.parent))
+
+
+def _compile(line: str) -> IgnorePattern:
     pattern = line.removeprefix("!")
     stem = pattern.rstrip(" ").removesuffix("/")
-    whole = GitIgnoreSpec.from_lines([pattern])
-    name = GitIgnoreSpec.from_lines(["/" + pattern[stem.rfind("/") + 1 :]])
-    depth = len(stem.strip("/").split("/")) if "/" in stem and "**" not in stem else None
+    return IgnorePattern(
+        excludes=pattern == line,
+        path_regex=_regex_of(pattern),
+        name_regex=_regex_of("/" + pattern[stem.rfind("/") + 1 :]),
+        depth=len(stem.strip("/").split("/")) if "/" in stem and "**" not in stem else None,
+    )
 
-    def matches(path: Path) -> bool:
-        # A spec also matches everything below a match, while Git tests each entry by itself.
-        inner = path.relative_to(file.parent)
-        slash = "/" if path.is_dir() else ""
-        if depth not in (None, len(inner.parts)):
-            return False
-        return name.match_file(inner.name + slash) and whole.match_file(inner.as_posix() + slash)
 
-    return Rule(file, number, line, matches)
+def _regex_of(pattern: str) -> str:
+    for compiled in GitIgnoreSpec.from_lines([pattern]).patterns:
+        if regex := getattr(compiled, "regex", None):
+            return str(regex.pattern)
+    return _MATCHES_NOTHING
 
 
 def _regexp_rule(file: Path, number: int, line: str, root: Path) -> Rule:

@@ -17,9 +17,9 @@ from airflow_provider_kinetic.core.packaging.selection import (
     SETTINGS_FOLDERS,
     Selection,
     TooManyFiles,
-    is_skipped,
 )
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.skipped_files import is_skipped
 
 MAX_ENTRIES = 10_000
 MAX_BYTES = 10 * 2**20

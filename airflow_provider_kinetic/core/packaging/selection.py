@@ -8,9 +8,9 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.packaging.ignores import Ignores
-from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.skipped_files import is_skipped
 
 MAX_DATA_FILE_BYTES = 2**20
 
@@ -19,22 +19,12 @@ SHELL_SUFFIXES = (".sh", ".bash")
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".j2", ".jinja")
 # JSON is as often data, so it counts as settings only under a folder with one of these names.
 SETTINGS_FOLDERS = frozenset({"conf", "config", "configs"})
-_SKIPPED_FOLDERS = (".*", "__pycache__", "node_modules", "site-packages", "*.egg-info")
-# Entries that mark a folder as a virtual environment or a cache.
-_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 # What people put in an empty folder so that Git keeps it.
 _FOLDER_KEEPERS = (".gitkeep", ".keep", ".gitignore")
 
 
 class TooManyFiles(Exception):
     """Raised when a ``Selection`` has looked at more entries than it may."""
-
-
-def is_skipped(folder: Path) -> bool:
-    """Return whether a folder is hidden, a virtual environment or a cache."""
-    return matches_any(folder.name, _SKIPPED_FOLDERS) or any(
-        os.access(folder / marker, os.F_OK) for marker in _ENVIRONMENT_MARKERS
-    )
 
 
 @dataclass

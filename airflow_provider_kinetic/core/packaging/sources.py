@@ -11,15 +11,15 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from airflow_provider_kinetic.core.packaging import command_files, imports, outside_folder
-from airflow_provider_kinetic.core.packaging.ignores import Ignores
+from airflow_provider_kinetic.core.packaging.ignores import Ignores, kinetic_patterns
 from airflow_provider_kinetic.core.packaging.module_files import ModuleFiles, zip_holding
-from airflow_provider_kinetic.core.packaging.private_files import may_hold_credentials
 from airflow_provider_kinetic.core.packaging.selection import (
     MAX_DATA_FILE_BYTES,
     Selection,
-    is_skipped,
 )
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
 
 MAX_SOURCE_BYTES = 100 * 2**20
 # How many files a line in the log names.
@@ -117,6 +117,15 @@ class Sources:
         self._note_held_back(selections, shipped)
         self._note_data_folders(selections, shipped)
         return shipped
+
+    def ignore_patterns(self, shipped: Iterable[str]) -> dict[str, list[IgnorePattern]]:
+        """Return the ``.kineticignore`` patterns of the job's folders, outermost first."""
+        work = Path(self.working_dir)
+        folders = {work, *work.parents, *(p for name in shipped for p in Path(name).parents)}
+        found = {
+            folder.as_posix(): kinetic_patterns(self._top / folder) for folder in sorted(folders)
+        }
+        return {folder: patterns for folder, patterns in found.items() if patterns}
 
     def file_of(self, module: str) -> Path | None:
         """Return a shipped module's source file, or None if it is absent or shadowed.

@@ -9,6 +9,7 @@ from pathlib import Path
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
+from airflow_provider_kinetic.core.config.command import check_resumable
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
@@ -48,6 +49,8 @@ def package(request: Request, log: LogFn) -> Package:
     for each in options.choices:
         _check_has_connection(conn, each.hardware)
         backend_class(conn.site).check_options(each, conn)
+        if call.is_resumable:
+            check_resumable(each.hardware.hosts)
     if options.debug and call.command and call.command[0] not in ("python", "python3"):
         raise ConfigurationError(
             f"debug=True needs a command that starts with 'python', and not {call.command[0]!r}; "

@@ -77,6 +77,7 @@ def prepare(
         source_digest=source_digest,
         import_roots=[*sources.import_roots, *([own_metadata.FOLDER] if metadata else [])],
         working_dir=sources.working_dir,
+        ignores=sources.ignore_patterns(package.files),
         inputs=staged.inputs,
         packages=Packages.PRESENT,
         requirements=[],
@@ -93,6 +94,7 @@ def prepare(
         stall_timeout=request.options.stall_seconds,
         debug=request.options.debug,
         is_command=bool(call.command),
+        is_resumable=call.is_resumable,
         has_container=request.capabilities.runs_images,
         token=secrets.token_hex(16),
     )

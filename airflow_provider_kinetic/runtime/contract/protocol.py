@@ -18,6 +18,7 @@ from airflow_provider_kinetic import exceptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern
 from airflow_provider_kinetic.runtime.contract.values import ValueDocument
 
 # The names of environment variables that are set in a job.
@@ -117,6 +118,8 @@ class Launch(Document):
     import_roots: list[str]
     # The function's working directory, relative to the source folder.
     working_dir: str = "."
+    # The patterns of each .kineticignore, by its folder in the source. What they list is not saved.
+    ignores: dict[str, list[IgnorePattern]] = field(default_factory=dict)
     inputs: list[Input]
     packages: Packages
     requirements: list[str]
@@ -148,6 +151,8 @@ class Launch(Document):
     debug: bool = False
     debug_timeout: float = 600.0
     is_command: bool = False
+    # Whether the runner commits for a command that resumes from its own files.
+    is_resumable: bool = False
     # Whether the runner's container holds nothing but the job.
     has_container: bool = False
     # What the job's processes show to its coordinator.

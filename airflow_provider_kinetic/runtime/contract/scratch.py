@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -102,9 +103,9 @@ class Scratch:
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def output_stamps(self) -> set[tuple[str, int, int]]:
-        """Return the path, size and mtime of every file in ``output_dir()``."""
+        """Return the path, size and mtime of every file where the job may save one."""
         stamps = set()
-        for parent, _, names in os.walk(self.outputs):
+        for parent, _, names in itertools.chain(os.walk(self.outputs), os.walk(self.source)):
             for name in names:
                 with suppress(OSError):
                     status = Path(parent, name).stat()

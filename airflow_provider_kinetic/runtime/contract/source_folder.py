@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+
+# The folder of the outputs that gets what the job made in its working directory.
+WORK_FOLDER = "working-directory"
+
+
+def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """Return a name for the provider to use in the outputs, with a number if the job has it."""
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if not is_taken(each))
 
 
 def extract(scratch: Scratch, working_dir: str) -> None:

@@ -6,17 +6,21 @@ A host uploads immutable files first and its manifest last, so its part of a com
 from __future__ import annotations
 
 import json
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
-from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
 from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
+from airflow_provider_kinetic.runtime.outputs.listed_file import ListedFile
 from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_folder import Capture, OutputFolder, Snapshot
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
@@ -92,8 +96,9 @@ class Commits:
         if latest := last_complete(self._list()):
             own = self._folder
             folder = OutputFolder(path, attempt=own.attempt, host=own.host, hosts=own.hosts)
-            parts = [part.files for part in commit_index.read_parts(self._files, latest)]
-            folder.restore(parts, self._download_file, self._log)
+            parts = commit_index.read_parts(self._files, latest)
+            trees = [manifests.without_work(part.files) for part in parts]
+            folder.restore(trees, self._download_file, self._log)
 
     def begin(self, *, all_hosts: bool) -> None:
         """Count a ``commit()`` call. Failed calls count too, so that hosts agree on commit ids."""
@@ -101,11 +106,9 @@ class Commits:
         if all_hosts:
             self.round += 1
 
-    def capture(self, copies: Path, *, all_hosts: bool) -> Capture:
-        """Copy what the commit that ``begin`` started needs, so that the function can go on."""
-        capture = self._folder.capture(self._round_of(all_hosts), copies)
-        self._folder.check_unchanged(capture.stamps)
-        return capture
+    def capture(self, copies: Path | None, *, all_hosts: bool, **options: Any) -> Capture:
+        """Note what the commit that ``begin`` started holds. See ``OutputFolder.capture``."""
+        return self._folder.capture(self.round if all_hosts else self.round + 1, copies, **options)
 
     def commit(
         self, *, all_hosts: bool, metrics: dict[str, Point], capture: Capture | None = None
@@ -113,21 +116,19 @@ class Commits:
         """Store this host's part of the commit that ``begin`` started. It is safe to retry.
 
         :param metrics: The last point of each metric, from which a restart continues.
-        :param capture: What to commit. By default, the folder as it is now.
+        :param capture: What to commit. By default, the folders as they are now.
         """
         folder = self._folder
         self._raise_if_settled()
-        snapshot = (
-            folder.snapshot_of(capture) if capture else folder.scan(self._round_of(all_hosts))
-        )
-        if not all_hosts and folder.hosts > 1 and not files_of(snapshot.owned):
+        capture = capture or self.capture(None, all_hosts=all_hosts)
+        snapshot = folder.snapshot_of(capture)
+        # Every host may have a log in its working directory, and that is no checkpoint.
+        made = manifests.without_work(snapshot.owned) if folder.host else snapshot.owned
+        if not all_hosts and folder.hosts > 1 and not files_of(made):
             self._log(f"Commit {self.number} is skipped: this host made no file. {_SOLO_HINT}")
             return
-        snapshot, sent = self._upload_new_files(
-            snapshot, capture.copies if capture else folder.path
-        )
-        if not capture:
-            folder.check_unchanged(snapshot.stamps)
+        snapshot, sent = self._upload_new_files(snapshot, capture)
+        capture.check_unchanged()
         manifest = Manifest(
             files=snapshot.owned if all_hosts else snapshot.present,
             number=self.number,
@@ -178,7 +179,8 @@ class Commits:
     def _check_shape(self, parts: list[Manifest]) -> None:
         """Refuse or announce a commit that another number of hosts or processes made."""
         made_by, hosts, number = len(parts), self._folder.hosts, parts[0].number
-        if made_by != hosts and (names := manifests.conflicts(part.files for part in parts)):
+        names = manifests.conflicts(manifests.without_work(part.files) for part in parts)
+        if made_by != hosts and names:
             error = OtherHostCount(
                 f"Commit {number} cannot be restored on {hosts} host(s), as each of {made_by} has "
                 f"its own {manifests.format_names(names)}; run it on {made_by}, or clear the task "
@@ -195,10 +197,13 @@ class Commits:
             )
 
     def _download_file(self, key: str, path: Path, meter: Meter) -> None:
-        self._files.store.download(f"{self._files.prefix}/{key}", path, meter)
-
-    def _round_of(self, all_hosts: bool) -> int:
-        return self.round if all_hosts else self.round + 1
+        """Download a committed file. One that is gone is left for the caller to name."""
+        store, key = self._files.store, f"{self._files.prefix}/{key}"
+        try:
+            store.download(key, path, meter)
+        except KineticError as error:
+            if isinstance(error, Unavailable | AccessDenied) or store.exists(key):
+                raise
 
     def _list(self) -> list[Commit]:
         return commit_index.list_commits(self._files, self._folder.hosts)
@@ -217,30 +222,52 @@ class Commits:
         chosen = json.loads(self._files.create_or_read(key, proposal))
         return next((commit for commit in self._list() if list(commit.id) == chosen), None)
 
-    def _upload_new_files(self, snapshot: Snapshot, source: Path) -> tuple[Snapshot, int]:
-        """Upload the files whose content is not stored yet, from the folder ``source``.
+    def _upload_new_files(self, snapshot: Snapshot, capture: Capture) -> tuple[Snapshot, int]:
+        """Upload the files whose content is not stored yet.
 
         :return: The snapshot with its store keys filled in, and the number of files uploaded.
         """
-        files, folder = self._files, self._folder
+        folder = self._folder
         keys = {entry.digest: entry.key for entry in files_of(folder.last.present).values()}
-        unsent = {}
+        stored_before = len(keys)
+        unsent = defaultdict(list)
         for name, entry in files_of(snapshot.present).items():
             if entry.digest not in keys:
-                keys[entry.digest] = f"{self._own_prefix}/{entry.digest}"
-                unsent[name] = entry.size
+                unsent[entry.digest].append(name)
 
-        def upload(name: str, meter: Meter) -> None:
-            key = keys[snapshot.present[name].digest]
-            files.store.upload(f"{files.prefix}/{key}", source / name, meter)
+        def upload(digest: str, meter: Meter) -> None:
+            for name in unsent[digest]:
+                with capture.reading(name) as file:
+                    self._upload(file, digest, meter)
+                    keys[digest] = f"{self._own_prefix}/{digest}"
+                    return
 
         def with_keys(tree: Tree) -> Tree:
             stored = {n: replace(e, key=e.key or keys[e.digest]) for n, e in files_of(tree).items()}
             return tree | stored
 
-        transfer(upload, unsent, self._log)
-        present, owned = with_keys(snapshot.present), with_keys(snapshot.owned)
-        return replace(snapshot, present=present, owned=owned), len(unsent)
+        sizes = {digest: snapshot.present[names[0]].size for digest, names in unsent.items()}
+        transfer(upload, sizes, self._log)
+        if capture.passed_over:
+            snapshot = folder.snapshot_of(capture)
+        sent = len(keys) - stored_before
+        return Snapshot(with_keys(snapshot.present), with_keys(snapshot.owned)), sent
+
+    def _upload(self, file: ListedFile, digest: str, meter: Meter) -> None:
+        """Upload a file as it was listed. One that has grown since is sent from a copy."""
+        store, key = self._files.store, f"{self._files.prefix}/{self._own_prefix}/{digest}"
+        if file.is_untouched():
+            try:
+                store.upload(key, file.path, meter)
+            except Exception:  # Each client has its own error for a file that changes under it.
+                if file.is_untouched():
+                    raise
+            if file.is_untouched():
+                return
+        with tempfile.TemporaryDirectory(dir=self._folder.path.parent) as drafts:
+            copy = file.copy(Path(drafts, "file"))
+            file.check(digest)
+            store.upload(key, copy.path, meter)
 
     def _next_solo_id(self) -> CommitId:
         """Return the id for a solo commit, numbered after those of every host in this round.

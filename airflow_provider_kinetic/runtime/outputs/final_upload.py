@@ -20,6 +20,7 @@ from airflow_provider_kinetic.runtime.outputs.manifests import (
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 # The key of a host's final manifest. The groups are the host's rank and its state.
@@ -40,7 +41,8 @@ class FinalUpload:
         if self.folder.hosts == 1:
             uri = location.store.uri
             # Copies within the service replace a shared bucket's files almost simultaneously.
-            if is_bucket_uri(uri) and uri != location.files.default_output_uri:
+            has_work = owned != manifests.without_work(owned)
+            if has_work or (is_bucket_uri(uri) and uri != location.files.default_output_uri):
                 owned = self.keep(owned)
             self._publish([owned])
             return
@@ -73,6 +75,9 @@ class FinalUpload:
 
         def copy(name: str, meter: Meter) -> None:
             source, key = self.location.source_of(owned, name)
+            if not owned[name].key:
+                path = self.folder.path_of(name, owned[name])
+                source, key = DirectoryStore(path.parent), path.name
             files.store.copy(
                 f"{self._final_files_prefix}/{name}", source, key, replace=True, meter=meter
             )
@@ -121,7 +126,8 @@ class FinalUpload:
     def _publish(self, parts: list[Tree]) -> None:
         """Publish the files of a successful attempt, unless another host is doing so."""
         location = self.location
-        tree = links.without_links(manifests.merge(parts))
+        merged, moved = manifests.merge_keeping_all(parts)
+        tree = links.without_links(merged)
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
         location.raise_if_settled()
@@ -129,11 +135,10 @@ class FinalUpload:
             # The winner may be a watcher that has settled this attempt in the meantime.
             location.raise_if_settled()
             return
-        if names := manifests.conflicts(parts):
+        if moved:
             location.log(
-                f"Several hosts wrote different files named {format_names(names)}. The outputs "
-                "have the one committed last, or else the lowest host's; give each host its own "
-                "names."
+                "Several hosts wrote different files of one name. The one committed last, or else "
+                f"the lowest host's, has that name, and the others are {format_names(moved)}"
             )
         location.publish(tree)
         self._log_saved(tree)
@@ -147,7 +152,7 @@ class FinalUpload:
         # A host that succeeded may have exited already. Each failed host publishes its own files.
         hosts = [host for host in states if host == self.folder.host or states[host] == "succeeded"]
         parts = [self._read_manifest(host, states[host]) for host in hosts]
-        tree = links.without_links(manifests.merge(parts))
+        tree = links.without_links(manifests.merge_keeping_all(parts)[0])
         if taken := location.publish_if_free(tree):
             location.log(
                 f"{location.store.uri} already has {format_names(taken)}, which a failed attempt "

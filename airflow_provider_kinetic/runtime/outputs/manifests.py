@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.source_folder import free_name
 
 
 def _read_path(name: str) -> str:
@@ -50,6 +51,10 @@ class Entry:
     round: int
     # Whether the content came from another host's restored file, as when a folder is renamed.
     is_copy: bool = False
+    # The digests of the other hosts' versions that it was written over, after a restart.
+    replaces: tuple[str, ...] = ()
+    # Whether it is in the working directory, for which its name's first folder then stands.
+    is_from_work: bool = False
     mode: int | None = None
     mtime_ns: int | None = None
     size: int = 0
@@ -124,6 +129,24 @@ def merge(parts: Iterable[Tree], reader: int = 0) -> Tree:
     return merged
 
 
+def merge_keeping_all(parts: Sequence[Tree]) -> tuple[Tree, list[str]]:
+    """Merge the hosts' trees, and put each file that loses its name under ``hosts/{host}/``.
+
+    :return: The tree, and the new names of those files.
+    """
+    merged = merge(parts)
+    top = free_name("hosts", merged.__contains__)
+    moved = {}
+    for name, entries in _group_by_name(parts).items():
+        outdated = {digest for entry in entries for digest in entry.replaces}
+        if name in merged:
+            outdated.add(merged[name].digest)
+        for entry in entries:
+            if entry.kind is Kind.FILE and not entry.is_copy and entry.digest not in outdated:
+                moved[f"{top}/{entry.host}/{name}"] = entry
+    return merged | moved, list(moved)
+
+
 def conflicts(parts: Iterable[Tree]) -> list[str]:
     """Return the names for which several hosts wrote different content."""
     return [
@@ -136,6 +159,11 @@ def conflicts(parts: Iterable[Tree]) -> list[str]:
 def files_of(tree: Tree) -> Tree:
     """Return only the regular files of a tree."""
     return {name: entry for name, entry in tree.items() if entry.kind is Kind.FILE}
+
+
+def without_work(tree: Tree) -> Tree:
+    """Return only the entries of ``output_dir()`` itself."""
+    return {name: entry for name, entry in tree.items() if not entry.is_from_work}
 
 
 def parents(name: str) -> Iterator[str]:

@@ -1,24 +1,23 @@
-"""A host's ``output_dir()``: restores it from a commit, and detects what changed since."""
+"""A host's files to save: restores them from a commit, and detects what changed since."""
 
 from __future__ import annotations
 
-import functools
 import os
-import posixpath
-import shutil
-import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.folder_listing import Listing
+from airflow_provider_kinetic.runtime.outputs.listed_file import FileChanged, ListedFile, Stamp
 from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Kind, Tree, files_of
+from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
 from airflow_provider_kinetic.runtime.process.descendants import may_write_through_memory
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of, safe_join
 from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS, transfer
@@ -28,60 +27,80 @@ from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS,
 _SETTLED_NANOSECONDS = 2 * 10**9
 
 
-class Stamp(NamedTuple):
-    """File metadata that changes when the file is written, used to detect changes cheaply."""
-
-    size: int
-    # The file's ctime, in nanoseconds.
-    changed_at: int
-    inode: int
-
-    @classmethod
-    def of(cls, path: Path) -> Stamp:
-        status = path.stat()
-        return cls(status.st_size, status.st_ctime_ns, status.st_ino)
-
-
 @dataclass(frozen=True)
 class Snapshot:
-    """The contents of ``output_dir()`` at one moment."""
+    """The contents of a host's folders at one moment."""
 
     # Everything on disk, including unmodified copies of other hosts' files.
     present: Tree
     # The entries that this host wrote. If a restore put another host's later version of a file on
     # disk, this still lists this host's version.
     owned: Tree
-    # The stamp of each regular file, by its path in the folder.
-    stamps: dict[str, Stamp]
 
 
 @dataclass(frozen=True)
 class Capture:
-    """What it takes to make a ``Snapshot`` later, while ``output_dir()`` goes on changing."""
+    """What it takes to make a ``Snapshot``, while the job may go on writing."""
 
-    # Everything in the folder, without digests.
+    # Everything in the folders, without digests.
     entries: Tree
+    # Where each file is read: in its place, or from a copy.
+    files: dict[str, ListedFile]
+    # The stamps of the files in their places, and the digests that are known so far.
     stamps: dict[str, Stamp]
-    # The digests of the files that are stored already.
     digests: dict[str, str]
-    # The folder with a copy of each other file.
-    copies: Path
-    # When the files were read, in nanoseconds. 0 if their stamps do not show every change.
+    # When the files were listed, in nanoseconds. 0 if their stamps do not show every change.
     made_at: int
+    # Files that may be rewritten meanwhile without failing the commit, and those that were. The
+    # commit has these as the one before had them.
+    optional: set[str]
+    passed_over: set[str] = field(default_factory=set)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[ListedFile]:
+        """Yield a file, and pass it over if it is optional and turns out to have changed."""
+        try:
+            yield self.files[name]
+        except FileChanged:
+            if name not in self.optional:
+                raise
+            self.passed_over.add(name)
+
+    def check_unchanged(self) -> None:
+        """Raise ``FileChanged`` if a file that the commit needs has been rewritten or deleted."""
+        for name in self.files.keys() - self.optional:
+            self.files[name].check(self.digests[name])
 
 
 class OutputFolder:
-    """One host's ``output_dir()`` during one attempt. Tracks which host wrote each entry."""
+    """One host's ``output_dir()`` and working directory during one attempt.
 
-    def __init__(self, path: Path, *, attempt: int, host: int, hosts: int) -> None:
-        self.path = path
+    It tracks which host wrote each entry.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        attempt: int,
+        host: int,
+        hosts: int,
+        work: WorkingDirectory | None = None,
+    ) -> None:
+        self.path, self.work = path, work
         self.attempt, self.host, self.hosts = attempt, host, hosts
         # The snapshot that was last restored or committed.
-        self.last = Snapshot({}, {}, {})
+        self.last = Snapshot({}, {})
         # Digests of the restored files that only other hosts wrote.
         self._copied_digests: set[str] = set()
         # A cache of each file's digest, valid while its stamp is unchanged.
         self._digests: dict[str, tuple[Stamp, str]] = {}
+
+    def path_of(self, name: str, entry: Entry) -> Path:
+        """Return where an entry is on this host's disk."""
+        if entry.is_from_work and self.work:
+            return self.work.path_of(name.partition("/")[2])
+        return safe_join(self.path, name)
 
     def restore(
         self, parts: Sequence[Tree], download: Callable[[str, Path, Meter], None], log: LogFn
@@ -92,19 +111,20 @@ class OutputFolder:
         tree = manifests.merge(parts, self.host)
 
         def fetch(name: str, meter: Meter) -> None:
-            path = safe_join(self.path, name)
+            path = self.path_of(name, tree[name])
             download(tree[name].key, path, meter)
-            if digest_of(path) != tree[name].digest:
+            if not path.exists() or digest_of(path) != tree[name].digest:
                 raise KineticError(
-                    f"{name} of the job's last commit is damaged; clear the task to start afresh."
+                    f"{name} of the job's last commit is damaged or gone; clear the task to start "
+                    "afresh."
                 )
 
         transfer(fetch, {name: entry.size for name, entry in files_of(tree).items()}, log)
         for name, entry in tree.items():
-            path = safe_join(self.path, name)
+            path = self.path_of(name, entry)
             if entry.kind is Kind.FOLDER:
                 path.mkdir(parents=True, exist_ok=True)
-            elif entry.kind is Kind.LINK and not path.is_symlink():
+            elif entry.kind is Kind.LINK and not os.path.lexists(path):
                 path.symlink_to(entry.link)
         # Children before parents, because a folder's mode may forbid changing its contents.
         present = {name: self._set_metadata(name, tree[name]) for name in reversed(tree)}
@@ -112,41 +132,70 @@ class OutputFolder:
         owned = manifests.merge(own_parts)
         own_digests = {entry.digest for entry in owned.values() if not entry.is_copy}
         self._copied_digests = {entry.digest for entry in files_of(tree).values()} - own_digests
-        self.last = Snapshot(present, owned, {})
+        self.last = Snapshot(present, owned)
 
-    def scan(self, round_number: int) -> Snapshot:
-        """Take a snapshot. Entries added or modified since ``last`` get this round number."""
-        entries, stamps, made_at = self._list(round_number)
-        return self.snapshot_of(Capture(entries, stamps, self._cached(stamps), self.path, made_at))
+    def listing(self, round_number: int = 0) -> Listing:
+        blank = Entry(kind=Kind.FILE, host=self.host, attempt=self.attempt, round=round_number)
+        return Listing(self.path, self.work, blank)
 
-    def capture(self, round_number: int, copies: Path) -> Capture:
-        """Copy the files that may have changed since ``last``. Hashing them would take longer."""
-        entries, stamps, made_at = self._list(round_number)
+    def capture(
+        self,
+        round_number: int,
+        copies: Path | None = None,
+        *,
+        optional_up_to: int = -1,
+        unfinished: Set[str] = frozenset(),
+    ) -> Capture:
+        """List the folders. Entries added or modified since ``last`` get this round number.
+
+        :param copies: Where to copy the files that may have changed since ``last``, so that the
+            job can go on at once. Hashing them would take longer.
+        :param optional_up_to: The size of the largest file of ``output_dir()`` that may be passed
+            over. Any of the working directory's may, as libraries keep their own files there.
+        :param unfinished: The files to pass over in any case.
+        """
+        made_at = time.time_ns()
+        listing = self.listing(round_number)
+        entries, files = listing.entries, listing.files
+        if may_write_through_memory(self.path, *([self.work.root] if self.work else [])):
+            self._digests.clear()  # That may not update a file's timestamps.
+            made_at = 0
+        stamps = {name: file.stamp for name, file in files.items()}
         stored = {entry.digest for entry in files_of(self.last.present).values()}
-        digests = {n: digest for n, digest in self._cached(stamps).items() if digest in stored}
-
-        def copy(name: str) -> None:
-            (copies / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.path / name, copies / name)
-
-        with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
-            list(pool.map(copy, stamps.keys() - digests.keys()))
-        return Capture(entries, stamps, digests, copies, made_at)
+        digests = {
+            name: digest
+            for name, (stamp, digest) in self._digests.items()
+            if stamps.get(name) == stamp and digest in stored
+        }
+        optional = {
+            n for n in files if entries[n].is_from_work or entries[n].size <= optional_up_to
+        }
+        passed_over = files.keys() & unfinished
+        capture = Capture(
+            entries, files, stamps, digests, made_at, optional | passed_over, passed_over
+        )
+        return self._copied(capture, copies) if copies else capture
 
     def snapshot_of(self, capture: Capture) -> Snapshot:
         """Hash the captured files, and work out which of them this host has written."""
-        entries, stamps = dict(capture.entries), capture.stamps
+        unknown = capture.files.keys() - capture.digests.keys() - capture.passed_over
         with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
-            digests = list(pool.map(functools.partial(self._digest, capture), stamps))
-        for (name, stamp), digest in zip(stamps.items(), digests, strict=True):
-            is_copy = digest in self._copied_digests
-            entries[name] = replace(entries[name], digest=digest, size=stamp.size, is_copy=is_copy)
+            list(pool.map(lambda name: self._hash(capture, name), unknown))
 
         present, owned = {}, {}
-        for name, entry in entries.items():
+        for name, entry in capture.entries.items():
             before = self.last.present.get(name)
-            if before is None or self._was_modified(before, entry):
+            if name in capture.passed_over:
+                if before is None or before.kind is not Kind.FILE:
+                    continue
+                entry = before
+            elif digest := capture.digests.get(name):
+                entry = replace(entry, digest=digest, is_copy=digest in self._copied_digests)
+            if before is None:
                 present[name] = owned[name] = entry
+            elif self._was_modified(before, entry):
+                theirs = (before.digest,) if before.host != self.host else ()
+                present[name] = owned[name] = replace(entry, replaces=before.replaces + theirs)
             elif before.host == self.host:
                 present[name] = owned[name] = replace(before, mode=entry.mode, target=entry.target)
             else:
@@ -155,37 +204,51 @@ class OutputFolder:
                     owned[name] = self.last.owned[name]
         parents = {parent for name in owned for parent in manifests.parents(name)}
         for parent in parents - owned.keys():
-            present[parent] = owned[parent] = entries[parent]
-        return Snapshot(present, owned, stamps)
+            present[parent] = owned[parent] = capture.entries[parent]
+        return Snapshot(present, owned)
 
     def final_files(self, round_number: int) -> Tree:
         """Return the entries that this host owns, hashing every file again without the cache."""
         self._digests.clear()
-        return self.scan(round_number).owned
+        capture = self.capture(round_number)
+        # A file of the working directory to which output_dir() has a link is saved once.
+        saved = {capture.stamps[name] for name in files_of(manifests.without_work(capture.entries))}
+        twice = {
+            n for n, stamp in capture.stamps.items() if n in capture.optional and stamp in saved
+        }
+        capture.passed_over.update(twice)
+        owned = self.snapshot_of(capture).owned
+        kept = {name: entry for name, entry in owned.items() if name not in twice}
+        filled = {parent for name in files_of(kept) for parent in manifests.parents(name)}
+        return {
+            name: entry
+            for name, entry in kept.items()
+            if not entry.is_from_work or entry.kind is not Kind.FOLDER or name in filled
+        }
 
-    def check_unchanged(self, stamps: dict[str, Stamp]) -> None:
-        """Raise if a file has been changed or deleted since its stamp was taken."""
-        for name, stamp in stamps.items():
-            path = self.path / name
-            if not path.exists() or Stamp.of(path) != stamp:
-                raise KineticError(
-                    f"{name} changed during commit(), so nothing was committed; finish writing "
-                    "before you commit, and keep files that are still open outside output_dir()."
-                )
+    def _copied(self, capture: Capture, copies: Path) -> Capture:
+        """Return the capture with a copy in place of each file that is not stored already."""
+        copied = {}
 
-    def _list(self, round_number: int) -> tuple[Tree, dict[str, Stamp], int]:
-        """Return the folder's entries, its files' stamps, and the time for ``Capture.made_at``."""
-        made_at = time.time_ns()
-        if may_write_through_memory(self.path):  # That may not update a file's timestamps.
-            self._digests.clear()
-            made_at = 0
-        entries = dict(self._walk(self.path, "", frozenset(), round_number))
-        return entries, {name: Stamp.of(self.path / name) for name in files_of(entries)}, made_at
+        def copy(name: str) -> None:
+            with capture.reading(name) as file:
+                copied[name] = file.copy(copies / name)
 
-    def _cached(self, stamps: dict[str, Stamp]) -> dict[str, str]:
-        """Return the digests of the files whose size, ctime and inode have not changed."""
-        known = self._digests.items()
-        return {name: digest for name, (stamp, digest) in known if stamps.get(name) == stamp}
+        names = capture.files.keys() - capture.digests.keys() - capture.passed_over
+        with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
+            list(pool.map(copy, sorted(names, key=capture.stamps.__getitem__)))
+        for name in capture.files.keys() - capture.optional:
+            if not capture.files[name].is_untouched():
+                capture.files[name].check(capture.digests.get(name) or copied[name].digest())
+        return replace(capture, files=copied)
+
+    def _hash(self, capture: Capture, name: str) -> None:
+        with capture.reading(name) as file:
+            digest = file.digest()
+            file.check(digest)
+            capture.digests[name], stamp = digest, capture.stamps[name]
+            if capture.made_at - stamp.changed_at > _SETTLED_NANOSECONDS:
+                self._digests[name] = stamp, digest
 
     def _was_modified(self, before: Entry, now: Entry) -> bool:
         if before.content != now.content:
@@ -195,53 +258,9 @@ class OutputFolder:
             return False
         return before.mtime_ns != now.mtime_ns
 
-    def _walk(
-        self, folder: Path, prefix: str, ancestors: frozenset[Path], round_number: int
-    ) -> Iterator[tuple[str, Entry]]:
-        """Yield the name and entry of everything under ``folder``, without digests.
-
-        :param ancestors: The resolved folders that are being walked, to detect symlink loops.
-        """
-        ancestors |= {folder.resolve()}
-        for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-            name, status = prefix + path.name, path.lstat()
-            entry = Entry(kind=Kind.LINK, host=self.host, attempt=self.attempt, round=round_number)
-            if stat.S_ISLNK(status.st_mode):
-                if link := self._as_link(path, name, ancestors):
-                    text, target = link
-                    entry = replace(entry, link=text, target=target, mtime_ns=status.st_mtime_ns)
-                    yield name, entry
-                    continue
-                status = path.stat()
-            entry = replace(entry, mode=stat.S_IMODE(status.st_mode), mtime_ns=status.st_mtime_ns)
-            if stat.S_ISREG(status.st_mode):
-                yield name, replace(entry, kind=Kind.FILE)
-            elif stat.S_ISDIR(status.st_mode):
-                yield name, replace(entry, kind=Kind.FOLDER)
-                yield from self._walk(path, f"{name}/", ancestors, round_number)
-
-    def _as_link(
-        self, path: Path, name: str, ancestors: frozenset[Path]
-    ) -> tuple[str, str | None] | None:
-        """Return a symlink's text and its target inside the folder, if it has one there.
-
-        Return None instead if the link must be stored as a copy of what it points to.
-        """
-        root = self.path.resolve()
-        real = Path(os.path.realpath(path))
-        text = str(path.readlink())
-        if not real.is_relative_to(root):
-            # A target outside the folder will be gone after a restart, so copy it if possible.
-            return None if path.exists() and real not in ancestors else (text, None)
-        folder, target = posixpath.dirname(name), real.relative_to(root).as_posix()
-        leaves_folder = posixpath.normpath(posixpath.join(folder, text)).startswith(("/", "../"))
-        if leaves_folder or path.parent.resolve() != root / folder:
-            text = os.path.relpath(real, root / folder)
-        return text, target
-
     def _set_metadata(self, name: str, entry: Entry) -> Entry:
         """Apply a restored entry's mode and mtime, and return it with the mtime on disk."""
-        path = self.path / name
+        path = self.path_of(name, entry)
         if entry.mtime_ns is not None:
             os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
         if entry.mode is not None and entry.kind is not Kind.LINK:
@@ -250,11 +269,3 @@ class OutputFolder:
 
     def _with_existing_hosts(self, tree: Tree) -> Tree:
         return {name: replace(entry, host=entry.host % self.hosts) for name, entry in tree.items()}
-
-    def _digest(self, capture: Capture, name: str) -> str:
-        if name in capture.digests:
-            return capture.digests[name]
-        stamp, digest = capture.stamps[name], digest_of(capture.copies / name)
-        if capture.made_at - stamp.changed_at > _SETTLED_NANOSECONDS:
-            self._digests[name] = stamp, digest
-        return digest

@@ -9,6 +9,7 @@ import ctypes
 import io
 import os
 import signal
+import stat
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Set
@@ -113,8 +114,8 @@ def _all_processes() -> list[Process]:
         return []
     for pid in pids:
         # The process may have exited since it was listed. pathlib would take thrice the time.
-        with suppress(OSError, ValueError), io.FileIO(f"/proc/{pid}/stat") as stat:
-            head, _, rest = stat.readall().decode(errors="replace").rpartition(") ")
+        with suppress(OSError, ValueError), io.FileIO(f"/proc/{pid}/stat") as file:
+            head, _, rest = file.readall().decode(errors="replace").rpartition(") ")
             state, parent, group, *fields = rest.split(maxsplit=22)
             name = head.partition(" (")[2]
             used = sum(map(int, fields[8:12])), int(fields[18])
@@ -122,18 +123,34 @@ def _all_processes() -> list[Process]:
     return processes
 
 
-def may_write_through_memory(folder: Path) -> bool:
-    """Return whether this process or a descendant may write to the folder through ``mmap``.
+def may_write_through_memory(*folders: Path) -> bool:
+    """Return whether this process or a descendant may write to the folders through ``mmap``.
 
-    That is, whether a file in it has a shared writable mapping, as with ``numpy.memmap``. Only
+    That is, whether a file in one has a shared writable mapping, as with ``numpy.memmap``. Only
     Linux can tell, so the answer is True on other systems.
     """
     if sys.platform != "linux":
         return True
-    path_prefix = os.fsencode(f" {folder.resolve()}/")
+    prefixes = [os.fsencode(f" {folder.resolve()}/") for folder in folders]
     for pid in (os.getpid(), *(process.pid for process in descendants(os.getpid()))):
         with suppress(OSError):
             for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
-                if path_prefix in line and line.split()[1] == b"rw-s":
+                if b" rw-s " in line and any(prefix in line for prefix in prefixes):
                     return True
     return False
+
+
+def files_that_sigterm_cuts_short() -> set[Path]:
+    """Return the files that are open for writing in descendants which have no SIGTERM handler."""
+    files = set()
+    for process in descendants(os.getpid()):
+        with suppress(OSError):  # The process has exited.
+            status = Path(f"/proc/{process.pid}/status").read_text(errors="replace")
+            caught = int(status.rpartition("SigCgt:")[2].split()[0], 16)
+            if caught >> (signal.SIGTERM - 1) & 1:
+                continue
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    if link.lstat().st_mode & stat.S_IWUSR:  # The link has the mode of access.
+                        files.add(link.readlink())
+    return files

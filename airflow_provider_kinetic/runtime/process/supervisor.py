@@ -32,6 +32,8 @@ class Supervisor:
         self.log = log
         # When the runner first received SIGTERM, as a Unix time.
         self.terminated_at: float | None = None
+        # Called just before SIGTERM is passed on.
+        self.before_sigterm: Callable[[], None] = lambda: None
         self._deadline = deadline
         self._termination: Termination | None = None
         descendants.adopt_orphans()
@@ -108,6 +110,7 @@ class Supervisor:
     def _pass_sigterm_on(self, running: list[Child]) -> None:
         if self._termination is None:
             self._termination = Termination({child.process.pid for child in running})
+            self.before_sigterm()
             # The children go first, so that none takes the end of a program for an error.
             for child in running:
                 child.process.terminate()

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.commit_request import Action, CommitRequest
@@ -24,6 +25,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
+from airflow_provider_kinetic.runtime.outputs.listed_file import FileChanged
 from airflow_provider_kinetic.runtime.outputs.output_folder import Capture
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 
@@ -77,6 +79,31 @@ class CommitRequestHandler:
         if not self._is_stopping:
             self._is_stopping = True
             self._commit_lock.acquire()
+
+    def commit_unasked(self, *, from_copies: bool, **options: Any) -> bool:
+        """Commit for a program that never asks to, and return whether that went well.
+
+        :param from_copies: Whether the program still runs, and may save again during the upload.
+        :param options: Those of ``OutputFolder.capture``.
+        """
+        commits, copies, capture = self._commits, self._scratch.snapshot, None
+        with self._commit_lock:
+            commits.begin(all_hosts=True)
+            try:
+                if from_copies:
+                    with suppress(OSError):  # The disk has no room for them.
+                        capture = commits.capture(copies, all_hosts=True, **options)
+                if capture is None:
+                    shutil.rmtree(copies, ignore_errors=True)
+                    capture = commits.capture(None, all_hosts=True, **options)
+                problem = self._commit(True, capture, {})
+            except FileChanged:  # The program has begun another save.
+                return False
+            finally:
+                shutil.rmtree(copies, ignore_errors=True)
+        if problem:
+            self._log(f"Commit {commits.number} failed, and the one before stands: {problem}")
+        return not problem
 
     def _serve(self) -> None:
         while not self._is_stopping:

@@ -10,14 +10,14 @@ from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.process import descendants
 
-# Leftover processes are killed once output_dir() has not changed for this many seconds.
+# Leftover processes are killed once no saved file has changed for this many seconds.
 QUIET_TIMEOUT = 5.0
-# They are killed after this many seconds even if output_dir() is still changing.
+# They are killed after this many seconds even if files are still changing.
 WRITING_TIMEOUT = 120.0
 # Seconds before the wait is logged. Processes such as multiprocessing's resource tracker exit
 # sooner, and are not worth logging.
 _ANNOUNCE_AFTER = 1.0
-# Seconds between scans of output_dir().
+# Seconds between scans of the files.
 _CHECK_INTERVAL = 0.5
 
 

@@ -36,7 +36,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     retry,
     stop_retrying_at,
 )
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
@@ -48,10 +48,12 @@ from airflow_provider_kinetic.runtime.outputs.commits import Commits, OtherHostC
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
+from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, process_env
+from airflow_provider_kinetic.runtime.runner.automatic_commits import AutomaticCommits
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
@@ -98,7 +100,11 @@ class Runner:
         self.stores = Stores()
         self.files = JobFiles(self.stores.open(launch.store), launch.job_id)
         self.metrics = MetricsUploader(self.files, attempt, host, scratch.metrics)
-        self.folder = OutputFolder(scratch.outputs, attempt=attempt, host=host, hosts=launch.hosts)
+        secrets = [self.env.get(name, "") for name in launch.masked_names]
+        self.work = WorkingDirectory(scratch, launch.ignores, secrets)
+        self.folder = OutputFolder(
+            scratch.outputs, attempt=attempt, host=host, hosts=launch.hosts, work=self.work
+        )
         self.commits = Commits(
             self.files,
             self.folder,
@@ -111,6 +117,7 @@ class Runner:
         self.committer = CommitRequestHandler(
             self.commits, scratch, self.log.info, self.metrics, own_ranks
         )
+        self.automatic_commits = AutomaticCommits(self.folder, self.committer, self.log.info)
         self.this_host = ThisHost(launch, self.files, attempt, host, scratch, self.log)
         self.watch = HostWatch(self.this_host, self.env, lambda: self.committer.last_active_at)
         self.processes = UserProcesses(launch, host, scratch, self.supervisor, self.watch)
@@ -208,7 +215,23 @@ class Runner:
         self.metrics.enter(Stage.RUN)
         self.committer.start()
         self._has_called_function = True
+        if launch.is_resumable:
+            return self._call_and_commit(environment, inputs)
         return self.processes.run(environment, inputs)
+
+    def _call_and_commit(
+        self, environment: environments.Environment, inputs: LocalInputs
+    ) -> Result:
+        """Run a command that resumes from its own files, and make its commits for it."""
+        self.supervisor.before_sigterm = self.automatic_commits.before_sigterm
+        self.automatic_commits.start()
+        result = self.processes.run(environment, inputs)
+        self.automatic_commits.stop()
+        if failure := result.failure:
+            has_chosen = self.processes.have_given_up and failure.cause is not Cause.MEMORY
+            with suppress(OSError):
+                self.automatic_commits.commit_last(None if has_chosen else result.ended_at)
+        return result
 
     def _start_prefetch(self) -> None:
         launch, folder = self.launch, self.scratch.storage_client
@@ -233,9 +256,12 @@ class Runner:
                 "have changed since. To start afresh, clear the task."
             )
         elif not restored and self.files.store.list(self.files.published_prefix, 1):
+            remedy = "call kinetic.commit() after each save"
+            if self.launch.is_command:
+                remedy = f"give the task resumable=True, or {remedy}"
             self.log.info(
                 "An earlier attempt left files but no commit, so output_dir() starts empty. To "
-                "resume from them, call kinetic.commit() after each save."
+                f"resume from them, {remedy}."
             )
 
     def _start_coordinator(self) -> None:
@@ -299,6 +325,7 @@ class Runner:
         self._fetch(source_key(launch.source_digest), launch.source_digest, scratch.source_zip)
         self._fetch(self.files.call_key(launch.call_digest), launch.call_digest, scratch.call)
         source_folder.extract(scratch, launch.working_dir)
+        self.work.mark_as_sent()
 
     def _fetch(self, key: str, digest: str, target: Path) -> None:
         """Download an object and verify its digest."""
@@ -339,9 +366,10 @@ class Runner:
         upload = FinalUpload(self.folder, location)
         try:
             self.committer.stop()
-            if any(self.scratch.outputs.glob("*")):
+            if any(self.scratch.outputs.glob("*")) or self.work.new_files():
                 self.metrics.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
+            self.work.log_saved(owned, self.log.info)
 
             def save() -> None:
                 if result.failure:

@@ -24,7 +24,6 @@ from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import (
     command_failure,
     process_env,
-    unsaved_files,
 )
 from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
 
@@ -106,7 +105,6 @@ class UserProcesses:
         results = [self._result(local, status) for local, status in enumerate(statuses)]
         if any(result.failure for result in results):
             return self._first_failure(results)
-        unsaved_files.warn(scratch, self._supervisor.log.info)
         return results[0]
 
     def _command(self, ranks: Ranks, environment: Environment, lifeline: int) -> Command:

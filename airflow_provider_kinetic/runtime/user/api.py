@@ -50,15 +50,16 @@ def output_dir() -> Path:
         directory = Path(uri)
     else:
         directory = _temporary_output_dir()
-    directory.mkdir(parents=True, exist_ok=True)
+    # In a command it is a link, to a folder that may not exist yet.
+    directory.resolve().mkdir(parents=True, exist_ok=True)
     return directory
 
 
 def commit(all_hosts: bool = True, wait: bool = True) -> None:
-    """Store a snapshot of ``output_dir()`` for the job to restart from.
+    """Store a snapshot of ``output_dir()``, and the working directory's new files, to restart from.
 
     After a preemption or an Airflow retry, the function runs again from its beginning, with
-    ``output_dir()`` restored to the last complete commit. Only changed files are uploaded, and the
+    both folders restored to the last complete commit. Only changed files are uploaded, and the
     call blocks until they are stored. If the store is down or denies access for 5 minutes, the
     commit is skipped with a line in the log, and the previous one is kept. Outside a job this does
     nothing.
@@ -81,8 +82,8 @@ def commit(all_hosts: bool = True, wait: bool = True) -> None:
     :param wait: If False, return once the changed files are copied on the local disk, and upload
         them in the background. The next commit and the job's end wait for that. If it fails, the
         log says so, and the next commit blocks.
-    :raises KineticError: If the snapshot cannot be made, for example because a file changed during
-        the commit or the disk is full.
+    :raises KineticError: If the snapshot cannot be made, for example because a file was rewritten
+        during the commit or the disk is full.
     """
     if (scratch := Scratch.current()) is None:
         return

@@ -12,21 +12,25 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
 
+DEFAULT_OUTPUTS = "out"
 # The program names that stand for the job's Python.
 _PYTHON_NAMES = ("python", "python3")
 
 
-def run(words: Sequence[str], outputs: str) -> str:
-    """Run a program with the folder ``outputs`` as ``output_dir()``, and return that one's URI."""
+def run(words: Sequence[str], outputs: str | None) -> str:
+    """Run a program with the folder ``outputs`` as ``output_dir()``, and return that one's URI.
+
+    With None it is the default folder, which is left for the program to make.
+    """
     # Imported here, as a DAG file that declares a command imports this module at every parse.
     from airflow_provider_kinetic.runtime.contract import protocol
     from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
     scratch = Scratch.own()
-    folder = Path(outputs).absolute()
+    folder = Path(outputs or DEFAULT_OUTPUTS).absolute()
     with scratch.once("outputs") as is_first:
         if is_first:
-            _move_outputs(scratch.outputs, folder)
+            _move_outputs(scratch.outputs, folder, must_exist=outputs is not None)
     program = _start(words)
     # The runner sends SIGTERM to the program itself, and this process must outlive its handler.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -34,14 +38,14 @@ def run(words: Sequence[str], outputs: str) -> str:
     if scratch.preempted.exists():
         # A handler that saves a checkpoint usually exits with 0, though the work is not done.
         scratch.preemption_seen.touch()
-        print("The command ended after SIGTERM. A restart gets only what it has committed.")
+        print("The command ended after SIGTERM. A restart gets its last commit.")
         raise Preempted("The command was told to stop.")
     if code != 0:
         # The runner words the failure, as only it has the last lines and sees a lack of memory.
         scratch.reserve.unlink(missing_ok=True)
         scratch.own_process.command_exit.write_text(str(code))
         os._exit(1)
-    if folder.is_file():
+    if outputs and folder.is_file():
         raise ConfigurationError(
             f"The command made a file of {outputs!r}, and only a folder is saved; have it write "
             "that file inside the folder."
@@ -49,16 +53,19 @@ def run(words: Sequence[str], outputs: str) -> str:
     return os.environ[protocol.OUTPUT_URI_VARIABLE]
 
 
-def _move_outputs(output_dir: Path, folder: Path) -> None:
+def _move_outputs(output_dir: Path, folder: Path, *, must_exist: bool) -> None:
     """Move ``output_dir()``, with what was restored, to ``folder``, and leave a link in its place.
 
     With a link the other way, a program that deletes the folder and makes it again would save its
     files where nothing collects them.
     """
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    for empty, _, _ in os.walk(folder, topdown=False):  # Folders are sent even without files.
-        Path(empty).rmdir()
-    output_dir.rename(folder)
+    if must_exist or any(output_dir.iterdir()):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for empty, _, _ in os.walk(folder, topdown=False):  # Folders are sent even without files.
+            Path(empty).rmdir()
+        output_dir.rename(folder)
+    else:
+        output_dir.rmdir()
     output_dir.symlink_to(folder)
 
 

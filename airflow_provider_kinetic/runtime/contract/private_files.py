@@ -1,11 +1,10 @@
-"""Recognising files that may hold credentials, which are not shipped unless the user says so."""
+"""Recognising files that may hold credentials, which are neither sent nor saved by default."""
 
 from __future__ import annotations
 
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
-
-from airflow_provider_kinetic.core.config.env_vars import matches_any
 
 _BYTES_READ = 2**20
 _NAMES = (
@@ -40,7 +39,7 @@ def may_hold_credentials(path: Path) -> bool:
     """Return whether a file other than Python source looks private, by its name or its content."""
     if path.suffix == ".py":
         return False
-    if matches_any(path.name.lower(), _NAMES):
+    if any(fnmatchcase(path.name.lower(), name) for name in _NAMES):
         return True
     with path.open("rb") as file:
         return holds_credentials(file.read(_BYTES_READ))

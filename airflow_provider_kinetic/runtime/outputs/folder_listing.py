@@ -1,0 +1,98 @@
+"""Lists what a host has to save: its ``output_dir()``, and its working directory's new files."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import stat
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from airflow_provider_kinetic.runtime.contract.source_folder import WORK_FOLDER, free_name
+from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.listed_file import ListedFile, Stamp
+from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Kind, Tree
+from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
+
+
+class Listing:
+    """The entries of a host's folders, without digests.
+
+    :param blank: An entry with the host, attempt and round that every entry gets.
+    """
+
+    def __init__(self, root: Path, work: WorkingDirectory | None, blank: Entry) -> None:
+        self.entries: Tree = {}
+        self.files: dict[str, ListedFile] = {}
+        self._root = root
+        self._blank = blank
+        if root.is_dir():
+            self._add_folder(root, "", frozenset())
+        if work:
+            self._add_working_directory(work)
+
+    def _add_folder(self, folder: Path, prefix: str, ancestors: frozenset[Path]) -> None:
+        """Add everything under a folder. ``ancestors`` are being walked, and show link loops."""
+        ancestors |= {folder.resolve()}
+        for path in sorted(folder.iterdir()):
+            name, status = prefix + path.name, path.lstat()
+            if stat.S_ISLNK(status.st_mode):
+                if link := self._as_link(path, name, ancestors):
+                    self._add(
+                        name, path, status, replace(self._blank, link=link[0], target=link[1])
+                    )
+                    continue
+                status = path.stat()
+            self._add(name, path, status, self._blank)
+            if stat.S_ISDIR(status.st_mode):
+                self._add_folder(path, f"{name}/", ancestors)
+
+    def _add_working_directory(self, work: WorkingDirectory) -> None:
+        top, files = free_name(WORK_FOLDER, self.entries.__contains__), work.new_files()
+        blank = replace(self._blank, is_from_work=True)
+        has_files = {*files, *(folder for name in files for folder in manifests.parents(name))}
+        for inner, path in files.items():
+            name, entry = f"{top}/{inner}", blank
+            with suppress(FileNotFoundError):  # It was a temporary file.
+                if path.is_symlink():
+                    # A link to anything else, such as an input, holds nothing of the job's.
+                    if (target := work.name_of(Path(os.path.realpath(path)))) not in has_files:
+                        continue
+                    text = os.path.relpath(os.path.realpath(path), path.parent)
+                    entry = replace(blank, link=text, target=f"{top}/{target}")
+                self._add(name, path, path.lstat(), entry)
+                for folder in manifests.parents(name):
+                    if folder not in self.entries:
+                        real = work.path_of(folder.partition("/")[2])
+                        self._add(folder, real, real.stat(), blank)
+
+    def _add(self, name: str, path: Path, status: os.stat_result, entry: Entry) -> None:
+        entry = replace(entry, mtime_ns=status.st_mtime_ns)
+        mode = stat.S_IMODE(status.st_mode)
+        if stat.S_ISLNK(status.st_mode):
+            self.entries[name] = replace(entry, kind=Kind.LINK)
+        elif stat.S_ISDIR(status.st_mode):
+            self.entries[name] = replace(entry, kind=Kind.FOLDER, mode=mode)
+        elif stat.S_ISREG(status.st_mode):
+            self.entries[name] = replace(entry, kind=Kind.FILE, mode=mode, size=status.st_size)
+            self.files[name] = ListedFile(path, Stamp.of(status))
+
+    def _as_link(
+        self, path: Path, name: str, ancestors: frozenset[Path]
+    ) -> tuple[str, str | None] | None:
+        """Return a symlink's text and its target inside the folder, if it has one there.
+
+        Return None instead if the link must be stored as a copy of what it points to.
+        """
+        root = self._root.resolve()
+        real = Path(os.path.realpath(path))
+        text = str(path.readlink())
+        if not real.is_relative_to(root):
+            # A target outside the folder will be gone after a restart, so copy it if possible.
+            return None if path.exists() and real not in ancestors else (text, None)
+        folder, target = posixpath.dirname(name), real.relative_to(root).as_posix()
+        leaves_folder = posixpath.normpath(posixpath.join(folder, text)).startswith(("/", "../"))
+        if leaves_folder or path.parent.resolve() != root / folder:
+            text = os.path.relpath(real, root / folder)
+        return text, target

@@ -1,0 +1,149 @@
+"""Finds the files that a job has made or changed in its working directory."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
+from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of, format_names
+
+# Stands for "..", in the name of a file that was saved beside the working directory or above it.
+_PARENT = "_parent_"
+# A larger file is a model or data, whatever it is called and whichever bytes it happens to hold.
+_MAX_CREDENTIALS_BYTES = 64 * 2**10
+_KEY_STORE_SUFFIXES = (".p12", ".pfx", ".keytab")
+_CORE_DUMP = re.compile(r"core(\.\d+)?")
+_NOT_IN_A_KEY = re.compile(r"[\r\n\ud800-\udfff]")
+
+
+class WorkingDirectory:
+    """A host's copy of the files that were sent, of which the working directory is a part.
+
+    :param ignores: The patterns of each ``.kineticignore``, by its folder, outermost first.
+    :param secrets: The values of the job's secret variables.
+    """
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        ignores: Mapping[str, Sequence[IgnorePattern]],
+        secrets: Iterable[str] = (),
+    ) -> None:
+        self._scratch = scratch
+        self.root = scratch.source.resolve()
+        self._ignores = [
+            (self.root / folder, pattern) for folder in ignores for pattern in ignores[folder]
+        ]
+        self._secrets = {os.fsencode(secret.strip()) for secret in secrets} - {b""}
+        self._sent: dict[str, tuple[int, int, int]] = {}
+        # What the last listing left out that a user may miss, by the reason.
+        self._left_out: dict[str, list[str]] = {}
+
+    def mark_as_sent(self) -> None:
+        """Note the files that are there now, none of which the job has made."""
+        for parent, _, names in os.walk(self.root):
+            for path in (f"{parent}/{name}" for name in names):
+                self._sent[path] = _version(os.lstat(path))
+
+    def new_files(self) -> dict[str, Path]:
+        """Return the files and links to save, by their names in the outputs' folder for them."""
+        self._left_out = {}
+        found = self._walk(self.root, self._scratch.outputs.resolve())
+        return {self.name_of(path): path for path in found}
+
+    def log_saved(self, tree: Tree, log: LogFn) -> None:
+        """Say how much of a host's final files is from here, and what the listing left out."""
+        if sizes := {n: entry.size for n, entry in files_of(tree).items() if entry.is_from_work}:
+            size = sum(sizes.values())
+            amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
+            log(
+                f"Saving {len(sizes)} file(s), {amount}, of the working directory: "
+                f"{format_names(sizes)}"
+            )
+        for reason, names in self._left_out.items():
+            log(
+                f"Files of the working directory that are not saved, as {reason}: "
+                f"{format_names(names)}. To keep one, save it in kinetic.output_dir()."
+            )
+
+    def name_of(self, path: Path) -> str:
+        parts = os.path.relpath(path, self._scratch.work.resolve()).split("/")
+        return "/".join(_PARENT if part == ".." else part for part in parts)
+
+    def path_of(self, name: str) -> Path:
+        """Return where a file belongs. This is the reverse of ``name_of``."""
+        folder, parts = self._scratch.work.resolve(), name.split("/")
+        while parts[:1] == [_PARENT] and folder != self.root:
+            folder, parts = folder.parent, parts[1:]
+        return folder.joinpath(*parts)
+
+    def _walk(self, folder: Path, outputs: Path) -> Iterator[Path]:
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except FileNotFoundError:  # Another process of the job has just removed it.
+            return
+        except PermissionError:
+            self._leave_out(folder, "they cannot be read")
+            return
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if entry.is_dir(follow_symlinks=False):
+                    # A command's outputs are a folder of its working directory.
+                    if (path := Path(entry.path)) != outputs and not is_skipped(path):
+                        yield from self._walk(path, outputs)
+                    continue
+                is_new = self._sent.get(entry.path) != _version(entry.stat(follow_symlinks=False))
+                if is_new and self._is_kept(path := Path(entry.path)):
+                    yield path
+
+    def _is_kept(self, path: Path) -> bool:
+        if path.name.startswith(".") or not (path.is_symlink() or path.is_file()):
+            return False
+        if self._is_ignored(path):
+            return self._leave_out(path, "a .kineticignore lists them")
+        if _NOT_IN_A_KEY.search(str(path)):
+            return self._leave_out(path, "their names have a line break or are not UTF-8")
+        if path.is_symlink():
+            return True
+        if not os.access(path, os.R_OK):
+            return self._leave_out(path, "they cannot be read")
+        if self._holds_credentials(path):
+            return self._leave_out(path, "they may hold credentials")
+        return True
+
+    def _leave_out(self, path: Path, reason: str) -> bool:
+        name = os.path.relpath(path, self._scratch.work.resolve())
+        self._left_out.setdefault(reason, []).append(repr(name)[1:-1])
+        return False
+
+    def _is_ignored(self, file: Path) -> bool:
+        """Return whether the last pattern that matches the file, or a folder of it, excludes it."""
+        for path in (file, *file.parents) if self._ignores else ():
+            for folder, pattern in reversed(self._ignores):
+                if folder in path.parents and pattern.matches(path, folder):
+                    if pattern.excludes:
+                        return True
+                    break
+        return False
+
+    def _holds_credentials(self, path: Path) -> bool:
+        if _CORE_DUMP.fullmatch(path.name):  # It has the process's variables.
+            with path.open("rb") as file:
+                return file.read(4) == b"\x7fELF"
+        if path.stat().st_size > _MAX_CREDENTIALS_BYTES:
+            return False
+        content = path.read_bytes()
+        if b"\0" in content:
+            return path.suffix in _KEY_STORE_SUFFIXES
+        return content.strip() in self._secrets or may_hold_credentials(path)
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
