@@ -28,7 +28,7 @@ def result(args: Namespace) -> None:
     outcome = _outcome(job, record)
     if outcome.failure:
         raise outcome.failure.to_error()
-    if outcome.value is None and job.files.store.exists(job.files.value_key(record.attempt)):
+    if outcome.value is None and job.files.find_value(record.attempt, record.hosts):
         warn(f"If the result is not JSON, read it with kinetic.attach({record.job_id!r}).result().")
     echo(json.dumps(values.plain(outcome.value), indent=2))
 

@@ -122,7 +122,7 @@ class _Lookup:
             path = self.package.files.get(name)
             if not key.has_module(name) and (path is None or digest_of(path) != digest):
                 return f"the module {name} changed"
-        if entry.has_pickle and not origin.store.exists(origin.value_key(entry.attempt)):
+        if entry.has_pickle and not origin.find_value(entry.attempt, entry.hosts):
             return f"the result of {origin.job_id} has been pruned"
         if not request.capabilities.may_open(entry.output_uri):
             return "the cache's entry cannot be read"
@@ -144,7 +144,10 @@ class _Lookup:
             cache_note=f"reused the result of {entry.origin}",
         )
         if entry.has_pickle:
-            source = JobFiles(files.store, entry.origin.job_id).value_key(entry.attempt)
+            origin = JobFiles(files.store, entry.origin.job_id)
+            source = origin.find_value(entry.attempt, entry.hosts) or origin.value_key(
+                entry.attempt
+            )
             files.store.copy(files.value_key(attempt), files.store, source, replace=True)
         if entry.activity.curves:
             files.store.write(files.activity_key(attempt), entry.activity.to_json())

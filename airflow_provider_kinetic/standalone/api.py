@@ -147,7 +147,8 @@ class JobHandle:
         threading.Thread(target=self._job.delete_commits, args=[record]).start()
         if "script" not in record.owner:  # Only a script's job stores a pickled result.
             return values.rebuild(outcome.value)
-        if not (data := files.store.read(files.value_key(record.attempt))):
+        key = files.find_value(record.attempt, record.hosts)
+        if not (data := key and files.store.read(key)):
             return values.rebuild(outcome.value)
         try:
             return pickled_results.load(data)

@@ -19,6 +19,7 @@ def listing(found: FoundJob, attempt: Attempt, has_ended: bool) -> dict[str, Any
     """Return the fields of a job's JSON that describe its outputs."""
     summary, uri = attempt.final_summary, found.record.output_uri
     sizes, served, has_more = summary.outputs, {}, summary.has_more_outputs
+    note, commit = "", None
     with suppress(KineticError):  # The job may have access that Airflow lacks.
         if has_ended and (own := _own_outputs(found)):
             # A job that was stopped has no summary, as no worker saw it end.
@@ -26,20 +27,44 @@ def listing(found: FoundJob, attempt: Attempt, has_ended: bool) -> dict[str, Any
             sizes = (sizes or {}) | served if own.store.uri == uri else served
             uri, replaced = own.store.uri, own.replaced()
             served = {name: size for name, size in served.items() if name not in replaced}
+            if attempt.state != "success":
+                note = outputs.describe_unfinished(found.files, found.record, own)
+                commit = _commit_listing(found, own)
     files = sorted((sizes or {}).items())
     return {
         "output_uri": uri,
         "outputs": None if sizes is None else files[:MAX_OUTPUTS],
         "has_more_outputs": has_more or len(files) > MAX_OUTPUTS,
         "unserved_outputs": [name for name, _ in files[:MAX_OUTPUTS] if name not in served],
+        "outputs_note": note,
+        "last_commit": commit,
         "has_ended": has_ended,
         "is_latest": found.is_latest,
     }
 
 
-def open_file(found: FoundJob, name: str) -> tuple[int, Iterator[bytes]] | None:
-    """Return the size and the content of one of a job's own outputs, or None for any other name."""
-    own = _own_outputs(found)
+def _commit_listing(found: FoundJob, shown: JobOutputs) -> dict[str, Any] | None:
+    """Return the same fields for the last commit, unless it is among the files that are shown."""
+    commit = _commit(found)
+    if commit is None or commit.store.uri == shown.store.uri:
+        return None
+    files = list(commit.list(MAX_OUTPUTS + 1).items())
+    return {
+        "output_uri": commit.store.uri,
+        "outputs": files[:MAX_OUTPUTS],
+        "has_more_outputs": len(files) > MAX_OUTPUTS,
+        "outputs_note": outputs.describe_unfinished(found.files, found.record, commit),
+    }
+
+
+def _commit(found: FoundJob) -> JobOutputs | None:
+    commit = outputs.commit_set_aside(found.files, found.record, found.place.stores)
+    return commit if commit and _may_serve(commit, found) else None
+
+
+def open_file(found: FoundJob, name: str, *, of_commit: bool) -> tuple[int, Iterator[bytes]] | None:
+    """Return the size and the content of one of a job's own files, or None for any other name."""
+    own = _commit(found) if of_commit else _own_outputs(found)
     if own is None or (info := own.find(name)) is None:
         return None
     # A job can leave a link to any file of the machine among its outputs.
@@ -62,9 +87,11 @@ def _own_outputs(found: FoundJob) -> JobOutputs | None:
     if not found.is_latest or (is_bucket_uri(record.output_uri) and not is_allowed):
         return None
     own = outputs.of_job(files, record, found.place.stores)
-    if is_bucket_uri(own.store.uri) or _is_inside(own.store.uri, files.store.uri):
-        return own
-    return None
+    return own if _may_serve(own, found) else None
+
+
+def _may_serve(own: JobOutputs, found: FoundJob) -> bool:
+    return is_bucket_uri(own.store.uri) or _is_inside(own.store.uri, found.files.store.uri)
 
 
 def _is_inside(path: str, folder: str) -> bool:

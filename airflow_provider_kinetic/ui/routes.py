@@ -68,9 +68,9 @@ def compare(key: _Task, over: comparison.Over, metric: str | None = None) -> Res
 
 
 @_dag.get("/output")
-def output(key: _Task, name: str, try_number: int | None = None) -> Response:
+def output(key: _Task, name: str, try_number: int | None = None, commit: bool = False) -> Response:
     found = view.find(key, try_number)
-    if not (opened := found and downloads.open_file(found, name)):
+    if not (opened := found and downloads.open_file(found, name, of_commit=commit)):
         detail = "The job has no such output, or it was replaced after the job had ended."
         raise HTTPException(status.HTTP_404_NOT_FOUND, detail)
     size, blocks = opened

@@ -156,15 +156,16 @@ def test_slice_that_the_machine_cannot_hold_is_refused(jobs, monkeypatch):
         jobs.start("def main(): pass", accelerator="tpu-v6e-16")
 
 
-def test_result_of_jaxs_process_0_on_another_host_is_not_dropped_silently(jobs, start):
+def test_result_and_metrics_of_jaxs_process_0_count_on_any_host(jobs, start):
     source = """
         import airflow_provider_kinetic as kinetic
         def main():
             import jax
             # As a TPU slice may number its hosts.
             jax.distributed.initialize(process_id=1 - kinetic.host_index())
-            return "the model" if jax.process_index() == 0 else None
+            if jax.process_index() == 0:
+                kinetic.log_metrics(3, loss=0.5)
+                return f"the model of host {kinetic.host_index()}"
     """
-    assert jobs.result(start(source, hosts=2)) is None
-    assert any("jax.process_index() is 0 on host 1" in line for line in jobs.lines)
-    assert jobs.notes[-1].startswith("Warning: host 1 returned a value")
+    assert jobs.result(job := start(source, hosts=2)) == "the model of host 1"
+    assert jobs.report(job).metrics == {"loss": ([(3, 0.5)], [])}

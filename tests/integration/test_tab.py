@@ -183,6 +183,21 @@ def test_model_is_downloaded_and_a_sweep_of_eight_is_compared(page, compared):
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+def test_failed_job_offers_its_files_and_its_last_commit_and_says_which_is_which(airflow, page):
+    run = Run.trigger(airflow, "spoiled")
+    assert run.wait() == "failed"
+    open_task(page, run, "overwrite")
+    outputs = open_tab(page).locator("#outputs")
+    expect(outputs.locator("h2")).to_have_text(["Outputs", "Last commit"])
+    expect(outputs.locator("p")).to_contain_text(["may be half-written", "last commit, number 1"])
+    downloaded = []
+    for link in outputs.get_by_role("link").all():
+        with page.expect_download() as started:
+            link.click()
+        downloaded.append(started.value.path().read_text())
+    assert downloaded == ["ha", "whole"]
+
+
 def output_of(run, name, map_index=0):
     query = {"run_id": run.run_id, "task_id": "tune", "map_index": map_index, "name": name}
     headers = {"Authorization": f"Bearer {run.stack.token('admin')}"}

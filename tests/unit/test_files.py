@@ -367,10 +367,12 @@ def test_files_that_are_left_are_named_and_those_that_are_returned_are_saved(job
     assert [Path(plots, "a.png").read_text(), Path(kept).read_text()] == ["new", "new"]
     assert as_shipped == ["conf/a.yaml", "conf"]
     assert file.endswith("/source/team/dag.py")
-    assert {path.name for path in Path(kept).parent.iterdir()} == {"copied.pt", "kept.pt", "plots"}
-    (warning,) = (line for line in jobs.lines if "working directory" in line)
-    assert ": ../above.pt, edited.txt, out/lost.pt. " in warning
-    assert "output_dir()" in warning
+    others = ["_parent_/above.pt", "copied.pt", "edited.txt", "out/lost.pt"]
+    returned = ["copied.pt", "kept.pt", "plots/a.png"]
+    assert sorted(contents(Path(kept).parent)) == [
+        *returned,
+        *(f"working-directory/{n}" for n in others),
+    ]
 
 
 ZIPPED = {

@@ -185,15 +185,42 @@ def test_logging_waits_neither_for_a_store_that_is_down_nor_for_a_device(server,
 
 
 @pytest.mark.slow
-def test_points_outlive_a_crash_and_only_the_first_host_has_any(jobs):
+def test_points_outlive_a_crash(jobs):
     source = """
-        import os, time
+        import os
         import airflow_provider_kinetic as kinetic
         def main():
-            kinetic.log_metrics(7, **{f"host {kinetic.host_index()}": 1})
-            time.sleep(0.5)
+            kinetic.log_metrics(7, loss=1)
             os.abort()
     """
     with pytest.raises(RemoteError):
-        jobs.result(job := jobs.start(source, hosts=2))
-    assert jobs.report(job).metrics == {"host 0": ([(7, 1)], [])}
+        jobs.result(job := jobs.start(source))
+    assert jobs.report(job).metrics == {"loss": ([(7, 1)], [])}
+
+
+@pytest.mark.slow
+def test_each_metric_is_of_the_lowest_host_that_logs_it_also_if_that_changes_at_a_restart(jobs):
+    source = """
+        import os, pathlib, signal, time
+        import airflow_provider_kinetic as kinetic
+        def main(folder):
+            host, attempt = kinetic.host_index(), int(os.environ["KINETIC_ATTEMPT"])
+            kinetic.log_metrics(everywhere=host)
+            if host == [1, 2, 0][attempt - 1]:
+                kinetic.log_metrics(loss=attempt)
+            if host > 0:
+                kinetic.log_metrics(not_on_0=host)
+            kinetic.commit()
+            pathlib.Path(folder, f"{attempt}-{host}").touch()
+            while attempt < 3:
+                if host == 0 and len(list(pathlib.Path(folder).glob(f"{attempt}-*"))) == 3:
+                    os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(0.2)
+            return host or None
+    """
+    assert jobs.result(job := jobs.start(source, str(jobs.folder), hosts=3)) == 1
+    assert {name: line.points for name, line in jobs.report(job).metrics.items()} == {
+        "everywhere": [(0, 0), (1, 0), (2, 0)],
+        "loss": [(0, 1), (1, 2), (2, 3)],
+        "not_on_0": [(0, 1), (1, 1), (2, 1)],
+    }

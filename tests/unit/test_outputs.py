@@ -111,6 +111,21 @@ def test_last_commit_goes_aside_whole_if_one_of_its_names_is_taken(place):
     assert place.kept(folder) == {"model": "at step 7", "step": "7"}
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_damaged_commit_is_named_and_only_its_intact_files_are_copied(place, is_deleted):
+    place.host().write(model="weights", step="7").commit()
+    (key,) = (key for key, size in place.store.list("jobs/job-1/commits/files").items() if size > 1)
+    if is_deleted:
+        place.store.delete(key)
+    else:
+        place.store.write(key, b"garbage")
+    said = []
+    last_commit.export(JobFiles(place.store, "job-1"), new_record(), place.outputs, said.append)
+    assert place.published() == {}
+    assert "is damaged: model changed in the store" in said[0]
+    assert place.kept(said[0].rpartition("/jobs/job-1/")[2]) == {"step": "7"}
+
+
 def test_file_whose_committed_copy_is_gone_is_saved_from_the_disk(place):
     host = place.host().write(model="trained").commit()
     for key in place.store.list("jobs/job-1/commits/files"):

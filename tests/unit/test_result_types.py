@@ -22,13 +22,16 @@ from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocume
 from airflow_provider_kinetic.runtime.contract.protocol import Result
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
 UNTYPED = Path(__file__).parents[1] / "fixtures" / "format-2" / "untyped-result"
 OPERATOR = BaseOperator(task_id="train", dag=DAG("types"))
 
 
 def stored(value):
-    return Result(value=to_json_value(value, Scratch(Path("/scratch")), "gs://out")).to_json()
+    return Result(
+        value=to_json_value(value, ReturnedPaths(Scratch(Path("/scratch")), "gs://out"))
+    ).to_json()
 
 
 def through_xcom(value):

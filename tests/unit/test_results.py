@@ -22,10 +22,11 @@ from airflow_provider_kinetic.exceptions import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
 
 def convert(value):
-    return to_json_value(value, Scratch(Path("/scratch")), "gs://bucket/out")
+    return to_json_value(value, ReturnedPaths(Scratch(Path("/scratch")), "gs://bucket/out"))
 
 
 @pytest.mark.slow

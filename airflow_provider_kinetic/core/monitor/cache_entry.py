@@ -30,6 +30,7 @@ class CacheEntry(ValueDocument):
     origin: Origin
     attempt: int
     accelerator: str
+    hosts: int = 1
     # Whether the origin has a pickled value too, as a script's job does.
     has_pickle: bool
     output_uri: str
@@ -80,12 +81,13 @@ def save(files: JobFiles, record: JobRecord, value: Any, outputs: Store, log: Lo
             attempt=record.attempt,
             accelerator=record.accelerator,
             value=value,
-            has_pickle=files.store.exists(files.value_key(record.attempt)),
+            has_pickle=files.find_value(record.attempt, record.hosts) is not None,
+            hosts=record.hosts,
             output_uri=record.output_uri,
             has_console=record.has_console,
             inputs=record.inputs,
             outputs=versions,
-            activity=replace(files.activity(record.attempt), stages={}, saved_at=0.0),
+            activity=replace(files.activity(record.attempt, record.hosts), stages={}, saved_at=0.0),
             modules=_imported_modules(files),
         )
         files.store.write(entry_key(record.cache_key), entry.to_json())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from contextlib import suppress
 
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, JobRecord
@@ -22,7 +23,7 @@ def exported(files: JobFiles, record: JobRecord) -> CommitExport | None:
 def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn) -> None:
     """Copy the last commit to the output location, or else to the job's own folder.
 
-    Existing outputs with the same names are never overwritten.
+    Existing outputs with the same names are never overwritten, and a damaged commit is kept apart.
 
     :param outputs: The output location, if it is known from a source that the job cannot rewrite.
     """
@@ -33,13 +34,33 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     tree = links.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
     if not files_of(tree):
         return
-    if outputs and _publish(OutputLocation(files, outputs, record.attempt, "watcher", log), tree):
-        uri = outputs.uri
+    damaged = _damaged_files(files, tree, log)
+    location = outputs and OutputLocation(files, outputs, record.attempt, "watcher", log)
+    if location and not damaged and _publish(location, tree):
+        uri = location.store.uri
     else:
-        uri = _copy_to_job_folder(files, record, tree, log)
-    exported_to = CommitExport(number=parts[0].number, uri=uri)
+        intact = {name: entry for name, entry in tree.items() if name not in damaged}
+        uri = _copy_to_job_folder(files, record, intact, log)
+    exported_to = CommitExport(number=parts[0].number, uri=uri, damaged=sorted(damaged))
     files.store.write(files.export_key(record.attempt), exported_to.to_json())
     log(str(exported_to))
+
+
+def _damaged_files(files: JobFiles, tree: Tree, log: LogFn) -> set[str]:
+    """Return the names of the files whose stored content is not what was committed."""
+    sizes = files.store.list(f"{files.commits_prefix}/files")
+    committed = {f"{files.prefix}/{entry.key}": entry for entry in files_of(tree).values()}
+    digests = {}
+
+    def read(key: str, meter: Meter) -> None:
+        hasher = hashlib.sha256()
+        for block in files.store.stream(key):
+            hasher.update(block)
+            meter.moved += len(block)
+        digests[committed[key].key] = hasher.hexdigest()
+
+    transfer(read, {key: sizes[key] for key in committed.keys() & sizes.keys()}, log)
+    return {name for name, e in files_of(tree).items() if digests.get(e.key) != e.digest}
 
 
 def _publish(location: OutputLocation, tree: Tree) -> bool:

@@ -27,7 +27,8 @@ def decide_outcome(record: JobRecord, results: Sequence[Result | None], status: 
     """
     written = [result for result in results if result is not None]
     if len(written) == len(results) and not any(result.failure for result in written):
-        return dataclasses.replace(written[0], hosts_ended_at=hosts_ended_at(results))
+        with_value = next((result for result in written if result.value is not None), written[0])
+        return dataclasses.replace(with_value, hosts_ended_at=hosts_ended_at(results))
     failure = _first_cause(results, status)
     if failure.cause is Cause.PREEMPTED and record.preemptions >= record.max_preemptions:
         failure = Failure(

@@ -81,16 +81,34 @@ def of_job(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs:
         outputs = _published(_producer(files, record), location)
     if outputs.list(_MAX_SCANNED):
         return outputs
-    export = last_commit.exported(files, record)
-    own_copy = f"{files.store.uri}/{files.commit_copy_prefix(record.attempt)}"
-    if export and export.uri == own_copy:
-        return JobOutputs(stores.open(own_copy))
     kept = files.final_files_prefix(record.attempt, 0)
     # With several hosts, each has a folder of its own.
     kept = kept if record.hosts == 1 else kept.rpartition("/")[0]
     if files.store.list(kept, 1):
         return JobOutputs(stores.open(f"{files.store.uri}/{kept}"))
-    return outputs
+    return commit_set_aside(files, record, stores) or outputs
+
+
+def commit_set_aside(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs | None:
+    """Return the copy of an unsuccessful job's last commit in its own folder, if there is one."""
+    export = last_commit.exported(files, record)
+    own_copy = f"{files.store.uri}/{files.commit_copy_prefix(record.attempt)}"
+    return JobOutputs(stores.open(own_copy)) if export and export.uri == own_copy else None
+
+
+def describe_unfinished(files: JobFiles, record: JobRecord, own: JobOutputs) -> str:
+    """Return a sentence that says what some files of a job that did not succeed are."""
+    export = last_commit.exported(files, record)
+    publisher = files.store.read(files.attempt_key(record.attempt, "publisher"))
+    is_set_aside = own.store.uri != record.output_uri
+    as_left = "These are the files as the job left them, so one may be half-written."
+    if export is None or export.uri != own.store.uri:
+        return as_left
+    if export.damaged:
+        return f"{export}."
+    if is_set_aside or publisher == b"watcher":
+        return f"This is the job's last commit, number {export.number}."
+    return f"{as_left} Those of its last commit, number {export.number}, are unchanged."
 
 
 def folders(files: JobFiles, record: JobRecord) -> set[str]:

@@ -133,7 +133,7 @@ async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
     outcome, scheduling_status, activity, final_summary = await asyncio.gather(
         in_thread(files.outcome, record.attempt),
         in_thread(files.scheduling_status, record.attempt),
-        in_thread(files.activity, record.attempt),
+        in_thread(files.activity, record.attempt, record.hosts),
         in_thread(files.final_summary, record.attempt),
     )
     now = time.time()

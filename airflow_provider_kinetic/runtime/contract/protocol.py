@@ -393,13 +393,22 @@ def _read_stages(times: dict[str, Any]) -> dict[Stage, float]:
 
 @dataclass(frozen=True, kw_only=True)
 class Activity(Document):
-    """An attempt's progress: when host 0 entered each stage, and downsampled metric curves."""
+    """An attempt's progress: when a host entered each stage, and downsampled metric curves."""
 
     stages: Annotated[dict[Stage, float], _read_stages] = field(default_factory=dict)
     curves: dict[str, list[Point]] = field(default_factory=dict)
     # Each metric's last step in the commit that the attempt restored.
     restored: dict[str, int] = field(default_factory=dict)
     saved_at: Timestamp = 0.0
+
+    @property
+    def logged(self) -> set[str]:
+        """The metrics that have more than the point which the attempt restored."""
+        return {
+            name
+            for name, points in self.curves.items()
+            if any(step != self.restored.get(name) for step, _ in points)
+        }
 
     def to_dict(self) -> dict[str, Any]:
         curves = {
@@ -518,6 +527,8 @@ class Result(ValueDocument):
     """The return value or failure of one host, or of a whole attempt once that is settled."""
 
     failure: Failure | None = None
+    # For a host, until its files are saved: the names in the outputs that the value refers to.
+    outputs: list[str] = field(default_factory=list)
     ended_at: float = 0.0
     # For a whole attempt: when it ended by its hosts' results, or 0 if those do not show it.
     hosts_ended_at: float = 0.0
@@ -550,6 +561,16 @@ class CommitExport(Document):
 
     number: int
     uri: str
+    # The files that were not copied, as the store no longer has what was committed.
+    damaged: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"The job's last commit, number {self.number}, is in {self.uri}"
+        commit = f"The job's last commit, number {self.number},"
+        if not self.damaged:
+            return f"{commit} is in {self.uri}"
+        more = f" and {len(self.damaged) - 5} more" if len(self.damaged) > 5 else ""
+        return (
+            f"{commit} is damaged: {', '.join(self.damaged[:5])}{more} changed in the store or is "
+            "gone. Check what else writes there, and clear the task to start afresh. Its other "
+            f"files are in {self.uri}"
+        )

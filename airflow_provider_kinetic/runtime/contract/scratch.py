@@ -54,7 +54,7 @@ class Scratch:
         self.stand_ins = root / "stand-ins"
         # The spool file that log_metrics() appends to.
         self.metrics = root / "metrics.jsonl"
-        # Touched by log_metrics() in the ranks whose points are not kept, as a sign of progress.
+        # Touched by log_metrics() in all but a host's first process, as a sign of progress.
         self.unkept_metrics = root / "unkept-metrics"
         # Where processes dump their stacks. The module user.startup has these names too.
         self.stack_dumps = root / "stacks"
@@ -184,6 +184,8 @@ class Instructions(Document):
     import_roots: list[str]
     inputs: LocalInputs
     output_uri: str
+    # Whether the job has a container of its own, whose whole disk goes with it.
+    has_container: bool
     # Whether to report the function's return value.
     keep_value: bool
     # Whether to pickle the return value too, for a script.

@@ -18,6 +18,15 @@ from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 # The folder of the outputs that gets what the job made in its working directory.
 WORK_FOLDER = "working-directory"
 
+# Stands for "..", in the name of a file that was saved beside the working directory or above it.
+PARENT_FOLDER = "_parent_"
+
+
+def work_name(scratch: Scratch, path: Path) -> str:
+    """Return the name under ``WORK_FOLDER`` of a file in the source folder."""
+    parts = os.path.relpath(path, scratch.work.resolve()).split("/")
+    return "/".join(PARENT_FOLDER if part == ".." else part for part in parts)
+
 
 def free_name(name: str, is_taken: Callable[[str], bool]) -> str:
     """Return a name for the provider to use in the outputs, with a number if the job has it."""

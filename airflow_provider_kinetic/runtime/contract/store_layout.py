@@ -192,12 +192,17 @@ class JobFiles:
     def outcome_key(self, attempt: int) -> str:
         return self.attempt_key(attempt, "outcome.json")
 
-    def value_key(self, attempt: int) -> str:
-        """Return the key of the pickled return value, which only a script's job has.
+    def value_key(self, attempt: int, host: int = 0) -> str:
+        """Return the key of a host's pickled return value, which only a script's job has.
 
         Only the script reads it.
         """
-        return self.attempt_key(attempt, "value.pickle")
+        return self.attempt_key(attempt, f"value-{host}.pickle" if host else "value.pickle")
+
+    def find_value(self, attempt: int, hosts: int) -> str | None:
+        """Return the key of the lowest host's pickled value. A value of None is not stored."""
+        keys = (self.value_key(attempt, host) for host in range(hosts))
+        return next(filter(self.store.exists, keys), None)
 
     def all_keys(self) -> list[str]:
         """Return all keys in the job's folder, with the records last. Outputs are elsewhere."""
@@ -244,15 +249,23 @@ class JobFiles:
         """Return the key of one reader's position in the log."""
         return self.attempt_key(attempt, f"cursor-{reader}.json")
 
-    def activity(self, attempt: int) -> Activity:
-        return self._read_or_default(Activity, self.activity_key(attempt))
+    def activity(self, attempt: int, hosts: int = 1) -> Activity:
+        """Return host 0's stages, with each metric of the lowest of ``hosts`` that logs it."""
+        activity = self._read_or_default(Activity, self.activity_key(attempt))
+        keys = self.store.list(self.attempt_key(attempt, "activities")) if hosts > 1 else {}
+        for key in sorted(keys):
+            other = self._read_or_default(Activity, key)
+            added = {name: other.curves[name] for name in sorted(other.logged - activity.logged)}
+            activity = dataclasses.replace(activity, curves=activity.curves | added)
+        return activity
 
-    def activity_key(self, attempt: int) -> str:
-        return self.attempt_key(attempt, "activity.json")
+    def activity_key(self, attempt: int, host: int = 0) -> str:
+        return self.attempt_key(attempt, f"activities/{host:05}.json" if host else "activity.json")
 
-    def points_key(self, attempt: int, chunk: int) -> str:
-        """Return the key of one chunk of full-resolution metrics."""
-        return self.attempt_key(attempt, f"metrics/{chunk:09}.json")
+    def points_key(self, attempt: int, chunk: int, host: int = 0) -> str:
+        """Return the key of one chunk of a host's full-resolution metrics."""
+        folder = f"metrics-{host}" if host else "metrics"
+        return self.attempt_key(attempt, f"{folder}/{chunk:09}.json")
 
     def usage_key(self, attempt: int, host: int) -> str:
         """Return the key of a host's resource use."""

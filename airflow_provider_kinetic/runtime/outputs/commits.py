@@ -61,6 +61,7 @@ class Commits:
         self._raise_if_settled = raise_if_settled
         self._own_prefix = f"commits/files/{folder.attempt}-{folder.host}"
         self._restored_keys: set[str] = set()
+        self._restored_steps: dict[str, int] = {}
         # The number of commit() calls on this host, continuing from the restored commit's number.
         self.number = 0
         # The number of all-host commits in this attempt.
@@ -69,7 +70,8 @@ class Commits:
     def restore(self) -> Manifest | None:
         """Download the last complete commit of an earlier attempt into the folder.
 
-        :return: The manifest of the commit's lowest host, or None if there is nothing to restore.
+        :return: The manifest of the commit's lowest host with the metrics of all, or None if there
+            is nothing to restore.
         """
         files, folder = self._files, self._folder
         earlier = [commit for commit in self._list() if commit.id.attempt < folder.attempt]
@@ -89,7 +91,9 @@ class Commits:
         folder.restore([part.files for part in parts], self._download_file, self._log)
         self._restored_keys = {entry.key for part in parts for entry in part.files.values()}
         self.number = parts[0].number
-        return parts[0]
+        restored = _with_all_metrics(parts)
+        self._restored_steps = restored.steps
+        return restored
 
     def download(self, path: Path) -> None:
         """Download the last complete commit, if there is one, into another folder."""
@@ -136,6 +140,7 @@ class Commits:
             processes=self._processes,
             steps={name: step for name, (step, _) in metrics.items()},
             values={name: to_json_number(value) for name, (_, value) in metrics.items()},
+            carried=[n for n, (step, _) in metrics.items() if step == self._restored_steps.get(n)],
         )
         commit_id = CommitId(folder.attempt, self.round) if all_hosts else self._next_solo_id()
         key = commit_index.manifest_key(self._files, commit_id, folder.host, folder.hosts)
@@ -316,3 +321,13 @@ class Commits:
             if is_earlier or key.startswith(f"{self._own_prefix}/"):
                 keys.add(key)
         return keys
+
+
+def _with_all_metrics(parts: list[Manifest]) -> Manifest:
+    """Return the first manifest, with each metric from the lowest host that has logged it."""
+    steps, values = dict(parts[0].steps), dict(parts[0].values)
+    for part in reversed(parts):
+        logged = part.steps.keys() - set(part.carried)
+        steps |= {name: part.steps[name] for name in logged}
+        values |= {name: part.values[name] for name in logged & part.values.keys()}
+    return replace(parts[0], steps=steps, values=values)

@@ -6,9 +6,14 @@ host first copies its files to the job's own folder, and the last host to finish
 
 from __future__ import annotations
 
+import bisect
+import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import commit_index, links, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import (
@@ -26,6 +31,20 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 # The key of a host's final manifest. The groups are the host's rank and its state.
 _MANIFEST_KEY = re.compile(r".*/(\d+)-(succeeded|failed)\.json")
 
+_WILDCARD = re.compile(r"[*?\[{%]")
+
+
+class NoSuchOutput(PackagingError):
+    """The function's result has the path of an output that does not exist."""
+
+    @classmethod
+    def of(cls, names: list[str]) -> NoSuchOutput:
+        return cls(
+            f"The function returned the path of {format_names(names)}, and the job saved no such "
+            "file; correct the path, or write the file before returning. The outputs are kept, and "
+            "the log says where."
+        )
+
 
 @dataclass(frozen=True)
 class FinalUpload:
@@ -34,11 +53,18 @@ class FinalUpload:
     folder: OutputFolder
     location: OutputLocation
 
-    def after_success(self, owned: Tree) -> None:
-        """Save the files that this host made, and publish them if no other host is running."""
+    def after_success(self, owned: Tree, returned: Sequence[str] = ()) -> None:
+        """Save the files that this host made, and publish them if no other host is running.
+
+        :param returned: The names that the host's result refers to.
+        :raises NoSuchOutput: If no host has made one. The files are kept as a failed attempt's.
+        """
         location = self.location
         owned = self._without_lost_copies(owned)
         if self.folder.hosts == 1:
+            if missing := self._missing(returned, [owned]):
+                self.after_failure(owned, may_publish=True)
+                raise NoSuchOutput.of(missing)
             uri = location.store.uri
             # Copies within the service replace a shared bucket's files almost simultaneously.
             has_work = owned != manifests.without_work(owned)
@@ -46,12 +72,18 @@ class FinalUpload:
                 owned = self.keep(owned)
             self._publish([owned])
             return
-        self._write_manifest(self.keep(owned), "succeeded")
+        self._write_manifest(self.keep(owned), "succeeded", returned)
         states = self._host_states()
         if "failed" in states.values():
             self._publish_failed(states)
         elif len(states) == self.folder.hosts:
-            self._publish([self._read_manifest(host, state) for host, state in states.items()])
+            saved = [self._read_manifest(host, states[host]) for host in sorted(states)]
+            parts = [manifest.files for manifest in saved]
+            of_result = next((manifest.returned for manifest in saved if manifest.returned), [])
+            if missing := self._missing(of_result, parts):
+                self._publish_failed(states)
+                raise NoSuchOutput.of(missing)
+            self._publish(parts)
         elif count := len(files_of(owned)):
             location.log(f"Kept {count} output file(s) in {self.kept_uri} until all hosts finish")
 
@@ -105,16 +137,38 @@ class FinalUpload:
                 checked[name] = replace(entry, key="")
         return checked
 
+    def _missing(self, returned: Sequence[str], parts: list[Tree]) -> list[str]:
+        """Return the returned names with which no output's name starts.
+
+        A checkpoint may be named by the start of its files' names, or by a pattern for them.
+        """
+        names = sorted(links.without_links(manifests.merge(parts))) if returned else []
+
+        def exists(name: str) -> bool:
+            start = _WILDCARD.split(name)[0]
+            following = bisect.bisect_left(names, start)
+            if following < len(names) and names[following].startswith(start):
+                return True
+            try:  # The function may have written to the location itself.
+                written = self.location.store.scan(posixpath.dirname(start))
+                return any(info.key.startswith(start) for info in written)
+            except AccessDenied:
+                return True
+
+        return [name for name in returned if not exists(name)]
+
     def _manifest_key(self, host: int, state: str) -> str:
         return self.location.files.attempt_key(self.folder.attempt, f"saved/{host}-{state}.json")
 
-    def _write_manifest(self, kept: Tree, state: str) -> None:
+    def _write_manifest(self, kept: Tree, state: str, returned: Sequence[str] = ()) -> None:
         key = self._manifest_key(self.folder.host, state)
-        self.location.files.store.write(key, Manifest(files=kept).to_json())
+        self.location.files.store.write(
+            key, Manifest(files=kept, returned=list(returned)).to_json()
+        )
 
-    def _read_manifest(self, host: int, state: str) -> Tree:
+    def _read_manifest(self, host: int, state: str) -> Manifest:
         key = self._manifest_key(host, state)
-        return commit_index.read_manifest(self.location.files, key).files
+        return commit_index.read_manifest(self.location.files, key)
 
     def _host_states(self) -> dict[int, str]:
         """Return "succeeded" or "failed" for each host that has written its final manifest."""
@@ -151,7 +205,7 @@ class FinalUpload:
             return
         # A host that succeeded may have exited already. Each failed host publishes its own files.
         hosts = [host for host in states if host == self.folder.host or states[host] == "succeeded"]
-        parts = [self._read_manifest(host, states[host]) for host in hosts]
+        parts = [self._read_manifest(host, states[host]).files for host in hosts]
         tree = links.without_links(manifests.merge_keeping_all(parts)[0])
         if taken := location.publish_if_free(tree):
             location.log(

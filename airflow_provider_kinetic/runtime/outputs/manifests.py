@@ -96,6 +96,10 @@ class Manifest(Document):
     # The last step of each metric, and its value at that step.
     steps: dict[str, int] = field(default_factory=dict)
     values: dict[str, float | str] = field(default_factory=dict)
+    # The metrics among them that this host has not logged since it restored them.
+    carried: list[str] = field(default_factory=list)
+    # At the end of an attempt: the names that the host's result refers to.
+    returned: list[str] = field(default_factory=list)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
@@ -141,7 +145,9 @@ def merge_keeping_all(parts: Sequence[Tree]) -> tuple[Tree, list[str]]:
         outdated = {digest for entry in entries for digest in entry.replaces}
         if name in merged:
             outdated.add(merged[name].digest)
-        for entry in entries:
+        # In version 1, a host also lists its outdated copies of other hosts' files.
+        latest = {entry.host: entry for entry in sorted(entries, key=lambda e: e.precedence)}
+        for entry in latest.values():
             if entry.kind is Kind.FILE and not entry.is_copy and entry.digest not in outdated:
                 moved[f"{top}/{entry.host}/{name}"] = entry
     return merged | moved, list(moved)

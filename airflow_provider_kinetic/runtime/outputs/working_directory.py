@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from airflow_provider_kinetic.runtime.contract import source_folder
 from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of, format_names
 
-# Stands for "..", in the name of a file that was saved beside the working directory or above it.
-_PARENT = "_parent_"
 # A larger file is a model or data, whatever it is called and whichever bytes it happens to hold.
 _MAX_CREDENTIALS_BYTES = 64 * 2**10
 _KEY_STORE_SUFFIXES = (".p12", ".pfx", ".keytab")
@@ -74,13 +73,12 @@ class WorkingDirectory:
             )
 
     def name_of(self, path: Path) -> str:
-        parts = os.path.relpath(path, self._scratch.work.resolve()).split("/")
-        return "/".join(_PARENT if part == ".." else part for part in parts)
+        return source_folder.work_name(self._scratch, path)
 
     def path_of(self, name: str) -> Path:
         """Return where a file belongs. This is the reverse of ``name_of``."""
         folder, parts = self._scratch.work.resolve(), name.split("/")
-        while parts[:1] == [_PARENT] and folder != self.root:
+        while parts[:1] == [source_folder.PARENT_FOLDER] and folder != self.root:
             folder, parts = folder.parent, parts[1:]
         return folder.joinpath(*parts)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -96,7 +95,7 @@ class CommitRequestHandler:
                 if capture is None:
                     shutil.rmtree(copies, ignore_errors=True)
                     capture = commits.capture(None, all_hosts=True, **options)
-                problem = self._commit(True, capture, {})
+                problem = self._commit(True, capture, None)
             except FileChanged:  # The program has begun another save.
                 return False
             finally:
@@ -149,7 +148,7 @@ class CommitRequestHandler:
                     self._log(f"Commit {commits.number} failed in the background: {problem}")
                     self._must_block = True
             else:
-                problem = self._commit(all_hosts, None, {})
+                problem = self._commit(all_hosts, None, None)
         finally:
             shutil.rmtree(self._scratch.snapshot, ignore_errors=True)
         for request in requests:
@@ -172,20 +171,22 @@ class CommitRequestHandler:
             self._log(f"Commit {self._commits.number} blocks, as no snapshot was made: {error}")
             return None
 
-    def _commit(self, all_hosts: bool, capture: Capture | None, points: dict[str, Point]) -> str:
+    def _commit(
+        self, all_hosts: bool, capture: Capture | None, points: dict[str, Point] | None
+    ) -> str:
         """Make one commit. Return the message of the error for the function to raise, or "".
 
-        :param points: Each metric's last point when the capture was made, if this host knows.
+        :param points: Each metric's last point when the capture was made, if that was earlier.
         """
         commits, uploader = self._commits, self._metrics_uploader
-        save_metrics: Callable[[], dict[str, Point]] = uploader.last_points
-        if all_hosts:
-            save_metrics = uploader.save
 
         def commit() -> None:
             # Save the metrics, because a restart does not repeat the steps before this commit.
-            latest = save_metrics()
-            commits.commit(all_hosts=all_hosts, metrics=points or latest, capture=capture)
+            latest = uploader.save()
+            metrics = latest if points is None else points
+            if not all_hosts:  # No other host has a part of this commit.
+                metrics = metrics | uploader.points_of_other_hosts()
+            commits.commit(all_hosts=all_hosts, metrics=metrics, capture=capture)
 
         try:
             retry(commit, self._log, COMMIT_POLICY)

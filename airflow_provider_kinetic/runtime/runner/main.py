@@ -45,7 +45,7 @@ from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.install.uv_settings import texts
 from airflow_provider_kinetic.runtime.outputs import commit_index
 from airflow_provider_kinetic.runtime.outputs.commits import Commits, OtherHostCount
-from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
+from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload, NoSuchOutput
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
@@ -99,7 +99,7 @@ class Runner:
         self.installer = Installer(self.supervisor, self.env, scratch.root)
         self.stores = Stores()
         self.files = JobFiles(self.stores.open(launch.store), launch.job_id)
-        self.metrics = MetricsUploader(self.files, attempt, host, scratch.metrics)
+        self.metrics = MetricsUploader(self.files, attempt, host, scratch.metrics, launch.hosts)
         secrets = [self.env.get(name, "") for name in launch.masked_names]
         self.work = WorkingDirectory(scratch, launch.ignores, secrets)
         self.folder = OutputFolder(
@@ -375,9 +375,11 @@ class Runner:
                 if result.failure:
                     upload.after_failure(owned, may_publish=self._may_publish())
                 else:
-                    upload.after_success(owned)
+                    upload.after_success(owned, result.outputs)
 
             self._retry(save, SAVE_POLICY)
+        except NoSuchOutput as error:
+            return replace(result, failure=Failure.of(error))
         except (KineticError, OSError, UnicodeError) as error:
             if self.scratch.is_disk_full():
                 self.scratch.free_space()
@@ -399,6 +401,7 @@ class Runner:
 
     def _write_log_and_result(self, result: Result) -> Result:
         """Store the log, the metrics and the result. Return the result as it was stored."""
+        result = replace(result, outputs=[])
         if result.failure:
             result = replace(result, value=None, failure=self.clean_failure(result.failure))
 
@@ -408,8 +411,9 @@ class Runner:
             self.watch.save()
 
         def write_result() -> None:
-            if not result.failure and self.host == 0 and self.scratch.value.exists():
-                self.files.store.upload(self.files.value_key(self.attempt), self.scratch.value)
+            if not result.failure and self.scratch.value.exists():
+                key = self.files.value_key(self.attempt, self.host)
+                self.files.store.upload(key, self.scratch.value)
             if self.launch.lists_imports and self._has_called_function:
                 modules = ImportedModules(digests=source_folder.imported_modules(self.scratch))
                 key = self.files.imports_key(self.attempt, self.host)

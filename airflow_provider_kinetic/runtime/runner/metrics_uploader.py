@@ -26,16 +26,23 @@ _MAX_BYTES_PER_SECOND = 100_000
 
 
 class MetricsUploader:
-    """Uploads stage times and metrics. Only host 0 writes.
+    """Uploads stage times and metrics.
 
     It reads the points that ``log_metrics()`` appends to the spool file, and stores them both raw
-    and as downsampled curves.
+    and as downsampled curves. Hosts usually log the same metrics, so the others store only those
+    that host 0 does not log, and write nothing if there are none.
     """
 
-    def __init__(self, files: JobFiles, attempt: int, host: int, spool: Path) -> None:
+    def __init__(
+        self, files: JobFiles, attempt: int, host: int, spool: Path, hosts: int = 1
+    ) -> None:
         self._files = files
         self._attempt = attempt
-        self._is_writer = host == 0
+        self._host, self._hosts = host, hosts
+        # The metrics that this host has logged, and those that it is known to leave to host 0.
+        self._logged: set[str] = set()
+        self._of_host_0: set[str] = set()
+        self._has_activity = False
         self._spool = spool
         self._read_bytes = 0
         self._lock = threading.Lock()
@@ -70,12 +77,8 @@ class MetricsUploader:
     def save(self, *, with_points: bool = True) -> dict[str, Point]:
         """Upload everything logged so far, and return the last point of each metric.
 
-        On hosts other than host 0, this does nothing and returns no points.
-
         :param with_points: If False, upload raw points only in full chunks.
         """
-        if not self._is_writer:
-            return {}
         with self._lock:
             # One chunk at a time, so that points stay on disk during a store outage.
             while self._read_chunk():
@@ -85,29 +88,20 @@ class MetricsUploader:
             stages, now = self._stages, time.time()
             state = (len(stages), self._read_bytes, now // protocol.HEARTBEAT_INTERVAL)
             if state != self._saved_state:
-                curves = {name: curve.points() for name, curve in self._curves.items()}
-                data = Activity(
-                    stages=stages, curves=curves, restored=self._restored_steps, saved_at=now
-                ).to_json()
-                self._files.store.write(self._files.activity_key(self._attempt), data)
+                self._save_activity(stages, now)
                 self._saved_state = state
-                self._save_interval = max(SAVE_INTERVAL, len(data) / _MAX_BYTES_PER_SECOND)
             return dict(self._latest)
 
-    def last_points(self) -> dict[str, Point]:
-        """Return the last point of each metric, on any host.
-
-        Hosts other than host 0 read the points from the store, so theirs may be a few seconds old.
-        """
-        if self._is_writer:
-            return self.save()
-        curves = self._files.activity(self._attempt).curves
-        return self._latest | {name: points[-1] for name, points in curves.items() if points}
+    def points_of_other_hosts(self) -> dict[str, Point]:
+        """Return the last point of each metric that another host stores. It may be seconds old."""
+        if self._hosts == 1:
+            return {}
+        activity = self._files.activity(self._attempt, self._hosts)
+        names = activity.logged - (self._logged - self._of_host_0)
+        return {name: activity.curves[name][-1] for name in names}
 
     def logged_points(self) -> dict[str, Point]:
-        """Return the last point of each metric so far, with no upload. Only host 0 has any."""
-        if not self._is_writer:
-            return {}
+        """Return the last point of each metric so far, with no upload."""
         with self._lock, suppress(FileNotFoundError), self._spool.open("rb") as file:
             latest = dict(self._latest)
             file.seek(self._read_bytes)
@@ -135,14 +129,37 @@ class MetricsUploader:
         """Add the points of one ``log_metrics()`` call, and return how many there are."""
         for name, value in values.items():
             self._latest[name] = step, _ = _point(self._latest, name, given_step, value)
+            self._logged.add(name)
             self._curves[name].add(step, value)
             self._unsaved[name].append((step, to_json_number(value), at))
         return len(values)
 
+    def _names_to_store(self) -> list[str]:
+        if self._host == 0:
+            return list(self._curves)
+        if self._logged - self._of_host_0:
+            self._of_host_0 |= self._files.activity(self._attempt).logged
+        return sorted(self._logged - self._of_host_0)
+
+    def _save_activity(self, stages: dict[Stage, float], now: float) -> None:
+        store, key = self._files.store, self._files.activity_key(self._attempt, self._host)
+        curves = {name: self._curves[name].points() for name in self._names_to_store()}
+        if curves or self._host == 0:
+            restored = self._restored_steps
+            data = Activity(stages=stages, curves=curves, restored=restored, saved_at=now).to_json()
+            store.write(key, data)
+            self._save_interval = max(SAVE_INTERVAL, len(data) / _MAX_BYTES_PER_SECOND)
+        elif self._has_activity:  # Host 0 has logged them too, a little later.
+            store.delete(key)
+        self._has_activity = bool(curves)
+
     def _save_points(self) -> None:
-        key = self._files.points_key(self._attempt, self._saved_chunks)
-        self._files.store.write(key, Points(metrics=self._unsaved).to_json())
-        self._saved_chunks += 1
+        names = [name for name in self._names_to_store() if name in self._unsaved]
+        if names:
+            key = self._files.points_key(self._attempt, self._saved_chunks, self._host)
+            points = Points(metrics={name: self._unsaved[name] for name in names})
+            self._files.store.write(key, points.to_json())
+            self._saved_chunks += 1
         self._unsaved.clear()
 
     def _save_periodically(self) -> None:

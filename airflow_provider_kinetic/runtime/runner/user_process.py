@@ -79,6 +79,7 @@ class UserProcesses:
             import_roots=launch.import_roots,
             inputs=inputs,
             output_uri=launch.output_uri,
+            has_container=launch.has_container,
             keep_value=launch.keep_value,
             pickles_value=launch.pickles_value,
             requirements_origin=launch.requirements_origin,

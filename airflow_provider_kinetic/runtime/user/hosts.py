@@ -8,8 +8,7 @@ from airflow_provider_kinetic.runtime.contract import protocol
 def host_index() -> int:
     """Return this host's rank in the job, from 0 to ``host_count() - 1``.
 
-    The task's result and metrics come from host 0. On a TPU, ``jax.process_index()`` can differ
-    from this rank, so use this function to choose the host that returns or logs them.
+    On a TPU, ``jax.process_index()`` can differ from this rank.
 
     .. code-block:: python
 

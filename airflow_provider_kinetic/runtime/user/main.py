@@ -26,6 +26,7 @@ from airflow_provider_kinetic.runtime.definitions import call_file
 from airflow_provider_kinetic.runtime.user.report import pickled_results
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 from airflow_provider_kinetic.runtime.user.set_up import hub_download, log_levels
 from airflow_provider_kinetic.runtime.user.set_up.framework_hooks import FrameworkHooks
 
@@ -123,15 +124,16 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
     is_fork = os.getpid() != process_id
-    if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork:
+    if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork or value is None:
         return Result()
+    paths = ReturnedPaths(scratch, instructions.output_uri, instructions.has_container)
     if instructions.pickles_value:
-        pickled_results.save(value, scratch, instructions.output_uri)
+        pickled_results.save(value, scratch, paths)
     try:
-        return Result(value=to_json_value(value, scratch, instructions.output_uri))
+        return Result(value=to_json_value(value, paths), outputs=sorted(paths.names))
     except Exception as error:
         if scratch.value.exists():  # The pickled result is enough for a script.
-            return Result()
+            return Result(outputs=sorted(paths.names))
         problem = str(error)
         if not isinstance(error, PackagingError):
             problem = f"The result cannot become JSON ({error!r}); return plain values or a path."

@@ -32,8 +32,8 @@ def log_metrics(step: int | None = None, **values: Any) -> None:
     """Record metric values, each as one point on the curve of its name.
 
     The call appends to a local file that is uploaded in the background. It does not wait for the
-    store, or for a JAX value that is still being computed. Only rank 0's points are kept. Outside a
-    job it only validates its arguments.
+    store, or for a JAX value that is still being computed. Each metric comes from the lowest host
+    that logs it, and there from the first process. Outside a job it only validates its arguments.
 
     .. code-block:: python
 
@@ -112,7 +112,7 @@ class _Spool:
 
 
 def _current_spool() -> _Spool | None:
-    """Return this process's spool, or None outside a job and in any rank but 0."""
+    """Return this process's spool, or None outside a job and in all but a host's first."""
     return _open_spool(os.getpid(), os.environ.get(protocol.SCRATCH_VARIABLE))
 
 
@@ -120,7 +120,7 @@ def _current_spool() -> _Spool | None:
 def _open_spool(_process_id: int, _scratch_root: str | None) -> _Spool | None:
     """Open the spool. The arguments are only the cache key, so that a fork opens its own."""
     scratch = Scratch.current()
-    return _Spool(scratch) if scratch and Ranks.own().rank == 0 else None
+    return _Spool(scratch) if scratch and Ranks.own().local_rank == 0 else None
 
 
 @functools.lru_cache(1)

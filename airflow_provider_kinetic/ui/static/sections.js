@@ -70,21 +70,31 @@ function segment({ stage, began_at, seconds }) {
   return node;
 }
 
+const note = (text) => element("p", "muted", text);
+const titled = (title, uri) =>
+  element("div", "titled", element("h2", "", title), element("code", "muted", uri));
+
 export function outputs(job) {
-  const { output_uri: uri, outputs: files, has_more_outputs, has_ended, is_latest, try_number } = job;
-  const unserved = new Set(job.unserved_outputs);
-  const title = element("div", "titled", element("h2", "", "Outputs"), element("code", "muted", uri));
-  const note = (text) => element("p", "muted", text);
+  const { outputs: files, has_ended, is_latest, try_number, last_commit: commit } = job;
+  const title = titled("Outputs", job.output_uri);
   if (!is_latest) return [title, note("A later try went on with this job, and has its outputs.")];
   if (!files?.length) {
     const why = has_ended ? "Airflow cannot list them." : "They are listed when the job ends.";
     return [title, note(files ? "None." : why)];
   }
+  const own = [title, ...fileList(job, { try_number })];
+  if (!commit) return own;
+  const committed = fileList(commit, { try_number, commit: true });
+  return [...own, titled("Last commit", commit.output_uri), ...committed];
+}
+
+function fileList({ outputs: files, has_more_outputs, unserved_outputs, outputs_note }, query) {
+  const unserved = new Set(unserved_outputs);
   const row = (name, bytes) =>
     element("tr", "", element("td", "", name), element("td", "amount", size(bytes)));
   const fileRow = ([name, bytes]) => {
     const label = element("code", "", name);
-    const href = address("output", { name, try_number });
+    const href = address("output", { name, ...query });
     return row(unserved.has(name) ? label : link(label, href, { download: "" }), bytes);
   };
   const sum = row(
@@ -93,7 +103,7 @@ export function outputs(job) {
   );
   const body = element("tbody", "", ...files.map(fileRow));
   return [
-    title,
+    outputs_note && note(outputs_note),
     element("table", "", body, files.length > 1 && element("tfoot", "muted", sum)),
     unserved.size > 0 &&
       note("A file with no link is another job's, has been replaced, or is outside the store's directory."),

@@ -83,3 +83,14 @@ with DAG("misplaced"):
         kinetic.log_metrics(loss=1)
 
     rehearse(kinetic.Data("{{ params.corpus }}"))
+
+with DAG("spoiled"):
+
+    @task.kinetic
+    def overwrite():
+        (kinetic.output_dir() / "model.bin").write_text("whole")
+        kinetic.commit()
+        (kinetic.output_dir() / "model.bin").write_text("ha")
+        raise OSError("In the middle of a save.")
+
+    overwrite()

@@ -33,7 +33,7 @@ _MENDED = {"init-version": "2"}
 # The provider's own objects in a store. Any other may be a person's work, as an `output_dir` can
 # name any folder. So may a job's commits, its unpublished files and a script's pickled result.
 _HOUSEKEEPING = re.compile(
-    r"jobs/job-[0-9a-f]{16}/(?!commits/|attempt-\d+/(files/|value\.pickle))"
+    r"jobs/job-[0-9a-f]{16}/(?!commits/|attempt-\d+/(files/|value[-.]))"
     r"|(sources|data|data-manifests|cache|tasks|images|probes)/[0-9a-f]{16,}(/|\.zip$|\.json$|$)"
     r"|tries/[0-9a-f-]+\.json$"
 )

@@ -18,13 +18,13 @@ from typing import Any
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.definitions import portable_classes
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, REBUILT
-from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
 # In a script: its classes that went to a job by value. One that comes back must not change them.
 classes_sent_by_value: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def save(value: object, scratch: Scratch, output_uri: str) -> None:
+def save(value: object, scratch: Scratch, paths: ReturnedPaths) -> None:
     """Pickle the result to ``scratch.value``.
 
     If it cannot be pickled, no file is left, and the script gets the JSON result if there is one.
@@ -33,12 +33,12 @@ def save(value: object, scratch: Scratch, output_uri: str) -> None:
 
     class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, item: object) -> bytes | None:
-            """Replace a path inside ``output_dir()`` with its URI, as in a task's result."""
-            is_scratch_path = type(item) is str and item.startswith(str(scratch.root))
-            if is_scratch_path or isinstance(item, PurePath):
-                stored = to_json_value(item, scratch, output_uri)
-                return stored.encode() if stored.startswith(output_uri) else None
-            return None
+            """Replace the path of a job's file with its URI, as in a task's result."""
+            if isinstance(item, PurePath):
+                text = paths.from_path(item)
+            elif type(item) is not str or (text := paths.from_text(item)) == item:
+                return None
+            return text.encode() if text.startswith(paths.output_uri) else None
 
         def reducer_override(self, item: object) -> Any:
             if type(item) is types.CodeType:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import enum
-import filecmp
 import json
 import math
 import os
 import sys
 from collections.abc import Mapping, Set
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from airflow_provider_kinetic.exceptions import PackagingError
-from airflow_provider_kinetic.runtime.contract import source_folder, values
+from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
 MAX_RESULT_BYTES = 1024 * 1024
 _MAX_DEPTH = 100
@@ -33,12 +31,12 @@ _TAGGED_CLASSES = {
 _REMEDY = "save it under kinetic.output_dir() and return its path"
 
 
-def to_json_value(value: object, scratch: Scratch, output_uri: str) -> Any:
-    """Return the value as tagged JSON, with paths inside ``output_dir()`` replaced by URIs.
+def to_json_value(value: object, paths: ReturnedPaths) -> Any:
+    """Return the value as tagged JSON, with the paths of the job's files replaced by URIs.
 
     :raises PackagingError: If the value cannot be converted, or is too large for XCom.
     """
-    converted = _Converter(scratch, output_uri).convert(value, "result", 0)
+    converted = _Converter(paths).convert(value, "result", 0)
     text = json.dumps(values.plain(converted), ensure_ascii=False, separators=(",", ":"))
     if len(text.encode()) > MAX_RESULT_BYTES:
         raise _too_large("The result")
@@ -91,30 +89,6 @@ def _key_text(key: Any, *, is_in_dict: bool) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
-def _would_replace(link: Path, target: Path) -> bool:
-    """Return whether ``_link(link, target)`` would overwrite a file with different content."""
-    if not link.exists() or link.samefile(target):
-        return False
-    if link.is_dir() and target.is_dir():
-        return any(_would_replace(link / child.name, child) for child in target.iterdir())
-    return not filecmp.cmp(link, target, shallow=False)
-
-
-def _link(link: Path, target: Path) -> None:
-    """Symlink ``link`` to ``target``. If both are folders, link the children instead.
-
-    A copy could be incomplete, as a thread may still be writing the file. The upload follows links.
-    """
-    if link.exists() and link.samefile(target):
-        return
-    if link.is_dir() and target.is_dir():
-        for child in target.iterdir():
-            _link(link / child.name, child)
-    else:
-        link.unlink(missing_ok=True)
-        link.symlink_to(target)
-
-
 @dataclasses.dataclass
 class _Converter:
     """Converts one result recursively.
@@ -122,8 +96,7 @@ class _Converter:
     The methods' ``where`` names the current part for error messages, as in ``result['loss'][0]``.
     """
 
-    scratch: Scratch
-    output_uri: str
+    paths: ReturnedPaths
     # A lower bound on the JSON's size so far, to reject a huge result before it is fully built.
     min_bytes: int = 0
 
@@ -146,7 +119,10 @@ class _Converter:
         if isinstance(value, float):
             return to_json_number(float(value))
         if isinstance(value, str):
-            return self._text(str(value), where)
+            return self.paths.from_text(self._text(str(value), where))
+        if isinstance(value, os.PathLike):
+            self._text(os.fsdecode(value), where)
+            return self.paths.from_path(value)
         if isinstance(value, Mapping) or _is_labelled_series(value):
             return self._mapping(value, where, depth)
         if isinstance(value, list | tuple | range):
@@ -159,8 +135,6 @@ class _Converter:
 
     def _simplify(self, value: Any, where: str) -> object:
         """Convert a non-JSON type to a simpler value, which may need further conversion."""
-        if isinstance(value, os.PathLike):
-            return self._path(os.fsdecode(value))
         if isinstance(value, datetime.date | datetime.time):
             return value.isoformat()
         if isinstance(value, datetime.timedelta):
@@ -182,13 +156,6 @@ class _Converter:
         kind = type(value).__qualname__
         raise PackagingError(f"{where} is of type {kind}, which JSON cannot hold; {_REMEDY}.")
 
-    def _path(self, text: str) -> str:
-        """Make the path of a file absolute, unless it is one that was shipped with the job."""
-        path = Path(os.path.abspath(text))  # noqa: PTH100
-        if not os.access(text, os.F_OK) or source_folder.is_as_shipped(self.scratch, path):
-            return text
-        return str(path)
-
     def _array(self, array: Any, where: str) -> object:
         if math.prod(array.shape) > MAX_RESULT_BYTES // 2:
             raise _too_large(f"{where}, an array of shape {tuple(array.shape)},")
@@ -205,7 +172,7 @@ class _Converter:
         return int(value)
 
     def _text(self, text: str, where: str) -> str:
-        """Check that XCom can store the text. If it is the path of an output, return its URI."""
+        """Return the text, or raise if XCom cannot store it."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -215,29 +182,7 @@ class _Converter:
                 f"{where} holds a NUL character, which XCom on PostgreSQL refuses; remove it, or "
                 f"{_REMEDY}."
             )
-        if text.startswith("/") and len(text) < 4096:
-            path = self._keep_work_file(Path(os.path.normpath(text)))
-            if path.is_relative_to(outputs := self.scratch.outputs):
-                return "/".join([self.output_uri, *path.relative_to(outputs).parts])
         return text
-
-    def _keep_work_file(self, path: Path) -> Path:
-        """Link what the job made among its source files into the outputs, and return the link.
-
-        The source folder is deleted when the job ends. Any other path is returned unchanged.
-        """
-        source, work = self.scratch.source.resolve(), self.scratch.work.resolve()
-        if source not in path.parents or work.is_relative_to(path) or not path.exists():
-            return path
-        if source_folder.is_as_shipped(self.scratch, path):
-            return path
-        name = path.relative_to(work if work in path.parents else source)
-        kept = self.scratch.outputs / name
-        if _would_replace(kept, path):
-            kept = self.scratch.outputs / "working-directory" / name
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        _link(kept, path)
-        return kept
 
     def _mapping(self, mapping: Mapping[Any, Any], where: str, depth: int) -> dict[str, Any]:
         converted: dict[str, Any] = {}

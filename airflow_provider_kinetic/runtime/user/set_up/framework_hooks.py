@@ -17,7 +17,6 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user.hosts import host_index
 
 _DAY_SECONDS = 24 * 3600
 # How long a finished host waits for the others before it prints the hint.
@@ -65,7 +64,6 @@ class FrameworkHooks:
     def __init__(self) -> None:
         self._process_id = os.getpid()
         self._shutdown_jax: Callable[[], None] | None = None
-        self._has_checked_rank = False
         if group := Group.of(os.environ):
             sys.meta_path.insert(0, _ImportHook("jax", functools.partial(self._patch_jax, group)))
         if Ranks.own().hosts > 1:
@@ -125,31 +123,13 @@ class FrameworkHooks:
         def initialize_and_start_backends() -> Any:
             if os.getpid() == self._process_id:
                 initialize_once()
-            backends = start_backends()  # type: ignore[misc]
-            if not self._has_checked_rank:
-                self._has_checked_rank = True
-                _warn_if_ranks_differ(jax.process_index())
-            return backends
+            return start_backends()  # type: ignore[misc]
 
         jax.distributed.initialize = initialize_once
         if start_backends is None:
             initialize_once()
         else:
             vars(bridge)["backends"] = initialize_and_start_backends
-
-
-def _warn_if_ranks_differ(process_index: int) -> None:
-    """Warn if JAX's process 0 is not host 0.
-
-    On a TPU, JAX numbers hosts by their position in the slice and ignores ``process_id``.
-    """
-    if process_index == 0 and host_index() != 0:
-        print(
-            f"Warning: jax.process_index() is 0 on host {host_index()}. The task's result and "
-            "metrics are those of host 0, so choose the host that returns and logs them with "
-            "kinetic.host_index().",
-            file=sys.stderr,
-        )
 
 
 def _guard_orbax(orbax: Any) -> None:
