@@ -25,6 +25,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingErr
 from airflow_provider_kinetic.operators import task_identity
 from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
 from airflow_provider_kinetic.runtime.stores import Stores
+from tests.hosts import contents
 
 LARGE = "x" * (2**20 + 1)
 
@@ -345,7 +346,7 @@ def test_missing_data_names_the_folder_where_its_path_starts(tmp_path):
 
 
 @pytest.mark.slow
-def test_files_that_are_left_are_named_and_those_that_are_returned_are_saved(jobs):
+def test_returned_files_are_saved_under_their_names_and_the_others_beside_them(jobs):
     write(jobs.bundle, {"team/edited.txt": "old", "team/conf/a.yaml": "", "team/plots/.keep": ""})
     source = """
         import os, shutil
