@@ -64,7 +64,7 @@ def get_provider_info() -> dict[str, Any]:
             {
                 "integration-name": "Kinetic",
                 "python-modules": [
-                    f"{_PACKAGE}.triggers.{name}" for name in ("job", "node_pool", "twin")
+                    f"{_PACKAGE}.triggers.{name}" for name in ("job", "node_pool", "duplicate_call")
                 ],
             }
         ],

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-from airflow_provider_kinetic.core import cache
-from airflow_provider_kinetic.core.cache_lease import Leases
+from airflow_provider_kinetic.core.cache import lookup
+from airflow_provider_kinetic.core.cache.lease import Leases
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
@@ -121,9 +121,10 @@ class Jobs:
                 await client.start(job, request, self._note)
                 return job
             while isinstance(
-                twin := await cache.start(client, job, request, self._note), cache.Twin
+                duplicate := await lookup.start(client, job, request, self._note),
+                lookup.DuplicateCall,
             ):
-                await Leases(client, twin.key).wait_until_free()
+                await Leases(client, duplicate.key).wait_until_free()
             return job
 
         return asyncio.run(start())

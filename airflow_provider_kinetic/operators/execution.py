@@ -38,13 +38,13 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
 )
 from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUEST_POLICY, LogFn
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
+from airflow_provider_kinetic.triggers.duplicate_call import DuplicateCallTrigger
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
-from airflow_provider_kinetic.triggers.twin import TwinTrigger
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
-    from airflow_provider_kinetic.core.cache import Twin
+    from airflow_provider_kinetic.core.cache.lookup import DuplicateCall
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> Twin | None:
+    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> DuplicateCall | None:
         """Submit the call as a job, attach to an earlier try's, or take its result from the cache.
 
         If another job is running the same call, return that instead, and leave ``record`` unset.
@@ -108,7 +108,7 @@ class Execution:
         client = self._connect(conn.site)
         self.notes.store = client.store
 
-        async def claim_and_start(log: LogFn) -> JobRecord | Twin:
+        async def claim_and_start(log: LogFn) -> JobRecord | DuplicateCall:
             # A first try has no earlier job to stop, so a cache hit need not reach the cluster.
             is_first = options.uses_cache and self.ti.try_number == 1
             self.job = await (client.next_job if is_first else client.claim)(request.identity, log)
@@ -126,18 +126,22 @@ class Execution:
         self.record = started
         return None
 
-    def twin_trigger(self, twin: Twin) -> TwinTrigger:
+    def duplicate_trigger(self, duplicate: DuplicateCall) -> DuplicateCallTrigger:
         """Return the trigger that waits for the job of an identical call."""
         if self.deadline is not None and time.time() >= self.deadline:
-            raise AirflowTaskTimeout(f"The task ran out of time as it waited for {twin.job_id}.")
+            raise AirflowTaskTimeout(
+                f"The task ran out of time as it waited for {duplicate.job_id}."
+            )
         elapsed = time.time() - self.ti.start_date.timestamp()
         site = self.site.to_dict()
-        return TwinTrigger(key=twin.key, site=site, deadline=self.deadline, worker_seconds=elapsed)
+        return DuplicateCallTrigger(
+            key=duplicate.key, site=site, deadline=self.deadline, worker_seconds=elapsed
+        )
 
-    def wait_for_twin(self, twin: Twin) -> None:
-        from airflow_provider_kinetic.core.cache_lease import Leases
+    def wait_for_duplicate(self, duplicate: DuplicateCall) -> None:
+        from airflow_provider_kinetic.core.cache.lease import Leases
 
-        run_blocking(Leases(self.client, twin.key).wait_until_free())
+        run_blocking(Leases(self.client, duplicate.key).wait_until_free())
 
     def attach(self, job_id: str, site: dict[str, Any]) -> None:
         """Connect to the job that the trigger's event names."""
@@ -284,10 +288,12 @@ class Execution:
             raise
 
 
-async def _start(client: Client, job: Job, request: Request, log: LogFn) -> JobRecord | Twin:
+async def _start(
+    client: Client, job: Job, request: Request, log: LogFn
+) -> JobRecord | DuplicateCall:
     if not request.options.uses_cache:
         return await client.start(job, request, log)
     # Imported here, so that other tasks start sooner.
-    from airflow_provider_kinetic.core import cache
+    from airflow_provider_kinetic.core.cache import lookup
 
-    return await cache.start(client, job, request, log)
+    return await lookup.start(client, job, request, log)

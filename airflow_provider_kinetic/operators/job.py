@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
-    from airflow_provider_kinetic.core.cache import Twin
+    from airflow_provider_kinetic.core.cache.lookup import DuplicateCall
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.operators.execution import Execution
@@ -179,11 +179,13 @@ class KineticOperator(BaseOperator):
         """Start the job, then defer or wait for its result."""
         with airflow_errors():
             execution = self._new_execution(context)
-            while twin := self._start(execution, context):
+            while duplicate := self._start(execution, context):
                 can_defer = execution.job.backend.capabilities.visible_to_triggerer
                 if self.deferrable or (self.deferrable is None and can_defer):
-                    self.defer(trigger=execution.twin_trigger(twin), method_name="_execute_again")
-                execution.wait_for_twin(twin)
+                    self.defer(
+                        trigger=execution.duplicate_trigger(duplicate), method_name="_execute_again"
+                    )
+                execution.wait_for_duplicate(duplicate)
             if execution.record and execution.record.origin:
                 return execution.wait()
             should_defer = self.deferrable
@@ -226,7 +228,7 @@ class KineticOperator(BaseOperator):
         if self._execution is not None:
             self._execution.stop_if_abandoned()
 
-    def _start(self, execution: Execution, context: Context) -> Twin | None:
+    def _start(self, execution: Execution, context: Context) -> DuplicateCall | None:
         from airflow_provider_kinetic.operators import upstream_paths
 
         with execution.notes.saving_errors():

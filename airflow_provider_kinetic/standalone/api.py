@@ -17,9 +17,10 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
-from airflow_provider_kinetic.core import cache, queries
+from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.cache_lease import Leases
+from airflow_provider_kinetic.core.cache import lookup
+from airflow_provider_kinetic.core.cache.lease import Leases
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
@@ -355,7 +356,9 @@ async def _start(client: Client, job: Job, request: Request) -> JobRecord:
     """Submit a job, or take its result from the cache once any identical call has ended."""
     if not request.options.uses_cache:
         return await client.start(job, request, _print_note)
-    while isinstance(started := await cache.start(client, job, request, _print_note), cache.Twin):
+    while isinstance(
+        started := await lookup.start(client, job, request, _print_note), lookup.DuplicateCall
+    ):
         await Leases(client, started.key).wait_until_free()
     return started
 

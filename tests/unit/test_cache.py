@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core import cache, cache_lease
-from airflow_provider_kinetic.core.cache_lease import Leases
+from airflow_provider_kinetic.core.cache import lease, lookup
+from airflow_provider_kinetic.core.cache.lease import Leases
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 from tests.jobs import new_identity
 
@@ -133,16 +133,20 @@ def test_identical_calls_at_the_same_time_run_once(trainer, jobs, tmp_path, firs
     jobs.started += handles
 
     async def start_all():
-        starts = (cache.start(client, *pair, print) for pair in zip(handles, requests, strict=True))
+        starts = (
+            lookup.start(client, *pair, print) for pair in zip(handles, requests, strict=True)
+        )
         return await asyncio.gather(*starts)
 
     async def follow(job, request):
-        while isinstance(twin := await cache.start(client, job, request, print), cache.Twin):
-            await Leases(client, twin.key).wait_until_free()
+        while isinstance(
+            duplicate := await lookup.start(client, job, request, print), lookup.DuplicateCall
+        ):
+            await Leases(client, duplicate.key).wait_until_free()
         return (await job.wait(jobs.listener, None)).value
 
     started = asyncio.run(start_all())
-    (leader,) = (n for n, each in enumerate(started) if not isinstance(each, cache.Twin))
+    (leader,) = (n for n, each in enumerate(started) if not isinstance(each, lookup.DuplicateCall))
     others = [n for n in range(4) if n != leader]
     assert {started[n].job_id for n in others} == {handles[leader].files.job_id}
     if first_fails:
@@ -157,7 +161,7 @@ def test_identical_calls_at_the_same_time_run_once(trainer, jobs, tmp_path, firs
 
 
 def test_call_that_cannot_be_submitted_holds_up_no_other(trainer, jobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_lease, "SUBMIT_SECONDS", 3600)
+    monkeypatch.setattr(lease, "SUBMIT_SECONDS", 3600)
     for _ in range(2):
         with pytest.raises(ConfigurationError, match="cannot write to"):
             trainer.start(output_dir="ftp://host/models")
@@ -188,5 +192,5 @@ def test_call_without_a_key_runs_and_says_why(jobs):
             raise Submitted(fields["cache_key"])
 
     with pytest.raises(Submitted, match="None"):
-        asyncio.run(cache.start(Client(**vars(jobs.client)), job, request, notes.append))
+        asyncio.run(lookup.start(Client(**vars(jobs.client)), job, request, notes.append))
     assert "Cache miss; ran again: hf://a/b may change" in notes[-1]

@@ -11,8 +11,8 @@ from contextlib import chdir
 import pytest
 
 from airflow_provider_kinetic import Data, SecretRef
-from airflow_provider_kinetic.core.submit.cache_key.key import key_of
-from airflow_provider_kinetic.core.submit.cache_key.values import NoReliableKey
+from airflow_provider_kinetic.core.cache.key import key_of
+from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.submit.package import package
 from tests.jobs import Jobs
 

@@ -15,7 +15,7 @@ from airflow.sdk import DAG, BaseOperator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.monitor.cache_entry import CacheEntry
+from airflow_provider_kinetic.core.cache.entry import CacheEntry
 from airflow_provider_kinetic.operators import xcom_value
 from airflow_provider_kinetic.operators.xcom_value import deserialize, serialize
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument

@@ -15,9 +15,10 @@ from typing import TypeVar
 from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
+from airflow_provider_kinetic.core.cache import entry as cache_entry
 from airflow_provider_kinetic.core.images import build_log
 from airflow_provider_kinetic.core.images.base import Builder
-from airflow_provider_kinetic.core.monitor import cache_entry, fallback, last_commit, restart
+from airflow_provider_kinetic.core.monitor import fallback, last_commit, restart
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.observer import Observer

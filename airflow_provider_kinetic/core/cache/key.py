@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.kubernetes import override
+from airflow_provider_kinetic.core.cache.call_parts import CallParts
+from airflow_provider_kinetic.core.cache.file_parts import FileParts
+from airflow_provider_kinetic.core.cache.input_versions import version_of
+from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.submit.cache_key.call_parts import CallParts
-from airflow_provider_kinetic.core.submit.cache_key.file_parts import FileParts
-from airflow_provider_kinetic.core.submit.cache_key.input_versions import version_of
-from airflow_provider_kinetic.core.submit.cache_key.values import ValueHasher
 from airflow_provider_kinetic.core.submit.package import Package
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from airflow_provider_kinetic.core.aio import in_thread, retry_async
-from airflow_provider_kinetic.core.cache_lease import Leases
+from airflow_provider_kinetic.core.cache.entry import CacheEntry, entry_key
+from airflow_provider_kinetic.core.cache.key import CacheKey, key_of
+from airflow_provider_kinetic.core.cache.lease import Leases
+from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import task_digest
-from airflow_provider_kinetic.core.monitor.cache_entry import CacheEntry, entry_key
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.submit.cache_key.key import CacheKey, key_of
-from airflow_provider_kinetic.core.submit.cache_key.values import NoReliableKey
 from airflow_provider_kinetic.core.submit.package import Package, package
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
@@ -28,7 +28,7 @@ _FIRST_CALL = "the cache has no earlier call of this task"
 
 
 @dataclass(frozen=True)
-class Twin:
+class DuplicateCall:
     """Another job that is running the same call now."""
 
     key: str
@@ -44,7 +44,9 @@ class _Miss:
     lease: int = 0
 
 
-async def start(client: Client, job: Job, request: Request, log: LogFn) -> JobRecord | Twin:
+async def start(
+    client: Client, job: Job, request: Request, log: LogFn
+) -> JobRecord | DuplicateCall:
     """Like ``Client.start``. After a hit the record has an ``origin``, and the job has ended."""
     if adopted := await client.adopt(job, log):
         return adopted
@@ -53,7 +55,7 @@ async def start(client: Client, job: Job, request: Request, log: LogFn) -> JobRe
     found = await retry_async(lookup.run, log, REQUEST_POLICY)
     if isinstance(found, JobRecord):
         log(f"Cache hit: {found.cache_note}; outputs: {found.output_uri}")
-    elif isinstance(found, Twin):
+    elif isinstance(found, DuplicateCall):
         log(f"Waiting for {found.job_id}, which is running an identical call")
     if not isinstance(found, _Miss):
         return found
@@ -77,7 +79,7 @@ class _Lookup:
     package: Package
     log: LogFn
 
-    async def run(self) -> JobRecord | Twin | _Miss:
+    async def run(self) -> JobRecord | DuplicateCall | _Miss:
         request, files = self.package.request, self.files
         try:
             key = await in_thread(key_of, self.package, self.client.stores, self.log)
@@ -96,7 +98,7 @@ class _Lookup:
                 break
             number, holder = await leases.holder()
             if holder not in (None, files.job_id) and not request.refreshes_cache:
-                return Twin(key.digest, str(holder))
+                return DuplicateCall(key.digest, str(holder))
             has_seen_no_holder = True
         last_key = await in_thread(self._replace_last_key, key)
         reason = entry or _reason_for_no_entry(key, last_key)

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.call import Call, PackedCall
 from airflow_provider_kinetic.core.packaging.pickling.references import InJob
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.core.submit.cache_key.values import ValueHasher
 from airflow_provider_kinetic.runtime.definitions import on_demand, steps
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.statements import Statement

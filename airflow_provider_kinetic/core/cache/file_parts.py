@@ -10,11 +10,11 @@ import ast
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path, PurePosixPath
 
+from airflow_provider_kinetic.core.cache.mentions import WORD, Mentions
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.selection import MAX_DATA_FILE_BYTES, SETTINGS_SUFFIXES
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit.cache_key.mentions import WORD, Mentions
 from airflow_provider_kinetic.runtime.definitions.statements import Definition
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 

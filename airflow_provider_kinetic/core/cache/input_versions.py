@@ -6,9 +6,9 @@ import hashlib
 import re
 from pathlib import Path
 
+from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.submit import input_scan, inputs
-from airflow_provider_kinetic.core.submit.cache_key.values import NoReliableKey
 from airflow_provider_kinetic.core.submit.package import Package
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn

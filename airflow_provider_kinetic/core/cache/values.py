@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
+from airflow_provider_kinetic.core.cache.mentions import Mentions
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler, Target
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.core.submit.cache_key.mentions import Mentions
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
