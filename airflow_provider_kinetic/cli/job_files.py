@@ -19,6 +19,12 @@ from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
+from airflow_provider_kinetic.runtime.stores.attributes import (
+    FolderRestorer,
+    attributes_or_age,
+    inner_link_above,
+    set_on_file,
+)
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
@@ -44,9 +50,11 @@ def download(args: Namespace) -> None:
         raise KineticError(f"{record.job_id} has saved no files in {own.store.uri}.")
     folder = Path(args.folder or record.job_id).expanduser()
     try:
-        gone, different = _copy(own, sizes, folder)
+        restorer = FolderRestorer(folder)
+        gone, different = _copy(own, sizes, folder, restorer)
         for name in outputs.folders(job.files, record):
             (folder / name).mkdir(parents=True, exist_ok=True)
+        restorer.finish()
     except OSError as error:
         raise ConfigurationError(
             f"Cannot write {error.filename or folder} ({error.strerror}); choose another folder."
@@ -74,22 +82,30 @@ def _outcome(job: Job, record: JobRecord) -> Result:
     return summary.outcome
 
 
-def _copy(own: JobOutputs, sizes: dict[str, int], folder: Path) -> tuple[set[str], set[str]]:
+def _copy(
+    own: JobOutputs, sizes: dict[str, int], folder: Path, restorer: FolderRestorer
+) -> tuple[set[str], set[str]]:
     """Download the files. Return those that are gone, and those that the folder has another of."""
     gone, different = set(), set()
 
     def copy(name: str, meter: Meter) -> None:
-        if own.find(name) is None:
+        if (info := own.find(name)) is None:
             gone.add(name)
             return
         target = folder / name
+        if not target.exists() and inner_link_above(folder, name):  # It is another job's link.
+            different.add(name)
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         # An interrupted download must leave no file that looks whole.
         with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as drafts:
             draft = Path(drafts, "file")
             own.store.download(name, draft, meter)
             if not target.exists():
+                attributes = attributes_or_age(info)
+                set_on_file(draft, attributes)
                 draft.replace(target)
+                restorer.add(name, attributes)
             elif not filecmp.cmp(draft, target, shallow=False):
                 different.add(name)
 

@@ -2,10 +2,12 @@
 
 import os
 import random
+import time
 
 import pytest
 
 from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.store import Attributes
 from airflow_provider_kinetic.runtime.stores import Stores
 
 
@@ -59,6 +61,23 @@ class StoreContract:
         assert (store.describe("taken").size, store.describe("absent")) == (14, None)
         with pytest.raises(KineticError, match="absent is gone"):
             store.copy("key", store, "absent", replace=True)
+
+    @pytest.mark.parametrize("content", [b"", b"#!/bin/sh"])
+    @pytest.mark.parametrize("replace", [False, True])
+    def test_copy_has_the_attributes_that_it_is_given(self, store, tmp_path, content, replace):
+        local, began = Stores().open(str(tmp_path / "local")), time.time()
+        local.write("file", content)
+        copies = [
+            ("set/a", local, "file", Attributes((10**18 + 1,), is_executable=True)),
+            ("set/b", store, "set/a", Attributes((0,))),
+        ]
+        for key, source, source_key, given in copies:
+            assert store.copy(key, source, source_key, replace=replace, attributes=given)
+        for listed, (key, *_, given) in zip(store.scan("set"), copies, strict=True):
+            downloaded = store.download(key, tmp_path / "down")
+            for found in (store.describe(key).attributes, listed.attributes or downloaded):
+                assert (found.times[:1], found.is_executable) == (given.times, given.is_executable)
+            assert listed.created_at > began - 2
 
     def test_download_of_a_missing_object_names_it(self, store, tmp_path):
         with pytest.raises(KineticError, match="absent is gone"):

@@ -1,6 +1,7 @@
 """`python bucket.py FOLDER`: a stand-in for Cloud Storage that prints its URL.
 
-Unlike the emulator, it pages listings, takes uploads in parts, and keeps objects on disk.
+Unlike the emulator, it pages listings, takes uploads in parts, and keeps objects on disk. Like the
+JSON API, it sends no custom metadata with a download.
 """
 
 import base64
@@ -29,6 +30,7 @@ class Content:
     parts: dict[int, tuple[Path, int]] = field(default_factory=dict)
     checksum: int = 0
     created: float = field(default_factory=time.time)
+    metadata: dict[str, str] | None = None
 
     @property
     def size(self):
@@ -92,7 +94,10 @@ class Handler(BaseHTTPRequestHandler):
         first = bisect.bisect_left(names, self.query.get("pageToken", prefix))
         found = [name for name in names[first : first + size + 1] if name.startswith(prefix)]
         more = {"nextPageToken": found.pop()} if len(found) > size else {}
-        self.answer(200, {"items": list(map(self.server.describe, found)), **more})
+        items = list(map(self.server.describe, found))
+        if "metadata" not in self.query.get("fields", "metadata"):
+            items = [item | {"metadata": None} for item in items]
+        self.answer(200, {"items": items, **more})
 
     def describe(self, name):
         if name not in self.server.objects:
@@ -103,10 +108,10 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(204 if self.server.keep(name, None) else 404)
 
     def rewrite(self, name, target):
-        self.rfile.read(self.length)
+        described = json.loads(self.rfile.read(self.length))
         if (content := self.server.objects.get(name)) is None:
             return self.answer(404)
-        copy = Content(checksum=content.checksum)
+        copy = Content(checksum=content.checksum, metadata=described.get("metadata"))
         for number, (path, size) in content.parts.items():
             (link := self.server.new_file()).hardlink_to(path)
             copy.parts[number] = link, size
@@ -132,11 +137,13 @@ class Handler(BaseHTTPRequestHandler):
     def upload(self):
         body = self.rfile.read(self.length)
         if self.query["uploadType"] == "resumable":
-            self.server.uploads[name := json.loads(body)["name"]] = Content()
+            content = Content(metadata=json.loads(body).get("metadata"))
+            self.server.uploads[name := json.loads(body)["name"]] = content
             return self.answer(200, Location=f"{self.server.url}/resume/{name.encode().hex()}")
         parts = body.split(b"\r\n" + body.partition(b"\r\n")[0])
         described, data, _ = (part.partition(b"\r\n\r\n")[2] for part in parts)
         self.server.put(name := json.loads(described)["name"], data)
+        self.server.objects[name].metadata = json.loads(described).get("metadata")
         return self.answer(200, self.server.describe(name))
 
     def resume(self, upload):
@@ -150,7 +157,9 @@ class Handler(BaseHTTPRequestHandler):
     def begin_or_join_parts(self, name):
         self.rfile.read(self.length)
         if "uploads" in self.query:
-            self.server.uploads[name] = Content()
+            headers = (each for each in self.headers.items() if each[0].startswith("x-goog-meta-"))
+            metadata = {header.removeprefix("x-goog-meta-"): value for header, value in headers}
+            self.server.uploads[name] = Content(metadata=metadata)
             return self.answer(200, f"<Result {XML}><UploadId>1</UploadId></Result>".encode())
         content = self.server.uploads.pop(name)
         for _, (path, _) in sorted(content.parts.items()):
@@ -219,6 +228,7 @@ class Bucket(ThreadingHTTPServer):
         content = self.objects[name]
         created = datetime.fromtimestamp(content.created, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         fields = {"name": name, "size": str(content.size), "generation": "1"}
+        fields |= {"metadata": content.metadata}
         return {**fields, "crc32c": content.crc32c, "timeCreated": created}
 
 

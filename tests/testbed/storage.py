@@ -1,7 +1,8 @@
 """`python storage.py HOST PORT OUTAGE_FILE`: a Cloud Storage emulator with the bucket `jobs`.
 
 It adds what gcp-storage-emulator lacks: threads, the precondition that `create` and `copy` rely on,
-and an outage for as long as a file exists. If that file holds a status, every request gets it.
+the metadata of a copy, and an outage for as long as a file exists. If that file holds a status,
+every request gets it.
 """
 
 import email
@@ -39,7 +40,14 @@ class Handler(RequestHandler):
                 self.send_error(412)
             else:
                 getattr(self, f"do_{self.command}")()
+                self.set_metadata_of_copy(body)
         socket.write(self.wfile.getvalue())
+
+    def set_metadata_of_copy(self, body):
+        if copy := re.search("/rewriteTo/b/([^/]+)/o/([^?]+)", self.path):
+            with suppress(NotFound):
+                stored = self.storage.get_file_obj(copy[1], unquote(copy[2]))
+                stored["metadata"] = json.loads(body or "{}").get("metadata")
 
     def exists(self, body):
         bucket = re.search("/b/([^/]+)", self.path)[1]

@@ -16,11 +16,12 @@ from airflow_provider_kinetic.core.submit import input_scan, input_upload, input
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
-from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.contract.store import Attributes, Meter
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.stores import Stores, transfer
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
+from tests.folders import look, looks, make_checkpoints
 from tests.testbed.bucket import Bucket
 
 
@@ -76,11 +77,46 @@ def test_listing_goes_across_pages(store, bucket):
 def test_folder_arrives_whole_and_is_sent_once(store, bucket, folder, fetch):
     stored = input_upload.upload(folder, store, print)
     assert tree(fetch(stored)) == tree(folder)
-    (folder / "zero").touch()
     assert input_upload.upload(folder, store, print) == stored
-    assert bucket.requests["upload"] == 6  # With the manifest.
+    assert bucket.requests["upload"] == 7  # With the manifest and the list of attributes.
+    (folder / "zero").touch()
+    assert input_upload.upload(folder, store, print).uri == stored.uri
+    assert bucket.requests["upload"] == 8
     (folder / "zero").write_text("changed")
-    assert input_upload.upload(folder, store, print) != stored
+    assert input_upload.upload(folder, store, print).uri != stored.uri
+
+
+def test_upload_arrives_with_the_times_bits_and_links_that_it_had(store, tmp_path, fetch):
+    make_checkpoints(folder := tmp_path / "run")
+    first, before = input_upload.upload(folder, store, print), looks(folder)
+    (folder / "epoch-6/weights").touch()
+    (folder / "serve.sh").chmod(0o644)
+    second = input_upload.upload(folder, store, print)
+    assert first.uri == second.uri
+    assert (looks(fetch(first)), looks(fetch(second))) == (before, looks(folder))
+    program = folder / "epoch-7/run"
+    assert look(fetch(input_upload.upload(program, store, print))) == look(program)
+
+
+def test_uploaded_link_is_relative_if_it_stays_inside_and_else_a_copy(store, folder, fetch):
+    (folder.parent / "beside").write_text("outside")
+    (folder / "out").symlink_to("../beside")
+    arrived = fetch(input_upload.upload(folder, store, print))
+    links = {path.name: str(path.readlink()) for path in arrived.iterdir() if path.is_symlink()}
+    assert links == {"link": "模型 #1?.txt", "linked": "empty"}
+    assert (arrived / "out").read_text() == "outside"
+
+
+@pytest.mark.parametrize("size", [1, 2**20 + 1])
+def test_attributes_of_a_file_of_any_size_cost_no_request(
+    store, bucket, tmp_path, fetch, monkeypatch, size
+):
+    monkeypatch.setattr(multipart, "LARGE_BYTES", 2**20)
+    (local := Stores().open(str(tmp_path / "local"))).write("file", bytes(size))
+    store.copy("set/run", local, "file", replace=True, attributes=Attributes((7,), (), True))
+    bucket.requests.clear()
+    assert look(fetch("set/") / "run") == (bytes(size), 7, True)
+    assert bucket.requests["describe"] == (size > 1)  # A download in parts begins with one.
 
 
 @pytest.mark.parametrize("name", ["zero", "empty", "link"])
@@ -115,7 +151,10 @@ def test_old_copy_is_renewed_without_being_sent(store, bucket, folder):
     for content in bucket.objects.values():
         content.created -= 25 * 24 * 3600
     input_upload.upload(folder, store, print)
-    assert (bucket.requests["upload"], bucket.requests["rewrite"]) == (6, 5)
+    assert (bucket.requests["upload"], bucket.requests["rewrite"]) == (
+        8,
+        5,
+    )  # The list is sent again.
     ages = [info.created_at for info in store.scan("data")]
     assert min(ages) > time.time() - 60
 

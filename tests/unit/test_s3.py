@@ -20,7 +20,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
-from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.contract.store import Attributes, Meter
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -75,8 +75,8 @@ class TestS3Store(StoreContract):
         store.upload("file", tmp_path / "up", meter)
         assert meter.moved == len(content)
         other = minio.stores().open(f"s3://models/{store.prefix}")
-        assert other.copy("copy", store, "file", replace=True)
-        other.download("copy", tmp_path / "down", meter)
+        assert other.copy("copy", store, "file", replace=True, attributes=Attributes((7,)))
+        assert other.download("copy", tmp_path / "down", meter).times == (7,)
         assert (tmp_path / "down").read_bytes() == minio.read(f"{store.uri}/file") == content
         tag = minio.boto().head_object(Bucket="models", Key=f"{other.prefix}/copy")["ETag"]
         assert tag.endswith('-3"')  # The count of parts.

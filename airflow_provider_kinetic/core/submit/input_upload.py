@@ -1,10 +1,14 @@
 """Uploads local inputs to the store, under a hash of their content.
 
 When a folder changes, the files that did not are copied inside the store from its last upload.
+Times, execute bits and links are no part of the hash, or each checkout of a repository would be a
+new upload. They are in a list beside the files.
 """
 
 from __future__ import annotations
 
+import json
+import tempfile
 import time
 from array import array
 from collections.abc import Callable, Iterator
@@ -25,7 +29,9 @@ from airflow_provider_kinetic.runtime.contract.store_layout import (
     data_prefix,
     read_or_none,
 )
+from airflow_provider_kinetic.runtime.stores import attributes
 from airflow_provider_kinetic.runtime.stores import transfer as transfers
+from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 # Older objects are renewed. Kinetic's buckets delete objects after 30 days, and a job may need
 # its input again days after it starts.
@@ -97,6 +103,7 @@ def upload(
 
     with input_scan.read_errors():
         stored = transfers.transfer(send, _to_send(entries(), store, prefix), log, total=scan.size)
+        listed_at = _upload_attributes(path, name, store, prefix)
     if has_several_files and (earlier is None or earlier.digest != scan.digest):
         store.write(manifest_key, _Manifest(digest=scan.digest, names=names).to_json())
     summary = f"{len(uploaded)} uploaded" if stored else "all are in the store already"
@@ -104,7 +111,23 @@ def upload(
         summary += f", {stored - len(uploaded)} copied or renewed inside the store"
     log(f"{path} has {len(scan.stamps)} file(s), {scan.size >> 20} MiB: {summary}")
     slash = "/" if path.is_dir() else ""
-    return Input(f"{store.uri}/{prefix}/{name}{slash}", objects=len(scan.stamps))
+    uri = f"{store.uri}/{prefix}/{name}{slash}"
+    return Input(uri, objects=len(scan.stamps), attributes_uri=f"{store.uri}/{listed_at}")
+
+
+def _upload_attributes(path: Path, name: str, store: Store, prefix: str) -> str:
+    """Store a line for each entry, with its name inside the input. Return the list's key."""
+    real = path.resolve()
+    with tempfile.NamedTemporaryFile("w") as file:
+        for entry in input_scan.walk(str(path), name):
+            inner = entry.name.removeprefix(name).strip("/")
+            found = attributes.read(real.parent, f"{real.name}/{inner}".rstrip("/"))
+            print(json.dumps([inner, attributes.to_metadata(found)]), file=file)
+        file.flush()
+        key = f"{prefix}/.attributes-{digest_of(Path(file.name))}.jsonl"
+        if not is_fresh(store, key):
+            store.upload(key, Path(file.name))
+    return key
 
 
 def _copy(store: Store, key: str, earlier: _Manifest, work: _Work) -> bool:

@@ -93,6 +93,8 @@ class Input:
     volume: str | None = None
     # Whether that path is an existing folder that the runner can download into.
     is_volume_ready: bool = False
+    # The URI of the list of an uploaded copy's times, execute bits and links.
+    attributes_uri: str = ""
 
 
 def no_such_input(uri: str) -> ConfigurationError:

@@ -18,6 +18,20 @@ class Meter:
     moved: int = 0
 
 
+class Attributes(NamedTuple):
+    """What a file has besides its name and content. A bucket keeps it in the object's metadata.
+
+    A bucket has no folders or links, so each object also speaks for the folders that it is in. The
+    tuples start with the object itself, go on with its folder and outwards, and may end early.
+    """
+
+    # Modification times, in nanoseconds.
+    times: tuple[int, ...] = ()
+    # The text of the symbolic link that each is a copy for, or "".
+    links: tuple[str, ...] = ()
+    is_executable: bool = False
+
+
 class ObjectInfo(NamedTuple):
     """An object's key and size, and when its present content was written."""
 
@@ -26,6 +40,8 @@ class ObjectInfo(NamedTuple):
     created_at: float
     # It differs between two contents. Where the store has a hash of the content, it is that.
     version: str
+    # None in a listing that does not have them. ``download`` then returns them.
+    attributes: Attributes | None = None
 
 
 class Store(Protocol):
@@ -59,20 +75,28 @@ class Store(Protocol):
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
         """Return the names of the folders directly in ``folder``."""
 
-    def make_folder(self, key: str) -> None:
+    def make_folder(self, key: str, attributes: Attributes | None = None) -> None:
         """Keep a folder that has no files."""
 
     def remove_empty_folders(self, key: str) -> None:
         """Remove a folder that has no files, and the empty folders in it."""
 
     def copy(
-        self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
+        self,
+        key: str,
+        source: Store,
+        source_key: str,
+        *,
+        replace: bool,
+        meter: Meter | None = None,
+        attributes: Attributes | None = None,
     ) -> bool:
         """Copy an object of any store. Without ``replace``, return False if ``key`` is taken."""
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None: ...
 
-    def download(self, key: str, target: Path, meter: Meter | None = None) -> None: ...
+    def download(self, key: str, target: Path, meter: Meter | None = None) -> Attributes | None:
+        """Write the object's bytes to a file. Return its attributes, if ``scan`` has none."""
 
     def stream(self, key: str) -> Iterator[bytes]:
         """Yield the object in blocks, so that memory does not grow with its size."""

@@ -14,9 +14,9 @@ from typing import Annotated, Any, NamedTuple
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
-from airflow_provider_kinetic.runtime.contract.store import Meter, Store
+from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
-from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs import links, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Kind, RelativePath, Tree, files_of
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
@@ -83,15 +83,15 @@ class OutputLocation:
         if self.store.uri == self.files.default_output_uri:  # No other job writes here.
             self._write_publication(tree)
             self._copy(tree, files_of(tree), replace=True)
-            self._make_empty_folders(tree)
+            self._finish_folders(tree)
             return
         taken = self._taken_names(tree)
         free = {name: entry for name, entry in tree.items() if name not in taken}
         publication = self._write_publication(free)
         # Another job's files are replaced last, once all other files have been copied.
         taken |= self._copy(tree, files_of(tree).keys() - taken, replace=False)
-        self._make_empty_folders(tree)
         self._copy(tree, taken, replace=True)
+        self._finish_folders(tree)
         if taken:
             publication = replace(publication, replaced={name: tree[name].size for name in taken})
             self.files.store.write(self._publication_key, publication.to_json())
@@ -112,7 +112,7 @@ class OutputLocation:
             return taken
         publication = self._write_publication(tree)
         taken = self._copy(tree, files_of(tree), replace=False)
-        self._make_empty_folders(tree)
+        self._finish_folders(tree)
         uploads = {name: upload for name, upload in publication.files.items() if name not in taken}
 
         def add_creation_time(name: str, _: Meter) -> None:
@@ -165,34 +165,46 @@ class OutputLocation:
     def _copy(self, tree: Tree, names: Collection[str], *, replace: bool) -> set[str]:
         """Copy files to the location, and return the names that other files already had."""
         taken = set()
+        links.remove_broken_links(self.store, names)
+        if replace:
+            links.remove_links_above(self.store, names)
+        behind_links = links.links_above(self.store, names)
 
         def copy(name: str, meter: Meter) -> None:
             self.raise_if_settled()
             source, key = self.source_of(tree, name)
-            if self.store.copy(name, source, key, replace=replace, meter=meter):
+            attributes = links.attributes_of(tree, name)
+            if name not in behind_links and self.store.copy(
+                name, source, key, replace=replace, meter=meter, attributes=attributes
+            ):
                 return
             # The existing object may be this file, from a call that an outage interrupted.
-            if not self._is_unchanged(name, Upload(tree[name].size, tree[name].digest, True)):
+            if not self._if_unchanged(name, Upload(tree[name].size, tree[name].digest, True)):
                 taken.add(name)
 
         transfer(copy, {name: tree[name].size for name in names}, self.log)
         return taken
 
-    def _make_empty_folders(self, tree: Tree) -> None:
+    def _finish_folders(self, tree: Tree) -> None:
+        """Make the empty folders and, where the location can have them, the links."""
         not_empty = {parent for name in tree for parent in manifests.parents(name)}
-        for name in tree.keys() - files_of(tree).keys() - not_empty:
-            self.store.make_folder(name)
+        empty = tree.keys() - files_of(tree).keys() - not_empty
+        for name in empty - links.links_above(self.store, empty).keys():
+            self.store.make_folder(name, links.attributes_of(tree, name))
+        links.restore(self.store, tree)
 
     def _taken_names(self, tree: Tree) -> set[str]:
         """Return the file names that exist in the location, except those this job published."""
         names = set(files_of(tree))
         for publication in self._publications().values():
             names -= publication.files.keys()
+        links.remove_broken_links(self.store, names)
+        behind_links = set(links.links_above(self.store, names))
         try:
             listed = self.store.list("", _LISTING_LIMIT)
             if len(listed) < _LISTING_LIMIT:
-                return names & listed.keys()
-            return set(filter(self.store.exists, names))
+                return behind_links | (names & listed.keys())
+            return behind_links | set(filter(self.store.exists, names))
         except AccessDenied:  # An account that may only add objects cannot replace any.
             return set()
 
@@ -231,23 +243,37 @@ class OutputLocation:
     def _withdraw(self, key: str, publication: Publication) -> None:
         """Move an unsuccessful attempt's files from the location to the attempt's own folder."""
         files, attempt = self.files, publication.attempt
-        removed = []
+        kept: list[str] = []
+        removed: list[str] = []
         folder = files.attempt_key(attempt, "files/removed")
         export = read_or_none(files.store, CommitExport, files.export_key(attempt))
         is_commit = export is not None and export.uri == self.store.uri
 
-        def withdraw(name: str, _: Meter) -> None:
+        def keep(name: str, _: Meter) -> None:
             upload = publication.files[name]
-            if self._is_unchanged(name, upload):
+            if info := self._if_unchanged(name, upload):
                 if is_commit or not upload.is_kept:
-                    files.store.copy(f"{folder}/{name}", self.store, name, replace=True)
-                self.store.delete(name)
-                removed.append(name)
+                    files.store.copy(
+                        f"{folder}/{name}",
+                        self.store,
+                        name,
+                        replace=True,
+                        attributes=info.attributes,
+                    )
+                kept.append(name)
+
+        def remove(name: str, _: Meter) -> None:
+            self.store.delete(name)
+            removed.append(name)
 
         try:
-            transfer(withdraw, dict.fromkeys(publication.files, 0), self.log)
+            # All are kept before any is removed, as one may be a link to another.
+            transfer(keep, dict.fromkeys(publication.files, 0), self.log)
+            links.remove_links_above(self.store, kept)
+            transfer(remove, dict.fromkeys(kept, 0), self.log)
             for name in publication.folders:
                 self.store.remove_empty_folders(name)
+            links.remove_broken_links(self.store, [*publication.files, *publication.folders])
         except AccessDenied as error:
             self.log(f"Files of attempt {attempt} of {files.job_id} may be left. {error}")
         if removed:
@@ -263,12 +289,12 @@ class OutputLocation:
             moved = replace(export, uri=f"{files.store.uri}/{folder}")
             files.store.write(files.export_key(attempt), moved.to_json())
 
-    def _is_unchanged(self, name: str, upload: Upload) -> bool:
-        """Return whether the object with this name is still the file that was uploaded."""
+    def _if_unchanged(self, name: str, upload: Upload) -> ObjectInfo | None:
+        """Return the object with this name, if it is still the file that was uploaded."""
         info = self.store.describe(name)
         if info is None or info.size != upload.size:
-            return False
+            return None
         if upload.created_at is not None:
-            return info.created_at == upload.created_at
+            return info if info.created_at == upload.created_at else None
         with as_file(self.store, name, Meter(info.size)) as path:
-            return digest_of(path) == upload.digest
+            return info if digest_of(path) == upload.digest else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +13,14 @@ from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Input, no_such_input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs
-from airflow_provider_kinetic.runtime.contract.store import Meter
+from airflow_provider_kinetic.runtime.contract.store import Attributes, Meter, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.attributes import (
+    FolderRestorer,
+    attributes_or_age,
+    from_metadata,
+    set_on_file,
+)
 from airflow_provider_kinetic.runtime.stores.local_files import safe_join
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
@@ -67,9 +74,10 @@ class InputDownloader:
         bucket, name = self._stores.open_bucket(source.uri)
         target = safe_join(folder, name.rpartition("/")[2] or "data")
         if name and not source.uri.endswith("/") and (info := bucket.describe(name)):
-            sizes = {name: info.size}
+            sizes = {info: info.size}
             with _disk_errors(source.uri):
-                transfer(lambda key, meter: bucket.download(key, target, meter), sizes, self._log)
+                transfer(lambda one, meter: _download(bucket, one, target, meter), sizes, self._log)
+            self._set_listed_attributes(source, target)
             return target
         count = self._fetch_prefix(source.uri, volume or target)
         if source.objects is not None and count != source.objects:
@@ -79,20 +87,41 @@ class InputDownloader:
             )
         if not count:
             raise no_such_input(source.uri)
+        self._set_listed_attributes(source, volume or target)
         return volume or target
+
+    def _set_listed_attributes(self, source: Input, target: Path) -> None:
+        """Give an uploaded copy the times, execute bits and links of its original."""
+        if not source.attributes_uri:
+            return
+        bucket, key = self._stores.open_bucket(source.attributes_uri)
+        listing, restorer = self._folder / "attributes.jsonl", FolderRestorer(target)
+        with _disk_errors(source.uri):
+            bucket.download(key, listing)
+        with listing.open() as lines:
+            for name, metadata in map(json.loads, lines):
+                attributes = from_metadata(metadata)
+                set_on_file(safe_join(target, name), attributes)
+                restorer.add(name, attributes)
+        restorer.finish()
+        listing.unlink()
 
     def _fetch_prefix(self, uri: str, target: Path) -> int:
         """Download every object under a prefix, and return how many there were."""
         bucket, name = self._stores.open_bucket(uri)
         prefix = f"{name}/" if name else ""
         key_by_path: dict[str, str] = {}
+        restorer = FolderRestorer(target)
 
-        def download(key: str, meter: Meter) -> None:
-            relative = key.removeprefix(prefix)
+        def download(info: ObjectInfo, meter: Meter) -> None:
+            key, relative = info.key, info.key.removeprefix(prefix)
             path = safe_join(target, relative)
             with _disk_errors(f"{bucket.uri}/{key}"):
                 if key.endswith("/"):  # The object is a folder placeholder.
                     path.mkdir(parents=True, exist_ok=True)
+                    described = info if info.attributes else bucket.describe(key)
+                    if described and described.attributes:
+                        restorer.add(relative, described.attributes, is_folder=True)
                     return
                 # "a//b", "a/./b" and "a/b" are different objects, but the same local file.
                 normalized = "/".join(part for part in relative.split("/") if part not in ("", "."))
@@ -101,9 +130,18 @@ class InputDownloader:
                     or bucket.exists(prefix + normalized)
                 ):
                     raise FileExistsError(errno.EEXIST, f"another object is also {normalized!r}")
-                bucket.download(key, path, meter)
+                restorer.add(relative, _download(bucket, info, path, meter))
 
-        return transfer(download, ((info.key, info.size) for info in bucket.scan(name)), self._log)
+        count = transfer(download, ((info, info.size) for info in bucket.scan(name)), self._log)
+        restorer.finish()
+        return count
+
+
+def _download(bucket: Store, info: ObjectInfo, path: Path, meter: Meter) -> Attributes:
+    """Download an object with its time and execute bits, and return its attributes."""
+    attributes = attributes_or_age(info, bucket.download(info.key, path, meter))
+    set_on_file(path, attributes)
+    return attributes
 
 
 @contextmanager

@@ -13,7 +13,14 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable, may_retry
-from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store, gone_error
+from airflow_provider_kinetic.runtime.contract.store import (
+    Attributes,
+    Meter,
+    ObjectInfo,
+    Store,
+    gone_error,
+)
+from airflow_provider_kinetic.runtime.stores.attributes import from_metadata, to_metadata
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.gcs import multipart
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -26,7 +33,8 @@ RETRY_SECONDS = 10.0
 LONG_RETRY_SECONDS = 300.0
 _CONNECT_AND_READ_SECONDS = (10, 60)
 _STREAM_BLOCK_BYTES = 8 * 2**20
-_LISTING_FIELDS = "items(name,size,timeCreated,md5Hash,generation),nextPageToken"
+# The response to a download through the JSON API has no metadata, so the listing must.
+_LISTING_FIELDS = "items(name,size,timeCreated,md5Hash,generation,metadata),nextPageToken"
 # Advice for error messages.
 _IF_DENIED = "grant roles/storage.objectUser on the bucket to Airflow and the job's service account"
 _IF_INVALID = "check the bucket's settings and policies, or use another bucket"
@@ -76,7 +84,9 @@ class GcsStore:
             blob.reload(**options)
             created_at = blob.time_created.timestamp()
             version = blob.md5_hash or f"{blob.generation} {created_at}"
-            return ObjectInfo(key, int(blob.size), created_at, version)
+            return ObjectInfo(
+                key, int(blob.size), created_at, version, from_metadata(blob.metadata)
+            )
         return None
 
     def list(self, folder: str, limit: int | None = None) -> dict[str, int]:
@@ -93,38 +103,39 @@ class GcsStore:
             return {name[len(prefix) : -1] for page in listing.pages for name in page.prefixes}
 
     def copy(
-        self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
+        self,
+        key: str,
+        source: Store,
+        source_key: str,
+        *,
+        replace: bool,
+        meter: Meter | None = None,
+        attributes: Attributes | None = None,
     ) -> bool:
         if isinstance(source, GcsStore):
-            return self._rewrite(key, source, source_key, replace)
+            return self._rewrite(key, source, source_key, replace, attributes)
         with as_file(source, source_key, meter) as path:
             if replace:
-                self.upload(key, path, meter)
+                self._upload(key, path, meter, attributes)
                 return True
             # A multipart upload accepts no precondition, so this one uses a single connection.
             with self._request("write") as options, self._suppress_exists(key):
-                blob = self._blob(key)
+                blob = self._blob(key, attributes)
                 blob.chunk_size = multipart.PART_BYTES
                 blob.upload_from_filename(path, content_type(key), if_generation_match=0, **options)
                 return True
         return False
 
-    def make_folder(self, key: str) -> None:
-        self.write(f"{key}/", b"")
+    def make_folder(self, key: str, attributes: Attributes | None = None) -> None:
+        with self._request("write") as options:
+            blob = self._blob(f"{key}/", attributes)
+            blob.upload_from_string(b"", content_type(blob.name), **options)
 
     def remove_empty_folders(self, key: str) -> None:
         self.delete(f"{key}/")
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
-        with source.open("rb") as file:
-            size, media_type = os.fstat(file.fileno()).st_size, content_type(key)
-            is_large = size >= multipart.LARGE_BYTES
-            with self._request("write", long_retry=is_large) as options:
-                blob = self._blob(key)
-                if is_large and multipart.upload(blob, source, media_type, meter, options):
-                    return
-                blob.chunk_size = multipart.PART_BYTES
-                blob.upload_from_file(file, size=size, content_type=media_type, **options)
+        self._upload(key, source, meter, None)
 
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -158,9 +169,29 @@ class GcsStore:
         with suppress(_NotFound), self._request("delete from") as options:
             self._blob(key).delete(**options)
 
-    def _rewrite(self, key: str, source: GcsStore, source_key: str, replace: bool) -> bool:
+    def _upload(
+        self, key: str, source: Path, meter: Meter | None, attributes: Attributes | None
+    ) -> None:
+        with source.open("rb") as file:
+            size, media_type = os.fstat(file.fileno()).st_size, content_type(key)
+            is_large = size >= multipart.LARGE_BYTES
+            with self._request("write", long_retry=is_large) as options:
+                blob = self._blob(key, attributes)
+                if is_large and multipart.upload(blob, source, media_type, meter, options):
+                    return
+                blob.chunk_size = multipart.PART_BYTES
+                blob.upload_from_file(file, size=size, content_type=media_type, **options)
+
+    def _rewrite(
+        self,
+        key: str,
+        source: GcsStore,
+        source_key: str,
+        replace: bool,
+        attributes: Attributes | None,
+    ) -> bool:
         """Copy an object within Cloud Storage. A large object takes several requests."""
-        blob, source_blob = self._blob(key), source._blob(source_key)
+        blob, source_blob = self._blob(key, attributes), source._blob(source_key)
         token = None
         blob.content_type = content_type(key)
         condition = {} if replace else {"if_generation_match": 0}
@@ -198,13 +229,17 @@ class GcsStore:
                 key = item["name"].removeprefix(self._object_name(""))
                 # An object that was uploaded in parts has no hash.
                 version = item.get("md5Hash") or f"{item.get('generation')} {created_at}"
-                yield ObjectInfo(key, int(item["size"]), created_at, version)
+                attributes = from_metadata(item.get("metadata"))
+                yield ObjectInfo(key, int(item["size"]), created_at, version, attributes)
 
     def _object_name(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key
 
-    def _blob(self, key: str) -> Any:
-        return self.client.get().bucket(self.bucket).blob(self._object_name(key))
+    def _blob(self, key: str, attributes: Attributes | None = None) -> Any:
+        blob = self.client.get().bucket(self.bucket).blob(self._object_name(key))
+        if metadata := to_metadata(attributes):
+            blob.metadata = metadata
+        return blob
 
     @contextmanager
     def _request(self, verb: str, *, long_retry: bool = False) -> Iterator[dict[str, Any]]:

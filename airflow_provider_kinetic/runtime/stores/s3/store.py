@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
-from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store, gone_error
+from airflow_provider_kinetic.runtime.contract.store import (
+    Attributes,
+    Meter,
+    ObjectInfo,
+    Store,
+    gone_error,
+)
+from airflow_provider_kinetic.runtime.stores.attributes import from_metadata, to_metadata
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.local_files import content_type
 from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
@@ -62,7 +69,11 @@ class S3Store:
                     s3.get_object(**self._address(key))["Body"].close()
                 raise
             return ObjectInfo(
-                key, found["ContentLength"], found["LastModified"].timestamp(), found["ETag"]
+                key,
+                found["ContentLength"],
+                found["LastModified"].timestamp(),
+                found["ETag"],
+                from_metadata(found.get("Metadata")),
             )
         return None
 
@@ -89,14 +100,22 @@ class S3Store:
         found = (item for page in pages for item in page.get("CommonPrefixes", ()))
         return {item["Prefix"][len(prefix) : -1] for item in found}
 
-    def make_folder(self, key: str) -> None:
-        self.write(f"{key}/", b"")
+    def make_folder(self, key: str, attributes: Attributes | None = None) -> None:
+        with self._request("write") as s3:
+            s3.put_object(**self._address(f"{key}/"), **_headers(f"{key}/", attributes))
 
     def remove_empty_folders(self, key: str) -> None:
         self.delete(f"{key}/")
 
     def copy(
-        self, key: str, source: Store, source_key: str, *, replace: bool, meter: Meter | None = None
+        self,
+        key: str,
+        source: Store,
+        source_key: str,
+        *,
+        replace: bool,
+        meter: Meter | None = None,
+        attributes: Attributes | None = None,
     ) -> bool:
         if not replace:  # The server checks too, but only after all bytes have been sent.
             with suppress(AccessDenied):
@@ -104,10 +123,10 @@ class S3Store:
                     return False
         try:
             if isinstance(source, S3Store):
-                self._copy_on_server(key, source, source_key, replace, meter or Meter())
+                self._copy_on_server(key, source, source_key, replace, meter or Meter(), attributes)
             else:
                 with as_file(source, source_key, meter) as path:
-                    self._upload(key, path, replace, meter or Meter())
+                    self._upload(key, path, replace, meter or Meter(), attributes)
         except PreconditionFailed:
             if replace or not self.exists(key):  # The source changed during the copy.
                 raise
@@ -115,20 +134,22 @@ class S3Store:
         return True
 
     def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
-        self._upload(key, source, True, meter or Meter())
+        self._upload(key, source, True, meter or Meter(), None)
 
-    def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
+    def download(self, key: str, target: Path, meter: Meter | None = None) -> Attributes | None:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             if meter and meter.size >= LARGE_BYTES:
                 with _download_lock, self._manager("read", meter) as (manager, progress):
                     name = self._object_name(key)
                     manager.download(self.bucket, name, str(target), None, progress).result()
-                return
+                info = self.describe(key)  # The transfer manager keeps its responses to itself.
+                return info.attributes if info else None
             with self._request("read") as s3:
-                body = s3.get_object(**self._address(key))["Body"]
-                with closing(body), target.open("wb") as file:
+                found = s3.get_object(**self._address(key))
+                with closing(found["Body"]) as body, target.open("wb") as file:
                     shutil.copyfileobj(body, file, _BLOCK_BYTES)
+                return from_metadata(found.get("Metadata"))
         except NoSuchKey:
             raise gone_error(self, key) from None
 
@@ -145,8 +166,10 @@ class S3Store:
         with suppress(NoSuchKey), self._request("delete from") as s3:
             s3.delete_object(**self._address(key))
 
-    def _upload(self, key: str, source: Path, replace: bool, meter: Meter) -> None:
-        fields = {"ContentType": content_type(key)}
+    def _upload(
+        self, key: str, source: Path, replace: bool, meter: Meter, attributes: Attributes | None
+    ) -> None:
+        fields = _headers(key, attributes)
         if source.stat().st_size >= LARGE_BYTES:
             with self._manager("write", meter, create_only=not replace) as (manager, progress):
                 name = self._object_name(key)
@@ -158,16 +181,22 @@ class S3Store:
             s3.put_object(**self._address(key), Body=file.read() if is_small else file, **fields)
 
     def _copy_on_server(
-        self, key: str, source: S3Store, source_key: str, replace: bool, meter: Meter
+        self,
+        key: str,
+        source: S3Store,
+        source_key: str,
+        replace: bool,
+        meter: Meter,
+        attributes: Attributes | None,
     ) -> None:
         if (info := source.describe(source_key)) is None:
             raise gone_error(source, source_key)
         if info.size == 0:  # A part cannot be empty.
             with self._request("write", create_only=not replace) as s3:
-                s3.put_object(**self._address(key), ContentType=content_type(key))
+                s3.put_object(**self._address(key), **_headers(key, attributes))
             return
         # S3 copies an object onto itself only if the metadata is replaced.
-        fields = {"ContentType": content_type(key), "MetadataDirective": "REPLACE"}
+        fields = _headers(key, attributes) | {"MetadataDirective": "REPLACE"}
         origin = source._address(source_key)
         if replace and info.size < COPY_PART_BYTES:
             with self._request("write") as s3:
@@ -236,3 +265,7 @@ class S3Store:
             )
             with TransferManager(s3, config) as manager:
                 yield manager, [ProgressCallbackInvoker(count)]
+
+
+def _headers(key: str, attributes: Attributes | None) -> dict[str, Any]:
+    return {"ContentType": content_type(key), "Metadata": to_metadata(attributes)}
