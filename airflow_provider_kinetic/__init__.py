@@ -7,8 +7,6 @@ there is no Airflow.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from airflow_provider_kinetic import old_paths
-
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
@@ -55,14 +53,12 @@ _LAZY_EXPORTS = {
 }
 _MODULES = ("exceptions", "hooks", "integrations", "keras_callbacks", "operators", "triggers")
 
-old_paths.register()
-
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 
     def __getattr__(name: str) -> object:
         if name in _LAZY_EXPORTS:
             return getattr(import_module(f"{__name__}.{_LAZY_EXPORTS[name]}"), name)
-        if name in _MODULES or name in old_paths.MOVED:
+        if name in _MODULES:
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

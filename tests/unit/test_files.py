@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
 from airflow_provider_kinetic.operators import task_identity
-from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.stores import Stores
 from tests.hosts import contents
 

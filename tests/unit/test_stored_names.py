@@ -91,6 +91,17 @@ def test_public_names_are_all_there():
             assert pkgutil.resolve_name(f"{module}:{name}").__name__ == name
 
 
+@pytest.mark.slow
+def test_job_pickles_an_object_whose_module_pickle_must_search_for(jobs):
+    source = """
+        import pickle, scipy.special
+
+        def main():
+            return pickle.loads(pickle.dumps(scipy.special.expit))(0).item()
+    """
+    assert jobs.run(source) == 0.5
+
+
 def test_commands_keep_their_flags():
     for line, flags in STORED["commands"].items():
         (command,) = get_commands()

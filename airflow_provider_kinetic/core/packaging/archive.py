@@ -17,7 +17,7 @@ from airflow_provider_kinetic.core.packaging import bytecode
 from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
-JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "old_paths", "runtime")
+JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "runtime")
 # Folders and modules that get no bytecode, as a Kubernetes Secret has little room.
 _SELDOM_IMPORTED = {
     *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),

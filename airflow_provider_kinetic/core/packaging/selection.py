@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.ignores import Ignores
-from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.contract.skipped_files import is_skipped
 
 MAX_DATA_FILE_BYTES = 2**20

@@ -18,7 +18,7 @@ from airflow_provider_kinetic.core.packaging.selection import (
     Selection,
 )
 from airflow_provider_kinetic.exceptions import PackagingError
-from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
 
 MAX_SOURCE_BYTES = 100 * 2**20

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract import source_folder
-from airflow_provider_kinetic.runtime.contract.private_files import may_hold_credentials
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of, format_names
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Set
 
 from airflow_provider_kinetic.core.packaging.pickling import plain_data
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.runtime.contract.private_files import holds_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import holds_credentials
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES, SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, names_in
