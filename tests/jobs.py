@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.reports.report import report, save_final_summary
 from airflow_provider_kinetic.core.submit.package import package
 from airflow_provider_kinetic.core.submit.prepare import prepare
@@ -91,7 +91,7 @@ class Jobs:
         if isinstance(function, str):
             function = self.load(function)
         return Request(
-            call=Call(
+            call=FunctionCall(
                 function=function,
                 args=args,
                 kwargs=kwargs or {},

@@ -18,7 +18,7 @@ from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
@@ -94,7 +94,7 @@ class DoctorJob:
 
     def _request(self, identity: Identity, folder: Path) -> Request:
         return Request(
-            call=Call(function=probe, bundle_root=folder, base_dir=folder),
+            call=FunctionCall(function=probe, bundle_root=folder, base_dir=folder),
             options=self._options,
             conn=self._settings.conn,
             identity=identity,

@@ -6,14 +6,14 @@ import inspect
 import itertools
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
 
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import Data, location_text
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall
 from airflow_provider_kinetic.operators.context_values import PLAIN_KEYS
 
 MAX_ARGUMENTS = 40
@@ -23,12 +23,15 @@ _PLAIN = (str, int, float, type(None))
 
 def describe(call: Call) -> dict[str, str]:
     """Return text for each argument that is plain data. A dict's items count as arguments."""
-    named = _command_arguments(call.args[0]) if call.command else _function_arguments(call)
+    if isinstance(call, CommandCall):
+        named = _command_arguments(call.words)
+    else:
+        named = _function_arguments(call)
     texts = itertools.islice(_texts(named), MAX_ARGUMENTS)
     return {str(redact(name))[:_MAX_LENGTH]: _shortened(text) for name, text in texts}
 
 
-def _function_arguments(call: Call) -> dict[str, Any]:
+def _function_arguments(call: FunctionCall) -> dict[str, Any]:
     # The context's dates and ids differ in every run, and say nothing about the model.
     kwargs = {k: v for k, v in call.kwargs.items() if k == "params" or k not in PLAIN_KEYS}
     try:
@@ -37,7 +40,7 @@ def _function_arguments(call: Call) -> dict[str, Any]:
         return kwargs
 
 
-def _command_arguments(words: list[Any]) -> dict[str, Any]:
+def _command_arguments(words: Sequence[Any]) -> dict[str, Any]:
     """Name each word after its flag, as in ``--lr 0.1`` or ``lr=0.1``, or else by its position."""
     named = {}
     for position, (before, word) in enumerate(itertools.pairwise(words), 1):

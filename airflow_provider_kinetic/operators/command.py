@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
     from jinja2 import Environment
 
+    from airflow_provider_kinetic.core.packaging.call import Call
+
 
 class KineticCommandOperator(KineticOperator):
     """Runs a program as a job, and returns the URI of the folder that it saves its files in.
@@ -92,19 +94,12 @@ class KineticCommandOperator(KineticOperator):
 
         return [render_word(word) for word in content]
 
-    def _call_fields(self, context: Context) -> dict[str, Any]:
-        from airflow_provider_kinetic.runtime.user.command import DEFAULT_OUTPUTS
+    def _call(self, context: Context, **common: Any) -> Call:
+        from airflow_provider_kinetic.core.packaging.call import CommandCall
 
         words = parse_words(self.command)
         outputs = None if self.outputs is None else parse_outputs(self.outputs)
-        return {
-            "function": self.python_callable,
-            "args": (words, outputs),
-            # An input's path is known only in the job, and names no file that must be sent.
-            "command": [os.devnull if isinstance(word, Data) else word for word in words],
-            "outputs": outputs or DEFAULT_OUTPUTS,
-            "is_resumable": self.resumable,
-        }
+        return CommandCall(words=words, outputs=outputs, is_resumable=self.resumable, **common)
 
 
 def _check(arguments: Mapping[str, Any]) -> None:

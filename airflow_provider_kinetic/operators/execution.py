@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -77,16 +77,15 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(self, call_fields: Mapping[str, Any], options: JobOptions) -> DuplicateCall | None:
+    def start(self, make_call: Callable[..., Call], options: JobOptions) -> DuplicateCall | None:
         """Submit the call as a job, attach to an earlier try's, or take its result from the cache.
 
         If another job is running the same call, return that instead, and leave ``record`` unset.
 
-        :param call_fields: The fields of the ``Call`` that say what it runs.
+        :param make_call: Returns the call, given the fields that say where its code is.
         """
         bundle_root, base_dir = task_identity.folders(self._context)
-        call = Call(
-            **call_fields,
+        call = make_call(
             bundle_root=bundle_root,
             base_dir=base_dir,
             dag_zip=task_identity.dag_zip(self._context),

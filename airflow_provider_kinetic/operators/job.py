@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from airflow_provider_kinetic.core.cache.lookup import DuplicateCall
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
+    from airflow_provider_kinetic.core.packaging.call import Call
     from airflow_provider_kinetic.operators.execution import Execution
 
 # The method name with which Airflow resumes a task whose trigger failed or timed out.
@@ -234,17 +236,20 @@ class KineticOperator(BaseOperator):
         with execution.notes.saving_errors():
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             upstream_paths.check(self, context, KineticOperator)
-            return execution.start(self._call_fields(context), options)
+            return execution.start(functools.partial(self._call, context), options)
 
     def _execute_again(self, context: Context, event: object = None) -> Any:
         """Look in the cache again, after the job of an identical call has ended."""
         return KineticOperator.execute(self, context)
 
-    def _call_fields(self, context: Context) -> dict[str, Any]:
-        """Return the fields of the job's ``Call`` that say what it runs."""
+    def _call(self, context: Context, **common: Any) -> Call:
+        """Return what the job runs, given the fields that every kind of call has."""
+        from airflow_provider_kinetic.core.packaging.call import FunctionCall
+
         function, args = self.python_callable, tuple(self.op_args)
         values = context_values.for_function(function, len(args), self.op_kwargs, context)
-        return {"function": function, "args": args, "kwargs": {**self.op_kwargs, **values}}
+        kwargs = {**self.op_kwargs, **values}
+        return FunctionCall(function=function, args=args, kwargs=kwargs, **common)
 
     def _new_execution(self, context: Context) -> Execution:
         # Imported here, so that parsing a DAG file stays quick.

@@ -27,7 +27,7 @@ from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOption
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.operators import validation
@@ -228,7 +228,7 @@ class RemoteFunction(Generic[P]):
         script, name = _source_file(self.function), getattr(self.function, "__name__", "function")
         folder = script.parent if script else Path.cwd()
         owner = {"script": script.name if script else "interactive", "function": name}
-        call = Call(
+        call = FunctionCall(
             function=self.function,
             args=args,
             kwargs=kwargs,

@@ -15,7 +15,7 @@ from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.runtime.contract import values
@@ -43,7 +43,9 @@ class GpuJobs:
         self._tries += 1
         bundle = self.folder / "bundle"
         request = Request(
-            call=Call(function=self._load(source), args=args, bundle_root=bundle, base_dir=bundle),
+            call=FunctionCall(
+                function=self._load(source), args=args, bundle_root=bundle, base_dir=bundle
+            ),
             options=JobOptions(**{"accelerator": "gpu-l4", **options}),
             conn=ConnectionConfig.from_fields("test", {"target": "local"}, self.folder / "store"),
             identity=Identity(slot=self._slot, try_number=self._tries),

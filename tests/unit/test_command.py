@@ -34,9 +34,9 @@ def commands(jobs, monkeypatch):
 
     def request(command, outputs=None, resumable=False, **options):
         own = {"command": command, "outputs": outputs, "resumable": resumable}
-        fields = KineticCommandOperator(task_id="t", **own)._call_fields
-        plain = function_request(int, **options)
-        return dataclasses.replace(plain, call=dataclasses.replace(plain.call, **fields({})))
+        task = KineticCommandOperator(task_id="t", **own)
+        call = task._call({}, bundle_root=jobs.bundle, base_dir=jobs.bundle)
+        return dataclasses.replace(function_request(int, **options), call=call)
 
     monkeypatch.setattr(jobs, "request", request)
     return jobs

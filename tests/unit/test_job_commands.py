@@ -11,9 +11,9 @@ import time
 
 import pytest
 
+from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.core.submit import choices
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
-from airflow_provider_kinetic.runtime.user import command
 from dev.stack import wait_for
 from tests.debugger import Debugger
 
@@ -158,8 +158,8 @@ def test_debugger_stops_in_a_persons_own_copy_of_the_files(jobs, kinetic_cli, tm
 
 
 def start_command(jobs, *words, **options):
-    request = jobs.request(command.run, list(words), "out", **options)
-    call = dataclasses.replace(request.call, command=words, outputs="out")
+    request = jobs.request(int, **options)
+    call = CommandCall(words=words, outputs="out", bundle_root=jobs.bundle, base_dir=jobs.bundle)
     job = jobs.client.job(request.identity.job_id())
     jobs.started.append(job)
     asyncio.run(jobs.client.start(job, dataclasses.replace(request, call=call), jobs.notes.append))

@@ -12,7 +12,7 @@ from typing import Any
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging import imports
-from airflow_provider_kinetic.core.packaging.call import Call, PackedCall
+from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall, PackedCall
 from airflow_provider_kinetic.core.packaging.pickling.references import InJob
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions import on_demand, steps
@@ -44,8 +44,8 @@ class CallParts:
         return parts
 
     def add_call(self, call: Call, packed: PackedCall) -> None:
-        if call.command:
-            self._add("the command", call.args)
+        if isinstance(call, CommandCall):
+            self._add("the command", call.as_function().args)
         else:
             self._add(f"`{getattr(call.function, '__name__', 'function')}`", call.function)
             for name, value in _named_arguments(call):
@@ -139,7 +139,7 @@ def _builds_dag(statement: Statement, module: SourceModule) -> bool:
     return bool(module.source.names_read(statement) & module.source.imported_as("airflow"))
 
 
-def _named_arguments(call: Call) -> list[tuple[str, object]]:
+def _named_arguments(call: FunctionCall) -> list[tuple[str, object]]:
     names: list[str] = []
     with suppress(ValueError):  # Some built-in functions have no signature.
         names = list(inspect.signature(call.function).parameters)

@@ -72,7 +72,7 @@ def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
         code.sources,
         package.files,
         hasher.mentions,
-        runs_program=bool(call.command) and not call.command[0].startswith("python"),
+        runs_program=bool(request.command) and not request.command[0].startswith("python"),
         rebuilt={Path(module.source.filename) for module in packed.target.modules},
     )
     files.add_reachable(packed.imports)

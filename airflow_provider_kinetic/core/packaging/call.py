@@ -1,11 +1,12 @@
-"""A function call, and pickling it for a job."""
+"""What a job runs, a function or a command, and pickling it."""
 
 from __future__ import annotations
 
 import io
+import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,9 @@ MAX_CALL_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
-    """A function and its arguments, with the location of the code that they come from."""
+class _CallBase:
+    """Where the code of a call is, and whether its result is wanted."""
 
-    function: Callable[..., Any]
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
     # The folder whose files are shipped with the job.
     bundle_root: Path
     # The folder where relative paths start.
@@ -34,16 +32,45 @@ class Call:
     # The zip that holds the DAG file, if there is one.
     dag_zip: Path | None = None
     airflowignore_syntax: str = "glob"
-    # Whether the job stores the function's return value.
+    # Whether the job stores the return value.
     keep_value: bool = True
     # Set only for a script: the folder with its requirements. A script's result may be any object.
     script_dir: Path | None = None
-    # Set only for a command: its words, which may name files and modules that must be shipped.
-    command: Sequence[str] = ()
-    # Set only for a command: the folder that acts as output_dir(), relative to base_dir.
-    outputs: str = ""
-    # Set only for a command: whether it resumes from its own files, which the runner commits.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionCall(_CallBase):
+    """A function and its arguments."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandCall(_CallBase):
+    """A program and its arguments."""
+
+    words: Sequence[str | Data]
+    # The folder that acts as output_dir(), relative to base_dir, if the task names one.
+    outputs: str | None = None
+    # Whether the program resumes from its own files, which the runner commits.
     is_resumable: bool = False
+
+    @property
+    def command(self) -> list[str]:
+        """The words as text. An input's path is known only in the job, so it is ``os.devnull``."""
+        return [os.devnull if isinstance(word, Data) else word for word in self.words]
+
+    def as_function(self) -> FunctionCall:
+        """Return the call by which the job starts the program."""
+        from airflow_provider_kinetic.runtime.user.command import run
+
+        common = {each.name: getattr(self, each.name) for each in fields(_CallBase)}
+        return FunctionCall(function=run, args=(list(self.words), self.outputs), **common)
+
+
+Call = FunctionCall | CommandCall
 
 
 @dataclass(frozen=True)
@@ -82,6 +109,8 @@ def pack(
 
     :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
     """
+    if isinstance(call, CommandCall):
+        call = call.as_function()
     values = [*call.args, *call.kwargs.values(), call.function]
     modules = SourceModules(sources, values, is_script=call.script_dir is not None)
     target = Target(modules, job_has_airflow, other_python, for_debugger)

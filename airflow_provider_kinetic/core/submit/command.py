@@ -8,22 +8,21 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.user.command import DEFAULT_OUTPUTS
 
 _INTERPRETER = re.compile(r"python[\d.]*|bash|sh")
 # An interpreter's options that take no value, so that the script can still be the next word.
 _FLAGS = re.compile(r"-[uBOIEex]+")
 
 
-def check(call: Call, working_dir: str, shipped: Mapping[str, Path]) -> None:
+def check(call: CommandCall, working_dir: str, shipped: Mapping[str, Path]) -> None:
     """Raise ``ConfigurationError`` if a command's script is not sent, or its outputs would be.
 
     :param working_dir: The job's working directory, relative to its source folder.
     :param shipped: The files that are sent, by their paths in that folder.
     """
-    if not call.command:
-        return
 
     def in_source(path: str) -> str:
         return posixpath.normpath(posixpath.join(working_dir, path))
@@ -42,11 +41,12 @@ def check(call: Call, working_dir: str, shipped: Mapping[str, Path]) -> None:
             f"The command's program {script} is not executable; run chmod +x on it, or name its "
             f"interpreter, as in ['bash', {script!r}]."
         )
-    outputs = in_source(call.outputs)
+    folder = call.outputs or DEFAULT_OUTPUTS
+    outputs = in_source(folder)
     for name in shipped:
         if f"{name}/".startswith(f"{outputs}/") or outputs.startswith(f"{name}/"):
             raise ConfigurationError(
-                f"outputs={call.outputs!r} must start empty, but {name} is sent with the job; "
+                f"outputs={folder!r} must start empty, but {name} is sent with the job; "
                 "choose another folder or, if a run on this machine left it, list it in a "
                 ".kineticignore file."
             )

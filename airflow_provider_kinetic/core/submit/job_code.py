@@ -157,7 +157,7 @@ class _Gathering:
             packages=[
                 path for path in listed.packages if not path.parent.samefile(call.bundle_root)
             ],
-            command=call.command,
+            command=request.command,
             dag_zip=call.dag_zip,
         )
         packed = pack(

@@ -13,11 +13,10 @@ from airflow_provider_kinetic.core.config.command import check_resumable
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
+from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
-from airflow_provider_kinetic.core.submit import (
-    command,
-    job_code,
-)
+from airflow_provider_kinetic.core.packaging.call import CommandCall
+from airflow_provider_kinetic.core.submit import job_code
 from airflow_provider_kinetic.core.submit.input_scan import Scans
 from airflow_provider_kinetic.core.submit.job_code import JobCode
 from airflow_provider_kinetic.core.submit.request import Request
@@ -49,13 +48,8 @@ def package(request: Request, log: LogFn) -> Package:
     for each in options.choices:
         _check_has_connection(conn, each.hardware)
         backend_class(conn.site).check_options(each, conn)
-        if call.is_resumable:
-            check_resumable(each.hardware.hosts)
-    if options.debug and call.command and call.command[0] not in ("python", "python3"):
-        raise ConfigurationError(
-            f"debug=True needs a command that starts with 'python', and not {call.command[0]!r}; "
-            "run the script or the module directly, as in ['python', '-m', NAME]."
-        )
+        if isinstance(call, CommandCall):
+            _check_command_options(call, each)
     if request.image_mode == "bundled":
         choice.image_repository(conn)
     variables = env_vars.gather(
@@ -64,7 +58,10 @@ def package(request: Request, log: LogFn) -> Package:
     keras_backend = (conn.env | variables.values).get("KERAS_BACKEND", "jax")
     code = job_code.gather(request, keras_backend, log)
     files = code.sources.files(code.packed.imports, code.listed.names)
-    command.check(call, code.sources.working_dir, files)
+    if isinstance(call, CommandCall):
+        from airflow_provider_kinetic.core.submit import command
+
+        command.check(call, code.sources.working_dir, files)
     for line in code.sources.notes:
         log(line)
     _note_other_connections(request, code.packed.inputs, log)
@@ -78,6 +75,16 @@ def package(request: Request, log: LogFn) -> Package:
     return Package(
         request=request, variables=variables, keras_backend=keras_backend, code=code, files=files
     )
+
+
+def _check_command_options(call: CommandCall, options: JobOptions) -> None:
+    if call.is_resumable:
+        check_resumable(options.hardware.hosts)
+    if options.debug and call.command[0] not in ("python", "python3"):
+        raise ConfigurationError(
+            f"debug=True needs a command that starts with 'python', and not {call.command[0]!r}; "
+            "run the script or the module directly, as in ['python', '-m', NAME]."
+        )
 
 
 def _check_has_connection(conn: ConnectionConfig, hardware: Accelerator) -> None:
@@ -104,7 +111,7 @@ def _note_other_connections(request: Request, arguments: list[Data], log: LogFn)
 
 def _leaves_gpus_idle(request: Request, imports: set[str]) -> bool:
     """Return whether a job seems to run PyTorch in one process on a host with several GPUs."""
-    hardware, command = request.options.hardware, request.call.command
+    hardware, command = request.options.hardware, request.command
     if hardware.kind != "gpu" or hardware.chips_per_host == 1 or hardware.processes > 1:
         return False
     return bool(imports & _PYTORCH_PACKAGES) and not _LAUNCHERS.intersection(command)

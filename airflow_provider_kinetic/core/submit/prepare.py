@@ -14,6 +14,7 @@ from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.packaging.archive import zip_files
+from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.core.submit import (
     choices,
     earlier_jobs,
@@ -93,8 +94,8 @@ def prepare(
         deadline=request.deadline,
         stall_timeout=request.options.stall_seconds,
         debug=request.options.debug,
-        is_command=bool(call.command),
-        is_resumable=call.is_resumable,
+        is_command=isinstance(call, CommandCall),
+        is_resumable=isinstance(call, CommandCall) and call.is_resumable,
         has_container=request.capabilities.runs_images,
         token=secrets.token_hex(16),
     )

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import Call, CommandCall
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
@@ -30,6 +30,11 @@ class Request:
     deadline: float | None = None
     # Whether to run the call even if the cache has its result, as after a task is cleared.
     refreshes_cache: bool = False
+
+    @property
+    def command(self) -> list[str]:
+        """Return the words of the job's command. A function has none."""
+        return self.call.command if isinstance(self.call, CommandCall) else []
 
     @property
     def capabilities(self) -> Capabilities:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 
-from airflow_provider_kinetic.core.packaging.call import Call
+from airflow_provider_kinetic.core.packaging.call import Call, CommandCall
 from airflow_provider_kinetic.core.packaging.imports import STAND_INS, parse
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
@@ -47,6 +47,8 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
 
     :param imported: The modules that the packed call refers to.
     """
+    words = call.command if isinstance(call, CommandCall) else []
+    call = call.as_function() if isinstance(call, CommandCall) else call
     code = getattr(inspect.unwrap(call.function), "__code__", None)
     own = _parse(Path(code.co_filename) if code else None)
     used = {name for each in nested(code) for name in each.co_names} if code else set()
@@ -55,7 +57,7 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
     optional = _packages(_imports(own.body, ast.walk)) - _packages(sure)
     modules = {name for name in imported if not _packages([name]) & optional}
     trees: dict[str, ast.Module] = {"": own}
-    for script in (word for word in call.command if word.endswith(".py")):
+    for script in (word for word in words if word.endswith(".py")):
         trees[f"/{script}"] = tree = _parse(call.base_dir / script)
         used |= {node.id for node in _outside_functions(tree) if isinstance(node, ast.Name)}
     while True:
