@@ -7,16 +7,14 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall, PackedCall
-from airflow_provider_kinetic.core.packaging.pickling.references import InJob
+from airflow_provider_kinetic.core.packaging.pickling import steps
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.runtime.definitions import on_demand, steps
-from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
+from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 
 # Code that uses one of these may fetch any definition of its file by a name that it computes.
@@ -52,7 +50,6 @@ class CallParts:
                 self._add(f"the argument `{name}`", value)
             self._add("the order of the arguments", (len(call.args), *call.kwargs))
         for step in packed.plan:
-            assert isinstance(step, InJob)
             self._add_step(step)
 
     def add_unplanned(self, *, has_inputs: bool) -> None:
@@ -73,35 +70,36 @@ class CallParts:
             ]
             self._add_on_demand(module, {name for each in wanted for name in each.names}, ())
 
-    def _add_step(self, step: InJob) -> None:
-        function = step.function
-        args: Any = step.args
-        if function is RebuiltModule.prepare:
-            self._prepared[args[0]] = set(args[1]), args[2]
-        elif function is RebuiltModule.bind:
-            self._add(f"`{args[1]}`", (args[0], args[2]))
-        elif function is RebuiltModule.run:
-            module, index, computed = args
-            name = self._add_statement(module, module.source.statements[index])
-            self._add(name, [computed[position] for position in sorted(computed)])
-        elif function is RebuiltModule.define:
-            self._add_on_demand(args[0], args[1], args[2])
-        elif function is steps.change_module:
-            self._add(f"`{'.'.join([args[0], *args[1], args[2]])}`", args[3])
-        elif function is steps.set_attributes:
-            module, index, path = args[0].args
-            self._add(_title(module.source.statements[index]), (path, *args[1:]))
-        elif function is steps.refill:
-            is_imported = isinstance(args[0], InJob)
-            self._add(f"`{args[0].args[1]}`" if is_imported else "a table's contents", args)
-        elif function is not steps.import_if_present:  # That depends on what the worker has loaded.
-            self._add("the call", step)
+    def _add_step(self, step: steps.Step) -> None:
+        match step:
+            case steps.Prepare(module, planned, values):
+                self._prepared[module] = set(planned), dict(values)
+            case steps.Bind(module, name, value):
+                self._add(f"`{name}`", (module, value))
+            case steps.Run(module, statement, computed):
+                name = self._add_statement(module, statement)
+                self._add(name, [computed[position] for position in sorted(computed)])
+            case steps.Define(module, names, statements):
+                self._add_on_demand(module, names, statements)
+            case steps.Repeat(module, statement, values):
+                self._add(_title(statement), values)
+                self._prepared[module][0].update(values)
+                self._add_on_demand(module, (), [statement])
+            case steps.ChangeModule(module_name, path, name, value):
+                self._add(f"`{'.'.join([module_name, *path, name])}`", value)
+            case steps.SetAttributes(_, statement, path, values, deleted):
+                self._add(_title(statement), (path, values, deleted))
+            case steps.Refill(name, target, contents):
+                self._add(f"`{name}`", (target, contents))
+            case steps.ImportSubmodules():
+                pass  # That depends on what the worker has loaded.
+            case _:
+                self._add("the call", step)
 
     def _add_on_demand(
-        self, module: SourceModule, names: Iterable[str], indexes: Iterable[int]
+        self, module: SourceModule, names: Iterable[str], statements: Iterable[Statement]
     ) -> None:
         planned, values = self._prepared[module]
-        statements = [module.source.statements[index] for index in indexes]
         needs = on_demand.needs_of(
             module.source, names, statements, (planned | values.keys()).__contains__
         )

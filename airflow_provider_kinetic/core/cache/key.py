@@ -63,7 +63,7 @@ def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
     """Return a package's key, or raise ``NoReliableKey``."""
     request, code = package.request, package.code
     call, packed, volumes = request.call, code.packed, request.options.volumes or {}
-    hasher = ValueHasher(packed.target, lambda data: version_of(data, package, stores, log))
+    hasher = ValueHasher(packed.context, lambda data: version_of(data, package, stores, log))
     parts = {f"the volume {path}": hasher.digest(path, data) for path, data in volumes.items()}
     parts |= _variable_parts(package, hasher)
     definitions = CallParts(hasher)
@@ -73,7 +73,7 @@ def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
         package.files,
         hasher.mentions,
         runs_program=bool(request.command) and not request.command[0].startswith("python"),
-        rebuilt={Path(module.source.filename) for module in packed.target.modules},
+        rebuilt={Path(module.source.filename) for module in packed.context.modules},
     )
     files.add_reachable(packed.imports)
     # A settings file may name a definition, and that may import a module.

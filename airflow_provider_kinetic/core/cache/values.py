@@ -15,7 +15,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.cache.mentions import Mentions
 from airflow_provider_kinetic.core.config.data import Data
-from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler, Target
+from airflow_provider_kinetic.core.packaging.pickling.pickler import JobContext, JobPickler
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
@@ -38,11 +38,11 @@ class ValueHasher:
     :param describe_data: Returns the version of an input.
     """
 
-    def __init__(self, target: Target, describe_data: Callable[[Data], str]) -> None:
+    def __init__(self, context: JobContext, describe_data: Callable[[Data], str]) -> None:
         # The names and strings in all that has been digested.
         self.mentions = Mentions()
-        self._pickler = JobPickler(io.BytesIO(), target)
-        self._bundle = str(target.modules.sources.root)
+        self._pickler = JobPickler(io.BytesIO(), context)
+        self._bundle = str(context.modules.sources.root)
         self._describe_data = describe_data
         # By id, where each object was first met. It is kept, so that its id is not used again.
         self._seen: dict[int, tuple[str, object]] = {}

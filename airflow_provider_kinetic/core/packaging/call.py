@@ -12,9 +12,10 @@ from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.packaging.pickling import errors
-from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler, Target
+from airflow_provider_kinetic.core.packaging.pickling.pickler import JobContext, JobPickler
 from airflow_provider_kinetic.core.packaging.pickling.planner import Planner
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModules
+from airflow_provider_kinetic.core.packaging.pickling.steps import Step
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
 
@@ -80,9 +81,9 @@ class PackedCall:
     payload: bytes = field(repr=False)
     inputs: list[Data]
     imports: set[str]
-    # The calls that rebuild its modules in the job, and what was decided in planning them.
-    plan: list[object] = field(repr=False)
-    target: Target = field(repr=False)
+    # The steps that rebuild its modules in the job, and what was decided in planning them.
+    plan: list[Step] = field(repr=False)
+    context: JobContext = field(repr=False)
 
 
 class _LimitedBuffer(io.BytesIO):
@@ -113,14 +114,14 @@ def pack(
         call = call.as_function()
     values = [*call.args, *call.kwargs.values(), call.function]
     modules = SourceModules(sources, values, is_script=call.script_dir is not None)
-    target = Target(modules, job_has_airflow, other_python, for_debugger)
-    planner, buffer = Planner(target), _LimitedBuffer()
-    pickler = JobPickler(buffer, target)
+    context = JobContext(modules, job_has_airflow, other_python, for_debugger)
+    planner, buffer = Planner(context), _LimitedBuffer()
+    pickler = JobPickler(buffer, context)
     value = (call.function, tuple(call.args), dict(call.kwargs))
     try:
         plan = planner.plan(value)
         # One pickler writes both, so an argument that is also a global stays one object.
-        pickler.dump(plan.calls)
+        pickler.dump(plan.steps)
         pickler.dump(value)
     except PackagingError:
         raise
@@ -132,4 +133,4 @@ def pack(
         }
         raise errors.explain(parts, error, planner.plan, planner.words) from None
     payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
-    return PackedCall(payload, pickler.inputs, plan.imports, plan.calls, target)
+    return PackedCall(payload, pickler.inputs, plan.imports, plan.steps, context)

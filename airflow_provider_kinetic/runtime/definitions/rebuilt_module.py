@@ -51,7 +51,7 @@ class RebuiltModule:
         # What each statement that has run made, by the statement's index.
         self.products: dict[int, object] = {}
         self._planned: set[str] = set()
-        self._spare_values: Mapping[str, object] = {}
+        self._on_demand_values: Mapping[str, object] = {}
         self._withheld: set[str] = set()
         # Tracebacks name the worker's file, and inspect.getsource() looks for the module's.
         lines = io.StringIO(source.text).readlines()
@@ -62,16 +62,19 @@ class RebuiltModule:
         sys.modules[name] = self.module
 
     def prepare(
-        self, planned: Iterable[str], spare_values: Mapping[str, object], withheld: Iterable[str]
+        self,
+        planned: Iterable[str],
+        on_demand_values: Mapping[str, object],
+        withheld: Iterable[str],
     ) -> None:
         """Take in what the worker knows about the names that may be asked for later.
 
         :param planned: The names that the plan binds.
-        :param spare_values: The worker's values of other names.
+        :param on_demand_values: The worker's values of other names.
         :param withheld: The names whose statements must not run here.
         """
         self._planned = set(planned)
-        self._spare_values = spare_values
+        self._on_demand_values = on_demand_values
         self._withheld = set(withheld)
 
     def bind(self, name: str, value: object) -> None:
@@ -101,8 +104,8 @@ class RebuiltModule:
         """
         chosen = [self.source.statements[index] for index in indices]
         needs = on_demand.needs_of(self.source, names, chosen, self._is_known)
-        spare = needs.names & self._spare_values.keys() - self.namespace.keys()
-        self.namespace.update({name: self._spare_values[name] for name in spare})
+        sent = needs.names & self._on_demand_values.keys() - self.namespace.keys()
+        self.namespace.update({name: self._on_demand_values[name] for name in sent})
         self._bind_from_star_imports(needs.names)
         problems = [
             f"{name} is not defined in this job, as only the worker has its value"
@@ -117,7 +120,7 @@ class RebuiltModule:
 
     def _is_known(self, name: str) -> bool:
         """Return whether a name needs no statement to be run."""
-        tables = (self.namespace, self._planned, self._spare_values, self._withheld)
+        tables = (self.namespace, self._planned, self._on_demand_values, self._withheld)
         return any(name in table for table in tables)
 
     def _try(self, statement: Statement) -> str | None:

@@ -28,7 +28,8 @@ from airflow_provider_kinetic.core.packaging.pickling.source_modules import (
     SourceModule,
     SourceModules,
 )
-from airflow_provider_kinetic.runtime.definitions import code_objects, steps
+from airflow_provider_kinetic.core.packaging.pickling.steps import Step
+from airflow_provider_kinetic.runtime.definitions import actions, code_objects
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
@@ -42,7 +43,7 @@ class NeedsWorkersPython(Exception):
 
 
 @dataclass
-class Target:
+class JobContext:
     """What is known about a job, and what has been decided about how objects travel to it."""
 
     modules: SourceModules
@@ -63,13 +64,13 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     It collects those references, and leaves it to the plan to provide them.
     """
 
-    def __init__(self, file: IO[bytes], target: Target) -> None:
+    def __init__(self, file: IO[bytes], context: JobContext) -> None:
         super().__init__(file)
         self.references = References()
         self.inputs: list[Data] = []
         # The lines of the files that the pickled functions come from, for tracebacks.
         self.source_lines: dict[str, list[str]] = {}
-        self._target = target
+        self._context = context
         self._registered: list[types.ModuleType] = []
 
     def dump(self, obj: object) -> None:
@@ -82,21 +83,21 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """Return how to pickle ``obj``, or NotImplemented for pickle's default."""
         kind = type(obj)
-        if kind is InJob:
+        if issubclass(kind, InJob | Step):
             return NotImplemented
         if kind is Data:
             return self._reduce_data(obj)
         if kind is SourceModule:
             return self._reduce_source_module(obj)
-        if kind is SourceFile and self._target.for_debugger:
+        if kind is SourceFile and self._context.for_debugger:
             return SourceFile, (self._file_in_job(obj.filename), obj.text)
         if kind is types.CodeType:
             return self._reduce_code(obj)
         if issubclass(kind, types.ModuleType):
             return self._reduce_module(obj)
-        if origin := self._target.modules.imported.get(id(obj)):
+        if origin := self._context.modules.imported.get(id(obj)):
             self.references.imports.add(origin[0])
-            return steps.import_object, origin
+            return actions.import_object, origin
         may_be_defined = callable(obj) or kind.__module__ == "typing"
         if may_be_defined and (reference := self._reduce_to_statement(obj)):
             return reference
@@ -117,10 +118,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def note_code(self, code: types.CodeType, package: str) -> None:
         """Record the imports and the words of code that the job may run."""
-        sources = self._target.modules.sources
+        sources = self._context.modules.sources
         for imported in imports.of_code(code, package):
             self.references.imports.add(imported.module)
-            if self._target.has_airflow or not sources.route_to_airflow(imported.module):
+            if self._context.has_airflow or not sources.route_to_airflow(imported.module):
                 continue
             route = sources.route_to_airflow(imported.module, imports.STAND_INS)
             if not route:
@@ -136,9 +137,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         Raises ``NeedsAirflow`` for a module of Airflow, unless the job installs Airflow.
         """
-        if imports.needs_airflow(name) and not self._target.has_airflow:
+        if imports.needs_airflow(name) and not self._context.has_airflow:
             raise NeedsAirflow("belongs to Airflow")
-        module = self._target.modules.get(name)
+        module = self._context.modules.get(name)
         if module is None:
             self.references.imports.add(name)
             return None
@@ -159,14 +160,19 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         attributes = {name: module.namespace.get(name) for name in ("__package__", "__doc__")}
         if file := module.namespace.get("__file__"):
             attributes["__file__"] = self._file_in_job(file)
-        return steps.create_module, (module.job_name, module.worker_name, module.source, attributes)
+        return actions.create_module, (
+            module.job_name,
+            module.worker_name,
+            module.source,
+            attributes,
+        )
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
-        if module.__name__ in airflow_exceptions.MODULES and not self._target.has_airflow:
+        if module.__name__ in airflow_exceptions.MODULES and not self._context.has_airflow:
             module = airflow_exceptions
             self._note_module(module.__name__)
             return importlib.import_module, (module.__name__,)
-        rebuilt = self._note_module(module.__name__) or self._target.modules.stand_in_for(module)
+        rebuilt = self._note_module(module.__name__) or self._context.modules.stand_in_for(module)
         if rebuilt is None:
             return NotImplemented
         self.references.modules.add(rebuilt)
@@ -174,29 +180,29 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_to_statement(self, obj: Any) -> Any:
         """Refer to the statement that makes a class or a decorated function, or return None."""
-        modules = self._target.modules
+        modules = self._context.modules
         if isinstance(home := getattr(obj, "__module__", None), str):
             modules.get(home)
         for module in modules:
             found = (
                 module.locate(obj) if home == module.worker_name else module.made_by.get(id(obj))
             )
-            if found and (rerun := Rerun(module, found[0])) not in self._target.by_value:
+            if found and (rerun := Rerun(module, found[0])) not in self._context.by_value:
                 self.references.reruns.add(rerun)
                 return RebuiltModule.product, (module, found[0].index, found[1])
         return None
 
     def _reduce_special(self, obj: Any) -> Any:
         """Reduce an object that cloudpickle would refuse or get wrong, or return None."""
-        target = self._target
-        if reducers.is_airflow_exception(obj) and not target.has_airflow:
+        context = self._context
+        if reducers.is_airflow_exception(obj) and not context.has_airflow:
             return getattr, (airflow_exceptions, obj.__name__)
-        if type(obj) is logging.Logger and (module := target.modules.get(obj.name)):
+        if type(obj) is logging.Logger and (module := context.modules.get(obj.name)):
             return logging.getLogger, (module.job_name,)
         if reducers.is_lazy_xcom(obj):
-            if id(obj) not in target.fetched:
-                target.fetched[id(obj)] = obj, reducers.for_lazy_xcom(obj)
-            return target.fetched[id(obj)][1]
+            if id(obj) not in context.fetched:
+                context.fetched[id(obj)] = obj, reducers.for_lazy_xcom(obj)
+            return context.fetched[id(obj)][1]
         if inner := reducers.wrapped_function(obj):
             is_local = isinstance(inner, types.MethodType) or "<locals>" in inner.__qualname__
             if is_local or self._note_module(inner.__module__):
@@ -207,14 +213,14 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle's own reducer drops the file's name, which tracebacks need.
         if lines := linecache.getlines(code.co_filename):
             self.source_lines[code.co_filename] = lines
-        if self._target.other_python or self._target.for_debugger:
-            source = self._target.modules.file(code.co_filename)
+        if self._context.other_python or self._context.for_debugger:
+            source = self._context.modules.file(code.co_filename)
             candidates = source.functions_at(code.co_firstlineno, code.co_name)
             if code in candidates:
                 place = (code.co_firstlineno, code.co_name, candidates.index(code))
-                return steps.compile_function, (source, *place)
-        if self._target.other_python:
-            raise NeedsWorkersPython(self._target.other_python)
+                return actions.compile_function, (source, *place)
+        if self._context.other_python:
+            raise NeedsWorkersPython(self._context.other_python)
         return marshal.loads, (marshal.dumps(code),)
 
     def _adjust_function(
@@ -224,7 +230,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.note_code(function.__code__, function.__globals__.get("__package__") or "")
         make, (code, copied_globals, *arguments), (attributes, slots), *rest = reduced
         # A wrapper has the __module__ of one file and the globals of another.
-        owner = self._target.modules.get(str(function.__globals__.get("__name__")))
+        owner = self._context.modules.get(str(function.__globals__.get("__name__")))
         if owner and owner.namespace is function.__globals__:
             names = code_objects.global_names(code_objects.nested(code)) & owner.namespace.keys()
             self.references.globals.update(Global(owner, name) for name in names)
@@ -247,7 +253,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, (code, copied_globals, *arguments), (attributes, slots), *rest
 
     def _file_in_job(self, file: str) -> object:
-        relative = self._target.modules.sources.relative(file)
+        relative = self._context.modules.sources.relative(file)
         return InJob(unpickling.shipped_file, relative) if relative else file
 
 

@@ -21,8 +21,8 @@ from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 
 # Code that has one of these names may give another result in a job than on the worker.
 READS_WORKER = frozenset(("environ", "getenv", "argv", "open", "read_text", "read_bytes"))
-_MAX_SPARE_ITEMS = 10_000
-_MAX_SPARE_CHARACTERS = 2**20
+_MAX_ITEMS = 10_000
+_MAX_CHARACTERS = 2**20
 _WORD = re.compile(r"\w+")
 
 
@@ -71,7 +71,7 @@ def named_in_strings(
     return {name for name in names & module.namespace.keys() if _is_code_or_type(module, name)}
 
 
-def spare_values(module: SourceModule, planned: Set[str]) -> tuple[dict[str, object], set[str]]:
+def on_demand_values(module: SourceModule, planned: Set[str]) -> tuple[dict[str, object], set[str]]:
     """Return the plain values that other definitions use, and the names not to define in the job.
 
     The call is not known to need these values, so one that may be a secret stays on the worker.
@@ -91,7 +91,7 @@ def spare_values(module: SourceModule, planned: Set[str]) -> tuple[dict[str, obj
         is_sensitive = any(SENSITIVE_NAME.search(word) for word in (name, *words))
         is_from_airflow = bool(words & source.imported_as("airflow"))
         may_be_private = is_sensitive or is_from_airflow or name not in used_by_models
-        if _can_be_spared(value, source.text if may_be_private else None):
+        if _can_be_sent(value, source.text if may_be_private else None):
             values[name] = value
         elif words & READS_WORKER or is_from_airflow or name not in module.namespace:
             withheld.add(name)
@@ -128,16 +128,16 @@ def _is_code_or_type(module: SourceModule, name: str) -> bool:
     return all(each.is_definition or each.is_import for each in module.source.bindings(name))
 
 
-def _can_be_spared(value: object, public_text: str | None) -> bool:
+def _can_be_sent(value: object, public_text: str | None) -> bool:
     """Return whether a value is small and plain, and holds no credentials.
 
     :param public_text: If given, each string in the value must occur in it.
     """
-    leaves = list(itertools.islice(plain_data.leaves(value), _MAX_SPARE_ITEMS + 1))
-    if len(leaves) > _MAX_SPARE_ITEMS or not all(map(plain_data.is_scalar, leaves)):
+    leaves = list(itertools.islice(plain_data.leaves(value), _MAX_ITEMS + 1))
+    if len(leaves) > _MAX_ITEMS or not all(map(plain_data.is_scalar, leaves)):
         return False
     texts = [str(leaf) for leaf in leaves if not isinstance(leaf, int | float | None)]
-    if sum(map(len, texts)) > _MAX_SPARE_CHARACTERS:
+    if sum(map(len, texts)) > _MAX_CHARACTERS:
         return False
     if public_text is not None:
         return all(text in public_text for text in texts)

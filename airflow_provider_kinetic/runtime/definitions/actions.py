@@ -50,8 +50,15 @@ def import_if_present(modules: Iterable[str]) -> None:
             importlib.import_module(module)
 
 
-def set_attributes(target: object, values: Mapping[str, object], deleted: Iterable[str]) -> None:
-    """Give a class, a function or a module the attributes that it has on the worker."""
+def set_attributes(
+    module: RebuiltModule,
+    index: int,
+    path: Iterable[str],
+    values: Mapping[str, object],
+    deleted: Iterable[str],
+) -> None:
+    """Give the class or function that a statement made the attributes that it has on the worker."""
+    target = module.product(index, path)
     for name, value in values.items():
         setattr(target, name, value)
     for name in deleted:

@@ -64,7 +64,7 @@ def has_identity(value: object) -> bool:
 
 
 def contents_of(value: Any) -> Any:
-    """Return what ``steps.refill`` takes to make the job's object equal to this one.
+    """Return what ``actions.refill`` takes to make the job's object equal to this one.
 
     Return None if that cannot be done, as the object has state that only it can pickle.
     """
