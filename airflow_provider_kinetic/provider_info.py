@@ -29,7 +29,11 @@ CONNECTION_FIELDS = {
         "Image repository",
         "If set, requirements are built into an image here once, not installed at each start.",
     ),
-    "env": ("Environment", 'Variables for every job, as JSON: {"NAME": "value"}.'),
+    "env": (
+        "Environment",
+        'Variables for every job, as JSON: {"NAME": "value"}. Airflow masks the text under a name '
+        'with TOKEN in it, so write a flag or a number bare: {"TOKENIZERS_PARALLELISM": false}.',
+    ),
     "node_labels": (
         "Node labels",
         "gke (the default), karpenter, eks-auto, nvidia, or a JSON map of selectors.",

@@ -10,7 +10,7 @@ import time
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
@@ -151,6 +151,18 @@ class Jobs:
 
     def run(self, function, *args, **options):
         return self.result(self.start(function, *args, **options))
+
+
+def bytes_under(folder):
+    """Return the bytes of every file under a folder, and of every member of a zip."""
+    found = []
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # A job may be running.
+            found.append(path.read_bytes() if path.is_file() else b"")
+            if path.is_file() and zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as archive:
+                    found += map(archive.read, archive.namelist())
+    return b"\n".join(found)
 
 
 def plain(line):

@@ -1,9 +1,12 @@
-"""Resolves a ``SecretRef`` to the value of an Airflow Variable or a connection's field."""
+"""Reads Airflow's secrets: the value of a ``SecretRef``, and those that Airflow masks."""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
+
+from airflow.sdk._shared.secrets_masker import _secrets_masker
 
 from airflow_provider_kinetic.airflow_support import secret_lookup
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
@@ -38,4 +41,9 @@ def _read_connection(conn_id: str, field: str) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-SECRET_READERS = SecretReaders(_read_variable, _read_connection)
+def _masked_values() -> list[str]:
+    # Airflow's public redact() hides a secret but cannot name it. The masker keeps each escaped.
+    return [re.sub(r"(?s)\\(.)", r"\1", pattern) for pattern in _secrets_masker().patterns]
+
+
+SECRET_READERS = SecretReaders(_read_variable, _read_connection, _masked_values)

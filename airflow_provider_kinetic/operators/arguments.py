@@ -11,10 +11,10 @@ from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
 
-from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall
 from airflow_provider_kinetic.operators.context_values import PLAIN_KEYS
+from airflow_provider_kinetic.runtime.contract.secrets import may_be_secret
 
 MAX_ARGUMENTS = 40
 _MAX_LENGTH = 60
@@ -46,7 +46,7 @@ def _command_arguments(words: Sequence[Any]) -> dict[str, Any]:
     for position, (before, word) in enumerate(itertools.pairwise(words), 1):
         if _is_flag(word):
             name, word = word, "yes"  # The next word replaces this, if it is a value.
-        elif _is_flag(before) and env_vars.sensitive({before.upper(): str(word)}):
+        elif _is_flag(before) and may_be_secret(before, str(word)):
             name = before  # A secret may have "=" in it, and must not become a name.
         elif isinstance(word, str) and re.match(r"[\w.+-]+=", word):
             name, _, word = word.partition("=")
@@ -76,7 +76,9 @@ def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]
 
 def _masked(text: str, name: str) -> str:
     """Mask as Airflow does, but keep settings like max_tokens, which it takes for secrets."""
-    if not env_vars.sensitive({name.upper(): text}):
+    if text in ("true", "false"):  # Airflow masks the value of TOKENIZERS_PARALLELISM everywhere.
+        return text
+    if not may_be_secret(name, text):
         name = name.lower().replace("token", "")
     return str(redact(text, name))
 

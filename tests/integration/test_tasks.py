@@ -12,6 +12,7 @@ from airflow import sdk
 from airflow_provider_kinetic.core.config.connection import FIELDS
 from airflow_provider_kinetic.hooks import KineticHook
 from dev.runs import Run
+from tests.jobs import bytes_under
 
 
 def xcoms(run):
@@ -84,12 +85,17 @@ def test_long_non_ascii_and_mapped_task_ids_get_valid_distinct_jobs(airflow):
 
 def test_secrets_reach_the_job_and_nothing_else(airflow):
     airflow.request("POST", "/variables", {"key": "plain_name", "value": "variable-0123"})
+    airflow.request("POST", "/variables", {"key": "hub_token", "value": "hub.(token)-0123"})
     connection = {"connection_id": "kaggle", "conn_type": "generic", "login": "login-0123"}
     airflow.request("POST", "/connections", {**connection, "extra": '{"region": "extra-0123"}'})
     run = Run.trigger(airflow, "secrets")
     assert run.wait() == "failed"
     assert f"*** *** *** *** {run.run_id} 46" in run.job_lines("leak")
+    assert "with *** 21" in run.job_lines("leak")
     assert run.error("leak").startswith("RemoteError: PermissionError: ***\n")
+    stored = bytes_under(airflow.home / "kinetic")
+    assert b"def leak" in stored
+    assert b"(token)-0123" not in stored
     with closing(sqlite3.connect(airflow.home / "airflow.db")) as database:
         rows = [
             row
@@ -97,7 +103,7 @@ def test_secrets_reach_the_job_and_nothing_else(airflow):
             if not re.match(r'.*?"(variable|connection|log)"', row)
         ]
     everything = json.dumps([run.log("leak"), run.task("leak"), rows])
-    assert not re.findall("(?:variable|login|extra|captured)-0123", everything)
+    assert not re.findall("(?:variable|login|extra|captured|token.)-0123", everything)
 
 
 def test_secrets_backend_that_is_down_fails_the_try_and_runs_nothing_on_the_worker(airflow):

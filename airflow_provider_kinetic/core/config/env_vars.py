@@ -9,16 +9,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME, SHORTEST_SECRET
+from airflow_provider_kinetic.runtime.contract import secrets
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Linux refuses to start a process with a variable of 128 KiB.
 MAX_VALUE_BYTES = 120 * 1024
 
-# A secret with fewer characters may occur inside ordinary words, which would be masked too.
-_MIN_SAFE_LENGTH = 8
-# Values that are not secrets despite TOKEN in the name: MAX_TOKENS=4096, ADD_EOS_TOKEN=false.
-_PLAIN_SETTING = re.compile(r"true|false|none|\d{1,7}", re.IGNORECASE)
 # Variables that a wildcard never captures. They describe the worker's machine or Airflow itself,
 # and would break a job or give it too much access.
 _NEVER_BY_WILDCARD = (
@@ -110,6 +106,8 @@ class SecretReaders:
 
     variable: Callable[[str], str]
     connection: Callable[[str, str], str]
+    # Returns the values that Airflow masks in this task's log.
+    masked_values: Callable[[], Iterable[str]] = tuple
 
 
 @dataclass
@@ -159,16 +157,12 @@ def gather(
 
 def sensitive(variables: Mapping[str, str]) -> list[str]:
     """Return the variable names that suggest a secret, such as API_KEY."""
-    return [
-        name
-        for name, value in variables.items()
-        if SENSITIVE_NAME.search(name) and not ("TOKEN" in name and _PLAIN_SETTING.fullmatch(value))
-    ]
+    return [name for name, value in variables.items() if secrets.may_be_secret(name, value)]
 
 
 def short_secrets(variables: Mapping[str, str], masked: Iterable[str]) -> list[str]:
     """Return the masked variables whose value is short enough to occur inside ordinary words."""
-    short_lengths = range(SHORTEST_SECRET, _MIN_SAFE_LENGTH)
+    short_lengths = range(secrets.SHORTEST_SECRET, secrets.SAFE_LENGTH)
     return [name for name in masked if len(variables.get(name, "")) in short_lengths]
 
 

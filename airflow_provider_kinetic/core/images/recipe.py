@@ -21,13 +21,13 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     ProjectSetup,
     Result,
 )
+from airflow_provider_kinetic.runtime.contract.secrets import SECRET_PARAMETER
 from airflow_provider_kinetic.runtime.install.image_build import (
     DEFAULT_STORES,
     SECRET_ID,
     ImageContents,
 )
 from airflow_provider_kinetic.runtime.install.uv_settings import REFERENCE, map_texts, texts
-from airflow_provider_kinetic.runtime.process.masking import SECRET_PARAMETER
 from airflow_provider_kinetic.runtime.stores import schemes_of
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.packaging import call_secrets
 from airflow_provider_kinetic.core.packaging.pickling import errors
 from airflow_provider_kinetic.core.packaging.pickling.pickler import JobContext, JobPickler
 from airflow_provider_kinetic.core.packaging.pickling.planner import Planner
@@ -84,6 +85,8 @@ class PackedCall:
     # The steps that rebuild its modules in the job, and what was decided in planning them.
     plan: list[Step] = field(repr=False)
     context: JobContext = field(repr=False)
+    # The strings in the payload that are held under a secret's name.
+    secrets: list[call_secrets.Field] = field(repr=False)
 
 
 class _LimitedBuffer(io.BytesIO):
@@ -133,4 +136,5 @@ def pack(
         }
         raise errors.explain(parts, error, planner.plan, planner.words) from None
     payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
-    return PackedCall(payload, pickler.inputs, plan.imports, plan.steps, context)
+    secrets = call_secrets.find(call.function, call.args, pickler)
+    return PackedCall(payload, pickler.inputs, plan.imports, plan.steps, context, secrets)

@@ -13,6 +13,7 @@ from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import location_text
+from airflow_provider_kinetic.core.packaging import call_secrets
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.core.submit import (
@@ -58,7 +59,11 @@ def prepare(
         package.scans,
         owner.get("dag_id") or owner.get("script", ""),
     )
-    source_digest, call_digest = _store_code(files, attempt, source, packed.payload)
+    known = [*request.secrets.masked_values(), *(env.values.get(name, "") for name in env.masked)]
+    stored = call_secrets.take_out(
+        packed.payload, packed.secrets, os.environ | request.conn.env, known
+    )
+    source_digest, call_digest = _store_code(files, attempt, source, stored.payload)
     record = replace(
         request.new_record(files.job_id, attempt, output_uri),
         inputs=staged.origins[:_LINEAGE_INPUTS],
@@ -85,8 +90,10 @@ def prepare(
         constraints=listed.lines.constraints,
         requirements_origin=listed.origin,
         runner_env=runner_env,
-        function_env=env.values | ({OWN_PACKAGES_VARIABLE: json.dumps(advice)} if advice else {}),
-        masked_names=sorted({*env.masked, *env_vars.sensitive(runner_env)}),
+        function_env=env.values
+        | stored.variables
+        | ({OWN_PACKAGES_VARIABLE: json.dumps(advice)} if advice else {}),
+        masked_names=sorted({*env.masked, *stored.masked, *env_vars.sensitive(runner_env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
         lists_imports=request.options.uses_cache,

@@ -8,11 +8,14 @@ the file.
 
 from __future__ import annotations
 
+import io
 import linecache
+import os
 import pickle
 from collections.abc import Callable
 from typing import IO, Any
 
+from airflow_provider_kinetic.runtime.contract.protocol import CALL_SECRET_PREFIX
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -22,7 +25,7 @@ _has_started = False
 
 def load() -> Call:
     """Rebuild the call's modules, and return its function and arguments."""
-    with Scratch.own().call.open("rb") as file:
+    with _open(Scratch.own()) as file:
         unpickler = _start(file)
         unpickler.load()
         call: Call = unpickler.load()
@@ -33,8 +36,19 @@ def rebuild_modules() -> None:
     """In a job's child process, rebuild the modules that its parent has. Elsewhere do nothing."""
     scratch = Scratch.current()
     if scratch and scratch.call.exists() and not _has_started:
-        with scratch.call.open("rb") as file:
+        with _open(scratch) as file:
             _start(file).load()
+
+
+def _open(scratch: Scratch) -> IO[bytes]:
+    """Open the call, with its secrets back in the places of their variables' names."""
+    names = [name for name in os.environ if name.startswith(CALL_SECRET_PREFIX)]
+    if not names:
+        return scratch.call.open("rb")
+    payload = scratch.call.read_bytes()
+    for name in sorted(names, reverse=True):  # The worker took them out in their names' order.
+        payload = payload.replace(name.encode(), os.environb[name.encode()])
+    return io.BytesIO(payload)
 
 
 def _start(file: IO[bytes]) -> pickle.Unpickler:

@@ -13,10 +13,11 @@ from pathlib import Path
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
+from airflow_provider_kinetic.runtime.contract.secrets import url_credentials
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.process.log import JobLog
-from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.stores import STORE_KINDS
 

@@ -7,27 +7,16 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import quote, quote_plus
+
+from airflow_provider_kinetic.runtime.contract.secrets import (
+    JSON_FIELD,
+    SHORTEST_SECRET,
+    may_be_secret,
+    url_credentials,
+)
 
 MASK = "***"
-# Minimum length to mask, in characters. Masking "1" would garble the log and hide nothing.
-SHORTEST_SECRET = 4
-# Matches the name of a variable or JSON field that probably holds a secret.
-SENSITIVE_NAME = re.compile("(?i)KEY(?!WORD)|TOKEN(?!I[SZ])|SECRET|PASSW(OR)?D|CREDENTIAL")
-_JSON_FIELD = re.compile(r'"([\w.-]+)"\s*:\s*("(?:[^"\\]|\\.)+")')
-_URL_CREDENTIAL = re.compile(r"://(?:[^/\s:@]*:)?([^/\s@]+)@")
-# Matches the start of a URL query parameter that probably holds a secret, up to its "=".
-SECRET_PARAMETER = r"[?&][\w.-]*(?i:token|sig|key|secret|password|credential|auth)[\w.-]*="
-
-
-def url_credentials(texts: Iterable[str]) -> list[str]:
-    """Return the passwords, tokens and secret query values of all URLs in the texts.
-
-    Each is returned both as written and percent-decoded.
-    """
-    urls = " ".join(text for text in texts if "://" in text)
-    secrets = _URL_CREDENTIAL.findall(urls) + re.findall(rf"{SECRET_PARAMETER}([^&#\s]+)", urls)
-    return [*secrets, *map(unquote, secrets)]
 
 
 def mask_urls(text: str) -> str:
@@ -56,10 +45,10 @@ def _printed_forms(secret: str) -> Iterator[str]:
     raw = secret.encode(errors="replace")
     yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(raw, safe=""))
     yield from (quote(raw), quote_plus(raw))
-    for name, quoted in _JSON_FIELD.findall(secret):
-        if SENSITIVE_NAME.search(name):  # Such as the private_key of a service account.
-            yield quoted[1:-1]
+    for name, escaped in JSON_FIELD.findall(secret):
+        if may_be_secret(name, escaped):  # Such as the private_key of a service account.
+            yield escaped
             with suppress(ValueError):
-                yield from _printed_forms(json.loads(quoted, strict=False))
+                yield from _printed_forms(json.loads(f'"{escaped}"', strict=False))
     yield base64.b64encode(raw).decode()
     yield from (line.strip() for line in secret.splitlines())

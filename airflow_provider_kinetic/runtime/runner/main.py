@@ -37,6 +37,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     stop_retrying_at,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs, Scratch
+from airflow_provider_kinetic.runtime.contract.secrets import url_credentials
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
@@ -50,7 +51,7 @@ from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
-from airflow_provider_kinetic.runtime.process.masking import Masker, url_credentials
+from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, process_env
 from airflow_provider_kinetic.runtime.runner.automatic_commits import AutomaticCommits

@@ -52,12 +52,13 @@ with DAG("secrets"):
             "RUN": "{{ run_id }}",
         },
     )
-    def leak():
+    def leak(text):
+        print(text, len(text))
         values = [os.environ[name] for name in ("A", "B", "C", "CAPTURED_TOKEN", "RUN")]
         print(*values, sum(map(len, values[:4])))
         raise PermissionError(values[0])
 
-    leak()
+    leak("with {{ var.value.hub_token }}")
 
 with DAG("failures", default_args={"retries": 1, "retry_delay": timedelta(0)}):
 

@@ -12,10 +12,9 @@ from typing import Any
 
 from airflow_provider_kinetic.core.packaging.pickling import plain_data
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModules
-from airflow_provider_kinetic.runtime.contract.secrets import holds_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import SENSITIVE_NAME, holds_credentials
 from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import names_in
-from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 
 
 @dataclass(frozen=True)

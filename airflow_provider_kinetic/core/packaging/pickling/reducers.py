@@ -14,9 +14,9 @@ from pathlib import PurePath
 from typing import Any, TypeGuard
 from zoneinfo import ZoneInfo
 
+from airflow_provider_kinetic.runtime.contract.secrets import SENSITIVE_NAME
 from airflow_provider_kinetic.runtime.definitions import portable_classes
 from airflow_provider_kinetic.runtime.definitions.in_place import InPlaceFunction
-from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
 from airflow_provider_kinetic.runtime.user.api import TEMPORARY_OUTPUT_PREFIX
 

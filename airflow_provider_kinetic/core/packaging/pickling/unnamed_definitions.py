@@ -13,11 +13,10 @@ from collections.abc import Iterable, Iterator, Set
 
 from airflow_provider_kinetic.core.packaging.pickling import plain_data
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.runtime.contract.secrets import holds_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import SENSITIVE_NAME, holds_credentials
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES, SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, names_in
-from airflow_provider_kinetic.runtime.process.masking import SENSITIVE_NAME
 
 # Code that has one of these names may give another result in a job than on the worker.
 READS_WORKER = frozenset(("environ", "getenv", "argv", "open", "read_text", "read_bytes"))
