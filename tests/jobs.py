@@ -24,7 +24,7 @@ from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.reports.report import report, save_final_summary
-from airflow_provider_kinetic.core.submit.package import package
+from airflow_provider_kinetic.core.submit.payload import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.runtime.contract import values
@@ -108,7 +108,7 @@ class Jobs:
     def prepare(self, function, *args, **options):
         request, client = self.request(function, *args, **options), self.client
         files = client.job(request.identity.job_id()).files
-        return prepare(package(request, self._note), files, 1, client.stores, self._note)
+        return prepare(build_payload(request, self._note), files, 1, client.stores, self._note)
 
     def start(self, function, *args, **options):
         request = self.request(function, *args, **options)

@@ -30,7 +30,7 @@ from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.outcome import CLEARED
-from airflow_provider_kinetic.core.submit.package import Package, package
+from airflow_provider_kinetic.core.submit.payload import Payload, build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.core.submit.start_messages import start_messages
@@ -144,7 +144,7 @@ class Client:
         """
         if adopted := await self.adopt(job, log):
             return adopted
-        return await self.submit(job, await in_thread(package, request, log), log)
+        return await self.submit(job, await in_thread(build_payload, request, log), log)
 
     async def adopt(self, job: Job, log: LogFn) -> JobRecord | None:
         """Return the record of an earlier try's job, if that is alive or has succeeded."""
@@ -161,7 +161,7 @@ class Client:
     async def submit(
         self,
         job: Job,
-        packaged: Package,
+        packaged: Payload,
         log: LogFn,
         *,
         cache_key: str | None = None,
@@ -172,14 +172,12 @@ class Client:
         async def plan() -> Submission:
             earlier = await in_thread(job.files.latest_record)
             attempt = earlier.attempt + 1 if earlier else 1
-            submission = await in_thread(prepare, packaged, job.files, attempt, self.stores, log)
-            record = dataclasses.replace(
-                submission.record,
-                location=self.site.location(await self.backend.fingerprint()),
-                cache_key=cache_key,
-                cache_note=cache_note,
+            location = self.site.location(await self.backend.fingerprint())
+            with_facts = functools.partial(
+                prepare, location=location, cache_key=cache_key, cache_note=cache_note
             )
-            return await self._with_image(dataclasses.replace(submission, record=record), log)
+            submission = await in_thread(with_facts, packaged, job.files, attempt, self.stores, log)
+            return await self._with_image(submission, log)
 
         planned = await retry_async(plan, log, REQUEST_POLICY)
         for message in start_messages(planned, self.backend):
@@ -247,13 +245,13 @@ class Client:
             return submission
         builder = await in_thread(self.builder)
         builds: dict[str, str | None] = {}
-        for each in (submission, *submission.choices):
+        for each in (submission, *submission.alternatives):
             if each.recipe and each.image not in builds:
                 build = await build_lease.ensure_image(each.recipe, builder, self.store, log)
                 builds[each.image] = build
         choices = [
             dataclasses.replace(choice, build=builds[each.image])
-            for choice, each in zip(submission.record.choices, submission.choices, strict=True)
+            for choice, each in zip(submission.record.choices, submission.alternatives, strict=True)
         ]
         # Reset submitted_at so that the time spent here does not count as waiting for a node.
         record = dataclasses.replace(

@@ -43,37 +43,43 @@ def remember(files: JobFiles, record: JobRecord) -> None:
     """Save what a job that succeeded has learned, if it ran out of memory on the way."""
     if not (record.memory_step or record.outgrown):
         return
-    learned, known = Sizing.of(record), _read(files, record)
+    learned, known = Sizing.of(record), _read(files, record.owner)
     if known is None or replace(known, job_id=learned.job_id, saved_at=learned.saved_at) != learned:
-        files.store.write(_key(record), learned.to_json())
+        files.store.write(_key(record.owner), learned.to_json())
 
 
-def recall(files: JobFiles, record: JobRecord, log: LogFn) -> JobRecord:
-    """Return a new attempt's record, past the sizes that an earlier try or run found too small."""
-    if not (record.memory_sizes or record.choices):
-        return record
-    earlier = files.record(record.attempt - 1) if record.attempt > 1 else None
-    known, fresh = Sizing.of(earlier) if earlier else _read(files, record), Sizing.of(record)
-    if known is None:
-        return record
+def recall(
+    files: JobFiles,
+    attempt: int,
+    owner: dict[str, str],
+    sizes: list[str],
+    choices: list[str],
+    log: LogFn,
+) -> tuple[int, list[int]]:
+    """Return the memory step to start at, and the choices that an earlier try or run outgrew."""
+    step, outgrown = 0, list[int]()
+    if not (sizes or choices):
+        return step, outgrown
+    earlier = files.record(attempt - 1) if attempt > 1 else None
+    if (known := Sizing.of(earlier) if earlier else _read(files, owner)) is None:
+        return step, outgrown
     source = "an earlier try" if earlier else f"an earlier run, {known.job_id},"
-    if known.memory_sizes == fresh.memory_sizes and 0 < known.memory_step < len(fresh.memory_sizes):
-        record = replace(record, memory_step=known.memory_step)
-        log(f"Starting with memory={record.memory}, as {source} ran out with less")
-    left = [index for index in range(len(fresh.choices)) if index not in known.outgrown]
-    if known.choices == fresh.choices and known.outgrown and left:
-        record = replace(record, outgrown=known.outgrown).on_choice(left[0])
-        names = ", ".join(name for i, name in enumerate(fresh.choices) if i in known.outgrown)
-        log(f"Leaving out {names}, as {source} needed more device memory")
-    return record
+    if known.memory_sizes == sizes and 0 < known.memory_step < len(sizes):
+        step = known.memory_step
+        log(f"Starting with memory={sizes[step]}, as {source} ran out with less")
+    names = [name for index, name in enumerate(choices) if index in known.outgrown]
+    if known.choices == choices and 0 < len(names) < len(choices):
+        outgrown = known.outgrown
+        log(f"Leaving out {', '.join(names)}, as {source} needed more device memory")
+    return step, outgrown
 
 
-def _read(files: JobFiles, record: JobRecord) -> Sizing | None:
-    known = read_or_none(files.store, Sizing, _key(record))
+def _read(files: JobFiles, owner: dict[str, str]) -> Sizing | None:
+    known = read_or_none(files.store, Sizing, _key(owner))
     if known and known.saved_at > time.time() - REMEMBERED_SECONDS:
         return known
     return None
 
 
-def _key(record: JobRecord) -> str:
-    return task_key(task_digest(record.owner), "sizing.json")
+def _key(owner: dict[str, str]) -> str:
+    return task_key(task_digest(owner), "sizing.json")

@@ -12,7 +12,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import RefreshError
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.submit.package import package
+from airflow_provider_kinetic.core.submit.payload import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable
@@ -189,7 +189,9 @@ def test_source_is_sent_once_and_again_for_a_retry(bucket_jobs, monkeypatch):
     request, client = bucket_jobs.request("def main(): pass"), bucket_jobs.client
     counts = []
     for job_id, attempt in (("job-1", 1), ("job-2", 1), ("job-2", 2)):
-        prepare(package(request, print), client.job(job_id).files, attempt, client.stores, print)
+        prepare(
+            build_payload(request, print), client.job(job_id).files, attempt, client.stores, print
+        )
         counts.append(sum(key.startswith("sources/") for key in written))
     assert counts == [1, 1, 2]
 

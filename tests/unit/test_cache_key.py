@@ -13,7 +13,7 @@ import pytest
 from airflow_provider_kinetic import Data, SecretRef
 from airflow_provider_kinetic.core.cache.key import key_of
 from airflow_provider_kinetic.core.cache.values import NoReliableKey
-from airflow_provider_kinetic.core.submit.package import package
+from airflow_provider_kinetic.core.submit.payload import build_payload
 from tests.jobs import Jobs
 
 # Each « » holds alternatives, of which a program has one.
@@ -120,7 +120,7 @@ HOLES = [hole.split("|") for text in PROGRAM.values() for hole in HOLE.findall(t
 
 def key(jobs, function, *args, **options):
     request = jobs.request(function, *args, cache=True, **options)
-    return key_of(package(request, print), jobs.client.stores, print)
+    return key_of(build_payload(request, print), jobs.client.stores, print)
 
 
 def key_and_result(folder, picks, rewrite=lambda name, text: text, extra=()):

@@ -151,7 +151,7 @@ def test_each_choice_has_its_own_jax_image_and_pods(prepare):
         ["six", build] for build in ("jax[cuda12]", "jax[tpu]", "jax")
     ]
     bundled = prepare(source, **options, conn={"image_repository": "registry.test/team"})
-    assert len({each.image for each in bundled.choices}) == 3
+    assert len({each.image for each in bundled.alternatives}) == 3
 
     first = manifest.job(submission)
     moved = next_attempt(next_attempt(submission.record, HOST_MEMORY), NO_NODE)

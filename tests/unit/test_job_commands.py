@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import time
 import pytest
 
 from airflow_provider_kinetic.core.packaging.call import CommandCall
-from airflow_provider_kinetic.core.submit import choices
+from airflow_provider_kinetic.core.submit import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 from dev.stack import wait_for
 from tests.debugger import Debugger
@@ -179,11 +180,6 @@ def test_debugger_stops_in_a_commands_script(jobs, kinetic_cli):
 
 
 def test_job_goes_on_if_no_debugger_attaches(jobs, monkeypatch):
-    submit = choices.submission_of
-
-    def with_short_wait(package, record, launch, mounts):
-        return submit(package, record, dataclasses.replace(launch, debug_timeout=1.5), mounts)
-
-    monkeypatch.setattr(choices, "submission_of", with_short_wait)
+    monkeypatch.setattr(prepare, "Launch", functools.partial(prepare.Launch, debug_timeout=1.5))
     assert jobs.run("def main(): return 1", debug=True, processes=2, stall_timeout=0.5) == 1
     assert "No debugger has attached, so the job goes on" in jobs.lines[-1]

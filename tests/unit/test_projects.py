@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.submit.environment import requirements
+from airflow_provider_kinetic.core.submit.environment import frameworks, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.protocol import Packages
 from airflow_provider_kinetic.runtime.install import uv_settings
@@ -353,7 +353,7 @@ def test_index_of_an_extra_chooses_the_cuda_of_jax(tmp_path):
     write(tmp_path, {"pyproject.toml": text})
     needs = requirements.find([".[gpu]"], tmp_path)
     assert needs.uv_settings["sources"] == {"torch": [{"index": "gpu"}]}
-    assert requirements.frameworks(needs, set(), "gpu", "jax") == ["jax[cuda12]"]
+    assert frameworks.to_add(needs, set(), "gpu", "jax") == ["jax[cuda12]"]
 
 
 TEXT = st.text("a.=#'\"\\\n\t\0\x1b\x7fé\u2028🙂")

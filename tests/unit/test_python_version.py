@@ -7,7 +7,7 @@ import pytest
 
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.images.choice import PYTHON
-from airflow_provider_kinetic.core.submit.package import package
+from airflow_provider_kinetic.core.submit.payload import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime import bootstrap
@@ -37,7 +37,7 @@ def on_cluster(jobs, main):
         conn = ConnectionConfig.from_fields("test", fields, jobs.folder)
         request = jobs.request(function, output_dir="gs://jobs/out", **options)
         files = jobs.client.job(request.identity.job_id()).files
-        packaged = package(replace(request, conn=conn), jobs.notes.append)
+        packaged = build_payload(replace(request, conn=conn), jobs.notes.append)
         return prepare(packaged, files, 1, jobs.client.stores, jobs.notes.append)
 
     return submit
@@ -124,11 +124,8 @@ def test_project_above_on_a_cluster(jobs, on_cluster):
     assert on_cluster(function=frameworks_only).launch.requirements == ["jax"]
 
     own = jobs.load("def main(): import jax, acme")
-    launch = on_cluster(function=own).launch
-    assert (launch.requirements, launch.project.needed_for) == (["widget", "jax"], [])
-    # Only the pod can tell whether this image has the package already.
-    setup = on_cluster({"base_image": "ours"}, own).launch.project
-    assert (setup.needed_for, setup.otherwise) == (["acme"], ["jax"])
+    for connection in ({}, {"base_image": "ours"}):
+        assert on_cluster(connection, own).launch.requirements == ["widget", "jax"]
 
     bundled = on_cluster({"image_repository": "registry.local/jobs"}, own)
     assert b"s3cr3t" not in bundled.recipe.context()["contents.json"] + bundled.launch.to_json()

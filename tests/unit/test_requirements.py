@@ -15,7 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core import text_files
-from airflow_provider_kinetic.core.submit.environment import requirement_files, requirements
+from airflow_provider_kinetic.core.submit.environment import (
+    frameworks,
+    requirement_files,
+    requirements,
+)
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
@@ -196,7 +200,7 @@ def test_bad_file(tmp_path, name, text, expected):
 )
 def test_frameworks_are_added_only_when_used(tmp_path, listed, imports, kind, backend, expected):
     needs = requirements.find(listed, tmp_path)
-    assert requirements.frameworks(needs, imports, kind, backend) == expected
+    assert frameworks.to_add(needs, imports, kind, backend) == expected
 
 
 @pytest.mark.slow
@@ -297,7 +301,7 @@ def test_hashed_pin_of_jax_keeps_its_version_and_gets_the_accelerators_build(tmp
     pinned, _ = (build_wheel(tmp_path, "jax", version, metadata=tpu) for version in ("1.0", "2.0"))
     build_wheel(tmp_path, "libtpu", "1.0")
     lines = [f"jax==1.0 --hash=sha256:{hashlib.sha256(pinned.read_bytes()).hexdigest()}"]
-    lines += requirements.frameworks(requirements.find(lines, tmp_path), set(), "tpu", "jax")
+    lines += frameworks.to_add(requirements.find(lines, tmp_path), set(), "tpu", "jax")
     supervisor = Supervisor(JobLog(io.BytesIO(), Masker(), tmp_path), None)
     installer = Installer(
         supervisor, {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}, tmp_path

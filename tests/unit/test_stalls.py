@@ -1,12 +1,13 @@
 """Stalled jobs, and the stacks that show where their processes are."""
 
 import dataclasses
+import functools
 import textwrap
 import time
 
 import pytest
 
-from airflow_provider_kinetic.core.submit import choices
+from airflow_provider_kinetic.core.submit import prepare
 from airflow_provider_kinetic.exceptions import KineticError, Stalled
 from airflow_provider_kinetic.runtime.diagnostics.stacks import describe
 from airflow_provider_kinetic.runtime.diagnostics.survey import (
@@ -166,12 +167,7 @@ def test_thread_that_saves_after_the_function_has_returned_is_left_to_finish(job
 
 @pytest.mark.slow
 def test_long_silence_logs_the_stacks_and_leaves_the_job_running(jobs, monkeypatch):
-    submit = choices.submission_of
-
-    def with_short_notice(package, record, launch, mounts):
-        return submit(package, record, dataclasses.replace(launch, silence_notice=1), mounts)
-
-    monkeypatch.setattr(choices, "submission_of", with_short_notice)
+    monkeypatch.setattr(prepare, "Launch", functools.partial(prepare.Launch, silence_notice=1))
     source = """
         import time
         def main():

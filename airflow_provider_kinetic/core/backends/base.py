@@ -43,7 +43,7 @@ class Submission:
     # For an image that must be built, unless it has been.
     recipe: Recipe | None = None
     # If the job has several accelerators, the submission for each.
-    choices: Sequence[Submission] = ()
+    alternatives: Sequence[Submission] = ()
 
     @property
     def is_group(self) -> bool:

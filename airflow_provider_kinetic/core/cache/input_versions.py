@@ -9,7 +9,7 @@ from pathlib import Path
 from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.submit import input_scan, inputs
-from airflow_provider_kinetic.core.submit.package import Package
+from airflow_provider_kinetic.core.submit.payload import Payload
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
@@ -17,7 +17,7 @@ from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 _COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 
 
-def version_of(data: Data, package: Package, stores: Stores, log: LogFn) -> str:
+def version_of(data: Data, package: Payload, stores: Stores, log: LogFn) -> str:
     """Return a text for an input's names and contents. Where the input lies is no part of it."""
     if data.source is None:
         return ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.kubernetes import override
@@ -15,7 +15,7 @@ from airflow_provider_kinetic.core.cache.input_versions import version_of
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.submit.package import Package
+from airflow_provider_kinetic.core.submit.payload import Payload
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.process.masking import MASK
@@ -59,17 +59,17 @@ class CacheKey(Document):
         return f"{shown}, and {more} more" if more > 0 else shown
 
 
-def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
+def key_of(package: Payload, stores: Stores, log: LogFn) -> CacheKey:
     """Return a package's key, or raise ``NoReliableKey``."""
-    request, code = package.request, package.code
-    call, packed, volumes = request.call, code.packed, request.options.volumes or {}
+    request = package.request
+    call, packed, volumes = request.call, package.packed, request.options.volumes or {}
     hasher = ValueHasher(packed.context, lambda data: version_of(data, package, stores, log))
     parts = {f"the volume {path}": hasher.digest(path, data) for path, data in volumes.items()}
     parts |= _variable_parts(package, hasher)
     definitions = CallParts(hasher)
     definitions.add_call(call, packed)
     files = FileParts(
-        code.sources,
+        package.sources,
         package.files,
         hasher.mentions,
         runs_program=bool(request.command) and not request.command[0].startswith("python"),
@@ -82,7 +82,7 @@ def key_of(package: Package, stores: Stores, log: LogFn) -> CacheKey:
     return CacheKey(parts=definitions.parts | files.parts | parts | _setting_parts(package))
 
 
-def _variable_parts(package: Package, hasher: ValueHasher) -> dict[str, str]:
+def _variable_parts(package: Payload, hasher: ValueHasher) -> dict[str, str]:
     """Return a part for each variable. Of a secret, only its presence counts."""
     request, variables = package.request, package.variables
     references = {
@@ -98,17 +98,18 @@ def _variable_parts(package: Package, hasher: ValueHasher) -> dict[str, str]:
     return parts
 
 
-def _setting_parts(package: Package) -> dict[str, str]:
-    request, code = package.request, package.code
+def _setting_parts(package: Payload) -> dict[str, str]:
+    request, environment = package.request, package.environment
     options, conn, capabilities = request.options, request.conn, request.capabilities
     hardware = {
         (each.hardware.name, each.hardware.hosts, each.hardware.processes)
-        for each in options.choices
+        for each in options.per_accelerator
     }
-    requirements = [sorted(code.lines), code.listed.lines.constraints, asdict(code.project)]
+    lines, listed = sorted(package.requirements(package.variants[0])), environment.listed
+    requirements = [lines, listed.lines.constraints, listed.uv_settings]
     settings: dict[str, object] = {
         "the requirements": _without_credentials(json.dumps(requirements)),
-        "the Python": code.python,
+        "the Python": environment.python,
         # A rehearsal's result must never stand for the real hardware's.
         "the hardware": [sorted(hardware), capabilities.has_nodes],
         "output_dir": location_text(options.output_dir),
@@ -118,7 +119,7 @@ def _setting_parts(package: Package) -> dict[str, str]:
         settings["the image"] = request.own_image or conn.base_image
         pods = map(override.seen_by_job, (conn.pod_override, options.pod_override))
         settings["pod_override"] = json.dumps(list(pods), sort_keys=True, default=str)
-    elif not code.lines:
+    elif not lines:
         installed = (path.name for entry in sys.path for path in Path(entry).glob("*.dist-info"))
         settings["the worker's packages"] = sorted(set(installed))
     return {name: digest(value) for name, value in settings.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 
 from airflow_provider_kinetic.core.aio import in_thread, retry_async
@@ -15,7 +15,7 @@ from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import task_digest
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.submit.package import Package, package
+from airflow_provider_kinetic.core.submit.payload import Payload, build_payload
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
@@ -50,7 +50,7 @@ async def start(
     """Like ``Client.start``. After a hit the record has an ``origin``, and the job has ended."""
     if adopted := await client.adopt(job, log):
         return adopted
-    packaged = await in_thread(package, request, log)
+    packaged = await in_thread(build_payload, request, log)
     lookup = _Lookup(client, job.files, packaged, log)
     found = await retry_async(lookup.run, log, REQUEST_POLICY)
     if isinstance(found, JobRecord):
@@ -76,7 +76,7 @@ class _Lookup:
 
     client: Client
     files: JobFiles
-    package: Package
+    package: Payload
     log: LogFn
 
     async def run(self) -> JobRecord | DuplicateCall | _Miss:
@@ -136,8 +136,10 @@ class _Lookup:
     def _reuse(self, entry: CacheEntry, attempt: int) -> JobRecord:
         """Store an attempt that has ended with the entry's result, and return its record."""
         files = self.files
-        record = replace(
-            self.package.request.new_record(files.job_id, attempt, entry.output_uri),
+        record = self.package.request.new_record(
+            job_id=files.job_id,
+            attempt=attempt,
+            output_uri=entry.output_uri,
             accelerator=entry.accelerator,
             chips=0,
             inputs=entry.inputs,

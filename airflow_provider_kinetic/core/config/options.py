@@ -71,7 +71,7 @@ class JobOptions:
         check({name: getattr(self, name) for name in OPTION_NAMES})
 
     @property
-    def choices(self) -> list[JobOptions]:
+    def per_accelerator(self) -> list[JobOptions]:
         """The options with each of the accelerators in turn."""
         return [dataclasses.replace(self, accelerator=name) for name in _as_list(self.accelerator)]
 

@@ -6,7 +6,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
@@ -17,8 +18,6 @@ from airflow_provider_kinetic.runtime.bootstrap import BUILD_REPORT
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Cause,
     Failure,
-    Launch,
-    ProjectSetup,
     Result,
 )
 from airflow_provider_kinetic.runtime.contract.secrets import SECRET_PARAMETER
@@ -28,7 +27,6 @@ from airflow_provider_kinetic.runtime.install.image_build import (
     ImageContents,
 )
 from airflow_provider_kinetic.runtime.install.uv_settings import REFERENCE, map_texts, texts
-from airflow_provider_kinetic.runtime.stores import schemes_of
 
 SECRET_VARIABLE = "KINETIC_BUILD_SECRET"
 SECRET_OPTION = f"--secret=id={SECRET_ID},env={SECRET_VARIABLE}"
@@ -61,13 +59,24 @@ class Recipe:
     secrets: dict[str, str] = field(repr=False)
 
     @classmethod
-    def of(cls, repository: str, base: str, launch: Launch, variables: JobVariables) -> Recipe:
-        """Return the recipe for a launch, with the credentials in its URLs moved to ``secrets``."""
-        lines = [*launch.requirements, *launch.constraints, *texts(launch.project.uv_settings)]
-        env = _build_env(launch.runner_env | launch.function_env, lines, variables)
+    def of(
+        cls,
+        repository: str,
+        base: str,
+        wanted: ImageContents,
+        variables: JobVariables,
+        masked: Iterable[str],
+    ) -> Recipe:
+        """Return the recipe for an image, with the credentials in its URLs moved to ``secrets``.
+
+        :param wanted: The contents with their credentials, and with all of the job's variables.
+        :param masked: The names of the variables that are secrets.
+        """
+        lines = [*wanted.requirements, *wanted.constraints, *texts(wanted.uv_settings)]
+        env = _build_env(wanted.env, lines, variables)
         plain_refs = set(REFERENCE.findall(_without_credentials(" ".join(lines))))
         credential_refs = set(REFERENCE.findall(" ".join(lines))) - plain_refs
-        secret_names = credential_refs.union(launch.masked_names)
+        secret_names = credential_refs.union(masked)
         secrets = {
             name: value
             for name, value in env.items()
@@ -92,15 +101,15 @@ class Recipe:
             prefix, credential = match[1] or match[3], match[2] or match[4]
             return prefix + _LITERAL.sub(replace_with_reference, credential)
 
-        settings = map_texts(launch.project.uv_settings, lambda t: _CREDENTIALS.sub(extract, t))
-        contents = ImageContents(
-            python=launch.python,
-            requirements=[_CREDENTIALS.sub(extract, line) for line in launch.requirements],
-            constraints=[_CREDENTIALS.sub(extract, line) for line in launch.constraints],
-            requirements_origin=launch.requirements_origin,
+        def public(value: Any) -> Any:
+            return map_texts(value, lambda text: _CREDENTIALS.sub(extract, text))
+
+        contents = replace(
+            wanted,
+            uv_settings=public(wanted.uv_settings),
+            requirements=public(wanted.requirements),
+            constraints=public(wanted.constraints),
             env={name: public_part(name) for name in env},
-            project=replace(launch.project, uv_settings=settings),
-            stores=schemes_of(launch.uris),
         )
         return cls(repository, base, contents, secrets)
 
@@ -110,8 +119,8 @@ class Recipe:
         contents = self.contents
         inputs: list[object] = [contents.requirements, sorted(contents.constraints)]
         inputs.append(sorted(contents.env.items()))
-        if contents.project != ProjectSetup():
-            inputs.append(asdict(contents.project))
+        if contents.uv_settings:
+            inputs.append(contents.uv_settings)
         if contents.stores != DEFAULT_STORES:
             inputs.append(contents.stores)
         return digest(_DOCKERFILE, self.repository, self.base, contents.python, *inputs)[:20]

@@ -1,4 +1,4 @@
-"""Preparing a submission: storing a package's code and inputs, and describing its launch."""
+"""Preparing a submission: storing a payload's code and inputs, and describing its launch."""
 
 from __future__ import annotations
 
@@ -6,48 +6,63 @@ import hashlib
 import json
 import os
 import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_kinetic.core import sizing
-from airflow_provider_kinetic.core.backends.base import Submission
+from airflow_provider_kinetic.core.backends.base import Mount, Submission
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import location_text
+from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.images import choice
+from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.core.packaging import call_secrets
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.core.submit import (
-    choices,
     earlier_jobs,
     input_upload,
     inputs,
 )
-from airflow_provider_kinetic.core.submit.environment import own_code, own_metadata
-from airflow_provider_kinetic.core.submit.package import Package
+from airflow_provider_kinetic.core.submit.environment import import_advice, project_metadata
+from airflow_provider_kinetic.core.submit.payload import Payload
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     OWN_PACKAGES_VARIABLE,
+    Choice,
+    JobRecord,
     Launch,
     Packages,
 )
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_bucket_uri
+from airflow_provider_kinetic.runtime.install.image_build import ImageContents
+from airflow_provider_kinetic.runtime.stores import (
+    BUCKET_PREFIXES,
+    Stores,
+    is_bucket_uri,
+    schemes_of,
+)
 
 # As many as Airflow's lineage collector takes by default.
 _LINEAGE_INPUTS = 100
 
 
 def prepare(
-    package: Package, files: JobFiles, attempt: int, stores: Stores, log: LogFn
+    payload: Payload, files: JobFiles, attempt: int, stores: Stores, log: LogFn, **facts: Any
 ) -> Submission:
-    """Put a package's code and inputs in the store, and return the attempt's submission."""
-    request, code, env = package.request, package.code, package.variables
-    call, listed, sources, packed = request.call, code.listed, code.sources, code.packed
+    """Put a payload's code and inputs in the store, and return the attempt's submission.
+
+    :param facts: The fields of the record that only the caller knows.
+    """
+    request, sources, packed = payload.request, payload.sources, payload.packed
+    call, listed, env = request.call, payload.environment.listed, payload.variables
     output_uri, owner = _output_uri(request, files), request.identity.owner
-    with own_metadata.files(listed.projects) as metadata:
-        source = zip_files(package.files | metadata)
+    with project_metadata.files(listed.projects) as metadata:
+        source = zip_files(payload.files | metadata)
     staged = inputs.stage(
         packed.inputs,
         request.options.volumes or {},
@@ -56,7 +71,7 @@ def prepare(
         None if request.capabilities.shares_worker_files else files.store,
         log,
         files.mark_used,
-        package.scans,
+        payload.scans,
         owner.get("dag_id") or owner.get("script", ""),
     )
     known = [*request.secrets.masked_values(), *(env.values.get(name, "") for name in env.masked)]
@@ -64,30 +79,38 @@ def prepare(
         packed.payload, packed.secrets, os.environ | request.conn.env, known
     )
     source_digest, call_digest = _store_code(files, attempt, source, stored.payload)
-    record = replace(
-        request.new_record(files.job_id, attempt, output_uri),
+    record = request.new_record(
+        job_id=files.job_id,
+        attempt=attempt,
+        output_uri=output_uri,
         inputs=staged.origins[:_LINEAGE_INPUTS],
         has_console=all(client.has_console() for client in stores.clients_for([output_uri])),
+        **_fallback_fields(request, files, attempt, log),
+        **facts,
     )
-    record = sizing.recall(files, choices.listed_in(record, request), log)
     runner_env = _runner_env(request, stores, [files.store.uri, output_uri, *staged.origins])
-    advice = own_code.advice(request.requirements_folder, listed, sources, packed.imports)
-    # The hardware and the packages are filled in for each choice.
+    advice = import_advice.advice(request.requirements_folder, listed, sources, packed.imports)
+    # A bundled image has the requirements, so the runner gets none.
+    is_bundled = request.image_mode == "bundled"
+    variants = [replace(each, frameworks=[]) if is_bundled else each for each in payload.variants]
+    installs = not is_bundled and any(map(payload.requirements, variants))
     launch = Launch(
+        **vars(variants[record.choice]),
+        variants=variants if record.choices else [],
         job_id=files.job_id,
         store=files.store.uri,
-        hosts=1,
-        python=code.python,
+        python=payload.environment.python,
         output_uri=output_uri,
         call_digest=call_digest,
         source_digest=source_digest,
-        import_roots=[*sources.import_roots, *([own_metadata.FOLDER] if metadata else [])],
+        import_roots=[*sources.import_roots, *([project_metadata.FOLDER] if metadata else [])],
         working_dir=sources.working_dir,
-        ignores=sources.ignore_patterns(package.files),
+        ignores=sources.ignore_patterns(payload.files),
         inputs=staged.inputs,
-        packages=Packages.PRESENT,
-        requirements=[],
-        constraints=listed.lines.constraints,
+        packages=_packages(payload),
+        listed=[*listed.lines.options, *payload.environment.lines] if installs else [],
+        constraints=[] if is_bundled else listed.lines.constraints,
+        uv_settings={} if is_bundled else listed.uv_settings,
         requirements_origin=listed.origin,
         runner_env=runner_env,
         function_env=env.values
@@ -106,7 +129,99 @@ def prepare(
         has_container=request.capabilities.runs_images,
         token=secrets.token_hex(16),
     )
-    return choices.submission_of(package, record, launch, staged.mounts)
+    return _submission(payload, record, launch, staged.mounts)
+
+
+def _fallback_fields(request: Request, files: JobFiles, attempt: int, log: LogFn) -> dict[str, Any]:
+    """Return the record's accelerators and memory sizes, and those that the attempt starts with."""
+    if not request.capabilities.has_nodes:
+        return {}
+    options = request.options
+    each_option = options.per_accelerator
+    choices = list(map(_describe, each_option)) if len(each_option) > 1 else []
+    sizes = options.memory_sizes if len(options.memory_sizes) > 1 else []
+    names = [each.name for each in choices]
+    step, outgrown = sizing.recall(files, attempt, request.identity.owner, sizes, names, log)
+    return {
+        "choices": choices,
+        "choice": min(set(range(len(choices))) - set(outgrown), default=0),
+        "outgrown": outgrown,
+        "fallback_after": options.fallback_seconds,
+        "memory_sizes": sizes,
+        "memory_step": step,
+    }
+
+
+def _describe(options: JobOptions) -> Choice:
+    hardware = options.hardware
+    return Choice(
+        name=options.accelerator_name,
+        accelerator=hardware.name,
+        hosts=hardware.hosts,
+        chips=hardware.chips,
+        chip_memory=hardware.chip_memory,
+        is_spot=hardware.spot,
+    )
+
+
+def _packages(payload: Payload) -> Packages:
+    request, has_lines = payload.request, any(map(payload.requirements, payload.variants))
+    if request.image_mode == "bundled":
+        return Packages.BUNDLED
+    if request.capabilities.runs_images:
+        return Packages.INSTALLED if has_lines else Packages.PRESENT
+    # The worker's packages are of no use to another Python.
+    is_other_python = payload.environment.python != choice.PYTHON
+    return Packages.CACHED if has_lines or is_other_python else Packages.PRESENT
+
+
+def _submission(
+    payload: Payload, record: JobRecord, launch: Launch, mounts: Sequence[Mount]
+) -> Submission:
+    """Return the submission for the record's own choice, which carries those of the others."""
+    request, each = payload.request, []
+    memory = record.memory or next(iter(request.options.memory_sizes), None)
+    for index, variant in enumerate(payload.variants):
+        options = replace(request.options.per_accelerator[index], memory=memory)
+        image, recipe = _image(payload, options, payload.requirements(variant), launch)
+        submission = Submission(
+            record=record.on_choice(index) if record.choices else record,
+            launch=launch.of_choice(index),
+            image=image,
+            recipe=recipe,
+            options=options,
+            conn=request.conn,
+            variables=payload.variables,
+            mounts=mounts,
+        )
+        each.append(submission)
+    return replace(each[record.choice], alternatives=each) if record.choices else each[0]
+
+
+def _image(
+    payload: Payload, options: JobOptions, lines: list[str], launch: Launch
+) -> tuple[str, Recipe | None]:
+    """Return the image that the job runs in and, for a bundled one, how it is built."""
+    request, listed = payload.request, payload.environment.listed
+    sources = listed.uv_settings.get("sources", {}).values()
+    from_git = [f"git+{source['git']}" for each in sources for source in each if "git" in source]
+    base = request.own_image or choice.base_image(
+        options, request.conn, [*lines, *from_git], launch.python
+    )
+    if request.image_mode != "bundled":
+        return base, None
+    wanted = ImageContents(
+        python=launch.python,
+        requirements=lines,
+        constraints=listed.lines.constraints,
+        requirements_origin=listed.origin,
+        env=launch.runner_env | launch.function_env,
+        uv_settings=listed.uv_settings,
+        stores=schemes_of(launch.uris),
+    )
+    repository = choice.image_repository(request.conn)
+    recipe = Recipe.of(repository, base, wanted, payload.variables, launch.masked_names)
+    return recipe.image, recipe
 
 
 def _runner_env(request: Request, stores: Stores, uris: list[str]) -> dict[str, str]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_kinetic.core.backends.base import Capabilities
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config import env_vars
-from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.images import choice
+from airflow_provider_kinetic.core.images import choice as image_choice
 from airflow_provider_kinetic.core.packaging.call import Call, CommandCall
+from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
 
@@ -41,20 +43,20 @@ class Request:
         return backend_class(self.conn.site).capabilities
 
     @property
-    def actual_hardware(self) -> Accelerator:
-        """Return what the job gets, which is not what it asked for if the backend emulates that."""
-        return backend_class(self.conn.site).hardware_for(self.options.hardware)
-
-    @property
     def image_mode(self) -> str:
         if not self.capabilities.runs_images:
             return "prebuilt"
-        return choice.image_mode(self.options, self.conn)
+        return image_choice.image_mode(self.options, self.conn)
 
     @property
     def own_image(self) -> str | None:
         """Return the image that the user gave, which gets only explicit requirements."""
         return None if self.image_mode in ("prebuilt", "bundled") else self.image_mode
+
+    @property
+    def chosen_image(self) -> str | None:
+        """Return the task's or the connection's image, whose packages the worker cannot know."""
+        return (self.own_image or self.conn.base_image) if self.capabilities.runs_images else None
 
     @property
     def requirements_folder(self) -> Path:
@@ -63,24 +65,39 @@ class Request:
             return self.call.script_dir
         return self.call.base_dir
 
-    def new_record(self, job_id: str, attempt: int, output_uri: str) -> JobRecord:
-        """Return the record of an attempt that is submitted now, on the first accelerator."""
-        options, hardware = self.options, self.options.hardware
-        return JobRecord(
-            job_id=job_id,
-            attempt=attempt,
-            slot=self.identity.slot,
-            accelerator=hardware.name,
-            hosts=hardware.hosts,
-            output_uri=output_uri,
-            submitted_at=time.time(),
-            capacity_timeout=options.capacity_seconds,
-            max_preemptions=options.max_preemptions,
-            try_number=self.identity.try_number,
-            owner=self.identity.owner,
-            is_spot=hardware.spot,
-            device=self.actual_hardware.kind,
-            debug=options.debug,
-            place=self.conn.site.place,
-            chips=hardware.chips if self.capabilities.has_nodes else 0,
+    def sources(self, packages: Sequence[Path] = ()) -> Sources:
+        """Return the code that is sent: the bundle's, and these packages of a project."""
+        call = self.call
+        return Sources(
+            call.bundle_root,
+            call.airflowignore_syntax,
+            working_dir=call.base_dir,
+            # Those at the top of the bundle are sent with it, under its own rules.
+            packages=[path for path in packages if not path.parent.samefile(call.bundle_root)],
+            command=self.command,
+            dag_zip=call.dag_zip,
         )
+
+    def new_record(self, choice: int = 0, **facts: Any) -> JobRecord:
+        """Return the record of an attempt that is submitted now, on one of the accelerators.
+
+        :param facts: The fields that a request does not know, or that differ from it.
+        """
+        options, hardware = self.options, self.options.per_accelerator[choice].hardware
+        known: dict[str, Any] = {
+            "slot": self.identity.slot,
+            "try_number": self.identity.try_number,
+            "owner": self.identity.owner,
+            "submitted_at": time.time(),
+            "place": self.conn.site.place,
+            "choice": choice,
+            "accelerator": hardware.name,
+            "hosts": hardware.hosts,
+            "chips": hardware.chips if self.capabilities.has_nodes else 0,
+            "is_spot": hardware.spot,
+            "device": backend_class(self.conn.site).hardware_for(hardware).kind,
+            "capacity_timeout": options.capacity_seconds,
+            "max_preemptions": options.max_preemptions,
+            "debug": options.debug,
+        }
+        return JobRecord(**known | facts)

@@ -6,7 +6,6 @@ They are in the order of a job's life: launch, record, progress and result.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 import re
 import time
@@ -72,18 +71,6 @@ class Packages(StrEnum):
 
 
 @dataclass(frozen=True)
-class ProjectSetup:
-    """What a pyproject.toml adds to the installing of a job's requirements."""
-
-    # The sources, indexes, overrides and other settings of [tool.uv].
-    uv_settings: dict[str, Any] = field(default_factory=dict, repr=False)
-    # Set for a project that was found above the job. An image that can import all of ``needed_for``
-    # does without the project, and gets the requirements in ``otherwise``.
-    needed_for: list[str] = field(default_factory=list)
-    otherwise: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Input:
     """One ``Data`` input of a job, as an argument or as a volume."""
 
@@ -105,14 +92,29 @@ def no_such_input(uri: str) -> ConfigurationError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch(Document):
+class Variant:
+    """The part of a launch that depends on the accelerator."""
+
+    # The accelerator, as the task spells it.
+    accelerator: str
+    hosts: int
+    # How many processes call the function on each host.
+    processes: int
+    # The device that each host must have, "gpu" or "tpu". Emulation needs none.
+    device: str | None
+    chips_per_host: int
+    # The default for JAX_PLATFORMS, which makes JAX fail instead of falling back to the CPU.
+    jax_platforms: str | None
+    # The requirements that are added to the listed ones, such as the accelerator's build of JAX.
+    frameworks: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Variant, Document):
     """The runner's configuration for one job. It holds secrets, so it never enters a store."""
 
     job_id: str
     store: str
-    hosts: int
-    # How many processes call the function on each host.
-    processes: int = 1
     # The function's Python version, such as "3.12".
     python: str
     output_uri: str
@@ -126,10 +128,12 @@ class Launch(Document):
     ignores: dict[str, list[IgnorePattern]] = field(default_factory=dict)
     inputs: list[Input]
     packages: Packages
-    requirements: list[str]
+    # The options and requirements that the user lists.
+    listed: list[str]
     constraints: list[str]
     requirements_origin: str
-    project: ProjectSetup = field(default_factory=ProjectSetup)
+    # The sources, indexes, overrides and other settings of a project's [tool.uv].
+    uv_settings: dict[str, Any] = field(default_factory=dict, repr=False)
     runner_env: dict[str, str] = field(repr=False)
     function_env: dict[str, str] = field(repr=False)
     # The environment variables whose values are masked in the log.
@@ -139,11 +143,6 @@ class Launch(Document):
     pickles_value: bool = False
     # Whether each host stores its ``ImportedModules``, for the cache.
     lists_imports: bool = False
-    # The device that each host must have, "gpu" or "tpu", and how many. Emulation needs none.
-    device: str | None = None
-    chips: int = 0
-    # The default for JAX_PLATFORMS, which makes JAX fail instead of falling back to the CPU.
-    jax_platforms: str | None = None
     # Earlier jobs of the same task that may have left files in the output location.
     predecessors: list[str] = field(default_factory=list)
     # When the task's execution_timeout expires, in seconds since the epoch.
@@ -161,30 +160,16 @@ class Launch(Document):
     has_container: bool = False
     # What the job's processes show to its coordinator.
     token: str = field(default="", repr=False)
-    # The accelerator, as the task spells it.
-    accelerator: str = "cpu"
-    # For each accelerator that the job may move to, the fields that differ there.
-    choices: list[dict[str, Any]] = field(default_factory=list, repr=False)
-
-    def with_choices(self, launches: list[Launch]) -> Launch:
-        """Return the launch that ``of_choice`` turns into each of these."""
-        own, choices = self.to_dict(), []
-        for launch in launches:
-            changes = {name: v for name, v in launch.to_dict().items() if v != own[name]}
-            # A lock file is long, and only the frameworks at its end differ.
-            pairs = zip(self.requirements, launch.requirements, strict=False)
-            shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            changes["requirements"] = [shared, *launch.requirements[shared:]]
-            choices.append(changes)
-        return dataclasses.replace(self, choices=choices)
+    # If the job may move between accelerators, the variant for each.
+    variants: list[Variant] = field(default_factory=list, repr=False)
 
     def of_choice(self, index: int) -> Launch:
-        if not self.choices:
-            return self
-        changes = self.choices[index]
-        shared, *rest = changes["requirements"]
-        requirements = [*self.requirements[:shared], *rest]
-        return Launch.from_dict(self.to_dict() | changes | {"requirements": requirements})
+        return dataclasses.replace(self, **vars(self.variants[index])) if self.variants else self
+
+    @property
+    def requirements(self) -> list[str]:
+        """The lines for the installer."""
+        return [*self.listed, *self.frameworks]
 
     @property
     def uris(self) -> list[str]:
@@ -278,7 +263,7 @@ class JobRecord(Document):
     build: str | None = None
     # For a restart, when the first attempt in its chain of restarts was submitted.
     began_at: float | None = None
-    # How many accelerator chips the attempt holds. 0 if the accelerator is emulated.
+    # How many chips the attempt holds on all its hosts. 0 if the accelerator is emulated.
     chips: int = 0
     is_spot: bool = False
     # What the function really computes on: "cpu", "gpu" or "tpu". Older records do not say.

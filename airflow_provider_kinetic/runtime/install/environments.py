@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import importlib.util
+import importlib
 import json
 import os
 import platform
@@ -48,7 +48,7 @@ def cache_root() -> Path:
 
 def install_spec(launch: Launch) -> InstallSpec:
     return InstallSpec(
-        launch.requirements, launch.constraints, launch.requirements_origin, launch.project
+        launch.requirements, launch.constraints, launch.requirements_origin, launch.uv_settings
     )
 
 
@@ -77,10 +77,8 @@ def add_to_image(
 ) -> Environment:
     """Install what the image lacks, into ``spare_folder`` if site-packages is read-only."""
     started = time.monotonic()
-    if spec.project.needed_for and all(map(_can_import, spec.project.needed_for)):
-        spec = InstallSpec(spec.project.otherwise, [], spec.origin)
     # An installed version does not show where it came from, or that an override allows it.
-    is_plain = not spec.project.uv_settings.keys() & _VERSION_SETTINGS
+    is_plain = not spec.uv_settings.keys() & _VERSION_SETTINGS
     if is_plain and is_satisfied(spec.requirements, spec.constraints):
         took = time.monotonic() - started
         installer.supervisor.log.info(f"The image meets the requirements (checked in {took:.2f} s)")
@@ -127,13 +125,6 @@ def _import_from(folder: Path, package: str) -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         del sys.modules[name]
     importlib.invalidate_caches()
-
-
-def _can_import(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ImportError:
-        return False
 
 
 def _cached_python(
@@ -196,8 +187,8 @@ def _cache_key(spec: InstallSpec, version: str, installer: Installer) -> str:
         [sys.version, sys.base_prefix, platform.machine()],
         sorted(item for item in installer.env.items() if _INDEX_SETTINGS.fullmatch(item[0])),
     ]
-    if version != _RUNNING_PYTHON or spec.project.uv_settings:
-        inputs += [version, spec.project.uv_settings]
+    if version != _RUNNING_PYTHON or spec.uv_settings:
+        inputs += [version, spec.uv_settings]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
 from airflow_provider_kinetic.runtime.contract.secrets import url_credentials
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
+from airflow_provider_kinetic.runtime.install.uv_settings import Settings
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
@@ -37,7 +37,7 @@ class ImageContents(Document):
     constraints: list[str]
     requirements_origin: str
     env: dict[str, str]
-    project: ProjectSetup = field(default_factory=ProjectSetup)
+    uv_settings: Settings = field(default_factory=dict)
     # The kinds of store whose clients the image gets.
     stores: list[str] = field(default_factory=lambda: list(DEFAULT_STORES))
 
@@ -55,7 +55,10 @@ def install(contents: ImageContents) -> None:
     secrets: dict[str, str] = json.loads(SECRET_FILE.read_text()) if SECRET_FILE.exists() else {}
     mask = Masker([*secrets.values(), *url_credentials(secrets.values())])
     spec = InstallSpec(
-        contents.requirements, contents.constraints, contents.requirements_origin, contents.project
+        contents.requirements,
+        contents.constraints,
+        contents.requirements_origin,
+        contents.uv_settings,
     )
     spare_folder = environments.BUNDLED_PACKAGES
     with tempfile.TemporaryDirectory() as workspace:

@@ -19,8 +19,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
-from airflow_provider_kinetic.runtime.contract.protocol import ProjectSetup
-from airflow_provider_kinetic.runtime.install import uv_settings
+from airflow_provider_kinetic.runtime.install.uv_settings import Settings, pyproject
 from airflow_provider_kinetic.runtime.process.child import ExitStatus
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 
@@ -77,14 +76,14 @@ class InstallSpec:
     constraints: Sequence[str]
     # The file or setting that an error tells the user to correct.
     origin: str
-    project: ProjectSetup = field(default_factory=ProjectSetup)
+    uv_settings: Settings = field(default_factory=dict)
 
     def from_same_index(self, requirement: str, origin: str) -> InstallSpec:
         """Return a spec for one other requirement, with this spec's index options."""
         options = [line for line in self.requirements if line.startswith(INDEX_OPTIONS)]
-        settings = self.project.uv_settings.items()
+        settings = self.uv_settings.items()
         indexes = {key: value for key, value in settings if key in _INDEX_SETTINGS}
-        return InstallSpec([*options, requirement], [], origin, ProjectSetup(indexes))
+        return InstallSpec([*options, requirement], [], origin, indexes)
 
 
 class Installer:
@@ -155,7 +154,7 @@ class Installer:
 
     def install(self, spec: InstallSpec, *options: str | Path, fds: Sequence[int] = ()) -> None:
         """Run ``uv pip install`` or ``pip install``. The process inherits the open ``fds``."""
-        if not self.uv and spec.project.uv_settings:
+        if not self.uv and spec.uv_settings:
             spec = self._for_pip(spec)
         if not self.uv and (steps := _split_by_hashes(spec)):
             for step in steps:
@@ -173,10 +172,10 @@ class Installer:
             requirements_file.write_text("\n".join(lines), encoding="utf-8")
             constraints_file.write_text("\n".join(spec.constraints), encoding="utf-8")
             command = [*program, "install", *self.sources, *uv_args, *options]
-            if settings := spec.project.uv_settings:
+            if settings := spec.uv_settings:
                 plain = [HASH.sub("", line) for line in lines]
                 project_file.parent.mkdir(exist_ok=True)
-                project_file.write_text(uv_settings.pyproject(settings, plain, self.env), "utf-8")
+                project_file.write_text(pyproject(settings, plain, self.env), "utf-8")
                 command += ["--directory", project_file.parent, "-r", project_file]
             constraints = ("-c", constraints_file) if spec.constraints else ()
             self.run([*command, "-r", requirements_file, *constraints], spec, fds)
@@ -186,7 +185,7 @@ class Installer:
 
     def _for_pip(self, spec: InstallSpec) -> InstallSpec:
         """Return a spec without uv's settings, of which pip gets only the default index."""
-        settings = spec.project.uv_settings
+        settings = spec.uv_settings
         if settings.get("sources"):  # pip would take a stranger's package of the same name.
             error = EnvironmentSetupError(
                 f"{spec.origin} has [tool.uv.sources], which pip cannot obey; add uv to the image."

@@ -190,7 +190,7 @@ class Runner:
         self.log.prefix = SETUP_PREFIX
         self.metrics.enter(Stage.INSTALL)
         if launch.device:
-            self.log.info(f"Found {devices.check(launch.device, launch.chips, self.env)}")
+            self.log.info(f"Found {devices.check(launch.device, launch.chips_per_host, self.env)}")
         environment = environments.prepare(
             launch, self.installer, scratch.packages, self._start_prefetch
         )
@@ -452,7 +452,7 @@ class Runner:
 def _secret_masker(launch: Launch, env: dict[str, str]) -> Masker:
     """Return a masker for the secret variables' values and for credentials in URLs."""
     secrets = [env.get(name, "") for name in launch.masked_names]
-    lines = [*launch.requirements, *launch.constraints, *texts(launch.project.uv_settings)]
+    lines = [*launch.requirements, *launch.constraints, *texts(launch.uv_settings)]
     secrets += url_credentials([*env.values(), *lines])
     return Masker(secrets)
 

@@ -305,7 +305,7 @@ class KubernetesBackend:
         """Return the Job's manifest. A dry run reveals whether Kueue assigns a default queue."""
         is_autopilot = (await self._api.endpoint()).is_autopilot
         job, options = manifest.job(submission, is_autopilot=is_autopilot), submission.options
-        is_cpu = options.hardware.kind == "cpu" and not submission.choices
+        is_cpu = options.hardware.kind == "cpu" and not submission.alternatives
         if options.kueue_queue or (is_cpu and not submission.record.build):
             return job
         admitted = await self._create("jobs", job, dryRun="All")
@@ -376,8 +376,8 @@ class KubernetesBackend:
 
 def _in_queue(submission: Submission, queue: str) -> Submission:
     options = replace(submission.options, kueue_queue=queue)
-    choices = [_in_queue(each, queue) for each in submission.choices]
-    return replace(submission, options=options, choices=choices)
+    alternatives = [_in_queue(each, queue) for each in submission.alternatives]
+    return replace(submission, options=options, alternatives=alternatives)
 
 
 def _whole_second(line: bytes) -> str:

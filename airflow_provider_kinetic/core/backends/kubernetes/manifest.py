@@ -68,7 +68,7 @@ def secret(submission: Submission) -> Manifest:
 
 def service(submission: Submission) -> Manifest | None:
     """Return the headless Service that gives each host a DNS name, or None if none is needed."""
-    if not any(each.is_group for each in (submission, *submission.choices)):
+    if not any(each.is_group for each in (submission, *submission.alternatives)):
         return None
     return {
         "apiVersion": "v1",
@@ -105,8 +105,8 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
         annotations[names.MEMORY_ANNOTATION] = json.dumps(record.memory_sizes)
     if record.choices:
         annotations[names.CHOICE_ANNOTATION] = str(record.choice)
-    if submission.choices:
-        jobs = [job(each, is_autopilot=is_autopilot) for each in submission.choices]
+    if submission.alternatives:
+        jobs = [job(each, is_autopilot=is_autopilot) for each in submission.alternatives]
         annotations[names.CHOICES_ANNOTATION] = json.dumps(jobs, default=str)
     labels = _labels(record)
     if queue:

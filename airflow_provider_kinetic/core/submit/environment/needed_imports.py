@@ -7,16 +7,20 @@ job may work without it.
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
+import itertools
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
 from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
 
-from airflow_provider_kinetic.core.packaging.call import Call, CommandCall
-from airflow_provider_kinetic.core.packaging.imports import STAND_INS, parse
+from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall
+from airflow_provider_kinetic.core.packaging.imports import of_code, parse
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.runtime.definitions.code_objects import nested
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -32,6 +36,8 @@ _IMPORTS_OF = {
     "datasets": "datasets numpy pandas pyarrow huggingface_hub fsspec requests tqdm yaml dill "
     "filelock packaging dateutil httpx",
 }
+# How many items of a list or a dict are looked at for the classes that it holds.
+_ITEMS_READ = 100
 _PRINT_MISSING = """
 import importlib.util, sys
 for name in sys.argv[1:]:
@@ -42,24 +48,23 @@ for name in sys.argv[1:]:
 """
 
 
-def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
-    """Return the top-level packages that a job must import and that are not sent with it.
-
-    :param imported: The modules that the packed call refers to.
-    """
-    words = call.command if isinstance(call, CommandCall) else []
-    call = call.as_function() if isinstance(call, CommandCall) else call
-    code = getattr(inspect.unwrap(call.function), "__code__", None)
-    own = _parse(Path(code.co_filename) if code else None)
-    used = {name for each in nested(code) for name in each.co_names} if code else set()
-    called_first = used | {code.co_name} if code else used
-    sure = _imports(own.body, _outside_functions) | _imports_when_called([own], called_first)
-    optional = _packages(_imports(own.body, ast.walk)) - _packages(sure)
-    modules = {name for name in imported if not _packages([name]) & optional}
-    trees: dict[str, ast.Module] = {"": own}
-    for script in (word for word in words if word.endswith(".py")):
-        trees[f"/{script}"] = tree = _parse(call.base_dir / script)
-        used |= {node.id for node in _outside_functions(tree) if isinstance(node, ast.Name)}
+def of_call(call: Call, sources: Sources) -> set[str]:
+    """Return the top-level packages that a job must import and that are not sent with it."""
+    modules: set[str] = set()
+    used: set[str] = set()
+    trees: dict[str, ast.Module] = {}
+    if isinstance(call, CommandCall):
+        for script in (word for word in call.command if word.endswith(".py")):
+            trees[f"/{script}"] = tree = _parse(call.base_dir / script)
+            used |= {node.id for node in _outside_functions(tree) if isinstance(node, ast.Name)}
+    else:
+        modules, used = _referred_to(call)
+        if code := getattr(inspect.unwrap(call.function), "__code__", None):
+            trees[""] = own = _parse(Path(code.co_filename))
+            if not own.body:  # It has no source file, as in a notebook.
+                modules |= {each.module for each in of_code(code, "") if each.certain}
+            elif not sources.relative(code.co_filename):  # The job imports its whole module.
+                modules.add(call.function.__module__)
     while True:
         modules = sources.reachable(modules, only_certain=True)
         trees |= {name: _parse(sources.file_of(name)) for name in modules - trees.keys()}
@@ -67,7 +72,47 @@ def of_job(call: Call, imported: Set[str], sources: Sources) -> set[str]:
             break
         modules |= called
     sent = {name.partition(".")[0] for name in modules if sources.file_of(name)}
-    return _packages(modules - STAND_INS) - sent - IN_EVERY_JOB
+    return _packages(modules) - sent - IN_EVERY_JOB - {"airflow"}
+
+
+def _referred_to(call: FunctionCall) -> tuple[set[str], set[str]]:
+    """Return the modules and the names that a call uses, directly or through its own file."""
+    home: dict[str, Any] = getattr(inspect.unwrap(call.function), "__globals__", {})
+    modules, names = set(), set()
+    pending: list[Any] = [call.function, *call.args, *call.kwargs.values()]
+    seen = {}
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        kind = type(value)  # isinstance would wake a lazy proxy.
+        if issubclass(kind, ModuleType):
+            modules.add(value.__name__)
+        elif kind is FunctionType and getattr(inspect.unwrap(value), "__globals__", None) is home:
+            function = inspect.unwrap(value)
+            own = {name for code in nested(function.__code__) for name in code.co_names}
+            names |= own | {function.__code__.co_name}
+            pending += [home[name] for name in own & home.keys()]
+            pending += [function.__defaults__, function.__kwdefaults__]
+            with suppress(ValueError):  # A variable of the enclosing function is not set yet.
+                pending += [cell.cell_contents for cell in function.__closure__ or ()]
+        elif issubclass(kind, type) and value.__module__ == home.get("__name__"):
+            pending += [*value.__bases__, *vars(value).values()]
+            names.add(value.__name__)
+        elif kind is FunctionType or issubclass(kind, type):
+            modules.add(value.__module__ or "builtins")
+            names.add(value.__name__)
+        elif kind is functools.partial:
+            pending += [value.func, value.args, value.keywords]
+        elif kind in (list, tuple, set, dict):
+            pending += itertools.islice(value.values() if kind is dict else value, _ITEMS_READ)
+        else:
+            pending.append(kind)
+    # After "import a.b", the function has only the name a.
+    for top, *inner in (name.split(".") for name in list(sys.modules)):
+        if top in modules and names.issuperset(inner):
+            modules.add(".".join([top, *inner]))
+    return modules, names
 
 
 def missing_on_worker(packages: Set[str]) -> set[str]:
@@ -81,8 +126,7 @@ def missing_on_worker(packages: Set[str]) -> set[str]:
 
 def missing_after(packages: Set[str], added: Iterable[str]) -> set[str]:
     """Return those that a bare Python lacks after the frameworks in ``added`` are installed."""
-    names = ("", *map(project_name, added))
-    return set(packages).difference(*(_IMPORTS_OF.get(name, "").split() for name in names))
+    return set(packages).difference(*(_IMPORTS_OF.get(name, "").split() for name in ("", *added)))
 
 
 def _packages(modules: Iterable[str]) -> set[str]:
@@ -108,22 +152,13 @@ def _imports_when_called(trees: Iterable[ast.Module], names: Set[str]) -> set[st
     found, pending = set(), list(names)
     while pending:
         body = bodies.pop(pending.pop(), [])
-        found |= _imports(body, _unconditional)
         for node in (node for statement in body for node in _unconditional(statement)):
-            if isinstance(node, ast.Call):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Call):
                 pending.append(getattr(node.func, "id", "") or getattr(node.func, "attr", ""))
-    return found
-
-
-def _imports(
-    statements: Iterable[ast.stmt], walk: Callable[[ast.AST], Iterable[ast.AST]]
-) -> set[str]:
-    found = set()
-    for node in (node for statement in statements for node in walk(statement)):
-        if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            found |= {f"{node.module}.{alias.name}" for alias in node.names}
     return found
 
 

@@ -14,8 +14,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from airflow_provider_kinetic.core.submit.environment import own_packages, requirement_files
-from airflow_provider_kinetic.core.submit.environment.own_packages import lookup
+from airflow_provider_kinetic.core.submit.environment import project_layout, requirement_files
+from airflow_provider_kinetic.core.submit.environment.project_layout import lookup
 from airflow_provider_kinetic.core.submit.environment.requirement_files import (
     is_airflow,
     project_name,
@@ -58,7 +58,7 @@ class Project:
     def packages(self) -> list[Path]:
         if not self.is_project:
             return []
-        return own_packages.of_project(self.root, self.name, self.get("tool"))
+        return project_layout.of_project(self.root, self.name, self.get("tool"))
 
     @property
     def requires_python(self) -> SpecifierSet:
@@ -95,7 +95,7 @@ class Project:
     @functools.cached_property
     def workspace(self) -> Project:
         """The root of the uv workspace that this project is in, or else the project itself."""
-        for folder in own_packages.folders_above(self.root):
+        for folder in project_layout.folders_above(self.root):
             if folder != self.root and os.access(folder / "pyproject.toml", os.R_OK):
                 try:
                     above = Project(folder / "pyproject.toml")
@@ -186,7 +186,7 @@ class Project:
 
 def nearest(folder: Path) -> Project | None:
     """Return the project in a folder or the nearest one above it."""
-    for parent in own_packages.folders_above(folder):
+    for parent in project_layout.folders_above(folder):
         file = parent / "pyproject.toml"
         if os.access(file, os.R_OK) and (project := Project(file)).is_project:
             return project

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import tomllib
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from airflow_provider_kinetic.core import text_files
-from airflow_provider_kinetic.core.submit.environment import own_packages
+from airflow_provider_kinetic.core.submit.environment import project_layout
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH, INDEX_OPTIONS
 from airflow_provider_kinetic.runtime.process.masking import mask_urls
@@ -85,6 +86,19 @@ def is_airflow(line: str) -> bool:
     return name.startswith("apache-airflow") or name == "airflow-provider-kinetic"
 
 
+def is_file(path: Path) -> bool:
+    """Return whether there is a file at a path, which may lead into a zip."""
+    return _on_disk_or_in_zip(path).is_file()
+
+
+def _on_disk_or_in_zip(path: Path) -> Path | zipfile.Path:
+    for parent in path.parents:
+        if parent.suffix == ".zip" and zipfile.is_zipfile(parent):
+            member = zipfile.Path(parent, path.relative_to(parent).as_posix())
+            return member if member.exists() else path
+    return path
+
+
 def read_file(path: Path) -> RequirementLines:
     """Parse a requirements file."""
     lines = RequirementLines()
@@ -119,7 +133,7 @@ def _read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
         if re.fullmatch(pattern, path.name):
             raise needs_export(path, tool)
     try:
-        with path.open("rb") as file:
+        with _on_disk_or_in_zip(path).open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
         raise ConfigurationError(
@@ -189,7 +203,7 @@ def _project_line(line: str, base: Path) -> ProjectLine | None:
     if not (match := _FOLDER.fullmatch(line)):
         return None
     # An export's paths start at the project's root, wherever the file is then put.
-    for start in (base, own_packages.nearest_root(base)):
+    for start in (base, project_layout.nearest_root(base)):
         file = start / match[1].strip("\"' ").removeprefix("file:") / "pyproject.toml"
         if os.path.isfile(file):  # noqa: PTH113 (Path raises for a name that is too long.)
             return ProjectLine(file, re.findall(r"[\w.-]+", match[2] or ""), match[3] or "")

@@ -1,17 +1,16 @@
-"""Finding a job's requirements, and the frameworks and clients to add to them."""
+"""Finding and reading a job's requirements."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from airflow_provider_kinetic.core.config.options import Requirements
-from airflow_provider_kinetic.core.submit.environment import cuda, requirement_files
+from airflow_provider_kinetic.core.submit.environment import requirement_files
 from airflow_provider_kinetic.core.submit.environment.projects import Dependencies, Project
 from airflow_provider_kinetic.core.submit.environment.requirement_files import (
     RequirementLines,
@@ -23,15 +22,6 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.install.installer import HASH
 from airflow_provider_kinetic.runtime.install.uv_settings import Settings, texts
 from airflow_provider_kinetic.runtime.process.masking import mask_urls
-
-# Added to a job's imports if it has an hf:// input. "datasets" could be the bundle's own module.
-HF_INPUT_MARKER = "hf://"
-
-_CALLBACKS = "airflow_provider_kinetic.keras_callbacks"
-_NEEDS_JAX = frozenset({"jax", "jaxlib", "flax", "optax", "orbax", "orbax-checkpoint"})
-_JAX_BUILDS = {"cpu": "jax", "tpu": "jax[tpu]"}
-# The package to add for each of these imports.
-_INPUT_CLIENTS = {"google.cloud.storage": "google-cloud-storage", HF_INPUT_MARKER: "datasets"}
 
 
 @dataclass(frozen=True)
@@ -62,9 +52,16 @@ class JobRequirements:
 
 
 def find(
-    requirements: Requirements | None, base: Path, *, discover: bool = True
+    requirements: Requirements | None,
+    base: Path,
+    *,
+    discover: bool = True,
+    dag_zip: Path | None = None,
 ) -> JobRequirements:
-    """Read the task's ``requirements=``, or else the requirements file found in ``base``."""
+    """Read the task's ``requirements=``, or else the requirements file found in ``base``.
+
+    :param dag_zip: The zip that holds the DAG file. A requirements file in it comes first.
+    """
     if isinstance(requirements, str | os.PathLike):
         path = base / os.path.expanduser(requirements)  # noqa: PTH111
         if path.name == "uv.lock":
@@ -77,13 +74,17 @@ def find(
                     "To leave it out, remove requirements= or name the project's uv.lock."
                 )
             return named
+        if dag_zip and requirement_files.is_file(dag_zip / requirements):
+            path = dag_zip / requirements
         return _of_lines(requirement_files.read_file(path), str(path), without_airflow=False)
     if requirements is not None or not discover:
         lines = requirement_files.read_list(requirements or (), base)
         return _of_lines(lines, "the task's requirements=", without_airflow=False)
     # A file that is found often serves Airflow too, which the job does not need.
     path, pyproject = base / "requirements.txt", base / "pyproject.toml"
-    if path.is_file():
+    if dag_zip and requirement_files.is_file(dag_zip / path.name):
+        path = dag_zip / path.name
+    if requirement_files.is_file(path):
         return _of_lines(requirement_files.read_file(path), str(path), without_airflow=True)
     if pyproject.is_file() and (project := Project(pyproject)).is_project:
         return of_project(project)
@@ -177,26 +178,3 @@ def refuse_worker_paths(needs: JobRequirements, under: str) -> None:
                 f"{needs.origin} has {shown!r}, a path that a pod does not have; name a "
                 "version on an index instead."
             )
-
-
-def frameworks(
-    needs: JobRequirements, imports: Set[str], kind: str, keras_backend: str, model: str = ""
-) -> list[str]:
-    """Return Keras, the accelerator's build of JAX and the inputs' clients, if the job uses them.
-
-    If the user pins JAX, the resolver keeps that version and adds the extra.
-    """
-    used = needs.names | {name.partition(".")[0] for name in imports}
-    uses_keras = _CALLBACKS in imports or any(re.match(r"keras($|[-_])", name) for name in used)
-    uses_jax = bool(used & _NEEDS_JAX) or (uses_keras and keras_backend == "jax")
-    added = ["keras"] if uses_keras else []
-    if uses_jax and kind == "gpu":
-        indexes = [index["url"] for index in needs.uv_settings.get("index", ())]
-        lines = [*indexes, *needs.lines.options, *needs.lines.requirements]
-        added.append(cuda.jax_build(lines, used, model))
-    elif uses_jax:
-        added.append(_JAX_BUILDS[kind])
-    if uses_keras and keras_backend == "tensorflow" and kind == "gpu":
-        added.append("tensorflow[and-cuda]")
-    added += [package for module, package in _INPUT_CLIENTS.items() if module in imports]
-    return [line for line in added if line not in needs.names]

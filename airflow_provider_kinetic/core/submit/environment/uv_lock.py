@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from airflow_provider_kinetic.core.submit.environment import python_version, requirement_files
-from airflow_provider_kinetic.core.submit.environment.own_packages import lookup
+from airflow_provider_kinetic.core.submit.environment.project_layout import lookup
 from airflow_provider_kinetic.core.submit.environment.projects import Dependencies, Project
 from airflow_provider_kinetic.core.submit.environment.requirement_files import (
     is_airflow,

@@ -11,7 +11,7 @@ from collections.abc import Set
 from pathlib import Path
 
 from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit.environment import own_packages, projects
+from airflow_provider_kinetic.core.submit.environment import project_layout, projects
 from airflow_provider_kinetic.core.submit.environment.needed_imports import IN_EVERY_JOB
 from airflow_provider_kinetic.core.submit.environment.requirement_files import project_name
 from airflow_provider_kinetic.core.submit.environment.requirements import JobRequirements
@@ -46,7 +46,7 @@ def advice(
 
 def _nearby(folder: Path) -> dict[str, str]:
     """Return the advice for the packages of the project or repository that a folder is in."""
-    root = own_packages.nearest_root(folder)
+    root = project_layout.nearest_root(folder)
     try:
         project = projects.nearest(root)
     except ConfigurationError:
@@ -54,7 +54,7 @@ def _nearby(folder: Path) -> dict[str, str]:
     if project:
         packages, remedy = project.packages, f"pass requirements={str(project.file)!r}"
     else:
-        packages = own_packages.of_project(root)
+        packages = project_layout.of_project(root)
         remedy = f"describe it in {root / 'pyproject.toml'} and pass that as requirements="
     return {path.stem: _not_sent(path, remedy) for path in packages}
 

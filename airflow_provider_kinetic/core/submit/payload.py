@@ -1,4 +1,7 @@
-"""Packaging a request on the worker: its variables, requirements, call and files."""
+"""Deciding what a job gets, in one pass: its environment, files, call and variants.
+
+Each step depends only on those before it. Nothing is stored yet, so the cache can be asked next.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,16 @@ from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
-from airflow_provider_kinetic.core.packaging.call import CommandCall
-from airflow_provider_kinetic.core.submit import job_code
+from airflow_provider_kinetic.core.packaging.call import CommandCall, PackedCall, pack
+from airflow_provider_kinetic.core.packaging.sources import Sources
+from airflow_provider_kinetic.core.submit import variants
+from airflow_provider_kinetic.core.submit.environment import frameworks, job_environment
+from airflow_provider_kinetic.core.submit.environment.job_environment import JobEnvironment
 from airflow_provider_kinetic.core.submit.input_scan import Scans
-from airflow_provider_kinetic.core.submit.job_code import JobCode
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract import hub
+from airflow_provider_kinetic.runtime.contract.protocol import Variant
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 
 _PYTORCH_PACKAGES = {"torch", "accelerate", "lightning", "pytorch_lightning", "transformers"}
@@ -29,23 +36,31 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "accelerate", "deepspeed"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Package:
+class Payload:
     """All that the worker sends for a request, before any of it is in the store."""
 
     request: Request
     variables: JobVariables
-    keras_backend: str
-    code: JobCode
+    environment: JobEnvironment
+    sources: Sources
+    packed: PackedCall
+    # One for each accelerator that the job may run on.
+    variants: list[Variant]
     # The files and empty folders to send, by their paths in the job's source folder.
     files: dict[str, Path]
     # The local inputs that have been hashed, so that none is read twice.
     scans: Scans = field(default_factory=dict)
 
+    def requirements(self, variant: Variant) -> list[str]:
+        """Return the installer's lines for a variant, or none if it has nothing to install."""
+        lines = [*self.environment.lines, *variant.frameworks]
+        return [*self.environment.listed.lines.options, *lines] if lines else []
 
-def package(request: Request, log: LogFn) -> Package:
+
+def build_payload(request: Request, log: LogFn) -> Payload:
     """Check all that can be checked on the worker, pack the call and choose the files to send."""
     call, options, conn = request.call, request.options, request.conn
-    for each in options.choices:
+    for each in options.per_accelerator:
         _check_has_connection(conn, each.hardware)
         backend_class(conn.site).check_options(each, conn)
         if isinstance(call, CommandCall):
@@ -56,24 +71,42 @@ def package(request: Request, log: LogFn) -> Package:
         options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
     )
     keras_backend = (conn.env | variables.values).get("KERAS_BACKEND", "jax")
-    code = job_code.gather(request, keras_backend, log)
-    files = code.sources.files(code.packed.imports, code.listed.names)
+    environment = job_environment.choose(request, log)
+    sources = request.sources(environment.listed.packages)
+    packed = pack(
+        call,
+        sources,
+        for_debugger=options.debug,
+        job_has_airflow="apache-airflow" in environment.listed.names,
+        other_python=None if environment.python == choice.PYTHON else environment.python,
+    )
+    files = sources.files(packed.imports, environment.listed.names)
     if isinstance(call, CommandCall):
         from airflow_provider_kinetic.core.submit import command
 
-        command.check(call, code.sources.working_dir, files)
-    for line in code.sources.notes:
+        command.check(call, sources.working_dir, files)
+    for line in sources.notes:
         log(line)
-    _note_other_connections(request, code.packed.inputs, log)
+    inputs = [*packed.inputs, *(options.volumes or {}).values()]
+    imports = sources.reachable(packed.imports)
+    if any(hub.is_data_set(str(each.source)) for each in inputs):
+        imports.add(frameworks.HF_INPUT_MARKER)
+    _note_other_connections(request, inputs, log)
     if os.environ.get("KERAS_BACKEND", keras_backend) != keras_backend:
         log(f"The job's KERAS_BACKEND is {keras_backend}, not the worker's; env_vars sets it")
-    if _leaves_gpus_idle(request, code.sources.reachable(code.packed.imports)):
+    if _leaves_gpus_idle(request, imports):
         log(
             f"Hint: PyTorch gets one process for {options.hardware.chips_per_host} GPUs. For one "
             "on each, as DDP, FSDP and Lightning need, give the task processes='auto'"
         )
-    return Package(
-        request=request, variables=variables, keras_backend=keras_backend, code=code, files=files
+    return Payload(
+        request=request,
+        variables=variables,
+        environment=environment,
+        sources=sources,
+        packed=packed,
+        variants=variants.of_job(request, environment, sources, imports, keras_backend),
+        files=files,
     )
 
 
@@ -96,11 +129,10 @@ def _check_has_connection(conn: ConnectionConfig, hardware: Accelerator) -> None
         )
 
 
-def _note_other_connections(request: Request, arguments: list[Data], log: LogFn) -> None:
+def _note_other_connections(request: Request, inputs: list[Data], log: LogFn) -> None:
     """Say so if an ``ObjectStoragePath`` names a connection that the job will not use."""
     options, site = request.options, request.conn.site
-    sources = [data.source for data in (*arguments, *(options.volumes or {}).values())]
-    for path in (*sources, options.output_dir):
+    for path in (*(data.source for data in inputs), options.output_dir):
         conn_id = getattr(path, "conn_id", None)
         if conn_id not in (None, site.aws_conn_id, site.gcp_conn_id):
             log(
