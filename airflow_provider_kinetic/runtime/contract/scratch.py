@@ -164,6 +164,8 @@ class LocalInputs:
     mounts: dict[str, str] = field(default_factory=dict)
     # Data sets to download: from the target folder to the data set's URI.
     data_sets: dict[str, str] = field(default_factory=dict)
+    # In a local job: from its own copy of a local input to the original.
+    originals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

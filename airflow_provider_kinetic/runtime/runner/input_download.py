@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,9 +26,15 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
 class InputDownloader:
-    """Downloads a job's inputs. A retry, or another process, skips those that are complete."""
+    """Downloads a job's inputs. A retry, or another process, skips those that are complete.
 
-    def __init__(self, folder: Path, stores: Stores, log: LogFn) -> None:
+    :param copies: A local job's own copies of its local inputs.
+    """
+
+    def __init__(
+        self, folder: Path, stores: Stores, log: LogFn, copies: Mapping[Input, Path] | None = None
+    ) -> None:
+        self._copies = copies or {}
         self._folder = folder
         self._stores = stores
         self._log = log
@@ -36,7 +42,7 @@ class InputDownloader:
 
     def place(self, inputs: list[Input]) -> LocalInputs:
         """Download the inputs that are in buckets, and return where every input is."""
-        local = LocalInputs()
+        local = LocalInputs(originals={str(copy): each.uri for each, copy in self._copies.items()})
         for source in inputs:
             if source not in self._fetched:
                 self._fetched[source] = self._fetch_once(source)
@@ -45,6 +51,8 @@ class InputDownloader:
                 local.data_sets[str(path)] = source.uri
             if source.volume is None:
                 local.paths.append(str(path))
+            elif not source.is_volume_ready and path.is_file() and self._folder in path.parents:
+                local.mounts[source.volume] = str(path.parent)  # It is alone there.
             elif not source.is_volume_ready:
                 suffix = "" if path.is_dir() else f"/{path.name}"
                 local.mounts[source.volume + suffix] = str(path)
@@ -65,7 +73,7 @@ class InputDownloader:
         """Return an input's local path, after downloading it if it is in a bucket."""
         is_data_set = hub.is_data_set(source.uri)
         if not is_data_set and not is_bucket_uri(source.uri):
-            return Path(source.uri)
+            return self._copies.get(source, Path(source.uri))
         volume = Path(source.volume) if source.volume and source.is_volume_ready else None
         folder = volume or self._folder / str(len(self._fetched))
         if is_data_set:

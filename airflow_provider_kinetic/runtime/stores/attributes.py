@@ -1,11 +1,10 @@
 """The times, execute bits and links that objects stand for, and how files on a disk get them."""
 
 # Paths are strings here: over many small files, making a Path takes longer than the work.
-# ruff: noqa: PTH101, PTH115, PTH116, PTH120
+# ruff: noqa: PTH101, PTH116
 
 from __future__ import annotations
 
-import filecmp
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from airflow_provider_kinetic.runtime.contract.same_files import is_same, link_text
 from airflow_provider_kinetic.runtime.contract.store import Attributes, ObjectInfo
 
 # The name prefix of temporary files, which listings skip.
@@ -74,14 +74,6 @@ def read(root: Path, name: str) -> Attributes:
     return Attributes(tuple(times), tuple(links), is_executable)
 
 
-def link_text(link: str | Path) -> str:
-    """Return where a symbolic link points, relative to its folder."""
-    text = os.readlink(link)
-    if not text.startswith("/"):
-        return text
-    return os.path.relpath(os.path.realpath(link), os.path.realpath(os.path.dirname(link)))
-
-
 def set_on_file(path: Path, attributes: Attributes) -> None:
     """Give a file its time and execute bits, as far as its file system has them."""
     if attributes.is_executable:
@@ -103,18 +95,6 @@ def inner_link_above(root: Path, name: str) -> Path | None:
 def is_inner_link(root: Path, path: Path) -> bool:
     """Return whether a path is a symbolic link that leads to a place under ``root``."""
     return path.is_symlink() and Path(os.path.realpath(path)).is_relative_to(root.resolve())
-
-
-def is_same(copy: Path, original: Path) -> bool:
-    """Return whether two files or folders hold the same. Equal sizes and times count as proof."""
-    if copy.is_symlink():
-        return original.is_symlink() and link_text(copy) == link_text(original)
-    if not (copy.is_dir() and original.is_dir()):
-        return copy.is_file() and original.is_file() and filecmp.cmp(copy, original)
-    names = {child.name for child in copy.iterdir()}
-    if names != {child.name for child in original.iterdir()}:
-        return False
-    return all(is_same(copy / name, original / name) for name in names)
 
 
 class FolderRestorer:

@@ -7,7 +7,6 @@ root that contains bind mounts of the machine's folders and of the volumes.
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 from collections.abc import Mapping
@@ -15,10 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-
-# Flags of unshare(2) and mount(2).
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_BIND, _MS_REC, _MS_UNBINDABLE, _MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+from airflow_provider_kinetic.runtime.contract import namespaces
 
 
 def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
@@ -31,11 +27,11 @@ def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
     try:
         if sys.platform != "linux":
             raise OSError(0, "only Linux can")
-        _enter_namespace()
+        namespaces.enter()
         root.mkdir()
-        _mount("tmpfs", root, "tmpfs")
+        namespaces.mount("tmpfs", root, "tmpfs")
         # Otherwise binding a parent folder would mount the new root inside itself.
-        _mount("none", root, flags=_MS_UNBINDABLE)
+        namespaces.mount("none", root, flags=namespaces.MS_UNBINDABLE)
         _mirror(Path("/"), root, sources)
         for target, source in sources.items():
             _bind(source, root / target.relative_to("/"))
@@ -47,20 +43,6 @@ def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
             f"This machine cannot mount {', '.join(mounts)} for one process ({error.strerror}); "
             "allow user namespaces, or pass each Data as an argument instead of in volumes."
         ) from None
-
-
-def _enter_namespace() -> None:
-    """Enter a private mount namespace, through a new user namespace if permission is denied."""
-    with suppress(PermissionError):
-        _libc("unshare", _CLONE_NEWNS)
-        _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)
-        return
-    user, group = os.getuid(), os.getgid()
-    _libc("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
-    Path("/proc/self/setgroups").write_text("deny")
-    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)
 
 
 def _mirror(folder: Path, copy: Path, sources: Mapping[Path, Path]) -> None:
@@ -83,14 +65,4 @@ def _bind(source: Path, target: Path) -> None:
         target.mkdir()
     else:
         target.touch()
-    _mount(str(source), target, flags=_MS_BIND | _MS_REC)
-
-
-def _mount(source: str, target: Path, kind: str = "", flags: int = 0) -> None:
-    _libc("mount", os.fsencode(source), bytes(target), kind.encode(), ctypes.c_ulong(flags), None)
-
-
-def _libc(name: str, *arguments: object) -> None:
-    """Call a C library function, and raise ``OSError`` if it fails."""
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    namespaces.mount(str(source), target, flags=namespaces.MS_BIND | namespaces.MS_REC)
