@@ -64,7 +64,7 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
-		$(BIN)/pytest tests/cluster -k 'random_moments or waits_long or lost_node or full_size' -s --no-skips
+		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or waits_long or lost_node or full_size' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or test_resuming'
 

@@ -96,8 +96,12 @@ class Stack:
             self._spawn("db", "db", "migrate").wait()
             self._check_running("db", allowed=(0,))
             del self.processes["db"]
-            for component in COMPONENTS:
-                self.start(component)
+            # A task that is launched before the API server answers dies.
+            self.start("api-server")
+            self.start("dag-processor")
+            wait_for("the API server to start", self._is_ready_for_tasks, timeout=300)
+            self.start("scheduler")
+            self.start("triggerer")
             wait_for("Airflow to start", self._is_healthy, timeout=300)
             self._api.headers["Authorization"] = f"Bearer {self.token('admin')}"
         except BaseException:
@@ -165,11 +169,23 @@ class Stack:
         if self.processes[component].poll() not in allowed:
             raise RuntimeError(f"airflow {component} failed; see {self.home / component}.log")
 
-    def _is_healthy(self) -> bool:
-        for component in COMPONENTS:
+    def _health(self) -> dict[str, str]:
+        """Return each component's status, or nothing while the API server does not answer."""
+        for component in self.processes:
             self._check_running(component)
         try:
             health = self.request("GET", "/monitor/health")
         except httpx.HTTPError:
-            return False
-        return all(part["status"] == "healthy" for part in health.values())
+            return {}
+        return {name: part["status"] for name, part in health.items()}
+
+    def _is_ready_for_tasks(self) -> bool:
+        """Return whether the API server answers, and an earlier run's scheduler counts as dead.
+
+        Only then does a new scheduler run that one's tasks again. Otherwise it would fail them.
+        """
+        health = self._health()
+        return bool(health) and health["scheduler"] != "healthy"
+
+    def _is_healthy(self) -> bool:
+        return set(self._health().values()) == {"healthy"}

@@ -5,15 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract.retry import Unavailable
 
 # States in which a try is running or will follow, and will either use the job or stop it.
-_STATES_THAT_KEEP_A_JOB = ("running", "deferred", "up_for_retry", "up_for_reschedule")
+_STATES_THAT_KEEP_A_JOB = (
+    *("scheduled", "queued", "running", "deferred"),
+    *("up_for_retry", "up_for_reschedule"),
+)
 DELETED = "removed"
 # What has happened to a task that is in one of these states while its job runs.
 _EVENTS = {
     "success": "was marked as successful",
-    "failed": "was marked as failed",
-    "upstream_failed": "was marked as failed",
+    # Airflow gives a task whose worker died the same state as one that a person marked.
+    "failed": "failed or was marked as failed",
+    "upstream_failed": "could not run, as an upstream task failed",
     "skipped": "was skipped",
     DELETED: "was deleted",
 }
@@ -29,22 +34,29 @@ def stop_reason(state: str | None) -> Failure:
     return Failure(Cause.STOPPED, f"The job was stopped because its task {event_of(state)}.")
 
 
-def why_abandoned(ti: Any) -> Failure | None:
+def why_abandoned(ti: Any, *, is_deferred: bool) -> Failure | None:
     """Return why to stop the job if the task was cleared, marked as finished or deleted.
 
     Being killed does not prove that: Airflow also kills tasks and triggers when their own process
     shuts down or stalls, and the job must survive those. Only the task's state is reliable.
+
+    :raises Unavailable: If Airflow does not answer.
     """
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
     mapped = ti.map_index is not None and ti.map_index >= 0
-    by_run = RuntimeTaskInstance.get_task_states(
-        dag_id=ti.dag_id,
-        run_ids=[ti.run_id],
-        task_ids=[ti.task_id],
-        map_index=ti.map_index if mapped else None,
-    )
+    try:
+        by_run = RuntimeTaskInstance.get_task_states(
+            dag_id=ti.dag_id,
+            run_ids=[ti.run_id],
+            task_ids=[ti.task_id],
+            map_index=ti.map_index if mapped else None,
+        )
+    except Exception as error:
+        raise Unavailable(f"Airflow did not tell the task's state ({error!r}).") from error
     states = list(by_run.get(ti.run_id, {}).values())
-    if any(state in _STATES_THAT_KEEP_A_JOB for state in states):
+    # Clearing a running task makes it "restarting". It loses its state when its scheduler has died.
+    was_reset = None in states and not is_deferred
+    if was_reset or any(state in _STATES_THAT_KEEP_A_JOB for state in states):
         return None
     return stop_reason(states[-1] if states else DELETED)

@@ -58,13 +58,20 @@ def logs(args: Namespace) -> None:
 
 
 def cancel(args: Namespace) -> None:
-    """Stop a job, even one whose record cannot be read."""
+    """Stop a job, even one whose record cannot be read or whose store cannot be used."""
+    client = settings(args).connect()
+    problem = run_blocking(client.store_problem())
+    if problem and args.job_id in run_blocking(client.backend.find(None)):
+        warn(f"{problem} The job is stopped without it, and the stop is then recorded if possible.")
+        run_blocking(client.job(args.job_id).stop(CANCELLED, log=echo))
+        echo(f"{args.job_id} is stopped.")
+        return
     try:
-        job, record = find_job(args)
+        job, record = run_blocking(queries.find(client, args.job_id))
         state = job_state(job, record)
     except UnreadableDocument as error:
         warn(str(error))
-        run_blocking(settings(args).connect().job(args.job_id).stop(CANCELLED))
+        run_blocking(client.job(args.job_id).stop(CANCELLED))
         echo(f"Whatever ran of {args.job_id} at this connection is stopped.")
         return
     run_blocking(job.stop(CANCELLED, log=echo))

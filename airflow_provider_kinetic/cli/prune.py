@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import math
 import time
@@ -22,12 +23,13 @@ from airflow_provider_kinetic.cli.console import (
 from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.core.monitor import unused_files
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.reports import outputs, tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
-from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.operators.task_identity import slot_of
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -50,13 +52,19 @@ def prune(args: Namespace) -> None:
         raise ConfigurationError("--older-than takes a number of days, 0 or more.")
     client = settings(args).connect()
     deletes_files = args.older_than is not None
+    if problem := run_blocking(client.store_problem()):
+        warn(f"{problem} Without it, only the jobs of this Airflow's runs can be stopped.")
+        confirm_and_carry_out(_steps_without_store(client), args, "There is nothing to stop.")
+        if deletes_files or args.include_unknown:
+            raise KineticError("Nothing else was pruned; run this again when the store is back.")
+        return
     cutoff = time.time() - args.older_than * 86400 if deletes_files else 0
     live = run_blocking(client.backend.find(None))
     steps, removed = [], set()
     for summary in run_blocking(queries.summaries(client, warn, with_finished=deletes_files)):
         record, job = summary.record, client.job(summary.record.job_id)
         is_script = "dag_id" not in record.owner
-        why = None if is_script else _why_abandoned(record)
+        why = None if is_script else _why_abandoned(record.slot, record.owner)
         title = " ".join([record.job_id, *map(repr, list(record.owner.values())[:3])])
         is_old = summary.state in queries.FINAL_STATES and record.submitted_at < cutoff
         if why == _UNKNOWN_RUN and not args.include_unknown:
@@ -73,6 +81,25 @@ def prune(args: Namespace) -> None:
     if deletes_files:
         steps += _store_steps(client.store, cutoff, removed)
     confirm_and_carry_out(steps, args, "There is nothing to prune.")
+
+
+def _steps_without_store(client: Client) -> list[Step]:
+    """Return a step that stops this Airflow's abandoned jobs, as the backend alone knows them."""
+    owners = run_blocking(client.backend.owners(None))
+
+    def is_abandoned(job_id: str) -> bool:
+        slot, fields = owners[job_id]
+        return "dag_id" in fields and _why_abandoned(slot, fields) not in (None, _UNKNOWN_RUN)
+
+    async def stop_together(ids: list[str], log: LogFn) -> None:
+        await asyncio.gather(*(client.job(each).stop(log=log) for each in ids))
+
+    def stop(log: LogFn) -> None:
+        # Check again, as a task's state may have changed during the confirmation prompt.
+        run_blocking(stop_together(list(filter(is_abandoned, planned)), log))
+
+    planned = sorted(filter(is_abandoned, owners))
+    return [Step(f"Stop {', '.join(planned)}: no task waits for them", stop)] if planned else []
 
 
 def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
@@ -105,23 +132,23 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
     return steps
 
 
-def _why_abandoned(record: JobRecord) -> str | None:
+def _why_abandoned(slot: str, owner: dict[str, str]) -> str | None:
     """Return why no task waits for the job, or None if its task still does."""
-    key: dict[str, object] = {name: record.owner[name] for name in ("dag_id", "task_id", "run_id")}
-    key["map_index"] = int(record.owner["map_index"])
-    if "region" in record.owner:  # In a loop, the map_index column holds the region's index.
-        region, _, index = record.owner["region"].partition("/")
+    key: dict[str, object] = {name: owner[name] for name in ("dag_id", "task_id", "run_id")}
+    key["map_index"] = int(owner["map_index"])
+    if "region" in owner:  # In a loop, the map_index column holds the region's index.
+        region, _, index = owner["region"].partition("/")
         key |= {"region_id": UUID(region), "map_index": int(index)}
     with database() as session:
         ti = session.scalar(select(TaskInstance).filter_by(**key))
-        if ti is None or slot_of(record.owner, ti.dag_run) != record.slot:
+        if ti is None or slot_of(owner, ti.dag_run) != slot:
             return _UNKNOWN_RUN
         return None if ti.state in _ACTIVE_STATES else f"its task is {ti.state or 'cleared'}"
 
 
 def _stop(job: Job, record: JobRecord, log: LogFn) -> None:
     # Check again, as the task's state may have changed during the confirmation prompt.
-    if _why_abandoned(record):
+    if _why_abandoned(record.slot, record.owner):
         run_blocking(job.stop(log=log))
     else:
         log("      Left alone: its task waits for it again")
@@ -153,7 +180,7 @@ def _rescue_outputs(job: Job, record: JobRecord, log: LogFn) -> None:
 
 def _remove_files(job: Job, record: JobRecord, log: LogFn) -> None:
     """Delete a job's files from the store, except for its outputs."""
-    if "dag_id" in record.owner and not _why_abandoned(record):
+    if "dag_id" in record.owner and not _why_abandoned(record.slot, record.owner):
         log("      Left alone: its task waits for it again")
         return
     _rescue_outputs(job, record, log)

@@ -49,7 +49,10 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
 
 
 async def in_reserved_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run a blocking function in a second pool, which calls to a failing store cannot fill."""
+    """Run a blocking function in a second pool, which calls to a failing store cannot fill.
+
+    Whatever blocks on the way to stopping a job runs here, and nothing that uses a store.
+    """
     return await _run_in_pool("kinetic-apart", functools.partial(function, *args, **kwargs))
 
 
@@ -68,6 +71,16 @@ async def retry_async(action: Callable[[], Awaitable[T]], log: LogFn, policy: Re
                 return await action()
             except (Unavailable, AccessDenied) as error:
                 await asyncio.sleep(backoff.delay_after(error))
+
+
+async def ends_within(seconds: float, task: asyncio.Future[Any]) -> bool:
+    """Return whether a task ends in time. If not it goes on, unless the caller is cancelled."""
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    except asyncio.CancelledError:
+        task.cancel()
+        raise
+    return task.done()
 
 
 @dataclass

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from airflow_provider_kinetic.core.aio import in_thread, retry_async
+from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
     Phase,
@@ -28,7 +28,7 @@ from airflow_provider_kinetic.core.extras import missing_extra
 from airflow_provider_kinetic.core.images import build_lease
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
-from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.job import STORE_PATIENCE, Job
 from airflow_provider_kinetic.core.monitor.outcome import CLEARED
 from airflow_provider_kinetic.core.submit.payload import Payload, build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
@@ -54,6 +54,8 @@ from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
 
 # How long others may assume that a worker which waits for quota is still trying to submit.
 _STILL_SUBMITTING_SECONDS = 60
+# More jobs than a task instance ever has between two clears.
+_MAX_RETIRED_IDS = 1000
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,16 @@ class Client:
         """Return a handle for the job with this id, which need not exist."""
         return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.stores)
 
+    async def store_problem(self) -> str:
+        """Return why the store cannot be used now, or '' if it can. This takes seconds at most."""
+        try:
+            await asyncio.wait_for(in_thread(self.store.list, "probes", 1), STORE_PATIENCE)
+        except KineticError as error:
+            return str(error)
+        except TimeoutError:
+            return f"The store {self.store.uri} does not answer."
+        return ""
+
     async def for_attempt(self, record: JobRecord) -> Client:
         """Return a client for the site where an attempt runs.
 
@@ -102,24 +114,45 @@ class Client:
 
     async def locate(self, job_id: str) -> Client:
         """Return a client for the site where a job runs, or this client if that is unreachable."""
+        job = self.job(job_id)
         with suppress(ConfigurationError):
-            if record := await in_thread(self.job(job_id).files.latest_record):
-                return await self.for_attempt(record)
+            if record := await in_thread(job.files.latest_record):
+                try:
+                    return await self.for_attempt(record)
+                except Unavailable:
+                    if not await job.observer.has_succeeded(record):
+                        raise
         return self
 
     async def claim(self, identity: Identity, log: LogFn) -> Job:
         """Return the job that a task instance must use, and stop any other job in its slot."""
-        job = await self.next_job(identity, log)
+        choosing = asyncio.create_task(self.next_job(identity, log))
+        try:
+            if not await ends_within(STORE_PATIENCE, choosing):
+                # Only the store knows which id is next, but no job from before a clear has one.
+                own_ids = set(map(identity.job_id, range(_MAX_RETIRED_IDS)))
+                with suppress(KineticError):  # It is tried again below.
+                    await self._stop_others(identity, own_ids, log)
+            job = await choosing
+        finally:
+            choosing.cancel()
 
         async def stop_others() -> None:
-            slots = filter(None, {identity.slot, identity.former_slot})
-            ids_by_slot = await asyncio.gather(*map(self.backend.find, slots))
-            for other in set().union(*ids_by_slot) - {job.files.job_id}:
-                log(f"Stopping {other}, which an earlier try of this task left behind")
-                await self.job(other).stop(CLEARED, log=log)
+            record = await in_thread(job.files.latest_record)
+            # The try that submitted a job has already stopped the others.
+            if not (record and await job.observer.has_succeeded(record)):
+                await self._stop_others(identity, {job.files.job_id}, log)
 
         await retry_async(stop_others, log, REQUEST_POLICY)
         return job
+
+    async def _stop_others(self, identity: Identity, kept: set[str], log: LogFn) -> None:
+        slots = filter(None, {identity.slot, identity.former_slot})
+        ids_by_slot = await asyncio.gather(*map(self.backend.find, slots))
+        others = set().union(*ids_by_slot) - kept
+        for other in others:
+            log(f"Stopping {other}, which an earlier try of this task left behind")
+        await asyncio.gather(*(self.job(other).stop(CLEARED, log=log) for other in others))
 
     async def next_job(self, identity: Identity, log: LogFn) -> Job:
         """Return the job that a task instance must use. This asks only the store."""
@@ -195,6 +228,8 @@ class Client:
 
     async def _adopt_or_cancel(self, record: JobRecord, log: LogFn) -> bool:
         """Return whether an earlier try's job is alive or has succeeded. If not, cancel it."""
+        if await self.job(record.job_id).observer.has_succeeded(record):
+            return True
         try:
             job = (await self.for_attempt(record)).job(record.job_id)
         except ConfigurationError as error:

@@ -99,10 +99,11 @@ async def _runs_elsewhere(client: Client, job: Job, record: JobRecord) -> bool:
 
     Such a job looks lost from here, so watching it would wrongly mark it as lost.
     """
-    if record.location and record.location.fingerprint == await client.backend.fingerprint():
-        return False
-    outcome = await job.observer.outcome(record)
+    # The store comes first, as the cluster of a job that has ended may be gone.
+    outcome = await job.observer.stored_outcome(record)
     if outcome is not None and not should_restart(record, outcome):
+        return False
+    if record.location and record.location.fingerprint == await client.backend.fingerprint():
         return False
     # An older record has only the text in `place`, which is enough if the store is on this disk.
     is_on_this_disk = record.location is None and not is_bucket_uri(client.site.store)

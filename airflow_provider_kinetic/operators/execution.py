@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,14 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     JobRecord,
     Result,
 )
-from airflow_provider_kinetic.runtime.contract.retry import LOOKUP_POLICY, REQUEST_POLICY, LogFn
+from airflow_provider_kinetic.runtime.contract.retry import (
+    LOOKUP_POLICY,
+    REQUEST_POLICY,
+    WORKER_STATE_POLICY,
+    LogFn,
+    Unavailable,
+    retry,
+)
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 from airflow_provider_kinetic.triggers.duplicate_call import DuplicateCallTrigger
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
@@ -197,8 +205,7 @@ class Execution:
                 outcome = self._run_or_time_out(waiting)
         except KineticError as error:
             if not error.retryable or self.ti.try_number > self.ti.max_tries:
-                with suppress(KineticError):  # No retry will follow and take over the job.
-                    self.stop(Failure.of(error))
+                self.stop(Failure.of(error))  # No retry will follow and take over the job.
             raise
         self._report(outcome)
         if outcome.failure is None:
@@ -212,11 +219,20 @@ class Execution:
     def stop(self, why: Failure) -> None:
         """Stop the job, if this try has claimed or found one."""
         if hasattr(self, "job"):
-            run_blocking(self.job.stop(why, log=self._operator.log.info))
+            try:
+                run_blocking(self.job.stop(why, log=self._operator.log.info))
+            except KineticError as error:  # It must not replace the reason why the task ends.
+                self._operator.log.warning("The rest of the stop is left to the sweeper: %s", error)
 
     def stop_if_abandoned(self) -> None:
         """Stop the job if its task was cleared, marked as finished or deleted."""
-        if why := task_state.why_abandoned(self.ti):
+        ask = functools.partial(task_state.why_abandoned, self.ti, is_deferred=False)
+        try:
+            why = retry(ask, self._operator.log.info, WORKER_STATE_POLICY)
+        except Unavailable as error:
+            self._operator.log.warning("%s The job goes on, unless the sweeper stops it.", error)
+            return
+        if why:
             self.stop(why)
 
     def _report(self, outcome: Result) -> None:

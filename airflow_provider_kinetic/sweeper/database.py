@@ -75,6 +75,16 @@ def state_of(claim: Claim) -> str | None:
     return state if claim.pointer.generation in (None, row.max_tries) else None
 
 
+def unsuccessful_since(moment: datetime, dag_ids: Collection[str]) -> set[tuple[str, str, str]]:
+    """Return the DAG, run and task ids of the tasks that changed lately and have not succeeded."""
+    ti = TaskInstance
+    has_not_succeeded = or_(ti.state.is_(None), ti.state != State.SUCCESS)
+    query = select(ti.dag_id, ti.run_id, ti.task_id)
+    query = query.where(ti.dag_id.in_(dag_ids), has_not_succeeded, ti.updated_at > moment)
+    with create_session() as session:
+        return {(row.dag_id, row.run_id, row.task_id) for row in session.execute(query)}
+
+
 def unfinished_tasks(dag_ids: Collection[str]) -> dict[TaskKey, int]:
     """Return the ``max_tries`` of each task instance that is running or may run again."""
     ti = TaskInstance

@@ -14,14 +14,16 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic.airflow_support import task_log, task_state
-from airflow_provider_kinetic.core.aio import in_reserved_thread
+from airflow_provider_kinetic.core.aio import in_reserved_thread, retry_async
 from airflow_provider_kinetic.core.rate_limit import RateLimiter
-from airflow_provider_kinetic.runtime.contract.retry import ABANDONED_POLICY
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.triggers.log_writer import TriggerLog
 
 if TYPE_CHECKING:
     from airflow_provider_kinetic.core.client import Client
     from airflow_provider_kinetic.core.config.connection import Site
+    from airflow_provider_kinetic.runtime.contract.protocol import Failure
 
 # Deferred tasks store this path, so it stays the same when the module moves.
 _CLASSPATH = "airflow_provider_kinetic.triggers.KineticJobTrigger"
@@ -29,7 +31,7 @@ _CLASSPATH = "airflow_provider_kinetic.triggers.KineticJobTrigger"
 # Bounds, in seconds, of the margin that worker_exit_time adds to the heartbeat interval.
 _SHORTEST_MARGIN, _LONGEST_MARGIN = 2.0, 25.0
 # Seconds to wait for Airflow's API to return a task's state.
-_TASK_STATE_TIMEOUT = 30.0
+_TASK_STATE_TIMEOUT = 20.0
 # Triggers at one site share a client, and through it one watch and one pool of connections.
 _clients: WeakValueDictionary[Site, Client] = WeakValueDictionary()
 _clients_lock = threading.Lock()
@@ -130,15 +132,28 @@ class KineticJobTrigger(BaseTrigger):
 
         This is done here and not in ``on_kill``, which Airflow calls only from version 3.3.
         """
-        if self._is_waiting and self._may_be_abandoned and self.task_instance is not None:
+        # Airflow cancels a removed trigger every second, which can keep it from calling on_kill.
+        current = asyncio.current_task()
+        may_be_abandoned = self._may_be_abandoned or (current and current.cancelling() > 1)
+        if self._is_waiting and may_be_abandoned and self.task_instance is not None:
             stop_task = asyncio.create_task(self._stop_if_abandoned())
             _stop_tasks.add(stop_task)
             stop_task.add_done_callback(_stop_tasks.discard)
             await asyncio.shield(stop_task)  # Airflow cancels a trigger again after a second.
 
     async def _stop_if_abandoned(self) -> None:
-        asking = in_reserved_thread(task_state.why_abandoned, self.task_instance)
-        if why := await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT):
-            self.log.info("Stopping %s: its task was cleared, marked or deleted", self.job_id)
-            client = await in_reserved_thread(shared_client, self.site)
-            await client.job(self.job_id).stop(why, policy=ABANDONED_POLICY, log=self.log.info)
+        log = self.log.info
+        try:
+            if why := await retry_async(self._why_abandoned, log, retry.TRIGGER_STATE_POLICY):
+                log("Stopping %s. %s", self.job_id, why.message)
+                client = await in_reserved_thread(shared_client, self.site)
+                await client.job(self.job_id).stop(why, log, retry.ABANDONED_POLICY)
+        except KineticError as error:  # Airflow would discard it.
+            self.log.warning("%s is left to the sweeper: %s", self.job_id, error)
+
+    async def _why_abandoned(self) -> Failure | None:
+        asking = in_reserved_thread(task_state.why_abandoned, self.task_instance, is_deferred=True)
+        try:
+            return await asyncio.wait_for(asking, _TASK_STATE_TIMEOUT)
+        except TimeoutError:
+            raise retry.Unavailable("Airflow did not tell the task's state in time.") from None

@@ -20,6 +20,7 @@ from tests.examples import DAGS, PARSE_ONCE
 from tests.jobs import Jobs, build_wheel
 from tests.sizes import TINY_MODEL_ENV
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
+from tests.testbed.minio import Minio
 
 
 def pytest_collection_modifyitems(items):
@@ -79,6 +80,26 @@ def storage(tmp_path_factory):
         yield SimpleNamespace(url=url, outage=outage, bucket=bucket)
 
 
+class TestbedMinio(Minio):
+    __test__ = False
+
+    def _spawn(self, command):
+        cluster.testbed("serve", "minio", *command)
+
+    def _signal(self, number):
+        os.killpg(int(Path(cluster.testbed_home(), "run/pid/minio").read_text()), number)
+
+    def stop(self):
+        cluster.testbed("stop", "minio")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    kind = TestbedMinio if "KINETIC_TESTBED" in os.environ else Minio
+    with kind(tmp_path_factory.mktemp("minio"), os.environ["KINETIC_TEST_HOST"]) as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def index(tmp_path_factory):
     folder = Path(os.environ.get("KINETIC_TESTBED") or tmp_path_factory.mktemp("index"), "wheels")
@@ -109,6 +130,14 @@ def fields(storage, index, image):
         "PIP_TRUSTED_HOST": os.environ["KINETIC_TEST_HOST"],
     }
     return {"target": "kubernetes", "store": "gs://jobs", "base_image": image, "env": env}
+
+
+@pytest.fixture(scope="session")
+def s3_fields(fields, minio):
+    """The fields that change for a store on MinIO."""
+    env = {name: value for name, value in fields["env"].items() if "STORAGE" not in name}
+    env |= {"AWS_EC2_METADATA_DISABLED": "true", **minio.keys}
+    return {"store": "s3://jobs", "aws_conn_id": "minio", "env": env}
 
 
 @pytest.fixture(scope="session")
@@ -191,6 +220,18 @@ def stack(tmp_path_factory, namespace, fields, connections):
             body = {"connection_id": conn_id, "conn_type": "kinetic", "extra": json.dumps(extra)}
             running.request("POST", "/connections", body)
         yield running
+
+
+@pytest.fixture(scope="session")
+def on_minio(stack, fields, s3_fields, minio):
+    """Give that Airflow the connection `on_minio`. Many jobs would swamp the emulator."""
+    extra = {**fields, **s3_fields, "kubernetes_conn_id": "direct"}
+    for conn_id, connection in {
+        "minio": minio.connection(),
+        "on_minio": {"conn_type": "kinetic", "extra": extra},
+    }.items():
+        body = connection | {"connection_id": conn_id, "extra": json.dumps(connection["extra"])}
+        stack.request("POST", "/connections", body)
 
 
 @pytest.fixture

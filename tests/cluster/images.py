@@ -32,6 +32,7 @@ def job_image():
     """Build docker/Dockerfile with the examples' pins, trusting what this machine trusts."""
     pins = (DAGS / "digits" / "requirements.txt").read_text().split()
     options = ["--build-arg", f"BASE={BASE}", "--build-arg", f"PACKAGES={' '.join(pins)}"]
+    options += ["--build-arg", "STORAGE=google-cloud-storage boto3"]
     if authorities := ssl.get_default_verify_paths().cafile:
         inside = "/etc/ssl/certs/ca-certificates.crt"
         options += ["--volume", f"{Path(authorities).resolve()}:{inside}:ro"]

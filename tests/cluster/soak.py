@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import os
 import random
 import signal
@@ -11,8 +12,6 @@ from contextlib import suppress
 
 import pytest
 
-from airflow_provider_kinetic.runtime.stores import Stores
-from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster import cluster
@@ -34,8 +33,8 @@ def expected_files(number):
 
 
 class Faults:
-    def __init__(self, run, namespace, storage, seed):
-        self.run, self.namespace, self.storage = run, namespace, storage
+    def __init__(self, run, namespace, minio, seed):
+        self.run, self.namespace, self.minio = run, namespace, minio
         self.random = random.Random(seed)
 
     def drain(self):
@@ -66,9 +65,8 @@ class Faults:
         cluster.testbed("start-apiserver")
 
     def stop_store(self):
-        self.storage.outage.touch()
-        time.sleep(self.random.uniform(5, 40))
-        self.storage.outage.unlink()
+        with self.minio.frozen():
+            time.sleep(self.random.uniform(5, 40))
 
     def inject(self):
         """Yield each fault's name once it has passed. Every kind comes before any comes again."""
@@ -83,17 +81,30 @@ class Faults:
                 yield fault.__name__
 
 
+def notes_bucket(minio):
+    """Make the bucket in which the jobs note, with a plain request, when they ran."""
+    anyone_writes = {"Effect": "Allow", "Principal": "*", "Action": "s3:PutObject"}
+    policy = {
+        "Version": "2012-10-17",
+        "Statement": [anyone_writes | {"Resource": "arn:aws:s3:::notes/*"}],
+    }
+    minio.boto().create_bucket(Bucket="notes")
+    minio.boto().put_bucket_policy(Bucket="notes", Policy=json.dumps(policy))
+    return minio.stores().open("s3://notes")
+
+
 @pytest.mark.timeout(7200)
-def test_soak(airflow, namespace, storage):
+def test_soak(airflow, namespace, minio, on_minio):
+    notes = notes_bucket(minio)
     began, run = time.monotonic(), Run.trigger(airflow, "soak")
     injected = Counter()
-    for fault in Faults(run, namespace, storage, os.environ.get("SOAK_SEED", "1")).inject():
+    for fault in Faults(run, namespace, minio, os.environ.get("SOAK_SEED", "1")).inject():
         injected[fault] += 1
         print(fault, dict(Counter(task["state"] for task in tasks_of(run))), flush=True)
 
     spans = defaultdict(list)
-    for key in storage.bucket.list("soak"):
-        spans[key.split("/")[1]].append(tuple(map(float, storage.bucket.read(key).split())))
+    for key in notes.list("soak"):
+        spans[key.split("/")[1]].append(tuple(map(float, notes.read(key).split())))
     tasks = tasks_of(run)
     logs = (run.job_lines("group", 1, number) for number in range(20))
     resumed = sum(any("Restored output_dir()" in line for line in log) for log in logs)
@@ -108,9 +119,7 @@ def test_soak(airflow, namespace, storage):
         list(range(n, n + 5)) for n in range(40)
     ]
     for number in range(20):
-        outputs = Stores(gs=GcsClient(emulator=storage.url)).open(
-            run.xcom("group", map_index=number)
-        )
+        outputs = minio.stores().open(run.xcom("group", map_index=number))
         assert {key: outputs.read(key) for key in outputs.list("")} == expected_files(number)
     assert len(spans) == 40 + 10 * 2 + 10 * 3
     for number, runs in spans.items():

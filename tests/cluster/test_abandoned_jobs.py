@@ -150,7 +150,7 @@ def last_sightings(namespace):
         looking.result()
 
 
-def test_tasks_cleared_and_marked_at_random_moments_leave_no_pod(airflow, namespace):
+def test_tasks_cleared_and_marked_at_random_moments_leave_no_pod(airflow, namespace, on_minio):
     victims = choose_victims(random.Random(os.environ.get("SOAK_SEED", "1")))
     seconds = [0 if victim.moment == "resuming" else 3600 for victim in victims]
     with last_sightings(namespace) as seen, database_that_marks(airflow) as database:

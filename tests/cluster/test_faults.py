@@ -29,21 +29,6 @@ def restarts(job):
     return [line for line in job.lines() if line.startswith("Restart")]
 
 
-@pytest.mark.cpu_bound
-def test_thirty_deferred_tasks_marked_failed_at_once_leave_nothing(airflow, namespace):
-    run = Run.trigger(airflow, "thirty")
-
-    def all_are_watched():
-        states = [task["state"] for task in run.tasks("sleep")]
-        logs = (json.dumps(run.log("sleep", map_index=index)) for index in range(30))
-        return states == ["deferred"] * 30 and all(".trigger." in log for log in logs)
-
-    wait_for("thirty deferred tasks", all_are_watched, 300)
-    wait_for("all four kinds of object", lambda: len(namespace.leftovers()) == 120)
-    airflow.request("PATCH", run.path, {"state": "failed"})
-    namespace.await_empty()
-
-
 @pytest.mark.parametrize("variant", ["deferred", "blocking"])
 def test_clear_stops_the_old_job_and_a_new_one_succeeds(airflow, storage, namespace, variant):
     job = Obedient(airflow, storage, variant).ready().commit("of the old job")

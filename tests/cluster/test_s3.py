@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from tests.cluster import cluster, images
 from tests.cluster.obedient import default_connection_changed, job_id_of
 from tests.examples import TINY_GEMMA_PARAMS, assert_learned
 from tests.sizes import TINY_MODEL_ENV
-from tests.testbed.minio import Minio
 
 RESUMES = """
     import getpass, importlib.util, os, pathlib, time
@@ -37,33 +35,14 @@ RESUMES = """
 """
 
 
-class TestbedMinio(Minio):
-    __test__ = False
-
-    def _spawn(self, command):
-        cluster.testbed("serve", "minio", *command)
-
-    def stop(self):
-        cluster.testbed("stop", "minio")
-
-
-@pytest.fixture(scope="session")
-def minio(tmp_path_factory):
-    kind = TestbedMinio if "KINETIC_TESTBED" in os.environ else Minio
-    with kind(tmp_path_factory.mktemp("minio"), os.environ["KINETIC_TEST_HOST"]) as running:
-        yield running
-
-
 @pytest.fixture
-def restricted(namespace, fields, minio):
+def restricted(namespace, s3_fields):
     """Lock the namespace down, and return the connection's fields that the docs give for that."""
     page = (cluster.ROOT / "docs/reference/connection.md").read_text()
     documented = json.loads(re.search(r"(?s)## Pod Security.*?```json\n(.*?)```", page)[1])
-    env = {name: value for name, value in fields["env"].items() if "STORAGE" not in name}
-    env |= {"AWS_EC2_METADATA_DISABLED": "true", **minio.keys}
     label = "pod-security.kubernetes.io/enforce"
     namespace.kubectl("label", "namespace", namespace.name, f"{label}=restricted")
-    yield {"store": "s3://jobs", "aws_conn_id": "minio", "env": env, **documented}
+    yield s3_fields | documented
     namespace.kubectl("label", "namespace", namespace.name, f"{label}-")
 
 
@@ -102,7 +81,7 @@ def test_missing_override_and_missing_keys_are_each_explained(s3_jobs, minio):
 @pytest.mark.cpu_bound
 @pytest.mark.full_size
 def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
-    airflow, namespace, restricted, minio, image, tiny_gemma, tmp_path
+    airflow, namespace, restricted, on_minio, minio, image, tiny_gemma, tmp_path
 ):
     preset = Path(tiny_gemma)
     content = b"".join(file.read_bytes() for file in sorted(preset.rglob("*.*")))
@@ -112,11 +91,8 @@ def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
     (hidden := tmp_path / "no-nvml").mkdir()
     (hidden / "libnvidia-ml.so.1").touch()
     without_nvml = images.with_folder("no-nvml", with_preset, hidden, "/no-nvml", tmp_path, version)
-    aws = minio.connection()
-    aws |= {"connection_id": "minio", "extra": json.dumps(aws["extra"])}
-    airflow.request("POST", "/connections", aws)
     changes = {**restricted, "node_labels": "nvidia", "base_image": without_nvml}
-    changes["env"] |= TINY_MODEL_ENV | {"LD_LIBRARY_PATH": "/no-nvml"}
+    changes["env"] = changes["env"] | TINY_MODEL_ENV | {"LD_LIBRARY_PATH": "/no-nvml"}
     first, second = namespace.nodes()
     with (
         namespace.accelerator(first, "NVIDIA-L40S"),

@@ -93,6 +93,16 @@ class BackendContract:
         assert jobs.result(job) == 3
         assert jobs.lines.count("adding") == 1
 
+    def test_backend_knows_whose_job_it_is(self, jobs):
+        fields = {"dag_id": "a b", "task_id": "模型", "run_id": "manual:1", "map_index": "-1"}
+        identity = new_identity(owner=fields)
+        job = jobs.start(FOREVER, identity=identity)
+        job_id = job.files.job_id
+        for asked in (job_id, None):
+            owner = asyncio.run(job.backend.owners(asked))[job_id]
+            assert (owner.slot, owner.fields) == (identity.slot, fields)
+        assert asyncio.run(job.backend.owners("job-0")) == {}
+
     def test_log_is_live(self, jobs):
         job = jobs.start(FOREVER)
         await_phase(job, Phase.RUNNING)

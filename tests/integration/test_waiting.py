@@ -58,7 +58,10 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
 
 @pytest.mark.parametrize(
     ("mode", "state", "said"),
-    [("blocking", "success", "marked as successful"), ("deferred", "failed", "marked as failed")],
+    [
+        ("blocking", "success", "was marked as successful"),
+        ("deferred", "failed", "failed or was marked as failed"),
+    ],
 )
 def test_marking_the_task_stops_the_job(airflow, tmp_path, mode, state, said):
     run, pid = start(airflow, f"obedient_{mode}", tmp_path)
@@ -69,7 +72,7 @@ def test_marking_the_task_stops_the_job(airflow, tmp_path, mode, state, said):
     await_exit(pid)
     assert run.wait() == state
     wait_for("the last commit", lambda: run.tab("obey")["outputs"] == [["saved.txt", 0]])
-    assert run.tab("obey")["reason"] == f"The job was stopped because its task was {said}."
+    assert run.tab("obey")["reason"] == f"The job was stopped because its task {said}."
 
 
 def test_sweeper_stops_the_job_of_a_dead_worker_that_has_no_retry(airflow, tmp_path):
@@ -77,6 +80,7 @@ def test_sweeper_stops_the_job_of_a_dead_worker_that_has_no_retry(airflow, tmp_p
     os.kill(run.task("obey")["pid"], signal.SIGKILL)
     assert run.wait() == "failed"
     wait_for("the job to stop", lambda: not Path("/proc", pid).exists())
+    assert run.tab("obey")["reason"].endswith("its task failed or was marked as failed.")
 
 
 @both_ways

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
@@ -62,6 +64,18 @@ class Minio:
     def stop(self):
         self._process.kill()
         self._process.wait()
+
+    def _signal(self, number):
+        self._process.send_signal(number)
+
+    @contextmanager
+    def frozen(self):
+        """Make the server hang: it accepts connections, and answers nothing until this ends."""
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
 
     @property
     def keys(self):

@@ -201,7 +201,7 @@ def test_result_survives_a_passing_refusal_of_the_store(jobs):
 
 @pytest.mark.slow
 def test_result_survives_a_refusal_to_tidy_up(jobs, monkeypatch):
-    monkeypatch.setattr(retry, "CLEANUP_POLICY", retry.RetryPolicy(0))
+    monkeypatch.setattr(retry, "RELEASE_POLICY", retry.RetryPolicy(0))
     job = jobs.start("def main(): return 7")
     assert jobs.result(Job(job.files, Refusing(job.backend, "cancel", 99))) == 7
     assert "tidying up after it failed: No." in jobs.notes[-1]

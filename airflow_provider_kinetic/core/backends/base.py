@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
@@ -50,6 +50,14 @@ class Submission:
         """Return whether the job's processes need addresses by which to find each other."""
         processes = self.record.hosts * self.options.hardware.processes
         return processes > 1 or self.options.backend == "pathways"
+
+
+class Owner(NamedTuple):
+    """Whose job it is, as the backend was told at submission. No job can rewrite this."""
+
+    slot: str
+    # The ``owner`` of the job's record. It is empty for a local job of an older release.
+    fields: dict[str, str]
 
 
 class QuotaInUse(Unavailable):
@@ -180,6 +188,9 @@ class Backend(Protocol):
 
     async def find(self, slot: str | None) -> set[str]:
         """Return the ids of the jobs, in one slot or in all, of which anything is left."""
+
+    async def owners(self, job_id: str | None) -> dict[str, Owner]:
+        """Return by id the owner of one job or of all, if anything is left of them."""
 
     async def has_attempt(self, record: JobRecord) -> bool:
         """Return whether the attempt exists here, or the one that it is to restart from."""

@@ -2,6 +2,9 @@
 
 Blocking and deferred runs share this code. Its state is in the store and the backend, and each
 step is safe to repeat, so any number of watchers may come and go at any point.
+
+Stopping a job needs only the backend, and collecting one that has ended needs only the store. So
+neither ever waits long for the other.
 """
 
 import asyncio
@@ -13,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from airflow_provider_kinetic.core import sizing
-from airflow_provider_kinetic.core.aio import in_thread, retry_async, set_deadline
+from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.cache import entry as cache_entry
 from airflow_provider_kinetic.core.images import build_log
@@ -27,7 +30,7 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, Failure, JobRecord, Result
-from airflow_provider_kinetic.runtime.contract.retry import LogFn, RetryPolicy
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, RetryPolicy, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
@@ -41,6 +44,11 @@ LOG_DRAIN_TIMEOUT = 3.0
 QUICK_DELETES = 250
 # A worker that is told to stop has five seconds left.
 _STOP_RECORD_TIMEOUT = 2.0
+# Seconds after which work that can do without the store goes on without it.
+STORE_PATIENCE = 10.0
+# The longest that a result waits for its job's objects to be deleted. Kubernetes or the sweeper
+# deletes any that are left.
+RELEASE_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,8 @@ class Job:
         """Follow the build that an attempt is held for, if any, and then let the attempt start."""
         if record.build is None or self.builder is None:
             return Status(Phase.WAITING, since=record.submitted_at)
+        if await self.observer.has_results(record):
+            return Status(Phase.ENDED)
         builder = await in_thread(self.builder)
         cursor = self.files.cursor_key(record.attempt, f"{reader or 'script'}-build")
         try:
@@ -149,7 +159,46 @@ class Job:
         policy: RetryPolicy = retry.REQUEST_POLICY,
     ) -> None:
         """End the job, unless it has ended. Ids of stopped jobs are never reused."""
-        await retry_async(lambda: self._stop(why, log), ignore, policy)
+        output_uri = await retry_async(lambda: self.remove(why), ignore, policy)
+        recording = asyncio.create_task(
+            retry_async(lambda: self.record_stop(why, output_uri, log), ignore, policy)
+        )
+        if not await ends_within(STORE_PATIENCE, recording):
+            log(f"{self.files.job_id} no longer runs. Waiting for the store, to record that.")
+        await recording
+
+    async def remove(self, why: Failure) -> str | None:
+        """Free all that the job holds, whether or not the store answers. ``record_stop`` follows.
+
+        Return the job's output location, which the backend forgets with it.
+        """
+        # The stop is recorded first if that is quick, so that other watchers learn why it went.
+        with suppress(KineticError, TimeoutError):
+            await asyncio.wait_for(self._settle_as_stopped(why), _STOP_RECORD_TIMEOUT)
+        return await self._cancel_all()
+
+    async def record_stop(self, why: Failure, output_uri: str | None, log: LogFn) -> None:
+        """Store the outcome of a job that has been removed, and export its last commit.
+
+        :param output_uri: Its output location, from a source that the job cannot rewrite.
+        """
+        try:
+            record, outcome = await self._settle_as_stopped(why)
+        except UnreadableDocument as error:
+            log(str(error))
+            return
+        if record is None or outcome is None:
+            return
+        # A watcher may have restarted the job before there was an outcome to prevent that.
+        await self.backend.cancel(record)
+        if outcome.failure:
+            try:
+                outputs = self._open_outputs(record, output_uri)
+                await in_thread(last_commit.export, self.files, record, outputs, log)
+            except Unavailable:
+                raise
+            except KineticError as error:
+                log(f"The job has stopped, and its last commit could not be copied: {error}")
 
     async def _finish_attempt(
         self, record: JobRecord, listener: Listener, reader: str | None, deadline: float
@@ -160,7 +209,7 @@ class Job:
         await _retried(log, relay.load_cursor)
         if skipped := listener.skipped_lines.get(record.attempt):
             relay.skip(skipped)
-        outputs = None
+        output_uri = None
         try:
             if (outcome := await _retried(log, self._outcome_or_restart, record)) is None:
                 status = await _retried(
@@ -170,13 +219,11 @@ class Job:
                     status = await self.observer.wait_until_ended(
                         record, status.since, relay, log, deadline
                     )
-                outcome = await _retried(log, self.settle, record, status)
+                outcome, output_uri = await self._settle_or_remove(record, status, log)
                 if outcome.failure and outcome.failure == status.failure and status.has_log:
                     await relay.drain(LOG_DRAIN_TIMEOUT)
             if not should_restart(record, outcome):
-                outputs = await _clean_up(
-                    log, lambda: self._cancel_and_open_outputs(record, outcome)
-                )
+                output_uri = await self._release(record, outcome, log) or output_uri
             await _clean_up(log, relay.finish)
         finally:
             await relay.close()
@@ -184,49 +231,44 @@ class Job:
             await _clean_up(log, lambda: in_thread(sizing.remember, self.files, record))
             await self.save_in_cache(record, outcome, log)
             await in_thread(self.delete_commits, record, self._quick_deletes)
-            if outcome.value is None and record.hosts > 1:
-                await _clean_up(log, lambda: self._warn_of_lost_value(record, log))
         elif not should_restart(record, outcome):
-            export = functools.partial(last_commit.export, self.files, record, outputs, log)
+
+            def export() -> None:
+                last_commit.export(self.files, record, self._open_outputs(record, output_uri), log)
+
             await _clean_up(log, lambda: in_thread(export), retry.EXPORT_POLICY)
         return outcome
 
     async def _outcome_or_restart(self, record: JobRecord) -> Result | None:
         """Return a settled attempt's outcome. Otherwise make sure that a restart has started."""
         outcome = await self.observer.outcome(record)
-        if outcome is not None or not record.restarts:
+        if outcome is not None or not record.restarts or await self.observer.has_results(record):
             return outcome
         if failure := await restart.start_next_attempt(self.backend, record):
             await self.settle(record, Status(Phase.ENDED, failure=failure))
         # Read again, as the job may have been stopped just before it restarted.
         return await self.observer.outcome(record)
 
-    async def _stop(self, why: Failure, log: LogFn) -> None:
-        # The stop is recorded first, so that other watchers learn why the job went. A slow store
-        # must not keep the job running, though.
-        recording = asyncio.ensure_future(self._record_stop(why))
-        try:
-            await asyncio.wait([recording], timeout=_STOP_RECORD_TIMEOUT)
-            if not recording.done() or recording.exception():
-                await self.backend.cancel_all(self.files.job_id)
-            record, outcome = await recording
-        except UnreadableDocument as error:
-            log(str(error))
-            record = outcome = None
-        finally:
-            recording.cancel()
-        outputs = (
-            await self._cancel_and_open_outputs(record, outcome) if record and outcome else None
-        )
-        # An earlier attempt that was given up may still be there too.
-        await self.backend.cancel_all(self.files.job_id)
-        if record and outcome and outcome.failure:
-            try:
-                await in_thread(last_commit.export, self.files, record, outputs, log)
-            except KineticError as error:
-                log(f"The job has stopped, and its last commit could not be copied: {error}")
+    async def _settle_or_remove(
+        self, record: JobRecord, status: Status, log: LogFn
+    ) -> tuple[Result, str | None]:
+        """Settle an attempt. If the store is silent, first remove one that could run on.
 
-    async def _record_stop(self, why: Failure) -> tuple[JobRecord | None, Result | None]:
+        Return the outcome and, if the job was removed, its output location.
+        """
+        output_uri = None
+        # A job that has passed a limit, or cannot start, still has its pods.
+        has_pods = status.failure is not None and not (status.can_restart or status.has_log)
+        is_last = fallback.next_attempt(record, status.failure) is None
+        settling = asyncio.create_task(_retried(log, self.settle, record, status))
+        try:
+            if has_pods and is_last and not await ends_within(STORE_PATIENCE, settling):
+                output_uri = await _clean_up(log, self._cancel_all, retry.CUT_SHORT_POLICY)
+            return await settling, output_uri
+        finally:
+            settling.cancel()
+
+    async def _settle_as_stopped(self, why: Failure) -> tuple[JobRecord | None, Result | None]:
         """Settle the job's last attempt as stopped, and return its record and outcome."""
         record = await in_thread(self.files.latest_record)
         while record:
@@ -236,19 +278,36 @@ class Job:
             record = await restart.record_next_attempt(self.files, record, outcome.failure)
         return None, None
 
-    async def _cancel_and_open_outputs(self, record: JobRecord, outcome: Result) -> Store | None:
-        """Free what an ended job holds. Return its output location, if Airflow may write there."""
-        uri: str | None = self.files.default_output_uri
-        if outcome.failure and record.output_uri != uri:
-            uri = await self.backend.output_uri(record.job_id)
-        await self.backend.cancel(record)
-        return self.stores.open(uri) if uri else None
+    async def _cancel_all(self) -> str | None:
+        """Delete every attempt from the backend, and return the job's output location."""
+        output_uri = await self.backend.output_uri(self.files.job_id)
+        await self.backend.cancel_all(self.files.job_id)
+        return output_uri
 
-    async def _warn_of_lost_value(self, record: JobRecord, log: LogFn) -> None:
-        for host, result in enumerate(await self.observer.results(record)):
-            if result and result.value is not None:
-                log(f"Warning: host {host} returned a value, but the result is host 0's None.")
-                return
+    async def _release(self, record: JobRecord, outcome: Result, log: LogFn) -> str | None:
+        """Free what a settled job holds. Return its output location, if an export needs that."""
+        output_uri = None
+
+        async def release() -> None:
+            nonlocal output_uri
+            if outcome.failure and record.output_uri != self.files.default_output_uri:
+                output_uri = output_uri or await self.backend.output_uri(record.job_id)
+            await self.backend.cancel(record)
+
+        if outcome.failure and not outcome.hosts_ended_at:  # It may still run.
+            await _clean_up(log, release, retry.CUT_SHORT_POLICY)
+            return output_uri
+        try:
+            await asyncio.wait_for(_clean_up(log, release, retry.RELEASE_POLICY), RELEASE_TIMEOUT)
+        except TimeoutError:
+            log("The job has ended, and tidying up after it failed: the cluster does not answer.")
+        return output_uri
+
+    def _open_outputs(self, record: JobRecord, trusted_uri: str | None) -> Store | None:
+        """Return the job's output location, if Airflow may write there."""
+        is_default = record.output_uri == self.files.default_output_uri
+        uri = record.output_uri if is_default else trusted_uri
+        return self.stores.open(uri) if uri else None
 
     @property
     def _quick_deletes(self) -> int | None:

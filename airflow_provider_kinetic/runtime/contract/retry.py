@@ -55,12 +55,19 @@ REQUEST_POLICY = RetryPolicy(600)
 WATCH_POLICY = RetryPolicy(math.inf, KEY_ROTATION_TIMEOUT)
 # Waiting for an operation of GKE, or looking for a job whose trigger failed.
 LOOKUP_POLICY = RetryPolicy(math.inf)
-# Deleting an ended job's objects and reading the rest of its log.
+# Reading the rest of an ended job's log, and tidying its files in the store.
 CLEANUP_POLICY = RetryPolicy(math.inf, 30)
+# Deleting the objects of a job that has ended by itself. Its result waits for this.
+RELEASE_POLICY = RetryPolicy(5, 5)
+# Deleting the objects of a job that its watcher has ended, and that may still run.
+CUT_SHORT_POLICY = RetryPolicy(600, 30)
 # Copying a failed job's last commit.
 EXPORT_POLICY = RetryPolicy(600, 30)
 # Stopping the job of a task that was cleared, which nobody would try again.
 ABANDONED_POLICY = RetryPolicy(600, KEY_ROTATION_TIMEOUT)
+# Asking Airflow for a task's state, from a worker or a triggerer that may be shutting down.
+WORKER_STATE_POLICY = RetryPolicy(2)
+TRIGGER_STATE_POLICY = RetryPolicy(60)
 
 # The runner's side, where each retry holds the accelerator.
 # A store that a job has never reached is more likely misconfigured than down.

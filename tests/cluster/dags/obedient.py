@@ -76,13 +76,25 @@ for variant, options in VARIANTS.items():
     with DAG(variant, params=PARAMS):
         task.kinetic(obey, **TEMPLATED, **options)("{{ run_id }}")
 
-with DAG("thirty", max_active_tasks=30):
+# Deferred tasks do not count for this limit, which keeps the workers from swamping two cores.
+with DAG("many", max_active_tasks=3):
 
-    @task.kinetic(backend="pathways", deferrable=True)
-    def sleep(seconds):
-        time.sleep(seconds)
+    @task.kinetic(
+        kinetic_conn_id="on_minio",
+        backend="pathways",
+        deferrable=True,
+        output_dir="s3://models/{{ run_id }}/{{ ti.map_index }}",
+    )
+    def sleep(number):
+        (kinetic.output_dir() / "model").write_text(str(number))
+        kinetic.commit()
+        time.sleep(3600)
 
-    sleep.expand(seconds=[3600] * 30)
+    @task
+    def numbers(params):
+        return list(range(params["count"]))
+
+    sleep.expand(number=numbers())
 
 with DAG("flaky"):
 
@@ -96,7 +108,7 @@ with DAG("flaky"):
 
 with DAG("interrupted", max_active_tasks=4):
 
-    @task.kinetic(deferrable=True)
+    @task.kinetic(kinetic_conn_id="on_minio", deferrable=True)
     def victim(seconds, number):
         time.sleep(seconds if number == "1" else 0)
 

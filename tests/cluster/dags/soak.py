@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from contextlib import suppress
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 from airflow.sdk import DAG, task
 
@@ -15,10 +15,10 @@ from airflow_provider_kinetic.operators import KineticOperator
 
 
 def note_running(name, since):
-    url = f"{os.environ['STORAGE_EMULATOR_HOST']}/upload/storage/v1/b/jobs/o"
+    url = f"{os.environ['AWS_ENDPOINT_URL']}/notes/{name}"
     with suppress(OSError):
         span = f"{since} {time.time()}".encode()
-        urlopen(f"{url}?uploadType=media&name={name}", span, timeout=1).close()
+        urlopen(Request(url, span, method="PUT"), timeout=1).close()
 
 
 def save_step(folder, host, step):
@@ -53,7 +53,7 @@ def train_in_a_group(number):
 
 with DAG("soak", max_active_tasks=5):
     # Deferred tasks count for this limit, and more pods than that would swamp two cores.
-    @task.kinetic(retries=10, retry_delay=0, max_active_tis_per_dag=10)
+    @task.kinetic(kinetic_conn_id="on_minio", retries=10, retry_delay=0, max_active_tis_per_dag=10)
     def count(number):
         name, since = f"soak/{number}/{uuid.uuid4().hex}", time.time()
         steps = kinetic.output_dir() / "steps"
@@ -69,6 +69,7 @@ with DAG("soak", max_active_tasks=5):
     count.expand(number=list(range(40)))
     KineticOperator.partial(
         task_id="group",
+        kinetic_conn_id="on_minio",
         python_callable=train_in_a_group,
         retries=10,
         retry_delay=0,

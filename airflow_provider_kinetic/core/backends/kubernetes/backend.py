@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from airflow_provider_kinetic.core.aio import PerLoop, in_thread
 from airflow_provider_kinetic.core.backends.base import (
     Capabilities,
+    Owner,
     Phase,
     QuotaInUse,
     Status,
@@ -232,6 +233,12 @@ class KubernetesBackend:
     async def find(self, slot: str | None) -> set[str]:
         jobs = await self._list_jobs({names.SLOT_LABEL: slot} if slot else names.MANAGED_BY)
         return {job["metadata"]["labels"][names.JOB_ID_LABEL] for job in jobs}
+
+    async def owners(self, job_id: str | None) -> dict[str, Owner]:
+        jobs = await self._list_jobs({names.JOB_ID_LABEL: job_id} if job_id else names.MANAGED_BY)
+        return {
+            job["metadata"]["labels"][names.JOB_ID_LABEL]: manifest.owner_of(job) for job in jobs
+        }
 
     async def has_attempt(self, record: JobRecord) -> bool:
         job_names = {names.job(record)}

@@ -7,7 +7,7 @@ import json
 import math
 from typing import Any
 
-from airflow_provider_kinetic.core.backends.base import Mount, Submission
+from airflow_provider_kinetic.core.backends.base import Mount, Owner, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
     node_labels,
@@ -127,6 +127,14 @@ def queue_of(job: Manifest) -> str | None:
     return queue
 
 
+def owner_of(job: Manifest) -> Owner:
+    """Return the owner in a Job's labels and annotations."""
+    annotations = job["metadata"].get("annotations", {})
+    keys = {name: names.OWNER_PREFIX + name for name in names.OWNER_FIELDS}
+    fields = {name: annotations[key] for name, key in keys.items() if key in annotations}
+    return Owner(job["metadata"]["labels"].get(names.SLOT_LABEL, ""), fields)
+
+
 def held_for(job: Manifest) -> str | None:
     """Return what a held Job is waiting for, such as 'image', or None if it is not held."""
     reason: str | None = job["metadata"].get("annotations", {}).get(names.HOLD_ANNOTATION)
@@ -168,7 +176,7 @@ def _labels(record: JobRecord) -> dict[str, str]:
 
 def _annotations(record: JobRecord) -> dict[str, str]:
     # Annotations, because not every task id is a valid label value.
-    return {f"kinetic/{name}": value for name, value in record.owner.items()}
+    return {names.OWNER_PREFIX + name: value for name, value in record.owner.items()}
 
 
 def _shared_metadata(record: JobRecord) -> Manifest:

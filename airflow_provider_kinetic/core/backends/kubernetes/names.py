@@ -21,6 +21,9 @@ SLOT_LABEL = "kinetic/slot"
 ATTEMPT_LABEL = "kinetic/attempt"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "airflow-provider-kinetic"}
 HOST_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+# Each field of a record's owner is an annotation with this prefix.
+OWNER_PREFIX = "kinetic/"
+OWNER_FIELDS = ("dag_id", "task_id", "run_id", "map_index", "region", "script", "function")
 # What a suspended Job is waiting for, and its values.
 HOLD_ANNOTATION = "kinetic/held-for"
 FOR_SECRET = "secret"

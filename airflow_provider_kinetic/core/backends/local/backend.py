@@ -18,8 +18,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.backends.base import Capabilities, Phase, Status, Submission
+from airflow_provider_kinetic.core.aio import in_reserved_thread, in_thread
+from airflow_provider_kinetic.core.backends.base import (
+    Capabilities,
+    Owner,
+    Phase,
+    Status,
+    Submission,
+)
 from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation, keeper
 from airflow_provider_kinetic.core.backends.local.host import Host, stop
@@ -192,6 +198,16 @@ class LocalBackend:
     async def find(self, slot: str | None) -> set[str]:
         return {folder.name.split(".")[1] for folder in self.home.glob(f"{slot or '*'}.job-*")}
 
+    async def owners(self, job_id: str | None) -> dict[str, Owner]:
+        owners = {}
+        for folder in self.home.glob(f"*.{job_id or 'job-*'}.*"):
+            slot, found_id, _attempt = folder.name.split(".", 2)
+            fields = {}
+            with suppress(FileNotFoundError, ValueError):
+                fields = json.loads((folder / "owner.json").read_bytes())
+            owners[found_id] = Owner(slot, fields)
+        return owners
+
     def _folder(self, record: JobRecord, attempts_back: int = 0) -> Path:
         return self.home / f"{record.slot}.{record.job_id}.{record.attempt - attempts_back}"
 
@@ -229,6 +245,7 @@ class LocalBackend:
             return
         (folder / "bootstrap.zip").write_bytes(compiled_bootstrap_zip())
         (folder / "output_uri").write_bytes(os.fsencode(submission.record.output_uri))
+        (folder / "owner.json").write_text(json.dumps(submission.record.owner))
         env = {k: v for k, v in os.environ.items() if matches_any(k, _INHERITED_VARIABLES)}
         if submission.launch.packages is Packages.PRESENT and "PYTHONPATH" in os.environ:
             env["PYTHONPATH"] = os.environ["PYTHONPATH"]
@@ -252,6 +269,8 @@ class LocalBackend:
                 folder.mkdir(mode=0o700)
                 for name in ("bootstrap.zip", "output_uri"):
                     shutil.copy(previous / name, folder)
+                with suppress(FileNotFoundError):  # An older release wrote none.
+                    shutil.copy(previous / "owner.json", folder)
                 self._spawn(record, _Kept(*json.loads(kept)))
 
     def _spawn(self, record: JobRecord, kept: _Kept) -> None:
@@ -282,12 +301,12 @@ class LocalBackend:
 
 
 async def _remove(folder: Path) -> None:
-    paths = await in_thread(lambda: [*folder.glob("keeper"), *folder.glob("host-*")])
+    paths = await in_reserved_thread(lambda: [*folder.glob("keeper"), *folder.glob("host-*")])
     hosts = list(map(Host, paths))
     await stop(hosts, STOP_GRACE)
     for host in hosts:
-        await in_thread(host.release_scratch)
-    await in_thread(shutil.rmtree, folder, ignore_errors=True)
+        await in_reserved_thread(host.release_scratch)
+    await in_reserved_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _receive(pipe: Path, keeper_process: Host) -> bytes:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.aio import in_reserved_thread
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.process import descendants
@@ -137,9 +137,9 @@ async def stop(hosts: list[Host], grace: float) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         for host in hosts:
             if number == signal.SIGKILL or not host.has_had_sigterm:
-                await in_thread(host.send_signal, number)
+                await in_reserved_thread(host.send_signal, number)
         deadline = time.monotonic() + grace
         while any(h.is_alive() for h in hosts) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_INTERVAL)
     for host in hosts:
-        await in_thread(host.kill_orphans)
+        await in_reserved_thread(host.kill_orphans)
