@@ -14,9 +14,9 @@ _SCHEME_ALIASES = {"gcs": "gs", "s3a": "s3", "s3n": "s3", "local": "file"}
 class Data(NamedTuple):
     """An input file or folder, which the function receives as a local ``str`` path.
 
-    Pass it as an argument, also inside a list, tuple or dict, or as a value of ``volumes``. On a
-    cluster, each host copies the input before the function starts, so ``disk`` must leave room
-    for it. A job on the local machine reads a local path in place, and should not write to it.
+    Pass it as an argument, also inside a list, tuple or dict, or as a value of ``volumes``. Each
+    host gets its own copy before the function starts, so the original never changes. On a cluster,
+    ``disk`` must leave room for it.
 
     .. code-block:: python
 

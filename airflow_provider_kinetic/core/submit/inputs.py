@@ -1,4 +1,4 @@
-"""Validates a job's inputs, and decides whether each is uploaded, mounted or read in place."""
+"""Validates a job's inputs, and decides whether each is uploaded, mounted or left to the job."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def stage(
 ) -> Staged:
     """Validate all inputs, then upload local ones and work out the mounts.
 
-    ``cluster_store`` is None for a local job, which reads local inputs in place.
+    ``cluster_store`` is None for a local job, which copies local inputs itself.
     """
     given: list[tuple[str | None, Data]] = [(None, data) for data in arguments]
     for path, data in volumes.items():

@@ -56,6 +56,7 @@ from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, process_env
 from airflow_provider_kinetic.runtime.runner.automatic_commits import AutomaticCommits
 from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
+from airflow_provider_kinetic.runtime.runner.input_copies import make_copies
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.runner.prefetch import Prefetch
@@ -188,6 +189,8 @@ class Runner:
         """Install packages, download code and inputs, restore a commit and run the function."""
         launch, scratch = self.launch, self.scratch
         self.log.prefix = SETUP_PREFIX
+        # This comes first, as no thread may be running yet.
+        copies = {} if launch.has_container else make_copies(launch.inputs, scratch, self.log.info)
         self.metrics.enter(Stage.INSTALL)
         if launch.device:
             self.log.info(f"Found {devices.check(launch.device, launch.chips_per_host, self.env)}")
@@ -200,7 +203,7 @@ class Runner:
         self._retry(self._fetch_code, SET_UP_POLICY)
         self.prefetch.wait()
         self.prefetch.stop()
-        downloader = InputDownloader(scratch.inputs, self.stores, self.log.info)
+        downloader = InputDownloader(scratch.inputs, self.stores, self.log.info, copies)
         inputs = self._retry(lambda: downloader.place(launch.inputs), SET_UP_POLICY)
         self.log.prefix = ""
         if self.attempt > 1:

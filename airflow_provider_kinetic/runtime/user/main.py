@@ -126,7 +126,9 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     is_fork = os.getpid() != process_id
     if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork or value is None:
         return Result()
-    paths = ReturnedPaths(scratch, instructions.output_uri, instructions.has_container)
+    paths = ReturnedPaths(
+        scratch, instructions.output_uri, instructions.has_container, instructions.inputs.originals
+    )
     if instructions.pickles_value:
         pickled_results.save(value, scratch, paths)
     try:

@@ -36,11 +36,15 @@ def save(value: object, scratch: Scratch, paths: ReturnedPaths) -> None:
             """Replace the path of a job's file with its URI, as in a task's result."""
             if isinstance(item, PurePath):
                 text = paths.from_path(item)
-            elif type(item) is not str or (text := paths.from_text(item)) == item:
+                return text.encode() if text.startswith(paths.output_uri) else None
+            if type(item) is not str or (text := paths.from_text(item)) == item:
                 return None
-            return text.encode() if text.startswith(paths.output_uri) else None
+            is_replaced = text.startswith(paths.output_uri) or paths.original_of(PurePath(item))
+            return text.encode() if is_replaced else None
 
         def reducer_override(self, item: object) -> Any:
+            if isinstance(item, PurePath) and (original := paths.original_of(item)):
+                return type(item), (str(original),)
             if type(item) is types.CodeType:
                 return load_code, (MAGIC_NUMBER, marshal.dumps(item))
             portable = portable_classes.reduce(item) if isinstance(item, type) else None

@@ -7,9 +7,10 @@ import os
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from airflow_provider_kinetic.runtime.contract import source_folder
+from airflow_provider_kinetic.runtime.contract.same_files import is_same
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.source_folder import WORK_FOLDER, free_name
 
@@ -21,11 +22,13 @@ class ReturnedPaths:
     """The paths of one result.
 
     :param has_container: Whether the job's whole disk goes with it, and not only temporary files.
+    :param originals: The original of each local input that the job has its own copy of.
     """
 
     scratch: Scratch
     output_uri: str
     has_container: bool = False
+    originals: dict[str, str] = field(default_factory=dict)
     # The names in the outputs that the result refers to.
     names: set[str] = field(default_factory=set)
 
@@ -49,6 +52,9 @@ class ReturnedPaths:
         path = Path(os.path.normpath(text))
         if path.is_relative_to(self.scratch.outputs):
             return self._uri(path)
+        if original := self.original_of(path):  # The copy goes with the job.
+            is_changed = path.exists() and not is_same(path, original)
+            return self._uri(self._link(path, path.name)) if is_changed else str(original)
         source, work = self.scratch.source.resolve(), self.scratch.work.resolve()
         if source not in path.parents:
             return self._uri(self._link(path, path.name)) if self._would_be_lost(path) else text
@@ -59,6 +65,14 @@ class ReturnedPaths:
             return self._uri(self.scratch.outputs / self._work_folder() / name)
         inner = path.relative_to(work if work in path.parents else source)
         return self._uri(self._link(path, inner))
+
+    def original_of(self, path: PurePath) -> Path | None:
+        """Return what a path in the job's copy of a local input stands for."""
+        for copy, original in self.originals.items():
+            for top in (copy, os.path.realpath(copy)):
+                if path.is_relative_to(top):
+                    return Path(original, path.relative_to(top))
+        return None
 
     def _uri(self, output: Path) -> str:
         parts = output.relative_to(self.scratch.outputs).parts
