@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.cache.entry import CacheEntry
+from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.store import Attributes
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
@@ -22,6 +23,7 @@ from airflow_provider_kinetic.runtime.stores.attributes import FolderRestorer, f
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from tests.folders import bytes_by_name, look, looks, make_checkpoints
 from tests.hosts import Host, contents
+from tests.jobs import new_record
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-2"
 
@@ -106,6 +108,15 @@ def test_next_run_moves_a_link_and_leaves_what_it_led_to(place):
     arrived = place.fetch("shared")
     assert contents(arrived) == {"epoch-1/weights": "1", "epoch-3/weights": "3"}
     assert look(arrived / "latest") == "epoch-3"
+
+
+def test_files_that_stay_in_the_jobs_own_folder_have_their_times_and_bits(place):
+    make_checkpoints((host := place.host()).path)
+    place.shared.write("serve.sh", b"taken")
+    host.commit().fail()
+    last_commit.export(host.upload.location.files, new_record(), place.shared, print)
+    for folder in ("attempt-1/files/0", "commits/after-attempt-1"):
+        assert look(place.fetch(f"jobs/job-1/{folder}/serve.sh")) == look(host.path / "serve.sh")
 
 
 def test_failed_attempts_links_are_withdrawn_with_its_files(place):

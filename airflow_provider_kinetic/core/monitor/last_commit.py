@@ -78,7 +78,14 @@ def _copy_to_job_folder(files: JobFiles, record: JobRecord, tree: Tree, log: Log
 
     def copy(name: str, meter: Meter) -> None:
         source_key = f"{files.prefix}/{tree[name].key}"
-        files.store.copy(f"{folder}/{name}", files.store, source_key, replace=True, meter=meter)
+        files.store.copy(
+            f"{folder}/{name}",
+            files.store,
+            source_key,
+            replace=True,
+            meter=meter,
+            attributes=links.attributes_of(tree, name),
+        )
 
     transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, log)
     return f"{files.store.uri}/{folder}"

@@ -111,7 +111,12 @@ class FinalUpload:
                 path = self.folder.path_of(name, owned[name])
                 source, key = DirectoryStore(path.parent), path.name
             files.store.copy(
-                f"{self._final_files_prefix}/{name}", source, key, replace=True, meter=meter
+                f"{self._final_files_prefix}/{name}",
+                source,
+                key,
+                replace=True,
+                meter=meter,
+                attributes=links.attributes_of(owned, name),
             )
 
         transfer(copy, {name: entry.size for name, entry in entries.items()}, self.location.log)
