@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
+from airflow.utils.session import create_session
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
@@ -34,6 +37,19 @@ def find_job(args: Namespace) -> tuple[Job, JobRecord]:
 
 def job_state(job: Job, record: JobRecord) -> str:
     return run_blocking(queries.summarise(job, record)).state
+
+
+@contextmanager
+def database() -> Iterator[Any]:
+    """Yield a SQLAlchemy session, and turn database errors into ``ConfigurationError``."""
+    try:
+        with create_session() as session:
+            yield session
+    except SQLAlchemyError as error:
+        raise ConfigurationError(
+            f"Airflow's database cannot be used ({type(error).__name__}); run this where the "
+            "scheduler runs or, for a new Airflow, first run: airflow db migrate"
+        ) from None
 
 
 def printable(text: str) -> str:

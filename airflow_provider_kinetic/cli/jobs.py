@@ -12,7 +12,7 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.reports import rehearsal
+from airflow_provider_kinetic.core.reports.report import rehearsal_note
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
@@ -33,7 +33,7 @@ def status(args: Namespace) -> None:
         reason = f"{reason} {export}"
     elif summary.state == "failed" and job.files.has_commits():
         reason = f"{reason} To copy its last commit to its outputs, run: jobs cancel {args.job_id}"
-    reason = f"{reason} {rehearsal.note(record)}".strip()
+    reason = f"{reason} {rehearsal_note(record)}".strip()
     row = _row(summary) | {"outputs": record.output_uri, "reason": reason}
     row_per_field = [{"field": name, "value": value} for name, value in row.items()]
     show(row_per_field if args.output == "table" else [row], args.output)

@@ -15,12 +15,12 @@ from sqlalchemy import select
 
 from airflow_provider_kinetic.cli.console import (
     confirm_and_carry_out,
+    database,
     echo,
     job_state,
     settings,
     warn,
 )
-from airflow_provider_kinetic.cli.database import database
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.client import Client

@@ -12,8 +12,7 @@ from sqlalchemy import delete, select
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.secret_lookup import use_airflows_database
-from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings
-from airflow_provider_kinetic.cli.database import database
+from airflow_provider_kinetic.cli.console import confirm_and_carry_out, database, echo, settings
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api
 from airflow_provider_kinetic.core.config.connection import DEFAULT_GCP_CONN_ID, ConnectionConfig
 from airflow_provider_kinetic.core.gcp.provision.plan import MADE_BY_INIT_TEXT, Step

@@ -7,9 +7,9 @@ from typing import Any
 
 from airflow_provider_kinetic.airflow_support.task_log import escape_group_markers
 from airflow_provider_kinetic.core.config.prices import Prices
-from airflow_provider_kinetic.core.reports import cost, rehearsal
+from airflow_provider_kinetic.core.reports import cost
 from airflow_provider_kinetic.core.reports.outputs import size_text
-from airflow_provider_kinetic.core.reports.report import Report, seconds_by_stage
+from airflow_provider_kinetic.core.reports.report import Report, rehearsal_note, seconds_by_stage
 from airflow_provider_kinetic.core.reports.resources import Resources
 from airflow_provider_kinetic.runtime.diagnostics import usage
 
@@ -27,7 +27,7 @@ def lines(report: Report, used: Resources, prices: Prices) -> Iterator[str]:
         yield f"Job {record.job_id}: {record.cache_note}"
     else:
         yield _headline(report, prices)
-        if note := rehearsal.note(record):
+        if note := rehearsal_note(record):
             yield note
         times = seconds_by_stage(report.attempts).items()
         yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from airflow_provider_kinetic.core.config import options, spelling
+from airflow_provider_kinetic.core.config import option_rules, options
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 
@@ -31,7 +31,7 @@ def check_names(names: Iterable[str], accepted: Collection[str]) -> None:
     """Raise ``ConfigurationError`` for an unknown option, and suggest a name that is close."""
     for name in names:
         if name not in accepted and not name.startswith("_"):
-            if nearest := spelling.closest(name, accepted):
+            if nearest := option_rules.closest(name, accepted):
                 raise ConfigurationError(f"There is no option {name!r}; did you mean {nearest!r}?")
             raise ConfigurationError(
                 f"There is no option {name!r}; a job's are {', '.join(options.OPTION_NAMES)}."

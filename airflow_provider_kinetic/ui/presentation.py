@@ -5,8 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from airflow_provider_kinetic.core.config.prices import Prices
-from airflow_provider_kinetic.core.reports import cost, rehearsal
-from airflow_provider_kinetic.core.reports.report import Attempt, Line, Report, seconds_by_stage
+from airflow_provider_kinetic.core.reports import cost
+from airflow_provider_kinetic.core.reports.report import (
+    Attempt,
+    Line,
+    Report,
+    rehearsal_note,
+    seconds_by_stage,
+)
 from airflow_provider_kinetic.core.reports.resources import MEASURES, Resources
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -26,7 +32,7 @@ def present(report: Report, prices: Prices) -> dict[str, Any]:
         "accelerator": record.accelerator,
         "hosts": record.hosts,
         "place": record.place,
-        "rehearsal": rehearsal.note(record),
+        "rehearsal": rehearsal_note(record),
         "is_cached": record.origin is not None,
         "cache_note": record.cache_note,
         "chips": record.chips,

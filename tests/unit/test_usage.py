@@ -17,11 +17,16 @@ from tpu_info.proto import tpu_metric_service_pb2_grpc as services
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.diagnostics import tracker_links
 from airflow_provider_kinetic.runtime.diagnostics.accelerators.gpu import GpuSampler
 from airflow_provider_kinetic.runtime.diagnostics.accelerators.tpu import TpuSampler
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
-from airflow_provider_kinetic.runtime.diagnostics.usage import Reading, Recorder, Usage
+from airflow_provider_kinetic.runtime.diagnostics.usage import (
+    Reading,
+    Recorder,
+    Usage,
+    tracker_links,
+    tracker_of,
+)
 from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from tests.testbed.device_plugin import build_driver
@@ -164,8 +169,8 @@ RUN = "0123456789abcdef" * 2
     ],
 )
 def test_trackers_runs_are_found_in_the_lines_that_their_clients_print(line, link, tracker):
-    assert tracker_links.find(line.format(link)) == [link]
-    assert tracker_links.tracker_of(link) == tracker
+    assert tracker_links(line.format(link)) == [link]
+    assert tracker_of(link) == tracker
 
 
 @pytest.mark.parametrize(
@@ -178,7 +183,7 @@ def test_trackers_runs_are_found_in_the_lines_that_their_clients_print(line, lin
     ],
 )
 def test_other_addresses_are_not_links(text):
-    assert tracker_links.find(text) == []
+    assert tracker_links(text) == []
 
 
 @pytest.mark.slow

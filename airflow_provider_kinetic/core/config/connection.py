@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.core.config import gcp_names, node_selectors, options, spelling
+from airflow_provider_kinetic.core.config import gcp_names, node_selectors, option_rules, options
 from airflow_provider_kinetic.core.config.env_vars import NAME
 from airflow_provider_kinetic.core.config.node_selectors import Selectors
 from airflow_provider_kinetic.core.config.prices import Prices
@@ -198,7 +198,7 @@ class ConnectionConfig:
 def _check_fields(given: Mapping[str, object]) -> None:
     for name, value in given.items():
         if name not in FIELDS:
-            nearest = spelling.closest(name, FIELDS)
+            nearest = option_rules.closest(name, FIELDS)
             others = repr(nearest) if nearest else f"one of {', '.join(FIELDS)},"
             raise ValueError(f"has the unknown field {name!r}; rename it to {others} or drop it")
         if not isinstance(value, str):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from airflow_provider_kinetic.core.config import accelerators, option_rules, spelling
+from airflow_provider_kinetic.core.config import accelerators, option_rules
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
@@ -32,7 +32,7 @@ def parse(value: object) -> tuple[str, Selectors]:
         return CUSTOM, {_parse_key(name): _parse_selector(name, value[name]) for name in value}
     if isinstance(value, str) and value.lower() in NAMES:
         return value.lower(), {}
-    nearest = spelling.closest(value, NAMES) if isinstance(value, str) else None
+    nearest = option_rules.closest(value, NAMES) if isinstance(value, str) else None
     choices = repr(nearest) if nearest else f"one of {', '.join(NAMES)}, or a map like {_EXAMPLE}"
     raise ValueError(f"has {repr(value)[:80]} for node_labels; give {choices}")
 

@@ -1,13 +1,13 @@
 """The rules that an option's value must meet, each with the words for its error message."""
 
+import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from airflow_provider_kinetic.core.config import reservations
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import NAME
 
@@ -18,7 +18,18 @@ MAX_CHOICES = 8
 
 _QUANTITY = re.compile(r"(\d+(\.\d*)?|\.\d+)(m|k|[KMGTPE]i|[MGTPE])?", re.ASCII)
 _LABEL_VALUE = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
+# A Compute Engine reservation's name or resource path.
+_NAME = r"[a-zA-Z0-9](?:[\w.-]{0,61}[a-zA-Z0-9])?"
+RESERVATION_PATH = re.compile(
+    rf"(?:projects/(?P<project>{_NAME})/reservations/)?(?P<name>{_NAME})"
+    rf"(?:/reservationBlocks/(?P<blocks>{_NAME})"
+    rf"(?:/reservationSubBlocks/(?P<subblocks>{_NAME}))?)?",
+    re.ASCII,
+)
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+
+# Above the likeness of "gpu" and "cpu", and no higher than that of "spto" and "spot".
+_MIN_LIKENESS = 0.75
 
 
 class Rule(NamedTuple):
@@ -28,6 +39,15 @@ class Rule(NamedTuple):
     expected: str
     # The error message then gives only the value's type.
     may_hold_secrets: bool = False
+
+
+def closest(name: str, known: Collection[str]) -> str | None:
+    """Return the known name that is spelt nearly alike or has the same first words, if any."""
+    name = name.lower()
+    related = [k for k in known if name.startswith(f"{k}_") or k.startswith(f"{name}_")]
+    matches = difflib.get_close_matches(name, known, n=1, cutoff=_MIN_LIKENESS)
+    matches = matches or difflib.get_close_matches(name, related, n=1, cutoff=0)
+    return matches[0] if matches else None
 
 
 def to_seconds(duration: float | timedelta) -> float:
@@ -123,7 +143,7 @@ PROJECT = Rule(_matching(r"[a-z0-9][a-z0-9.:-]*"), "a Google Cloud project's id"
 PYTHON = Rule(_matching(r"3\.(1[1-9]|[2-9][0-9])"), "a version from '3.11' up, as text like '3.13'")
 REQUIREMENTS = Rule(_is_requirements, "a list of requirements or the path of a file")
 RESERVATION = Rule(
-    _matching(reservations.PATTERN),
+    _matching(RESERVATION_PATH),
     "a reservation's name or, for a shared one, 'projects/PROJECT/reservations/NAME'",
 )
 SIZE = Rule(_is_size, "a size such as '512Mi' or '16Gi'")

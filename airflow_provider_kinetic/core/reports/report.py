@@ -195,6 +195,18 @@ def describe(
     return Attempt(record, state, reason, spans, held_hours, times[-1], activity, FinalSummary())
 
 
+def rehearsal_note(record: JobRecord) -> str:
+    """Return a sentence for a job that was rehearsed on the local machine, or else ''."""
+    if not record.is_local or record.accelerator == "cpu" or record.origin:
+        return ""
+    asked, kind = record.accelerator, record.accelerator[:3].upper()
+    if record.device == "gpu":
+        return f"A rehearsal of {asked}, on the local machine's own GPU."
+    if record.device is None and kind == "GPU":
+        return f"A rehearsal of {asked} on the local machine."
+    return f"No {kind} was used: this was a rehearsal of {asked} on the local machine's CPU."
+
+
 def _metric_lines(attempts: list[Attempt]) -> dict[str, Line]:
     """Join each metric's curves from all attempts into one line."""
     activities = [attempt.activity for attempt in attempts]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
-from airflow_provider_kinetic.runtime.diagnostics import tracker_links, usage
+from airflow_provider_kinetic.runtime.diagnostics import usage
 from airflow_provider_kinetic.runtime.diagnostics.usage import Series, Usage
 
 # The most documents that are read, one for each host of each attempt. The latest come first.
@@ -64,8 +64,8 @@ class Resources:
     def links(self) -> dict[str, str]:
         """The name of the experiment tracker for each link. A job's own text is not trusted."""
         links = (link for _, each in sorted(self.usages.items()) for link in each.links)
-        named = {link: name for link in links if (name := tracker_links.tracker_of(link))}
-        return dict(list(named.items())[: tracker_links.MAX_LINKS])
+        named = {link: name for link in links if (name := usage.tracker_of(link))}
+        return dict(list(named.items())[: usage.MAX_LINKS])
 
     def figures(self, measure: str) -> Figures | None:
         found = [series for _, _, series in self._series(measure) if series.seconds > 0]

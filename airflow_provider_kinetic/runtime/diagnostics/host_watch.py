@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from airflow_provider_kinetic.runtime.contract.protocol import Failure
-from airflow_provider_kinetic.runtime.diagnostics.progress import Progress
-from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
+from airflow_provider_kinetic.runtime.diagnostics.stall_watch import Progress, StallWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 

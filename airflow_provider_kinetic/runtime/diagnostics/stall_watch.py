@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.diagnostics import survey
-from airflow_provider_kinetic.runtime.diagnostics.progress import Progress
 from airflow_provider_kinetic.runtime.diagnostics.survey import Answer, Question, Replies
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 
@@ -20,6 +21,33 @@ _TIMEOUT_NOTICE = 6.0
 _GROUP_TIMEOUT_NOTICE = 15.0
 # Seconds until the next look at a silent job, if the store failed or another host is to look.
 _RECHECK_INTERVAL = 10.0
+
+
+class Progress:
+    """Progress is output, a metric or a commit.
+
+    :param activity: Returns a value that changes with each output or commit.
+    """
+
+    def __init__(self, scratch: Scratch, activity: Callable[[], object]) -> None:
+        self._scratch = scratch
+        self._metric_files = (scratch.metrics, scratch.unkept_metrics)
+        self._activity = activity
+        self._last_signs: list[object] = []
+        self._changed_at = time.monotonic()
+
+    def silence(self) -> float:
+        """Return the seconds since a call last found progress. Call it often."""
+        signs = [self._activity()]
+        for file in self._metric_files:
+            with suppress(OSError):
+                signs.append(file.stat().st_mtime_ns)
+        # A thread may still be saving the model. Earlier, a logger's files would hide a stall.
+        if self._scratch.process(0).returned.exists():
+            signs.append(self._scratch.output_stamps())
+        if signs != self._last_signs:
+            self._last_signs, self._changed_at = signs, time.monotonic()
+        return time.monotonic() - self._changed_at
 
 
 class StallWatch:

@@ -13,9 +13,9 @@ from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import (
     NodeLabels,
     NodeRequest,
 )
-from airflow_provider_kinetic.core.config import reservations
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
+from airflow_provider_kinetic.core.config.option_rules import RESERVATION_PATH
 from airflow_provider_kinetic.core.config.options import JobOptions
 
 _MODEL_LABELS = {
@@ -72,7 +72,7 @@ class GkeLabels(NodeLabels):
             selector[_SPOT_LABEL] = "true"
             taints.append(_SPOT_LABEL)
         if options.reservation:
-            selector |= reservations.node_labels(options.reservation)
+            selector |= _reservation_labels(options.reservation)
             if self._is_autopilot:  # The nodes of an ordinary pool do not have this label.
                 selector["cloud.google.com/reservation-affinity"] = "specific"
         if options.flex_start:
@@ -119,3 +119,11 @@ class GkeLabels(NodeLabels):
             raise self._refusal(hardware.name, remedy)
         if self._is_autopilot and hardware.kind == "gpu" and not hardware.model:
             raise self._refusal(f"{hardware.name} on Autopilot", "name a model, such as gpu-l4")
+
+
+def _reservation_labels(reservation: str) -> dict[str, str]:
+    """Return the labels that GKE gives the reservation's nodes."""
+    match = RESERVATION_PATH.fullmatch(reservation)
+    assert match is not None
+    parts = {part: value for part, value in match.groupdict().items() if value}
+    return {f"cloud.google.com/reservation-{part}": value for part, value in parts.items()}
