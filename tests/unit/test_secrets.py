@@ -24,6 +24,7 @@ from tests.jobs import bytes_under
 # Each secret is computed, as the file's own text is stored.
 HOLDERS = """
     import argparse, collections, dataclasses, json, multiprocessing, os
+    from omegaconf import OmegaConf
 
     def made(word):
         return word + "".join(["-hush", "é0123"])
@@ -49,6 +50,9 @@ HOLDERS = """
     SCRIPT = "cd x\\nWANDB_API_KEY='" + made("shell") + "' fit"
     GREETING = "Hello " + os.environ["WORKERS_TOKEN"] + ", " + HF_TOKEN
 
+    OmegaConf.register_new_resolver("vault", made, replace=True)
+    HYDRA = OmegaConf.create({"password": made("omega"), "api_key": "${vault:resolved}"})
+
     def signer(signing_key):
         return lambda secret=made("default"): [signing_key, secret]
 
@@ -57,7 +61,7 @@ HOLDERS = """
     def held():
         return repr([
             HF_TOKEN, LOGIN, Settings.api_key, CONFIG, PAIR, PASSWORDS, HEADERS, DATABASE, ACCOUNT,
-            WORDS, SCRIPT, GREETING, SIGN(),
+            WORDS, SCRIPT, GREETING, SIGN(), HYDRA.password, HYDRA.api_key,
         ])
 
     def main(password, *, auth_token):
@@ -181,6 +185,8 @@ def test_file_with_a_literal_credential(tmp_path, name, text):
         ("tags.json", '[{"token": "hello"}, {"token": "internationalization"}, {"secret": "ADJ"}]'),
         ("scenes.json", json.dumps(SCENES)),
         ("labels.json", '{"password": "Enter your password"}'),
+        ("lexicon.json", '[{"password": "Passwort"}, {"password": "Пароль"}]'),
+        ("ray.yaml", "ssh_private_key: ~/bootstrap.pem"),
         ("args.json", '{"hub_token": "<HUB_TOKEN>", "use_auth_token": true, "token": null}'),
         ("cache.json", '{"key": "0123456789abcdef0123456789abcdef"}'),
         ("train.yaml", "max_tokens: 4096\ntokenizer: gpt2\nsort_key: loss\nhf_token: null"),

@@ -100,6 +100,8 @@ def _named_values(obj: object) -> Iterable[tuple[object, object]]:
     """Return what an object holds under names. An instance's attributes are pickled as a dict."""
     if isinstance(obj, str):
         return _fields_in(obj)
+    if type(obj) is dict and "_val" in obj and hasattr(obj.get("_metadata"), "key"):
+        return [(obj["_metadata"].key, obj["_val"])]  # A value of an OmegaConf config.
     if isinstance(obj, dict):
         return dict.items(obj)
     if isinstance(obj, types.FunctionType):

@@ -62,8 +62,10 @@ _PLACEHOLDER = re.compile(
     """,
     re.VERBOSE,
 )
-# What a settings file has in place of a value: a lookup, a variable's name, a blank to fill in.
-_NO_LITERAL = re.compile(r".*(\$\{|\s|environ).*|[A-Z_]+|\W+|(?i:x+|your.*)")
+# What settings have in place of a value: a lookup, a path, a variable's name, a blank to fill in.
+_NO_LITERAL = re.compile(r".*(\$\{|\s|environ).*|[~.#]/.*|[A-Z_]+|\W+|(?i:x+|your.*)")
+# A translation, as in {"password": "Passwort"}.
+_LABEL = re.compile(r"[A-Z][a-z]+|\D{0,30}[^\x00-\x7f]\D{0,30}")
 
 _BYTES_READ = 2**20
 _PRIVATE_FILES = (
@@ -155,7 +157,8 @@ def holds_credentials(content: bytes) -> bool:
 def _sets_a_secret(text: str) -> bool:
     if not SENSITIVE_NAME.search(text):
         return False
-    fields = secrets_among([*JSON_FIELD.findall(text), *_SETTING_LINE.findall(text)])
+    in_json = [field for field in JSON_FIELD.findall(text) if not _LABEL.fullmatch(field[1])]
+    fields = secrets_among([*in_json, *_SETTING_LINE.findall(text)])
     return any(is_secret(*field) and not _NO_LITERAL.fullmatch(field[1]) for field in fields)
 
 

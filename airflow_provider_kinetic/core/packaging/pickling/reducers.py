@@ -14,7 +14,6 @@ from pathlib import PurePath
 from typing import Any, TypeGuard
 from zoneinfo import ZoneInfo
 
-from airflow_provider_kinetic.runtime.contract.secrets import SENSITIVE_NAME
 from airflow_provider_kinetic.runtime.definitions import portable_classes
 from airflow_provider_kinetic.runtime.definitions.in_place import InPlaceFunction
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
@@ -107,8 +106,6 @@ def _for_config_value(node: Any) -> Any:
     """Resolve an OmegaConf value that uses a resolver of the worker's, such as Hydra's ``now``."""
     text, key = node._value(), node._key()
     if not isinstance(text, str) or not _OWN_RESOLVER.search(text):
-        return None
-    if SENSITIVE_NAME.search(f"{key} {text}"):
         return None
     try:
         resolved = node._get_parent()[key]
