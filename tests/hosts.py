@@ -39,7 +39,7 @@ class Host:
         self.commits = Commits(files, self.folder, self.said.append)
         outputs = outputs or Stores().open(files.default_output_uri)
         location = OutputLocation(
-            files, outputs, attempt, f"host-{host}", self.said.append, Stores().open(str(path))
+            files, outputs, attempt, f"host-{host}", self.said.append, self.folder.path_of
         )
         self.upload = FinalUpload(self.folder, location)
 

@@ -106,6 +106,7 @@ _JOBS = (
         "Copy a job's outputs to this machine",
         _JOB_ID,
         _flag("folder", nargs="?", metavar="DIR", help="Default: a folder named after the job"),
+        _flag("--commit", action="store_true", help="Take a failed job's last commit"),
     ),
     _command("stack", "job_access.stack", "Show where a running job's processes are", _JOB_ID),
     _command(

@@ -11,6 +11,7 @@ from pathlib import Path
 from airflow_provider_kinetic.cli.console import echo, find_job, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.reports import outputs
 from airflow_provider_kinetic.core.reports.outputs import JobOutputs
@@ -46,6 +47,11 @@ def download(args: Namespace) -> None:
     if not job.backend.capabilities.may_open(record.output_uri):
         raise KineticError(f"The outputs are in {record.output_uri}, on the machine that ran it.")
     own = outputs.of_job(job.files, record, job.stores)
+    commit = outputs.commit_set_aside(job.files, record, job.stores)
+    if args.commit and outcome.failure:
+        if not last_commit.exported(job.files, record):
+            raise KineticError(f"{record.job_id} has no commit; leave out --commit.")
+        own = commit or own
     if not (sizes := own.list()):
         raise KineticError(f"{record.job_id} has saved no files in {own.store.uri}.")
     folder = Path(args.folder or record.job_id).expanduser()
@@ -63,7 +69,9 @@ def download(args: Namespace) -> None:
         size = outputs.size_text(sum(sizes[name] for name in copied))
         echo(f"{len(copied)} file(s), {size}, in {folder}")
     if outcome.failure:
-        warn("The job did not succeed, so these are the files that it had last saved.")
+        warn(f"The job did not succeed. {outputs.describe_unfinished(job.files, record, own)}")
+        if commit and commit.store.uri != own.store.uri:
+            warn("For its last commit, add --commit and choose another folder.")
     if (
         own.published is not None
         and JobOutputs(own.store).list(len(sizes) + 1).keys() - sizes.keys()

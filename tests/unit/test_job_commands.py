@@ -78,6 +78,24 @@ def test_result_and_files_are_fetched_and_no_other_file_is_replaced(jobs, kineti
     assert "Cannot write" in kinetic_cli(f"jobs download {other} {os.devnull}", fails=True)
 
 
+def test_failed_job_gives_its_files_as_left_or_its_commit(jobs, kinetic_cli, tmp_path):
+    job = jobs.start("""
+        import airflow_provider_kinetic as kinetic
+        def main():
+            (kinetic.output_dir() / "model").write_text("whole")
+            kinetic.commit()
+            (kinetic.output_dir() / "model").write_text("ha")
+            raise ValueError
+    """)
+    asyncio.run(job.wait(jobs.listener, "test"))
+    kinetic_cli(f"jobs download {job.files.job_id} left")
+    kinetic_cli(f"jobs download {job.files.job_id} committed --commit")
+    assert files_in(tmp_path / "left") == {"model": "ha"}
+    assert files_in(tmp_path / "committed") == {"model": "whole"}
+    without = ended(jobs, "text", True)
+    assert "has no commit" in kinetic_cli(f"jobs download {without} --commit", fails=True)
+
+
 def test_shared_location_gives_only_the_jobs_own_files(jobs, kinetic_cli, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     (shared / "neighbour.txt").touch()

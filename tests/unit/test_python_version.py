@@ -105,6 +105,23 @@ def test_pinned_python_counts_if_the_workers_is_ruled_out(jobs, on_cluster, requ
     assert on_cluster().launch.python == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Was 3.12.\n3.14\n",
+        "3.14\n3.13\n",
+        "\n  3.14.1  \n",
+        "cpython@3.14",
+        ">=3.14",
+        "python3.14",
+    ],
+)
+def test_pin_as_uv_reads_it(jobs, on_cluster, text):
+    jobs.write("pyproject.toml", f"project.requires-python = '!={PYTHON}.*'")
+    (jobs.bundle / ".python-version").write_text(text)
+    assert on_cluster().launch.python == "3.14"
+
+
 def test_image_with_another_python_names_both_remedies(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(bootstrap.signal, "signal", lambda *_: None)
     (launch := tmp_path / "contents.json").write_text(f'{{"python": "{OTHER}"}}')

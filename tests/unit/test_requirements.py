@@ -1,12 +1,15 @@
 """Reading requirements, and the environments that are built from them."""
 
+import dataclasses
 import hashlib
 import importlib.util
 import io
 import os
+import re
 import shutil
 import sys
 import threading
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +23,12 @@ from airflow_provider_kinetic.core.submit.environment import (
     requirement_files,
     requirements,
 )
-from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
+from airflow_provider_kinetic.exceptions import (
+    ConfigurationError,
+    EnvironmentSetupError,
+    KineticError,
+)
+from airflow_provider_kinetic.runtime.install import indexes
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
 from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
 from airflow_provider_kinetic.runtime.process.log import JobLog
@@ -281,14 +289,80 @@ def test_missing_import_says_which_line_to_add_to_which_file(jobs, index, statem
 
 
 @pytest.mark.slow
-def test_best_version_on_any_index_wins_and_a_token_in_a_url_is_masked(jobs, index, tmp_path):
-    for name, version in (("main", "2.0"), ("extra", "1.0")):
+@pytest.mark.parametrize(
+    ("lines", "settings", "expected"),
+    [
+        ("-i {public}|--extra-index-url {private}|widget", {}, "1.0"),
+        ("-i {public}|--extra-index-url {private}|widget>1", {}, "2.0"),
+        ("-i {private}|--extra-index-url {public}|widget", {}, "1.0"),
+        ("-i {private}|--extra-index-url {public}|widget>1", {}, "2.0"),
+        ("-i ${{OURS}}|--extra-index-url {public}|widget", {"OURS": "{private}"}, "1.0"),
+        ("widget", {"PIP_INDEX_URL": "{public}", "PIP_EXTRA_INDEX_URL": "{private}"}, "1.0"),
+        ("widget", {"PIP_INDEX_URL": "{private}", "PIP_EXTRA_INDEX_URL": "{public}"}, "1.0"),
+        ("widget", {"PIP_CONFIG_FILE": "{conf}"}, "1.0"),
+    ],
+)
+def test_public_package_does_not_replace_a_private_one(
+    tmp_path, monkeypatch, lines, settings, expected
+):
+    urls = {name: (tmp_path / name).as_uri() for name in ("public", "private")}
+    for name, version in (("public", "2.0"), ("private", "1.0")):
         (folder := tmp_path / name / "widget").mkdir(parents=True)
         wheel = build_wheel(folder, "widget", version)
         (folder / "index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
-    jobs.connection["env"] = {"UV_OFFLINE": "1"}
-    indexes = f"-i {tmp_path.as_uri()}/main --extra-index-url {tmp_path.as_uri()}/extra"
-    assert jobs.run(WIDGET, requirements=[indexes, "widget"])[0] == "2.0"
+    (conf := tmp_path / "pip.conf").write_text(
+        "[global]\nindex-url = {public}\nextra-index-url =\n  {private}\n".format(**urls)
+    )
+    monkeypatch.setattr(indexes, "_PYPI", re.compile(re.escape(urls["public"])))
+    env = {name: text.format(conf=conf, **urls) for name, text in settings.items()}
+    supervisor = Supervisor(JobLog(io.BytesIO(), Masker(), tmp_path), None)
+    installer = Installer(supervisor, env | {"UV_OFFLINE": "1", "UV_NO_CONFIG": "1"}, tmp_path)
+    listed = requirements.find(lines.format(**urls).split("|"), tmp_path).lines
+    spec = InstallSpec([*listed.options, *listed.requirements], [], "the test")
+    if "PIP_CONFIG_FILE" in env:  # An image that has only pip takes uv from its index.
+        (folder := tmp_path / "public" / "uv").mkdir()
+        runs_uv = f"import os, sys\ndef main(): os.execv({installer.uv!r}, sys.argv)"
+        wheel = build_wheel(folder, "uv", "1.0", runs_uv)
+        (folder / "index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
+        installer.uv, installer.env["PYTHONPATH"] = None, str(tmp_path / "uv")
+    installer.install_into_folder(spec, tmp_path / "target")
+    assert (tmp_path / "target" / "widget.py").read_text().strip() == f"VERSION = {expected!r}"
+
+
+@pytest.mark.slow
+def test_local_job_has_a_pip_of_its_own(jobs, index):
+    source = """
+        import subprocess, sys
+        def main():
+            commands = (["pip", "freeze"], [sys.executable, "-m", "pip", "freeze"])
+            return [subprocess.check_output(each, text=True) for each in commands]
+    """
+    assert jobs.run(source, requirements=["widget==1.0"]) == ["widget==1.0\n"] * 2
+
+
+@pytest.mark.parametrize("given", [None, "requirements.txt"])
+def test_requirements_inside_a_zipped_dag(tmp_path, given):
+    with zipfile.ZipFile(path := tmp_path / "dag.zip", "w") as archive:
+        archive.writestr("requirements.txt", "-r more.txt\nwidget==1.0")
+        archive.writestr("more.txt", "gadget")
+    (tmp_path / "requirements.txt").write_text("another-dags")
+    found = requirements.find(given, tmp_path, dag_zip=path)
+    assert found.lines.requirements == ["gadget", "widget==1.0"]
+
+
+@pytest.mark.slow
+def test_advice_for_a_module_beside_a_dag_in_a_subfolder(jobs):
+    jobs.write("team/helper_mod.py", "x = 1")
+    request = jobs.request(jobs.load("def main():\n from helper_mod import x", "team/dag.py"))
+    call = dataclasses.replace(request.call, base_dir=jobs.bundle / "team")
+    jobs.request = lambda *_: dataclasses.replace(request, call=call)
+    with pytest.raises(KineticError, match=r"so import it as team\.helper_mod") as raised:
+        jobs.run(None)
+    assert "helper-mod" not in str(raised.value)
+
+
+@pytest.mark.slow
+def test_token_in_a_url_is_masked(jobs, index):
     with pytest.raises(EnvironmentSetupError, match="sha=1") as raised:
         jobs.run(WIDGET, requirements=["widget @ http://127.0.0.1:9/widget.zip?sha=1&token=s3cr3t"])
     assert "s3cr3t" not in f"{raised.value} {jobs.lines}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import stat
 import zipfile
 from collections.abc import Mapping, Set
@@ -18,11 +19,15 @@ from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
 JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "runtime")
-# Folders and modules that get no bytecode, as a Kubernetes Secret has little room.
+# Folders and modules that get no bytecode.
 _SELDOM_IMPORTED = {
     *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),
-    *("checkpoint_settings", "command", "dag_files", "image_build", "mounts", "probe"),
+    *("checkpoint_settings", "command", "dag_files", "image_build", "mounts", "probe", "__main__"),
 }
+_SELDOM = 3
+# More than any module's compressed bytecode, and than the headers of a zip's entry.
+_MAX_MODULE_BYTES = 25_000
+_ZIP_ENTRY_BYTES = 80
 # The large modules of ``packaging`` that reading a requirement does not need.
 _UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}
 
@@ -49,21 +54,33 @@ def zip_contents(files: Mapping[str, bytes], executable: Set[str] = frozenset())
     return buffer.getvalue()
 
 
+@functools.cache
 def bootstrap_zip() -> bytes:
     """Return the runner and the libraries that it needs, as a zip that Python can run."""
     return zip_contents({name: path.read_bytes() for name, path in _bootstrap_files().items()})
 
 
-@functools.cache
-def compiled_bootstrap_zip() -> bytes:
-    """Return the bootstrap zip with this Python's bytecode, which makes a job start sooner."""
-    buffer = io.BytesIO(bootstrap_zip())
+def compiled_bootstrap_zip(max_bytes: float = math.inf) -> bytes:
+    """Return the bootstrap zip with as much of this Python's bytecode as fits, to start sooner."""
+    sources = bootstrap_zip()
+    buffer, room = io.BytesIO(sources), max_bytes - len(sources)
     with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as archive:
-        for name, path in _bootstrap_files().items():
-            parts = name.removesuffix(".py").split("/")
-            if name != "__main__.py" and _SELDOM_IMPORTED.isdisjoint(parts):
-                archive.writestr(f"{name}c", bytecode.compiled(path, f"bootstrap.zip/{name}"))
+        for name, path in sorted(_bootstrap_files().items(), key=lambda item: _urgency(item[0])):
+            if room < _MAX_MODULE_BYTES or _urgency(name) == _SELDOM:
+                break
+            archive.writestr(f"{name}c", bytecode.compiled(path, f"bootstrap.zip/{name}"))
+            room -= archive.filelist[-1].compress_size + 2 * len(name) + _ZIP_ENTRY_BYTES
     return buffer.getvalue()
+
+
+def _urgency(name: str) -> int:
+    """Rank a module: 0 if both of a job's processes import it, and higher if fewer jobs do."""
+    parts = set(name.removesuffix(".py").split("/"))
+    if parts & _SELDOM_IMPORTED:
+        return _SELDOM
+    if parts & {"gcs", "s3", "install"}:
+        return 2
+    return 0 if parts & {"contract", "__init__"} else 1
 
 
 def _bootstrap_files() -> dict[str, Path]:

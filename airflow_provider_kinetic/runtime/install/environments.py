@@ -14,6 +14,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,6 +146,7 @@ def _cached_python(
         shutil.rmtree(home, ignore_errors=True)
         try:
             _create_venv(home, version, spec, installer)
+            _add_pip(python, spec, installer)
             if spec.requirements:
                 # uv inherits the lock, so no other job rebuilds under a uv that outlived its job.
                 installer.install(spec, "--python", python, fds=[lock.fileno()])
@@ -178,6 +180,15 @@ def _create_venv(home: Path, version: str, spec: InstallSpec, installer: Install
         raise error
 
 
+def _add_pip(python: Path, spec: InstallSpec, installer: Installer) -> None:
+    """Give a venv a pip, as ``python -m venv`` does. A job's ``pip`` would be the machine's."""
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    wheels = Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled).glob("pip-*.whl")
+    pip = spec.from_same_index(next((f"pip @ {each.as_uri()}" for each in wheels), "pip"), "pip")
+    with suppress(EnvironmentSetupError):  # Debian's Python has no wheel, and an index may not.
+        installer.install(pip, "--quiet", "--python", python)
+
+
 def _cache_key(spec: InstallSpec, version: str, installer: Installer) -> str:
     """Return a hash of everything that decides a cached venv's contents."""
     inputs: list[object] = [
@@ -186,9 +197,8 @@ def _cache_key(spec: InstallSpec, version: str, installer: Installer) -> str:
         installer.sources,
         [sys.version, sys.base_prefix, platform.machine()],
         sorted(item for item in installer.env.items() if _INDEX_SETTINGS.fullmatch(item[0])),
+        [version, spec.uv_settings],
     ]
-    if version != _RUNNING_PYTHON or spec.uv_settings:
-        inputs += [version, spec.uv_settings]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
 
 

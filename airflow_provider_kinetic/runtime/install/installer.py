@@ -7,10 +7,8 @@ that does not serve uv. pip's settings are translated because uv ignores the PIP
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
-import ssl
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -19,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
+from airflow_provider_kinetic.runtime.install import indexes
 from airflow_provider_kinetic.runtime.install.uv_settings import Settings, pyproject
 from airflow_provider_kinetic.runtime.process.child import ExitStatus
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
@@ -38,14 +37,6 @@ _PERMANENT_FAILURE = re.compile(
     r"|ResolutionImpossible|no module named pip",
     re.IGNORECASE,
 )
-# uv's and pip's variables for the same setting. Either one works with both installers.
-_EQUIVALENT_VARIABLES = (
-    ("UV_DEFAULT_INDEX", "PIP_INDEX_URL"),
-    ("UV_INDEX_URL", "PIP_INDEX_URL"),
-    ("UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"),
-    ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"),
-)
-_PLAIN_HTTP_HOST = re.compile(r"(?<!\S)http://(?:[^/\s]*@)?([^/\s]+)")
 # Options that uv ignores in a requirements file, and the arguments that replace them.
 _UV_ARGUMENTS = {"--trusted-host": "--allow-insecure-host", "--pre": "--prerelease=allow"}
 _INDEX_SETTINGS = (
@@ -56,7 +47,6 @@ _INDEX_SETTINGS = (
     "find-links",
     "allow-insecure-host",
 )
-_PIP_FILES = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 
 
 def find_uv() -> str | None:
@@ -82,8 +72,8 @@ class InstallSpec:
         """Return a spec for one other requirement, with this spec's index options."""
         options = [line for line in self.requirements if line.startswith(INDEX_OPTIONS)]
         settings = self.uv_settings.items()
-        indexes = {key: value for key, value in settings if key in _INDEX_SETTINGS}
-        return InstallSpec([*options, requirement], [], origin, indexes)
+        of_index = {key: value for key, value in settings if key in _INDEX_SETTINGS}
+        return InstallSpec([*options, requirement], [], origin, of_index)
 
 
 class Installer:
@@ -92,20 +82,8 @@ class Installer:
     def __init__(self, supervisor: Supervisor, env: Mapping[str, str], workspace: Path) -> None:
         self.supervisor = supervisor
         self.uv = find_uv()
-        self.env = {**env, "UV_NO_WRAP": "1"}
+        self.env = indexes.for_both_installers(env) | {"UV_NO_WRAP": "1", "PIP_PROGRESS_BAR": "off"}
         self.env |= {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-        self.env |= {"PIP_PROGRESS_BAR": "off"}
-        for uv_name, pip_name in _EQUIVALENT_VARIABLES:
-            if value := env.get(uv_name) or env.get(pip_name):
-                self.env = {uv_name: value, pip_name: value} | self.env
-        # uv uses an index on plain HTTP as it is. pip, which fetches uv, must be told to.
-        indexes = (self.env.get(name, "") for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"))
-        if hosts := _PLAIN_HTTP_HOST.findall(" ".join(indexes)):
-            trusted = self.env.get("PIP_TRUSTED_HOST", "").split()
-            self.env["PIP_TRUSTED_HOST"] = " ".join([*trusted, *hosts])
-        # By default uv trusts only its bundled CA certificates.
-        if ca_file := env.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
-            self.env.setdefault("SSL_CERT_FILE", ca_file)
         self._workspace = workspace
         self._uv_fetch_attempted = False
 
@@ -141,14 +119,22 @@ class Installer:
     def _fetch_uv(self, spec: InstallSpec) -> None:
         """Install uv with pip and set ``self.uv``, unless the image has a pip.conf."""
         log, folder = self.supervisor.log.info, self._workspace / "uv"
-        configs = (*_PIP_FILES, f"{sys.prefix}/pip.conf", self.env.get("PIP_CONFIG_FILE", "/"))
-        if any(Path(os.path.expanduser(name)).is_file() for name in configs):  # noqa: PTH111
-            log("Installing with pip, as uv would not read the image's pip.conf")
-            return
+        if configured := indexes.pip_conf(self.env):
+            # Only uv can ask several indexes in order.
+            if not indexes.extra_indexes(spec.requirements, configured | self.env):
+                log("Installing with pip, as uv would not read the image's pip.conf")
+                return
+            if configured.get("PIP_CERT"):
+                self.env["SSL_CERT_FILE"] = self.env.get("PIP_CERT", configured["PIP_CERT"])
+            if any(line.startswith("--index-url") for line in spec.requirements):
+                configured.pop("PIP_INDEX_URL", None)  # uv would prefer the variable.
+            self.env = indexes.for_both_installers(configured | self.env)
         try:
             uv = spec.from_same_index("uv", spec.origin)
             self.install_into_folder(uv, folder, "--quiet", "--only-binary=uv", "--retries=1")
-        except EnvironmentSetupError:
+        except EnvironmentSetupError as error:
+            if error.retryable and indexes.extra_indexes(spec.requirements, self.env):
+                raise
             log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")
 
@@ -165,9 +151,6 @@ class Installer:
         project_file = self._workspace / "project" / "pyproject.toml"
         program = [self.uv, "pip"] if self.uv else [sys.executable, "-m", "pip"]
         lines, uv_args = _to_uv_syntax(spec.requirements) if self.uv else (spec.requirements, [])
-        if "PIP_EXTRA_INDEX_URL" in self.env or any("--extra-index-url" in t for t in lines):
-            # Take the best version on any index, as pip does. uv would stop at the first index.
-            self.env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         try:
             requirements_file.write_text("\n".join(lines), encoding="utf-8")
             constraints_file.write_text("\n".join(spec.constraints), encoding="utf-8")
@@ -200,8 +183,9 @@ class Installer:
 
     def run(self, argv: Sequence[str | Path], spec: InstallSpec, fds: Sequence[int] = ()) -> None:
         """Run an installer command, and raise ``EnvironmentSetupError`` if it fails."""
+        env = self.env | indexes.order(spec.requirements, self.env)
         # Run in /, so that uv does not pick up the settings of a project.
-        result = self.supervisor.run(argv, self.env, cwd=Path("/"), pass_fds=fds)
+        result = self.supervisor.run(argv, env, cwd=Path("/"), pass_fds=fds)
         if result.code:
             raise _install_error(result, spec.origin)
 

@@ -31,6 +31,11 @@ def texts(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
+def expand(text: str, env: Mapping[str, str]) -> str:
+    """Return a text with the value of each variable that it refers to."""
+    return REFERENCE.sub(lambda match: env.get(match[1], match[0]), text)
+
+
 def pyproject(settings: Settings, requirements: Sequence[str], env: Mapping[str, str]) -> str:
     """Return a project with these settings, which depends on the requirements that have a source.
 
@@ -39,7 +44,7 @@ def pyproject(settings: Settings, requirements: Sequence[str], env: Mapping[str,
     dependencies = [line for line in requirements if _name(line) in settings.get("sources", ())]
     project = {"name": "kinetic-job", "version": "0", "dependencies": dependencies}
     # uv expands variables in a requirements file, but not here.
-    expanded = map_texts(settings, lambda text: REFERENCE.sub(lambda m: env.get(m[1], m[0]), text))
+    expanded = map_texts(settings, lambda text: expand(text, env))
     return f"project = {_toml(project)}\ntool.uv = {_toml(expanded)}\n"
 
 

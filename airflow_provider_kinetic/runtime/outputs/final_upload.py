@@ -25,7 +25,6 @@ from airflow_provider_kinetic.runtime.outputs.manifests import (
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 # The key of a host's final manifest. The groups are the host's rank and its state.
@@ -67,8 +66,7 @@ class FinalUpload:
                 raise NoSuchOutput.of(missing)
             uri = location.store.uri
             # Copies within the service replace a shared bucket's files almost simultaneously.
-            has_work = owned != manifests.without_work(owned)
-            if has_work or (is_bucket_uri(uri) and uri != location.files.default_output_uri):
+            if is_bucket_uri(uri) and uri != location.files.default_output_uri:
                 owned = self.keep(owned)
             self._publish([owned])
             return
@@ -107,9 +105,6 @@ class FinalUpload:
 
         def copy(name: str, meter: Meter) -> None:
             source, key = self.location.source_of(owned, name)
-            if not owned[name].key:
-                path = self.folder.path_of(name, owned[name])
-                source, key = DirectoryStore(path.parent), path.name
             files.store.copy(
                 f"{self._final_files_prefix}/{name}",
                 source,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
@@ -17,8 +18,14 @@ from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.outputs import links, manifests
-from airflow_provider_kinetic.runtime.outputs.manifests import Kind, RelativePath, Tree, files_of
-from airflow_provider_kinetic.runtime.stores.directory import as_file
+from airflow_provider_kinetic.runtime.outputs.manifests import (
+    Entry,
+    Kind,
+    RelativePath,
+    Tree,
+    files_of,
+)
+from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore, as_file
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
@@ -64,8 +71,8 @@ class OutputLocation:
     # Who is writing, such as "host-0" or "watcher".
     writer: str
     log: LogFn
-    # The host's ``output_dir()``, for the files that have not been uploaded to the store.
-    local: Store | None = None
+    # Where the host has the files that have not been uploaded to the store.
+    local_path: Callable[[str, Entry], Path] | None = None
     # Called before each file is written. Raises if a watcher has already settled the attempt.
     raise_if_settled: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
@@ -143,8 +150,9 @@ class OutputLocation:
         """Return the store and key to copy a file from: the job's store, or else the disk."""
         if tree[name].key:
             return self.files.store, f"{self.files.prefix}/{tree[name].key}"
-        assert self.local is not None
-        return self.local, name
+        assert self.local_path is not None
+        path = self.local_path(name, tree[name])
+        return DirectoryStore(path.parent), path.name
 
     @property
     def _publication_key(self) -> str:

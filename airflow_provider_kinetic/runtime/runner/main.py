@@ -63,7 +63,6 @@ from airflow_provider_kinetic.runtime.runner.prefetch import Prefetch
 from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import UserProcesses
 from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, is_bucket_uri, schemes_of
-from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 T = TypeVar("T")
@@ -363,7 +362,7 @@ class Runner:
             self.attempt,
             f"host-{self.host}",
             self.log.info,
-            local=DirectoryStore(self.scratch.outputs),
+            local_path=self.folder.path_of,
             raise_if_settled=self._raise_if_settled_throttled,
             predecessors=self.launch.predecessors,
         )

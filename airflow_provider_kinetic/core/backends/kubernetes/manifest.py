@@ -17,7 +17,7 @@ from airflow_provider_kinetic.core.backends.kubernetes import (
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeRequest
 from airflow_provider_kinetic.core.config.accelerators import RESOURCES
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip, compiled_bootstrap_zip
+from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
@@ -49,9 +49,9 @@ _TPU_METRICS_PORT = 8431
 
 def secret(submission: Submission) -> Manifest:
     """Return the Secret that holds the bootstrap zip and the launch document."""
-    files = {"bootstrap.zip": compiled_bootstrap_zip(), "launch.json": submission.launch.to_json()}
-    if sum(map(len, files.values())) > _MAX_BYTES_WITH_BYTECODE:  # The job can do without it.
-        files["bootstrap.zip"] = bootstrap_zip()
+    launch = submission.launch.to_json()
+    bootstrap = compiled_bootstrap_zip(_MAX_BYTES_WITH_BYTECODE - len(launch))
+    files = {"bootstrap.zip": bootstrap, "launch.json": launch}
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
             "The job's variables and requirements are over the 1 MiB that a Kubernetes Secret "

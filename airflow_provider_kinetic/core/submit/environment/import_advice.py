@@ -35,13 +35,28 @@ def advice(
     found = {name: text for name in sorted(used) if (text := _on_worker(name))}
     found = {
         name: text
-        for name, text in (found | _nearby(folder)).items()
+        for name, text in (found | _nearby(folder) | _beside(folder, used, sources)).items()
         if not sources.file_of(name) and project_name(name) not in listed.names
     }
     for path in listed.packages:
         found[path.stem] = f"check the name in {path}, and that no ignore file leaves it behind"
     names = sorted(found, key=lambda name: name not in used)
     return {name: found[name] for name in names[:_MAX_NAMES]}
+
+
+def _beside(folder: Path, used: Set[str], sources: Sources) -> dict[str, str]:
+    """Return the advice for modules beside a DAG file, whose folder is not on Airflow's path."""
+    found = {}
+    for name in used:
+        paths = (folder / f"{name}.py", folder / name / "__init__.py")
+        path = next(filter(Path.is_file, paths), None)
+        if path and (inside := sources.relative(str(path))):
+            parts = Path(inside.removesuffix("/__init__.py").removesuffix(".py")).parts
+            remedy = f"import it as {'.'.join(parts)}"
+            if not all(part.isidentifier() for part in parts):
+                remedy = "add its folder to sys.path at the top of the DAG file"
+            found[name] = f"it is your own {inside}, and imports start at the bundle, so {remedy}"
+    return found
 
 
 def _nearby(folder: Path) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,9 +11,12 @@ from packaging.specifiers import SpecifierSet
 
 from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.core.images.choice import PYTHON, python_in_name
+from airflow_provider_kinetic.core.submit.environment import project_layout
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 _OLDEST_MINOR = 11
+# A line such as "3.13.1", ">=3.13", "python3.13" or "cpython-3.13.1-linux-x86_64-gnu".
+_PIN = re.compile(r"^[^#\d\r\n]*3\.?(\d+)", re.MULTILINE)
 
 
 def allowed(specifier: SpecifierSet) -> dict[str, str]:
@@ -72,7 +76,10 @@ def _newest_minor() -> int:
 
 
 def _pinned(file: Path) -> str | None:
-    """Return the minor version in the .python-version beside a file."""
-    pin = file.with_name(".python-version")
-    text = text_files.decode(pin.read_bytes()) if pin.is_file() else ""
-    return ".".join(text.strip().split(".")[:2]) or None
+    """Return the first minor version in the nearest .python-version, as uv reads it."""
+    pins = (folder / ".python-version" for folder in project_layout.folders_above(file.parent))
+    if not (pin := next(filter(Path.is_file, pins), None)):
+        return None
+    with pin.open("rb") as opened:
+        match = _PIN.search(text_files.decode(opened.read(4096)))
+    return f"3.{match[1]}" if match else None
