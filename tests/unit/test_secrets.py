@@ -50,7 +50,7 @@ HOLDERS = """
     SCRIPT = "cd x\\nWANDB_API_KEY='" + made("shell") + "' fit"
     GREETING = "Hello " + os.environ["WORKERS_TOKEN"] + ", " + HF_TOKEN
 
-    OmegaConf.register_new_resolver("vault", made, replace=True)
+    OmegaConf.register_resolver("vault", made, replace=True)
     HYDRA = OmegaConf.create({"password": made("omega"), "api_key": "${vault:resolved}"})
 
     def signer(signing_key):
