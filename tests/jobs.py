@@ -14,8 +14,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
-from airflow_provider_kinetic.core.cache import lookup
-from airflow_provider_kinetic.core.cache.lease import Leases
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
@@ -117,14 +115,7 @@ class Jobs:
             client = self.client
             job = await client.claim(request.identity, self._note)
             self.started.append(job)
-            if not request.options.uses_cache:
-                await client.start(job, request, self._note)
-                return job
-            while isinstance(
-                duplicate := await lookup.start(client, job, request, self._note),
-                lookup.DuplicateCall,
-            ):
-                await Leases(client, duplicate.key).wait_until_free()
+            await client.start(job, request, self._note)
             return job
 
         return asyncio.run(start())

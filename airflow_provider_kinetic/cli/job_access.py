@@ -18,9 +18,9 @@ from pathlib import Path
 from airflow.providers.common.compat.sdk import conf
 
 from airflow_provider_kinetic.cli.console import echo, find_job, job_state, printable, warn
-from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
 from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port
@@ -111,7 +111,7 @@ def _wait_for_debugger(args: Namespace) -> tuple[Job, JobRecord, DebuggerStatus]
             f"stacks, run: airflow kinetic jobs stack {record.job_id}"
         )
     has_warned = False
-    while (state := job_state(job, record)) not in queries.FINAL_STATES:
+    while (state := job_state(job, record)) not in FINAL_STATES:
         status = job.files.read(DebuggerStatus, job.files.debugger_key(record.attempt))
         if status and state == "running":
             return job, record, status

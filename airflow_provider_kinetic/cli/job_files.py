@@ -9,10 +9,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from airflow_provider_kinetic.cli.console import echo, find_job, warn
-from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, summarise
 from airflow_provider_kinetic.core.reports import outputs
 from airflow_provider_kinetic.core.reports.outputs import JobOutputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
@@ -81,8 +81,8 @@ def download(args: Namespace) -> None:
 
 
 def _outcome(job: Job, record: JobRecord) -> Result:
-    summary = run_blocking(queries.summarise(job, record))
-    if summary.state not in queries.FINAL_STATES or summary.outcome is None:
+    summary = run_blocking(summarise(job, record))
+    if summary.state not in FINAL_STATES or summary.outcome is None:
         raise KineticError(
             f"{record.job_id} has not ended: its state is {summary.state}. To wait for it, run: "
             f"airflow kinetic jobs logs {record.job_id} --follow"

@@ -12,6 +12,7 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, Summary, summarise
 from airflow_provider_kinetic.core.reports.report import rehearsal_note
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
@@ -27,7 +28,7 @@ def list_jobs(args: Namespace) -> None:
 def status(args: Namespace) -> None:
     """Print a job's state, its output location, and why it is waiting or has failed."""
     job, record = find_job(args)
-    summary = run_blocking(queries.summarise(job, record))
+    summary = run_blocking(summarise(job, record))
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"
@@ -75,7 +76,7 @@ def cancel(args: Namespace) -> None:
         echo(f"Whatever ran of {args.job_id} at this connection is stopped.")
         return
     run_blocking(job.stop(CANCELLED, log=echo))
-    if state in queries.FINAL_STATES:
+    if state in FINAL_STATES:
         echo(f"{record.job_id} had already ended: {state}")
     else:
         echo(f"{record.job_id} is stopped.")
@@ -94,7 +95,7 @@ def preempt(args: Namespace) -> None:
         echo(f"{record.job_id} is preempted, and fails: it has used up its max_preemptions.")
 
 
-def _row(summary: queries.Summary) -> dict[str, Any]:
+def _row(summary: Summary) -> dict[str, Any]:
     record, owner = summary.record, summary.record.owner
     task = owner.get("task_id") or owner.get("function", "")
     map_index = owner.get("map_index", "-1")

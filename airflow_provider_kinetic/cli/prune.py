@@ -27,6 +27,7 @@ from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.core.monitor import unused_files
 from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
 from airflow_provider_kinetic.core.reports import outputs, tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
@@ -66,7 +67,7 @@ def prune(args: Namespace) -> None:
         is_script = "dag_id" not in record.owner
         why = None if is_script else _why_abandoned(record.slot, record.owner)
         title = " ".join([record.job_id, *map(repr, list(record.owner.values())[:3])])
-        is_old = summary.state in queries.FINAL_STATES and record.submitted_at < cutoff
+        is_old = summary.state in FINAL_STATES and record.submitted_at < cutoff
         if why == _UNKNOWN_RUN and not args.include_unknown:
             if record.job_id in live or is_old:
                 echo(f"Leaving {title}: {why}. If it is no other Airflow's, add --include-unknown.")
@@ -156,7 +157,7 @@ def _stop(job: Job, record: JobRecord, log: LogFn) -> None:
 
 def _remove_uncollected(job: Job, record: JobRecord, log: LogFn) -> None:
     """Clean up a finished job whose result was never collected, then delete its files."""
-    if job_state(job, record) not in queries.FINAL_STATES:
+    if job_state(job, record) not in FINAL_STATES:
         log("      Left alone: it was only being submitted")
         return
     run_blocking(job.stop(log=log))  # This copies the job's last commit to its outputs.

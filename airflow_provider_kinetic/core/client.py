@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
@@ -22,6 +23,9 @@ from airflow_provider_kinetic.core.backends.base import (
 )
 from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.registry import backend_class
+from airflow_provider_kinetic.core.cache import entry
+from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
+from airflow_provider_kinetic.core.cache.lookup import Lookup
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import missing_extra
@@ -82,7 +86,13 @@ class Client:
 
     def job(self, job_id: str) -> Job:
         """Return a handle for the job with this id, which need not exist."""
-        return Job(JobFiles(self.store, job_id), self.backend, self.builder, self.stores)
+        files = JobFiles(self.store, job_id)
+        cache_value = functools.partial(entry.save, files, self.stores, self.backend.capabilities)
+        return Job(files, self.backend, self.builder, self.stores, cache_value)
+
+    def leases(self, cache_key: str) -> Leases:
+        """Return the leases that say which job is computing a key's result."""
+        return Leases(self.site, self.store, self.job, cache_key)
 
     async def store_problem(self) -> str:
         """Return why the store cannot be used now, or '' if it can. This takes seconds at most."""
@@ -170,16 +180,49 @@ class Client:
             retired += 1
         return self.job(identity.job_id(retired))
 
-    async def start(self, job: Job, request: Request, log: LogFn) -> JobRecord:
-        """Adopt the job if it is alive or has succeeded; otherwise submit its next attempt.
+    async def start(
+        self, job: Job, request: Request, log: LogFn, *, may_wait: bool = True
+    ) -> JobRecord:
+        """Adopt an earlier try's job, reuse a cached result, or submit the job's next attempt.
 
-        An adopted job stays at its original site, so watch it through ``locate``.
+        An adopted job stays at its original site, so watch it through ``locate``. After a cache
+        hit the record has an ``origin``, and the job has ended.
+
+        :param may_wait: Whether to wait for a job that is running an identical call, rather than
+            raise ``DuplicateCall``.
         """
-        if adopted := await self.adopt(job, log):
+        if adopted := await self._adopt(job, log):
             return adopted
-        return await self.submit(job, await in_thread(build_payload, request, log), log)
+        while True:
+            payload = await in_thread(build_payload, request, log)
+            if not request.options.uses_cache:
+                return await self._submit_next(job, payload, log)
+            try:
+                return await self._reuse_or_submit(job, payload, log)
+            except DuplicateCall as duplicate:
+                log(f"Waiting for {duplicate.job_id}, which is running an identical call")
+                if not may_wait:
+                    raise
+                await self.leases(duplicate.key).wait_until_free()
 
-    async def adopt(self, job: Job, log: LogFn) -> JobRecord | None:
+    async def _reuse_or_submit(self, job: Job, payload: Payload, log: LogFn) -> JobRecord:
+        lookup = Lookup(job.files, payload, self.stores, self.leases, log)
+        found = await retry_async(lookup.run, log, REQUEST_POLICY)
+        if isinstance(found, JobRecord):
+            log(f"Cache hit: {found.cache_note}; outputs: {found.output_uri}")
+            return found
+        log(f"Cache miss; {found.note}")
+        try:
+            return await self._submit_next(
+                job, payload, log, cache_key=found.key, cache_note=found.note
+            )
+        except BaseException:
+            if found.key:
+                with suppress(KineticError):  # The lease expires anyway.
+                    await self.leases(found.key).give_up(found.lease)
+            raise
+
+    async def _adopt(self, job: Job, log: LogFn) -> JobRecord | None:
         """Return the record of an earlier try's job, if that is alive or has succeeded."""
 
         async def find() -> JobRecord | None:
@@ -191,25 +234,15 @@ class Client:
             log(f"Attaching to {record.job_id}, which an earlier try submitted{where}")
         return record
 
-    async def submit(
-        self,
-        job: Job,
-        packaged: Payload,
-        log: LogFn,
-        *,
-        cache_key: str | None = None,
-        cache_note: str = "",
-    ) -> JobRecord:
-        """Submit the job's next attempt, and return its record."""
+    async def _submit_next(self, job: Job, payload: Payload, log: LogFn, **facts: Any) -> JobRecord:
+        """Submit the job's next attempt, and return its record, which has these fields too."""
 
         async def plan() -> Submission:
             earlier = await in_thread(job.files.latest_record)
             attempt = earlier.attempt + 1 if earlier else 1
             location = self.site.location(await self.backend.fingerprint())
-            with_facts = functools.partial(
-                prepare, location=location, cache_key=cache_key, cache_note=cache_note
-            )
-            submission = await in_thread(with_facts, packaged, job.files, attempt, self.stores, log)
+            with_facts = functools.partial(prepare, location=location, **facts)
+            submission = await in_thread(with_facts, payload, job.files, attempt, self.stores, log)
             return await self._with_image(submission, log)
 
         planned = await retry_async(plan, log, REQUEST_POLICY)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, Status
@@ -13,27 +13,14 @@ from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay, host_prefix
-from airflow_provider_kinetic.core.monitor.outcome import should_restart, state_of
+from airflow_provider_kinetic.core.monitor.outcome import should_restart
+from airflow_provider_kinetic.core.monitor.summary import Summary, summarise
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import job_ids
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
-
-FINAL_STATES = ("success", "failed", "stopped")
-
-
-@dataclass(frozen=True)
-class Summary:
-    """A job's latest attempt, with its state and the reason for that state."""
-
-    record: JobRecord
-    # waiting, running, preempted or moved (and due to restart), or one of FINAL_STATES.
-    state: str
-    reason: str = ""
-    # How it ended, if it has.
-    outcome: Result | None = None
 
 
 async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
@@ -55,20 +42,6 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
         f"There is no job {job_id[:80]!r} in {client.store.uri}; check the connection, and see the "
         "ids with: airflow kinetic jobs list --all"
     )
-
-
-async def summarise(job: Job, record: JobRecord) -> Summary:
-    """Return an attempt's state, from its stored outcome or else from the backend."""
-    if (outcome := await job.observer.outcome(record)) is None:
-        if (status := await job.observer.status(record)).phase is not Phase.ENDED:
-            return Summary(record, status.phase.name.lower(), status.reason)
-        if reason := await job.observer.why_not_submitted(record):
-            return Summary(record, "waiting", reason)
-        expected = await job.observer.expected_outcome(record, status)
-        # A watcher may have stored the outcome and removed the job in the meantime.
-        outcome = await job.observer.outcome(record) or expected
-    reason = outcome.failure.message if outcome.failure else ""
-    return Summary(record, state_of(record, outcome), reason, outcome)
 
 
 async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list[Summary]:

@@ -15,6 +15,7 @@ from airflow_provider_kinetic.airflow_support import connections, task_log, task
 from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, run_blocking
+from airflow_provider_kinetic.core.cache.lease import DuplicateCall
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.options import JobOptions
@@ -52,7 +53,6 @@ from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context
 
-    from airflow_provider_kinetic.core.cache.lookup import DuplicateCall
 
 T = TypeVar("T")
 
@@ -85,10 +85,12 @@ class Execution:
     def site(self) -> Site:
         return self.client.site
 
-    def start(self, make_call: Callable[..., Call], options: JobOptions) -> DuplicateCall | None:
+    def start(
+        self, make_call: Callable[..., Call], options: JobOptions, deferrable: bool | None
+    ) -> DuplicateCall | None:
         """Submit the call as a job, attach to an earlier try's, or take its result from the cache.
 
-        If another job is running the same call, return that instead, and leave ``record`` unset.
+        If another job is running the same call, wait for it or, if the task may defer, return it.
 
         :param make_call: Returns the call, given the fields that say where its code is.
         """
@@ -115,13 +117,19 @@ class Execution:
         client = self._connect(conn.site)
         self.notes.store = client.store
 
+        if deferrable is None:
+            deferrable = client.backend.capabilities.visible_to_triggerer
+
         async def claim_and_start(log: LogFn) -> JobRecord | DuplicateCall:
             # A first try has no earlier job to stop, so a cache hit need not reach the cluster.
             is_first = options.uses_cache and self.ti.try_number == 1
             self.job = await (client.next_job if is_first else client.claim)(request.identity, log)
             await in_thread(task_identity.save_slot, request.identity, self._context)
             await in_thread(self.notes.save_job, self.job.files, request)
-            started = await _start(client, self.job, request, log)
+            try:
+                started = await client.start(self.job, request, log, may_wait=not deferrable)
+            except DuplicateCall as duplicate:
+                return duplicate
             if self.ti.try_number > 1:
                 await retry_async(self._reconnect_to_job, log, REQUEST_POLICY)
             return started
@@ -144,11 +152,6 @@ class Execution:
         return DuplicateCallTrigger(
             key=duplicate.key, site=site, deadline=self.deadline, worker_seconds=elapsed
         )
-
-    def wait_for_duplicate(self, duplicate: DuplicateCall) -> None:
-        from airflow_provider_kinetic.core.cache.lease import Leases
-
-        run_blocking(Leases(self.client, duplicate.key).wait_until_free())
 
     def attach(self, job_id: str, site: dict[str, Any]) -> None:
         """Connect to the job that the trigger's event names."""
@@ -301,14 +304,3 @@ class Execution:
         except AirflowTaskTimeout:
             self.stop(TIMED_OUT)
             raise
-
-
-async def _start(
-    client: Client, job: Job, request: Request, log: LogFn
-) -> JobRecord | DuplicateCall:
-    if not request.options.uses_cache:
-        return await client.start(job, request, log)
-    # Imported here, so that other tasks start sooner.
-    from airflow_provider_kinetic.core.cache import lookup
-
-    return await lookup.start(client, job, request, log)

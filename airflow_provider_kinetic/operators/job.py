@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
-    from airflow_provider_kinetic.core.cache.lookup import DuplicateCall
+    from airflow_provider_kinetic.core.cache.lease import DuplicateCall
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.core.packaging.call import Call
@@ -181,13 +181,9 @@ class KineticOperator(BaseOperator):
         """Start the job, then defer or wait for its result."""
         with airflow_errors():
             execution = self._new_execution(context)
-            while duplicate := self._start(execution, context):
-                can_defer = execution.job.backend.capabilities.visible_to_triggerer
-                if self.deferrable or (self.deferrable is None and can_defer):
-                    self.defer(
-                        trigger=execution.duplicate_trigger(duplicate), method_name="_execute_again"
-                    )
-                execution.wait_for_duplicate(duplicate)
+            if duplicate := self._start(execution, context):
+                trigger = execution.duplicate_trigger(duplicate)
+                self.defer(trigger=trigger, method_name="_execute_again")
             if execution.record and execution.record.origin:
                 return execution.wait()
             should_defer = self.deferrable
@@ -236,7 +232,7 @@ class KineticOperator(BaseOperator):
         with execution.notes.saving_errors():
             options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
             upstream_paths.check(self, context, KineticOperator)
-            return execution.start(functools.partial(self._call, context), options)
+            return execution.start(functools.partial(self._call, context), options, self.deferrable)
 
     def _execute_again(self, context: Context, event: object = None) -> Any:
         """Look in the cache again, after the job of an identical call has ended."""

@@ -19,14 +19,12 @@ from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.cache import lookup
-from airflow_provider_kinetic.core.cache.lease import Leases
-from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.core.monitor.summary import summarise
 from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
@@ -83,7 +81,7 @@ class JobHandle:
             if job.status() == "failed":
                 print(job.logs())
         """
-        return run_blocking(queries.summarise(self._job, self._latest_record())).state
+        return run_blocking(summarise(self._job, self._latest_record())).state
 
     def logs(self) -> str:
         """Return the stored log of all attempts. While the job runs, it is up to 10 s behind.
@@ -247,7 +245,7 @@ class RemoteFunction(Generic[P]):
         job = client.job(request.identity.job_id())
 
         async def start() -> None:
-            record = await _start(client, job, request)
+            record = await client.start(job, request, _print_note)
             status = await job.wait_for_image(record, _PRINT_LISTENER, None)
             if status.failure:
                 await job.stop(status.failure)
@@ -350,17 +348,6 @@ def list_jobs(*, kinetic_conn_id: str = DEFAULT_ID) -> list[JobHandle]:
     client = load_settings(kinetic_conn_id, {}).connect()
     summaries = run_blocking(queries.summaries(client, _print_note, with_finished=False))
     return [JobHandle(client.job(summary.record.job_id)) for summary in summaries]
-
-
-async def _start(client: Client, job: Job, request: Request) -> JobRecord:
-    """Submit a job, or take its result from the cache once any identical call has ended."""
-    if not request.options.uses_cache:
-        return await client.start(job, request, _print_note)
-    while isinstance(
-        started := await lookup.start(client, job, request, _print_note), lookup.DuplicateCall
-    ):
-        await Leases(client, started.key).wait_until_free()
-    return started
 
 
 def _stop_for_interrupt(handle: JobHandle) -> None:

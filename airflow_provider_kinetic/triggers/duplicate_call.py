@@ -41,15 +41,9 @@ class DuplicateCallTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         fire_after = time.monotonic() + worker_exit_time(self, self.worker_seconds)
-        leases = await in_reserved_thread(self._leases)
+        client = await in_reserved_thread(shared_client, self.site)
         with suppress(TimeoutError):
             timeout = None if self.deadline is None else self.deadline - time.time()
-            await asyncio.wait_for(leases.wait_until_free(), timeout)
+            await asyncio.wait_for(client.leases(self.key).wait_until_free(), timeout)
         await asyncio.sleep(fire_after - time.monotonic())
         yield TriggerEvent({})
-
-    def _leases(self) -> Any:
-        # Imported here, as Airflow imports this module on its event loop.
-        from airflow_provider_kinetic.core.cache.lease import Leases
-
-        return Leases(shared_client(self.site), self.key)

@@ -6,7 +6,7 @@ import asyncio
 from typing import Any, Literal
 
 from airflow_provider_kinetic.core.aio import in_thread, run_blocking
-from airflow_provider_kinetic.core.queries import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
 from airflow_provider_kinetic.core.reports.report import Report, report, seconds_by_stage
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number

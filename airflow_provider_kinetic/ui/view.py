@@ -8,7 +8,7 @@ from airflow.utils.state import State
 
 from airflow_provider_kinetic.airflow_support import task_state
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.queries import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.reports.report import records_up_to, report
 from airflow_provider_kinetic.exceptions import KineticError

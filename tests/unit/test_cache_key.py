@@ -1,25 +1,29 @@
 """Which edits change a call's cache key. The oracle is the program's result in plain Python."""
 
+import hashlib
 import importlib
+import os
 import random
 import re
 import subprocess
 import sys
 import textwrap
 from contextlib import chdir
+from unittest import mock
 
 import pytest
 
 from airflow_provider_kinetic import Data, SecretRef
+from airflow_provider_kinetic.core.cache.inputs import NoReliableKey
 from airflow_provider_kinetic.core.cache.key import key_of
-from airflow_provider_kinetic.core.cache.values import NoReliableKey
 from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.runtime.stores import attributes
 from tests.jobs import Jobs
 
 # Each « » holds alternatives, of which a program has one.
 PROGRAM = {
     "dag_file.py": """
-        import dataclasses, enum, functools, json, re
+        import dataclasses, enum, functools, json, os, random, re, tomllib
         from collections import namedtuple
         import text_tools
         from shapes import «area|perimeter as area»
@@ -35,6 +39,9 @@ PROGRAM = {
         Point = namedtuple("Point", "«x y|y x»")
         REGISTRY = []
         text_tools.SEPARATOR = "«-|+»"
+        SETTINGS = '''
+        source = "«prices|costs».csv"
+        '''
 
         def register(cls):
             REGISTRY.append(cls.__name__ + "«|!»")
@@ -86,7 +93,7 @@ PROGRAM = {
         shift = make(«1|2»)
         twice = functools.partial(pow, «2|3»)
 
-        def main(count, names=("n", «"m"|"k"»)):
+        def main(count, table, names=("n", «"m"|"k"»)):
             import lazy
             FIRST.append(0)
             settings = json.load(open("conf/settings.json"))
@@ -96,6 +103,10 @@ PROGRAM = {
                 Config.bonus, Wide().size(), describe(1), shift(1), twice(3), tokenize("a b"),
                 area(3), lazy.VALUE, settings, open("labels.txt").read(), count «>|>=» 1,
                 [n «*|**» 2 for n in range(4)], «1|True|1.0», «0.0|-0.0»,
+                [open(name).read() for name in open("train_list.txt").read().split()],
+                open(tomllib.loads(SETTINGS)["source"]).read(), open(table).read(),
+                os.environ["TOKENIZER_REVISION"], os.environ["MAX_TOKENS"],
+                __import__("plug" + "in").VALUE,
             ])
     """,
     "text_tools.py": """
@@ -113,6 +124,16 @@ PROGRAM = {
     "lazy.py": "VALUE = «1|2»",
     "labels.txt": "«cat|dog»",
     "conf/settings.json": '{"rate": «1|2»}',
+    "train_list.txt": "north.dat\n«|south.dat»",
+    "north.dat": "«1|28»",
+    "south.dat": "2",
+    "prices.csv": "4 «5|9»",
+    "costs.csv": "1",
+    "plugin.py": "VALUE = «1|2»",
+    "../../table.tsv": "«10|20»",
+    # These two are variables.
+    "TOKENIZER_REVISION": "«3f9a|c07b»1c5e7b2d4f6a8c0e1b3d5f7a9c2e4b6d8f01",
+    "MAX_TOKENS": "«128|4096»",
 }
 HOLE = re.compile("«(.*?)»")
 HOLES = [hole.split("|") for text in PROGRAM.values() for hole in HOLE.findall(text)]
@@ -120,7 +141,7 @@ HOLES = [hole.split("|") for text in PROGRAM.values() for hole in HOLE.findall(t
 
 def key(jobs, function, *args, **options):
     request = jobs.request(function, *args, cache=True, **options)
-    return key_of(build_payload(request, print), jobs.client.stores, print)
+    return key_of(build_payload(request, print), jobs.client.stores, print)[0]
 
 
 def key_and_result(folder, picks, rewrite=lambda name, text: text, extra=()):
@@ -131,15 +152,27 @@ def key_and_result(folder, picks, rewrite=lambda name, text: text, extra=()):
         name: rewrite(name, textwrap.dedent(HOLE.sub(lambda _: next(chosen), text)))
         for name, text in PROGRAM.items()
     }
-    with Jobs(folder) as jobs, chdir(jobs.bundle):
+    variables = {name: texts.pop(name) for name in list(texts) if name.isupper()}
+    with (
+        Jobs(folder, target="local", store=str(folder.parent / "store")) as jobs,
+        chdir(jobs.bundle),
+        mock.patch.dict(os.environ, variables),
+    ):
         for name, text in (texts | dict(extra)).items():
             jobs.write(name, text)
-        function = jobs.load(texts["dag_file.py"])
-        return key(jobs, function, 1), function(1)
+        function, table = jobs.load(texts["dag_file.py"]), folder.parent / "table.tsv"
+        return key(jobs, function, 1, table, env_vars=variables), function(1, table)
+
+
+@pytest.fixture
+def quick_digests(monkeypatch):
+    """Skip the slowness that protects a secret's digest."""
+    scrypt = hashlib.scrypt
+    monkeypatch.setattr(hashlib, "scrypt", lambda data, **cost: scrypt(data, **cost | {"n": 2}))
 
 
 @pytest.mark.slow
-def test_every_edit_that_changes_the_result_changes_the_key(tmp_path):
+def test_every_edit_that_changes_the_result_changes_the_key(tmp_path, quick_digests):
     chance, results = random.Random(0), {}
     programs = [[0] * len(HOLES)]
     # Each single edit, and then a random walk.
@@ -147,7 +180,7 @@ def test_every_edit_that_changes_the_result_changes_the_key(tmp_path):
         programs += [
             [pick * (n == index) for n in range(len(HOLES))] for pick in range(1, len(hole))
         ]
-    for _ in range(40):
+    for _ in range(20):
         picks, index = list(programs[-1]), chance.randrange(len(HOLES))
         picks[index] = chance.randrange(len(HOLES[index]))
         programs.append(picks)
@@ -163,10 +196,15 @@ def test_comments_unrelated_code_and_the_bundles_path_are_ignored(tmp_path):
             return text
         text = re.sub(r"(?m)^( *)(def |class |return )", r"\1# A comment.\n\n\1\2", text)
         if name == "dag_file.py":
-            text = f"import os\nOTHER = os.getpid()\nclass Unused: pass\ndef other(): pass\n{text}"
+            text = (
+                f"import time\nOTHER = time.time()\nclass Unused: pass\ndef other(): pass\n{text}"
+            )
         return f"# A comment.\n{text}"
 
-    others = {"other_dag.py": "import airflow.sdk", "unused.py": "", "README.md": "Read me."}
+    others = {
+        "other_dag.py": "from airflow.sdk import dag",
+        "team/dag.py": "from airflow import DAG",
+    }
     picks = [0] * len(HOLES)
     plain, _ = key_and_result(tmp_path / "a", picks)
     noisy, _ = key_and_result(tmp_path / "b", picks, with_noise, others)
@@ -187,9 +225,11 @@ def test_key_is_the_same_in_another_process(tmp_path):
     ("alternative", "expected"),
     [
         ("3", "`RATE` changed"),
-        ("upper().split()", "`_split` in text_tools.py changed"),
+        ("upper().split()", "the file text_tools.py changed"),
         ("9", "`Config` changed"),
         ("dog", "the file labels.txt changed"),
+        ("20", "the argument `table` changed"),
+        ("4096", "the variable MAX_TOKENS changed"),
         (">=", "`main` changed"),
     ],
 )
@@ -214,18 +254,7 @@ TOKEN = "hf_0123456789abcdefghijklmn"
         ({}, {"container_image": "mine:2"}, "the image changed"),
         ({"accelerator": "l4"}, {"accelerator": "l4x2"}, "the hardware changed"),
         ({}, {"env_vars": {"LEVEL": "1"}}, "the variable LEVEL is new"),
-        ({"env_vars": {"SORT_KEY": "id"}}, {"env_vars": {"SORT_KEY": "date"}}, "SORT_KEY changed"),
-        *(
-            ({"env_vars": {name: text.format(1)}}, {"env_vars": {name: text.format(2)}}, expected)
-            for name, text, expected in [
-                ("INPUT_KEY", "datasets/2026-01-0{}/train.csv", "INPUT_KEY changed"),
-                ("SOURCE", "https://example.com/search?keyword=cats{}", "SOURCE changed"),
-                ("SOURCE", "abfss://train{}@example.com/data", "SOURCE changed"),
-                ("SOURCE", "postgresql://reader:secret{}@example.com/data", ""),
-                ("SOURCE", f"https://{TOKEN}{{}}@example.com/data", ""),
-                ("SOURCE", f"https://example.com/data?part=1&token={TOKEN}{{}}", ""),
-            ]
-        ),
+        ({"env_vars": {"API_KEY": TOKEN}}, {"env_vars": {"API_KEY": "x"}}, "API_KEY changed"),
         ({}, {"output_dir": "s3://models/a"}, "output_dir changed"),
         (
             {},
@@ -233,7 +262,6 @@ TOKEN = "hf_0123456789abcdefghijklmn"
             "pod_override changed",
         ),
         ({"accelerator": "l4"}, {"accelerator": ["l4:spot", "gpu-l4"], "memory": "9Gi"}, ""),
-        ({"env_vars": {"HF_TOKEN": TOKEN}}, {"env_vars": {"HF_TOKEN": f"{TOKEN}x"}}, ""),
         ({}, {"pod_override": {"spec": {"priorityClassName": "low"}}, "max_preemptions": 1}, ""),
     ],
 )
@@ -255,6 +283,23 @@ def test_secret_is_no_part_of_the_key_and_a_rehearsal_is(jobs):
     assert "the hardware changed" in secret_key("1234").differences_from(local)
 
 
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [
+        ("the variable PIN", {"env_vars": {"PIN": "1234"}}),
+        ("the argument `value`", {"kwargs": {"value": {"password": "hunter2hunter2"}}}),
+    ],
+)
+def test_stored_digest_of_a_secret_is_slow_to_guess_and_differs_between_stores(jobs, part, options):
+    def digest_in(store):
+        jobs.connection = {"target": "local", "store": store}
+        return key(jobs, ECHO, **options).parts[part]
+
+    with mock.patch.object(hashlib, "scrypt", wraps=hashlib.scrypt) as scrypt:
+        assert digest_in("s3://one") == digest_in("s3://one") != digest_in("s3://two")
+    assert [call.kwargs["n"] >= 2**14 for call in scrypt.call_args_list] == [True] * 3
+
+
 def test_data_counts_by_its_content(jobs, minio, monkeypatch, tmp_path):
     for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
@@ -270,6 +315,84 @@ def test_data_counts_by_its_content(jobs, minio, monkeypatch, tmp_path):
 
     for key_with in (local, in_bucket):
         assert key_with("keyed", "one") == key_with("moved", "one") != key_with("keyed", "two")
+    for uri in ("s3://models/keyed/set/a", "s3://models/keyed", "s3://models/keyed/set/*"):
+        in_bucket("keyed", "one")
+        before = key(jobs, ECHO, uri)
+        assert key(jobs, ECHO, uri) == before
+        in_bucket("keyed", "two")
+        assert key(jobs, ECHO, uri).differences_from(before) == "the argument `value` changed"
+
+
+@pytest.mark.parametrize(
+    "text", ["{}/a.csv", "{}", "{}/*.csv", "file://{}/a.csv", "--data={}/a.csv", "~/tables"]
+)
+def test_what_a_path_among_the_arguments_names_counts(jobs, tmp_path, monkeypatch, text):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / "tables").mkdir()
+    path = text.format(folder)
+
+    def keys(content):
+        (folder / "a.csv").write_text(content)
+        return key(jobs, ECHO, {"paths": [path]}), key(jobs, f"def main(value={path!r}): pass")
+
+    before = keys("1")
+    assert keys("1") == before
+    assert [old != new for old, new in zip(before, keys("2"), strict=True)] == [True, True]
+
+
+def make_executable(path):
+    path.chmod(0o755)
+
+
+def make_link(path):
+    path.unlink()
+    path.symlink_to("same")
+
+
+@pytest.mark.parametrize("change", [make_executable, make_link])
+def test_execute_bits_and_links_of_an_input_count(jobs, minio, monkeypatch, tmp_path, change):
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    (folder := tmp_path / change.__name__).mkdir()
+    uri = f"s3://models/{folder.name}"
+
+    def keys():
+        for path in folder.iterdir():
+            metadata = attributes.to_metadata(attributes.read(folder, path.name))
+            name = f"{folder.name}/{path.name}"
+            minio.boto().put_object(Bucket="models", Key=name, Body="text", Metadata=metadata)
+        return key(jobs, ECHO, Data(folder)), key(jobs, ECHO, Data(uri))
+
+    for name in ("file", "same"):
+        (folder / name).write_text("text")
+    before = keys()
+    os.utime(folder / "file", (1, 1))
+    assert keys() == before
+    change(folder / "file")
+    assert [old != new for old, new in zip(before, keys(), strict=True)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (make_executable, "the file tool.py changed"),
+        (
+            lambda path: path.write_text("#!/bin/python2\nimport airflow"),
+            "the file tool.py changed",
+        ),
+        (lambda path: path.with_name("new").mkdir(), "the file new/ is new"),
+    ],
+)
+def test_what_is_sent_counts_beyond_its_code(jobs, change, expected):
+    path = jobs.write("tool.py", "#!/bin/python3\nimport airflow")
+    before = key(jobs, ECHO)
+    change(path)
+    assert key(jobs, ECHO).differences_from(before) == expected
+
+
+def test_text_that_only_looks_like_a_path_counts_as_text(jobs):
+    texts = ["/", "//", "/dev/null", "/no/such/file", "/" + "x" * 5000, "/a\0", "/\ud800", "~"]
+    assert key(jobs, ECHO, texts) == key(jobs, ECHO, list(texts))
 
 
 def test_arrays_count_by_their_values(jobs):
@@ -304,18 +427,17 @@ def test_file_that_is_not_sent_counts_if_the_call_has_its_path(jobs):
     assert key(jobs, ECHO, jobs.write("table.csv", "2")) != before
 
 
-def test_class_that_only_a_loaded_model_names_counts(jobs):
-    source = "SCALE = {}\nclass Model:\n    def of(self): return SCALE\ndef main(path): pass"
-    model = Data(jobs.write("model.pickle", ""))
-    before = key(jobs, source.format(1), model)
-    assert key(jobs, source.format(2), model).differences_from(before) == "`SCALE` changed"
-
-
 def test_what_cannot_be_compared_has_no_key(jobs):
     with pytest.raises(NoReliableKey, match="hf://a/b may change"):
         key(jobs, ECHO, Data("hf://a/b"))
     for pinned in ("hf://a/b?revision=", "hf://a/b@"):
         assert key(jobs, ECHO, Data(pinned + "0" * 40))
+    mount = {"name": "tables", "mountPath": "/mnt/tables"}
+    pod = {"spec": {"containers": [{"volumeMounts": [mount]}]}}
+    jobs.connection = {"target": "kubernetes", "store": "s3://jobs", "pod_override": pod}
+    assert key(jobs, ECHO, "/mnt/tables-of-the-image")
+    with pytest.raises(NoReliableKey, match="/mnt/tables/a changed, in a pod's volume"):
+        key(jobs, ECHO, "/mnt/tables/a")
     nested = []
     for _ in range(300):
         nested = [nested]

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.cache.entry import CacheEntry
+from airflow_provider_kinetic.core.cache.entry import CacheEntry, what_changed
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.store import Attributes
@@ -198,10 +198,10 @@ def test_earlier_releases_publication_is_withdrawn(directory):
 def test_earlier_releases_cache_entry_knows_its_outputs(tmp_path):
     entry = CacheEntry.from_json((FIXTURE / "cached-outputs" / "entry.json").read_bytes())
     (tmp_path / "model").write_text("weights")
-    assert "overwritten" in entry.what_changed(Stores().open(str(tmp_path)))
+    assert "overwritten" in what_changed(entry.outputs, Stores().open(str(tmp_path)), "job-1")
     written_at = int((FIXTURE / "cached-outputs" / "model.mtime").read_text())
     os.utime(tmp_path / "model", ns=(written_at, written_at))
-    assert entry.what_changed(Stores().open(str(tmp_path))) == ""
+    assert what_changed(entry.outputs, Stores().open(str(tmp_path)), "job-1") == ""
 
 
 @pytest.mark.slow

@@ -37,12 +37,12 @@ def _connection(jobs, monkeypatch, kinetic_cli):
         handle.cancel()
 
 
-def start_script(jobs, text):
+def start_script(jobs, text, cwd=None):
     script = jobs.write(
         "script.py", "import airflow_provider_kinetic as kinetic\n" + textwrap.dedent(text)
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, script], cwd=jobs.folder, **pipes)
+    return subprocess.Popen([sys.executable, script], cwd=cwd or jobs.folder, **pipes)
 
 
 @pytest.mark.slow
@@ -381,7 +381,7 @@ def test_cached_call_gives_the_pickled_value_to_a_later_run_of_the_script(jobs):
 
         print(repr(draw()))
     """
-    first, second = (start_script(jobs, source).communicate()[0] for _ in range(2))
+    first, second = (start_script(jobs, source, jobs.bundle).communicate()[0] for _ in range(2))
     assert ("Cache miss" in first, "Cache hit" in second) == (True, True)
     assert first.splitlines()[-1] == second.splitlines()[-1]
     assert second.splitlines()[-1].startswith("UUID(")

@@ -53,6 +53,13 @@ def test_deferred_trigger_loads_and_is_stored_again_as_it_was(classpath, argumen
     assert trigger.serialize() == (classpath, arguments)
 
 
+def test_trigger_for_a_duplicate_call_loads_by_its_first_name():
+    arguments = {"key": "0f3a", "site": {"version": 1}, "deadline": 5.0, "worker_seconds": 2.0}
+    trigger = pkgutil.resolve_name("airflow_provider_kinetic.triggers.twin.TwinTrigger")
+    classpath, stored = trigger(**arguments).serialize()
+    assert (pkgutil.resolve_name(classpath), stored) == (trigger, arguments)
+
+
 def test_operators_keep_their_paths_arguments_and_resume_method():
     for path in STORED["operators"]:
         operator = pkgutil.resolve_name(path)

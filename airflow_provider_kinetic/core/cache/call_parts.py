@@ -7,26 +7,21 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import PurePath
 
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall, PackedCall
 from airflow_provider_kinetic.core.packaging.pickling import steps
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 
-# Code that uses one of these may fetch any definition of its file by a name that it computes.
-_LOOKS_UP_NAMES = {"modules", "import_module", "__import__"}
-
 
 class CallParts:
     """Collects a digest for each name that the job defines, by the plan that rebuilds its code."""
 
     def __init__(self, hasher: ValueHasher) -> None:
-        # The modules that statements outside the plan import.
-        self.imports: set[str] = set()
         self._hasher = hasher
         self._digests: dict[str, list[str]] = defaultdict(list)
         # For each rebuilt module, the names that the plan binds, and the worker's other values.
@@ -43,32 +38,21 @@ class CallParts:
 
     def add_call(self, call: Call, packed: PackedCall) -> None:
         if isinstance(call, CommandCall):
-            self._add("the command", call.as_function().args)
+            self._add("the command", call.as_function().args, is_argument=True)
         else:
-            self._add(f"`{getattr(call.function, '__name__', 'function')}`", call.function)
             for name, value in _named_arguments(call):
-                self._add(f"the argument `{name}`", value)
+                self._add(f"the argument `{name}`", value, is_argument=True)
+            self._add(f"`{getattr(call.function, '__name__', 'function')}`", call.function)
             self._add("the order of the arguments", (len(call.args), *call.kwargs))
         for step in packed.plan:
             self._add_step(step)
 
-    def add_unplanned(self, *, has_inputs: bool) -> None:
-        """Add the definitions that a job makes only when it is asked for one by name.
-
-        :param has_inputs: Whether the call has a ``Data``, which may be a model of any class.
-        """
-        mentions = self._hasher.mentions
-        for module in self._prepared:
-            definitions = (s for s in module.source.statements if s.is_definition)
-            wanted = [
-                statement
-                for statement in definitions
-                if not module.source.is_task(statement) and not _builds_dag(statement, module)
-                if statement.names & mentions.words
-                or mentions.names & _LOOKS_UP_NAMES
-                or (has_inputs and _may_be_in_a_model(statement))
-            ]
-            self._add_on_demand(module, {name for each in wanted for name in each.names}, ())
+    def whole_modules(self) -> dict[SourceModule, str]:
+        """Return a digest of all that a job could define of each module that it rebuilds."""
+        return {
+            module: self._hasher.digest(module.job_name, (ast.dump(module.source.tree), values))
+            for module, (_, values) in self._prepared.items()
+        }
 
     def _add_step(self, step: steps.Step) -> None:
         match step:
@@ -112,34 +96,25 @@ class CallParts:
     def _add_statement(self, module: SourceModule, statement: Statement) -> str:
         """Add a statement's syntax tree, and return the name of its part."""
         tree = module.source.as_run(statement)
-        self._hasher.mentions.add_tree(tree)
-        package = module.namespace.get("__package__") or ""
-        found = imports.of_code(module.source.compile(statement), package)
-        self.imports.update(each.module for each in found)
         self._statements[statement] = name = _title(statement)
         self._digests[name].append(digest(module.job_name, ast.dump(tree)))
         return name
 
-    def _add(self, name: str, value: object) -> None:
-        self._digests[name].append(self._hasher.digest(name, value))
+    def _add(self, name: str, value: object, *, is_argument: bool = False) -> None:
+        self._digests[name].append(self._hasher.digest(name, value, is_argument=is_argument))
 
 
 def _title(statement: Statement) -> str:
     return f"`{min(statement.names) if statement.names else ast.unparse(statement.node)[:60]}`"
 
 
-def _may_be_in_a_model(statement: Statement) -> bool:
-    return isinstance(statement.node, ast.ClassDef) or bool(statement.registrars)
-
-
-def _builds_dag(statement: Statement, module: SourceModule) -> bool:
-    """Return whether a definition uses Airflow, so that no job can run it."""
-    return bool(module.source.names_read(statement) & module.source.imported_as("airflow"))
-
-
 def _named_arguments(call: FunctionCall) -> list[tuple[str, object]]:
-    names: list[str] = []
+    """Return the arguments by name, with the defaults that may be paths."""
+    parameters: list[inspect.Parameter] = []
     with suppress(ValueError):  # Some built-in functions have no signature.
-        names = list(inspect.signature(call.function).parameters)
+        parameters = list(inspect.signature(call.function).parameters.values())
+    names = [each.name for each in parameters]
     names += map(str, range(len(names) + 1, len(call.args) + 1))
-    return [*zip(names, call.args, strict=False), *call.kwargs.items()]
+    given = [*zip(names, call.args, strict=False), *call.kwargs.items()]
+    defaults = ((each.name, each.default) for each in parameters if each.name not in dict(given))
+    return [*given, *(each for each in defaults if isinstance(each[1], str | PurePath))]

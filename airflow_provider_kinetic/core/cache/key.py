@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
+import ast
+import hashlib
+import io
 import json
-import re
 import sys
+import warnings
+import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.kubernetes import override
 from airflow_provider_kinetic.core.cache.call_parts import CallParts
-from airflow_provider_kinetic.core.cache.file_parts import FileParts
-from airflow_provider_kinetic.core.cache.input_versions import version_of
+from airflow_provider_kinetic.core.cache.entry import Premises
+from airflow_provider_kinetic.core.cache.inputs import Inputs
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.data import location_text
+from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.submit.payload import Payload
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.process.masking import MASK
 from airflow_provider_kinetic.runtime.stores import Stores
 
-_SURELY_SECRET = re.compile("(?i)SECRET|PASSW(OR)?D|CREDENTIAL|ACCESS_KEY|API_?KEY")
-# Under a name such as PAD_TOKEN, only a value that looks random is a secret. In doubt a value
-# counts, as a needless miss costs less than a wrong hit.
-_MAYBE_SECRET = re.compile("(?i)TOKEN|SIG")
-_LOOKS_RANDOM = re.compile(r"[\w.-]{0,99}[^\W_]{20}[\w%=-]*")
-_URL_LOGIN = re.compile(r"(?<=://)([^/\s:@]*:)?([^/\s@]+)(?=@)")
-_URL_PARAMETER = re.compile(r'([?&][\w.-]+=)([^&#\s"]+)')
+# Raised whenever a release changes what counts, so that no entry of looser rules is used.
+_RULES = 2
 # These parts change along with others, and are named only if nothing else did.
-_OUTLINES = ("the order of", "the module ")
+_ORDERS = "the order of"
 _NAMES_SHOWN = 5
 
 
@@ -38,107 +38,113 @@ class CacheKey(Document):
     """A digest of each thing that a call's result depends on, by its name in the log."""
 
     parts: dict[str, str]
+    rules: int = 1
 
     @property
     def digest(self) -> str:
-        return digest(sorted(self.parts.items()))
-
-    def has_module(self, name: str) -> bool:
-        """Return whether the key covers the module at a path in the job's source folder."""
-        return f"the module {name}" in self.parts
+        return digest(self.rules, sorted(self.parts.items()))
 
     def differences_from(self, earlier: CacheKey) -> str:
         """Return a phrase such as "`tokenize` changed", or '' if the keys are equal."""
+        if earlier.rules != self.rules:
+            return "this release of the provider compares calls by other rules"
         old, new = earlier.parts, self.parts
         changes = {name: "changed" for name in new if old.get(name, new[name]) != new[name]}
         changes |= {name: "is new" for name in new if name not in old}
         changes |= {name: "is no longer used" for name in old if name not in new}
-        names = [name for name in changes if not name.startswith(_OUTLINES)] or list(changes)
+        names = [name for name in changes if not name.startswith(_ORDERS)] or list(changes)
         shown = ", ".join(f"{name} {changes[name]}" for name in names[:_NAMES_SHOWN])
         more = len(names) - _NAMES_SHOWN
         return f"{shown}, and {more} more" if more > 0 else shown
 
 
-def key_of(package: Payload, stores: Stores, log: LogFn) -> CacheKey:
-    """Return a package's key, or raise ``NoReliableKey``."""
-    request = package.request
-    call, packed, volumes = request.call, package.packed, request.options.volumes or {}
-    hasher = ValueHasher(packed.context, lambda data: version_of(data, package, stores, log))
-    parts = {f"the volume {path}": hasher.digest(path, data) for path, data in volumes.items()}
-    parts |= _variable_parts(package, hasher)
+def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Premises]:
+    """Return a call's key and what that takes for granted, or raise ``NoReliableKey``."""
+    request, inputs = payload.request, Inputs(payload, stores, log)
+    hasher = ValueHasher(payload, inputs)
     definitions = CallParts(hasher)
-    definitions.add_call(call, packed)
-    files = FileParts(
-        package.sources,
-        package.files,
-        hasher.mentions,
-        runs_program=bool(request.command) and not request.command[0].startswith("python"),
-        rebuilt={Path(module.source.filename) for module in packed.context.modules},
-    )
-    files.add_reachable(packed.imports)
-    # A settings file may name a definition, and that may import a module.
-    definitions.add_unplanned(has_inputs=bool(packed.inputs or volumes))
-    files.add_reachable(definitions.imports)
-    return CacheKey(parts=definitions.parts | files.parts | parts | _setting_parts(package))
+    definitions.add_call(request.call, payload.packed)
+    parts = definitions.parts | _variable_parts(payload, hasher) | _setting_parts(payload, hasher)
+    for path, data in (request.options.volumes or {}).items():
+        parts[f"the volume {path}"] = hasher.digest(path, data)
+    files, dag_files = _file_digests(payload.source)
+    for module, whole in definitions.whole_modules().items():
+        name = payload.sources.relative(module.source.filename) or module.job_name
+        # A job can tell that it used more of a file only if it has that file.
+        (dag_files if name in files else files)[name] = whole
+    parts |= {f"the file {name}": files[name] for name in files if name not in dag_files}
+    # Any other input is uploaded, which checks that it is still what has been read here.
+    stamps = {k: v for k, v in inputs.stamps.items() if request.capabilities.may_open(k)}
+    return CacheKey(parts=parts, rules=_RULES), Premises(input_stamps=stamps, dag_files=dag_files)
 
 
-def _variable_parts(package: Payload, hasher: ValueHasher) -> dict[str, str]:
-    """Return a part for each variable. Of a secret, only its presence counts."""
-    request, variables = package.request, package.variables
-    references = {
-        name: repr(value)
-        for name, value in (request.options.env_vars or {}).items()
-        if not isinstance(value, str | int | float | Path)
+def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the digests of all files in a job's zip, and those of the DAG files among them."""
+    files, dag_files = {}, {}
+    with zipfile.ZipFile(io.BytesIO(source)) as archive:
+        for entry in archive.infolist():
+            name, content = entry.filename, archive.read(entry)
+            tree = _parse(content) if name.endswith(".py") else None
+            if tree:  # Of its comments, only the line that names an interpreter has an effect.
+                interpreter = content.partition(b"\n")[0] if content.startswith(b"#!") else b""
+                content = interpreter + ast.dump(tree).encode()
+            files[name] = digest(entry.external_attr, hashlib.sha256(content).hexdigest())
+            if tree and any(map(_imports_dag, tree.body)):
+                dag_files[name] = files[name]
+    return files, dag_files
+
+
+def _parse(content: bytes) -> ast.Module | None:
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(content)
+    return None  # It may be for a later Python than the worker's.
+
+
+def _imports_dag(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.ImportFrom) or (node.module or "").partition(".")[0] != "airflow":
+        return False
+    return any(alias.name in ("DAG", "dag") for alias in node.names)
+
+
+def _variable_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
+    """Return a part for each variable. Of a ``SecretRef``, only what it refers to counts."""
+    request = payload.request
+    given = (request.options.env_vars or {}).items()
+    references = {name: repr(value) for name, value in given if isinstance(value, SecretRef)}
+    return {
+        f"the variable {name}": hasher.digest(name, value, is_private=name not in references)
+        for name, value in (request.conn.env | payload.variables.values | references).items()
     }
-    parts = {}
-    for name, value in (request.conn.env | variables.values | references).items():
-        is_secret = name not in references and _is_secret(name, value)
-        part = f"the variable {name}"
-        parts[part] = hasher.digest(part, "" if is_secret else _without_credentials(value))
-    return parts
 
 
-def _setting_parts(package: Payload) -> dict[str, str]:
-    request, environment = package.request, package.environment
+def _setting_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
+    request, environment = payload.request, payload.environment
     options, conn, capabilities = request.options, request.conn, request.capabilities
     hardware = {
         (each.hardware.name, each.hardware.hosts, each.hardware.processes)
         for each in options.per_accelerator
     }
-    lines, listed = sorted(package.requirements(package.variants[0])), environment.listed
-    requirements = [lines, listed.lines.constraints, listed.uv_settings]
+    lines, listed = sorted(payload.requirements(payload.variants[0])), environment.listed
     settings: dict[str, object] = {
-        "the requirements": _without_credentials(json.dumps(requirements)),
+        "the requirements": [lines, listed.lines.constraints, listed.uv_settings],
         "the Python": environment.python,
         # A rehearsal's result must never stand for the real hardware's.
         "the hardware": [sorted(hardware), capabilities.has_nodes],
+        "the working directory": [payload.sources.working_dir, payload.sources.import_roots],
         "output_dir": location_text(options.output_dir),
         "the kind of result": [request.call.keep_value, request.call.script_dir is not None],
     }
     if capabilities.runs_images:
         settings["the image"] = request.own_image or conn.base_image
         pods = map(override.seen_by_job, (conn.pod_override, options.pod_override))
-        settings["pod_override"] = json.dumps(list(pods), sort_keys=True, default=str)
+        settings["pod_override"] = list(pods)
     elif not lines:
         installed = (path.name for entry in sys.path for path in Path(entry).glob("*.dist-info"))
         settings["the worker's packages"] = sorted(set(installed))
-    return {name: digest(value) for name, value in settings.items()}
-
-
-def _is_secret(name: str, value: str) -> bool:
-    if _SURELY_SECRET.search(name):
-        return True
-    return bool(_MAYBE_SECRET.search(name) and _LOOKS_RANDOM.fullmatch(value))
-
-
-def _without_credentials(text: str) -> str:
-    """Mask the passwords and tokens in URLs. Unlike a log, keep whatever may be a setting."""
-
-    def mask_login(match: re.Match[str]) -> str:
-        user, secret = match.groups("")
-        return user + MASK if user or _LOOKS_RANDOM.fullmatch(secret) else match[0]
-
-    def mask_parameter(match: re.Match[str]) -> str:
-        return match[1] + MASK if _is_secret(match[1], match[2]) else match[0]
-
-    return _URL_PARAMETER.sub(mask_parameter, _URL_LOGIN.sub(mask_login, text))
+    parts = {}
+    for name, value in settings.items():
+        text = json.dumps(value, sort_keys=True, default=str)
+        # A URL or a container's variable may hold a password.
+        is_private = "://" in text or name == "pod_override"
+        parts[name] = hasher.digest(name, text.encode(), is_private=is_private)
+    return parts

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import in_thread, retry_async
-from airflow_provider_kinetic.core.client import Client
+from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import digest
+from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import ignore
+from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, summarise
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import WATCH_POLICY, backoff_delays
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import (
     cache_prefix,
     last_number,
@@ -25,6 +28,14 @@ from airflow_provider_kinetic.runtime.contract.store_layout import (
 SUBMIT_SECONDS = 600.0
 # For this long after its record is written, a job may not exist on the backend yet.
 _CREATION_SECONDS = 60.0
+
+
+class DuplicateCall(Exception):
+    """Another job is running the same call now."""
+
+    def __init__(self, key: str, job_id: str) -> None:
+        super().__init__(f"{job_id} is running an identical call")
+        self.key, self.job_id = key, job_id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +51,10 @@ class Lease(Document):
 class Leases:
     """The leases of one key at one site, which are numbered. The latest counts."""
 
-    client: Client
+    site: Site
+    store: Store
+    # Returns the job with an id.
+    job: Callable[[str], Job]
     key: str
 
     async def holder(self) -> tuple[int, str | None]:
@@ -54,11 +68,11 @@ class Leases:
     async def take(self, number: int, job_id: str, attempt: int) -> bool:
         """Take the lease with this number, and return False if another call was first."""
         lease = Lease(job_id=job_id, attempt=attempt, taken_at=time.time())
-        return await in_thread(self.client.store.create, self._key(number), lease.to_json())
+        return await in_thread(self.store.create, self._key(number), lease.to_json())
 
     async def give_up(self, number: int) -> None:
         """End a lease whose job could not be submitted."""
-        await in_thread(self.client.store.write, self._key(number), b"")
+        await in_thread(self.store.write, self._key(number), b"")
 
     async def wait_until_free(self) -> None:
         """Wait until no job is computing the result."""
@@ -69,19 +83,19 @@ class Leases:
     @property
     def _folder(self) -> str:
         # A job at another site cannot be seen from here.
-        site = self.client.site
+        site = self.site
         return f"{cache_prefix(self.key)}/leases/{digest(site.place, site.kubernetes_conn_id)[:16]}"
 
     def _key(self, number: int) -> str:
         return f"{self._folder}/{number:06}"
 
     def _latest(self) -> tuple[int, Lease | None]:
-        if not (number := last_number(self.client.store, self._folder)):
+        if not (number := last_number(self.store, self._folder)):
             return 0, None
-        return number, read_or_none(self.client.store, Lease, self._key(number))
+        return number, read_or_none(self.store, Lease, self._key(number))
 
     async def _is_live(self, lease: Lease) -> bool:
-        job = self.client.job(lease.job_id)
+        job = self.job(lease.job_id)
         record = await in_thread(job.files.latest_record)
         if record is None or record.attempt < lease.attempt:
             return time.time() < lease.taken_at + SUBMIT_SECONDS
@@ -89,7 +103,7 @@ class Leases:
         has_result = await in_thread(job.files.result, record.attempt, 0)
         if outcome is None and not has_result and _is_new(record):
             return True
-        state = (await queries.summarise(job, record)).state
+        state = (await summarise(job, record)).state
         if state == "success":  # Its own watcher may not have entered it yet, or there is none.
             results = await job.observer.results(record)
             await job.save_in_cache(record, outcome or results[0], ignore)
@@ -97,7 +111,7 @@ class Leases:
             activity = await in_thread(job.files.activity, record.attempt)
             ended_at = outcome.ended_at if outcome else activity.saved_at or record.submitted_at
             return time.time() < ended_at + SUBMIT_SECONDS
-        return state not in queries.FINAL_STATES
+        return state not in FINAL_STATES
 
 
 def _is_new(record: JobRecord) -> bool:

@@ -9,17 +9,17 @@ import os
 import pickle
 import re
 import types
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
+from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
-from airflow_provider_kinetic.core.cache.mentions import Mentions
+from airflow_provider_kinetic.core.cache.inputs import Inputs, NoReliableKey
 from airflow_provider_kinetic.core.config.data import Data
-from airflow_provider_kinetic.core.packaging.pickling.pickler import JobContext, JobPickler
+from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
+from airflow_provider_kinetic.core.submit.payload import Payload
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
-from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 _NUMBERS = {type(None), bool, int, float}
 # Airflow's name for a DAG file holds a hash of its path.
@@ -28,40 +28,48 @@ _PATH_HASH = re.compile(rf"{DAG_FILE_PREFIX}[0-9a-f]+")
 _CLASS_ID = re.compile(r"[0-9a-f]{32}")
 
 
-class NoReliableKey(Exception):
-    """Something that a call depends on cannot be compared with what it was. The text says what."""
-
-
 class ValueHasher:
-    """Digests values by what the job's pickler would send of them.
+    """Digests values by what the job's pickler would send of them."""
 
-    :param describe_data: Returns the version of an input.
-    """
-
-    def __init__(self, context: JobContext, describe_data: Callable[[Data], str]) -> None:
-        # The names and strings in all that has been digested.
-        self.mentions = Mentions()
-        self._pickler = JobPickler(io.BytesIO(), context)
-        self._bundle = str(context.modules.sources.root)
-        self._describe_data = describe_data
+    def __init__(self, payload: Payload, inputs: Inputs) -> None:
+        self._pickler = JobPickler(io.BytesIO(), payload.packed.context)
+        self._bundle = str(payload.sources.root)
+        self._inputs = inputs
+        self._secrets = [each.encode() for each in payload.stored_call.variables.values()]
+        # It makes the digest of a secret differ from that in another store.
+        self._salt = payload.request.conn.site.store
         # By id, where each object was first met. It is kept, so that its id is not used again.
         self._seen: dict[int, tuple[str, object]] = {}
         self._part, self._count = "", 0
+        self._is_argument = self._is_private = False
 
-    def digest(self, part: str, value: object) -> str:
-        """Return a value's digest. An object that an earlier part holds too counts as shared."""
+    def digest(
+        self, part: str, value: object, *, is_argument: bool = False, is_private: bool = False
+    ) -> str:
+        """Return a value's digest. An object that an earlier part holds too counts as shared.
+
+        :param is_argument: Whether what a path or a bucket's URI in the value names counts too.
+        :param is_private: Whether the store does not get the value, which may be a short secret.
+            Each guess at it from its digest then costs as much as one at a stored password.
+        """
         self._part, self._count = part, 0
+        self._is_argument, self._is_private = is_argument, is_private
         try:
-            return self._digest(value).hex()
+            found = self._digest(value)
         except RecursionError:
             raise NoReliableKey(f"{part} is nested too deeply to be compared") from None
         finally:
             self._pickler.dump(None)  # This undoes what reducing has registered with cloudpickle.
+        if self._is_private:
+            found = hashlib.scrypt(found, salt=f"{self._salt} {part}".encode(), n=2**14, r=8, p=1)
+        return found[:32].hex()
 
     def _digest(self, value: object) -> bytes:
         hasher = hashlib.sha256()
         for piece in self._pieces(value):
             data = piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece
+            if not isinstance(data, memoryview) and any(each in data for each in self._secrets):
+                self._is_private = True
             hasher.update(len(data).to_bytes(8))
             hasher.update(data)
         return hasher.digest()
@@ -72,16 +80,13 @@ class ValueHasher:
         if kind in _NUMBERS:
             yield pickle.dumps(value, 5)
         elif kind is str or isinstance(value, PurePath):
-            self.mentions.add_text(str(value))
-            yield _PATH_HASH.sub("", str(value).replace(self._bundle, "<bundle>"))
-            if self._is_data_file_in_bundle(str(value)):
-                yield digest_of(Path(value))
+            yield from self._text_and_input(str(value))
         elif kind in (bytes, bytearray):
-            yield memoryview(value)
+            yield value
         elif kind is pickle.PickleBuffer:
             yield value.raw()
         elif kind is Data:
-            yield self._describe_data(value)
+            yield self._inputs.of_data(value)
         elif kind is SourceModule:
             yield value.job_name
         elif kind is types.CodeType:
@@ -95,11 +100,14 @@ class ValueHasher:
             self._seen[id(value)] = f"{self._part} {self._count}", value
             yield from self._contents(value)
 
-    def _is_data_file_in_bundle(self, text: str) -> bool:
-        """Return whether a text is a path at which a local job can read a file that is not sent."""
-        is_in_bundle = text.startswith(self._bundle + os.sep)
-        # Path.is_file() raises for a text that is too long to be a name.
-        return is_in_bundle and not text.endswith(".py") and os.path.isfile(text)  # noqa: PTH113
+    def _text_and_input(self, text: str) -> Iterator[str]:
+        yield _PATH_HASH.sub("", text.replace(self._bundle, "<bundle>"))
+        # By such a path, a local job can read a file of the bundle that is not sent.
+        is_in_bundle = text.startswith(self._bundle + os.sep) and not text.endswith(".py")
+        is_input = self._is_argument or (is_in_bundle and os.path.isfile(text))  # noqa: PTH113
+        if is_input and (version := self._inputs.of_text(text)):
+            self._is_private = True  # The file may hold a password.
+            yield version
 
     def _contents(self, value: Any) -> Iterator[str | bytes]:
         kind = type(value)
@@ -144,7 +152,9 @@ class ValueHasher:
             module, index, path = arguments
             arguments = module, sorted(module.source.statements[index].names), path
         elif isinstance(value, type):
-            arguments = tuple(a for a in arguments if not _CLASS_ID.fullmatch(_text(a)))
+            arguments = tuple(
+                a for a in arguments if not (type(a) is str and _CLASS_ID.fullmatch(a))
+            )
             if isinstance(state, tuple):
                 state = _without(state[0], "__firstlineno__"), state[1]
         elif is_definition and isinstance(state, tuple):
@@ -153,7 +163,6 @@ class ValueHasher:
 
     def _instructions(self, code: types.CodeType) -> tuple[object, ...]:
         """Return what code does, without its file and its line numbers."""
-        self.mentions.names.update(code.co_names)
         steps: list[object] = []
         for each in dis.get_instructions(code):
             if (each.opname, each.argval) == ("STORE_NAME", "__firstlineno__"):
@@ -164,18 +173,7 @@ class ValueHasher:
                 steps.append(f"{each.opname} {each.argval!r}")
         signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
         variables = " ".join((code.co_name, *code.co_varnames, *code.co_freevars))
-        return signature, variables.encode(), code.co_exceptiontable, *map(_unmentioned, steps)
-
-
-def _unmentioned(step: object) -> object:
-    """Return an instruction's name as bytes, so that only the code's own strings are mentions."""
-    if isinstance(step, tuple):
-        return step[0].encode(), step[1]
-    return str(step).encode(errors="surrogatepass")
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else ""
+        return signature, variables, code.co_exceptiontable, *steps
 
 
 def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:

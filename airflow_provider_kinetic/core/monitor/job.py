@@ -18,7 +18,6 @@ from typing import TypeVar
 from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
-from airflow_provider_kinetic.core.cache import entry as cache_entry
 from airflow_provider_kinetic.core.images import build_log
 from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.monitor import fallback, last_commit, restart
@@ -61,6 +60,8 @@ class Job:
     builder: Callable[[], Builder] | None = None
     # Opens an output location outside the job's own store.
     stores: Stores = field(default_factory=Stores)
+    # Enters an attempt's value in the cache.
+    cache_value: Callable[[JobRecord, object, LogFn], None] | None = None
 
     @property
     def observer(self) -> Observer:
@@ -130,13 +131,8 @@ class Job:
 
     async def save_in_cache(self, record: JobRecord, result: Result | None, log: LogFn) -> None:
         """Enter a successful job in the cache, if its task has ``cache=``."""
-        if not record.cache_key or result is None:
-            return
-        if self.backend.capabilities.may_open(record.output_uri):
-            outputs = self.stores.open(record.output_uri)
-            save = functools.partial(
-                cache_entry.save, self.files, record, result.value, outputs, log
-            )
+        if record.cache_key and result and self.cache_value:
+            save = functools.partial(self.cache_value, record, result.value, log)
             await _clean_up(log, lambda: in_thread(save), retry.REQUEST_POLICY)
 
     def delete_commits(self, record: JobRecord, limit: int | None = None) -> None:

@@ -5,6 +5,7 @@ Each step depends only on those before it. Nothing is stored yet, so the cache c
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,10 +19,16 @@ from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
+from airflow_provider_kinetic.core.packaging import call_secrets
+from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import CommandCall, PackedCall, pack
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import variants
-from airflow_provider_kinetic.core.submit.environment import frameworks, job_environment
+from airflow_provider_kinetic.core.submit.environment import (
+    frameworks,
+    job_environment,
+    project_metadata,
+)
 from airflow_provider_kinetic.core.submit.environment.job_environment import JobEnvironment
 from airflow_provider_kinetic.core.submit.input_scan import Scans
 from airflow_provider_kinetic.core.submit.request import Request
@@ -50,6 +57,21 @@ class Payload:
     files: dict[str, Path]
     # The local inputs that have been hashed, so that none is read twice.
     scans: Scans = field(default_factory=dict)
+
+    @functools.cached_property
+    def source(self) -> bytes:
+        """The zip of the files. They are read once, so the cache's key is that of what is sent."""
+        with project_metadata.files(self.environment.listed.projects) as metadata:
+            return zip_files(self.files | metadata)
+
+    @functools.cached_property
+    def stored_call(self) -> call_secrets.StoredCall:
+        """The pickled call without its secrets."""
+        request, packed, env = self.request, self.packed, self.variables
+        masked = (env.values.get(name, "") for name in env.masked)
+        known = [*request.secrets.masked_values(), *masked]
+        environ = os.environ | request.conn.env
+        return call_secrets.take_out(packed.payload, packed.secrets, environ, known)
 
     def requirements(self, variant: Variant) -> list[str]:
         """Return the installer's lines for a variant, or none if it has nothing to install."""

@@ -18,8 +18,6 @@ from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.core.packaging import call_secrets
-from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import CommandCall
 from airflow_provider_kinetic.core.submit import (
     earlier_jobs,
@@ -61,8 +59,7 @@ def prepare(
     request, sources, packed = payload.request, payload.sources, payload.packed
     call, listed, env = request.call, payload.environment.listed, payload.variables
     output_uri, owner = _output_uri(request, files), request.identity.owner
-    with project_metadata.files(listed.projects) as metadata:
-        source = zip_files(payload.files | metadata)
+    source, stored = payload.source, payload.stored_call
     staged = inputs.stage(
         packed.inputs,
         request.options.volumes or {},
@@ -73,10 +70,6 @@ def prepare(
         files.mark_used,
         payload.scans,
         owner.get("dag_id") or owner.get("script", ""),
-    )
-    known = [*request.secrets.masked_values(), *(env.values.get(name, "") for name in env.masked)]
-    stored = call_secrets.take_out(
-        packed.payload, packed.secrets, os.environ | request.conn.env, known
     )
     source_digest, call_digest = _store_code(files, attempt, source, stored.payload)
     record = request.new_record(
@@ -103,7 +96,10 @@ def prepare(
         output_uri=output_uri,
         call_digest=call_digest,
         source_digest=source_digest,
-        import_roots=[*sources.import_roots, *([project_metadata.FOLDER] if metadata else [])],
+        import_roots=[
+            *sources.import_roots,
+            *([project_metadata.FOLDER] if listed.projects else []),
+        ],
         working_dir=sources.working_dir,
         ignores=sources.ignore_patterns(payload.files),
         inputs=staged.inputs,

@@ -419,9 +419,9 @@ class Points(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedModules(Document):
-    """The shipped modules that one host imported: the SHA-256 of each, by its path."""
+    """The paths of the modules that one host imported from its source folder."""
 
-    digests: dict[str, str]
+    names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

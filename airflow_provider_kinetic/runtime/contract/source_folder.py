@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import os
 import stat
@@ -54,18 +53,12 @@ def new_files(scratch: Scratch, folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if not is_as_shipped(scratch, path))
 
 
-def imported_modules(scratch: Scratch) -> dict[str, str]:
-    """Return the SHA-256 of each shipped module that Python has compiled, by its path."""
-    files, _ = _shipped(scratch.source_zip)
-    compiled = {
-        cache.parent.parent.relative_to(scratch.source) / f"{cache.name.partition('.')[0]}.py"
+def imported_modules(scratch: Scratch) -> list[str]:
+    """Return the path of each module in the source folder that Python has compiled."""
+    return [
+        str(cache.parent.parent.relative_to(scratch.source) / f"{cache.name.partition('.')[0]}.py")
         for cache in scratch.source.glob("**/__pycache__/*.pyc")
-    }
-    with zipfile.ZipFile(scratch.source_zip) as archive:
-        return {
-            name.as_posix(): hashlib.sha256(archive.read(files[name])).hexdigest()
-            for name in sorted(compiled & files.keys())
-        }
+    ]
 
 
 def is_as_shipped(scratch: Scratch, path: Path) -> bool:

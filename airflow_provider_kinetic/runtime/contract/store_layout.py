@@ -123,6 +123,11 @@ class JobFiles:
     def imports_prefix(self) -> str:
         return self._key("imports")
 
+    @property
+    def premises_key(self) -> str:
+        """The key of what a job with ``cache=`` took for granted when it was submitted."""
+        return self._key("premises.json")
+
     def export_key(self, attempt: int) -> str:
         """Return the key of the attempt's ``CommitExport``."""
         return self.attempt_key(attempt, "last-commit.json")

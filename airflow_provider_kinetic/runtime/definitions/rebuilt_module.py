@@ -13,6 +13,7 @@ import threading
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from airflow_provider_kinetic.runtime.definitions import on_demand, rewriting
@@ -166,10 +167,19 @@ class RebuiltModule:
                     raise
         return importlib.import_module(f"{PACKAGE}.{origin}")
 
+    def _leave_bytecode(self) -> None:
+        """Compile the file as an import would. By that, the cache knows that all of it counts."""
+        if file := self.namespace.get("__file__"):
+            with suppress(OSError, SyntaxError):
+                SourceFileLoader("", file).get_code("")
+
     def _get_missing(self, name: str) -> object:
         # Tools probe every module for names such as __path__ and __wrapped__.
-        with _DEFINING:
-            problems = [] if name.startswith("__") else self.define([name])
+        problems = []
+        if not name.startswith("__"):
+            with _DEFINING:
+                self._leave_bytecode()
+                problems = self.define([name])
         if name in self.namespace:
             return self.namespace[name]
         reason = f": {'; '.join(problems)}" if problems else ""

@@ -58,6 +58,8 @@ class Publication(Document):
     folders: list[RelativePath]
     # The sizes of the files that took the place of another job's. These are never withdrawn.
     replaced: dict[RelativePath, int] = field(default_factory=dict)
+    # For the cache, the version that each file had once it was copied, replaced ones included.
+    versions: dict[RelativePath, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ class OutputLocation:
     raise_if_settled: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
     predecessors: Sequence[str] = ()
+    # Whether a successful attempt's publication has ``versions``, at a request for each file.
+    records_versions: bool = False
+    _versions: dict[str, str] = field(default_factory=dict)
 
     def claim(self, role: str) -> bool:
         """Return whether ``role`` may publish the attempt's files. The first to claim wins."""
@@ -87,21 +92,19 @@ class OutputLocation:
         """Copy a successful attempt's files to the location, replacing any of the same name."""
         self._withdraw_earlier_attempts()
         self._withdraw_predecessors()
-        if self.store.uri == self.files.default_output_uri:  # No other job writes here.
-            self._write_publication(tree)
-            self._copy(tree, files_of(tree), replace=True)
-            self._finish_folders(tree)
-            return
-        taken = self._taken_names(tree)
+        is_shared = self.store.uri != self.files.default_output_uri
+        taken = self._taken_names(tree) if is_shared else set()
         free = {name: entry for name, entry in tree.items() if name not in taken}
         publication = self._write_publication(free)
         # Another job's files are replaced last, once all other files have been copied.
-        taken |= self._copy(tree, files_of(tree).keys() - taken, replace=False)
+        taken |= self._copy(tree, files_of(tree).keys() - taken, replace=not is_shared)
         self._copy(tree, taken, replace=True)
         self._finish_folders(tree)
-        if taken:
-            publication = replace(publication, replaced={name: tree[name].size for name in taken})
+        if taken or self._versions:
+            sizes = {name: tree[name].size for name in taken}
+            publication = replace(publication, replaced=sizes, versions=self._versions)
             self.files.store.write(self._publication_key, publication.to_json())
+        if taken:
             self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
                 f"{manifests.format_names(taken)}. It may now mix two jobs' files; give each run "
@@ -141,10 +144,10 @@ class OutputLocation:
         }
         return published >= {(name, entry.digest) for name, entry in files_of(tree).items()}
 
-    def published_names(self) -> set[str]:
-        """Return the files that this attempt has put in the location."""
+    def published_versions(self) -> dict[str, str | None]:
+        """Return the files that this attempt has put in the location, with any known versions."""
         own = (each for each in self._publications().values() if each.attempt == self.attempt)
-        return {name for publication in own for name in publication.files}
+        return {n: each.versions.get(n) for each in own for n in (*each.files, *each.replaced)}
 
     def source_of(self, tree: Tree, name: str) -> tuple[Store, str]:
         """Return the store and key to copy a file from: the job's store, or else the disk."""
@@ -182,12 +185,14 @@ class OutputLocation:
             self.raise_if_settled()
             source, key = self.source_of(tree, name)
             attributes = links.attributes_of(tree, name)
-            if name not in behind_links and self.store.copy(
+            is_copied = name not in behind_links and self.store.copy(
                 name, source, key, replace=replace, meter=meter, attributes=attributes
-            ):
-                return
+            )
             # The existing object may be this file, from a call that an outage interrupted.
-            if not self._if_unchanged(name, Upload(tree[name].size, tree[name].digest, True)):
+            upload = Upload(tree[name].size, tree[name].digest, True)
+            if is_copied or self._if_unchanged(name, upload):
+                self._record_version(name, upload.size)
+            else:
                 taken.add(name)
 
         transfer(copy, {name: tree[name].size for name in names}, self.log)
@@ -200,6 +205,15 @@ class OutputLocation:
         for name in empty - links.links_above(self.store, empty).keys():
             self.store.make_folder(name, links.attributes_of(tree, name))
         links.restore(self.store, tree)
+        for name in list(self._versions):
+            if any(links.attributes_of(tree, name).links):  # It may now lead to another file.
+                self._record_version(name, tree[name].size)
+
+    def _record_version(self, name: str, size: int) -> None:
+        if self.records_versions:
+            with suppress(AccessDenied):
+                if (info := self.store.describe(name)) and info.size == size:
+                    self._versions[name] = info.version
 
     def _taken_names(self, tree: Tree) -> set[str]:
         """Return the file names that exist in the location, except those this job published."""

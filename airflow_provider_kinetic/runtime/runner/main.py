@@ -365,6 +365,7 @@ class Runner:
             local_path=self.folder.path_of,
             raise_if_settled=self._raise_if_settled_throttled,
             predecessors=self.launch.predecessors,
+            records_versions=self.launch.lists_imports,
         )
         upload = FinalUpload(self.folder, location)
         try:
@@ -418,7 +419,7 @@ class Runner:
                 key = self.files.value_key(self.attempt, self.host)
                 self.files.store.upload(key, self.scratch.value)
             if self.launch.lists_imports and self._has_called_function:
-                modules = ImportedModules(digests=source_folder.imported_modules(self.scratch))
+                modules = ImportedModules(names=source_folder.imported_modules(self.scratch))
                 key = self.files.imports_key(self.attempt, self.host)
                 self.files.store.write(key, modules.to_json())
             self.files.write_result(self.attempt, self.host, result)

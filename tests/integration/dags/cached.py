@@ -1,5 +1,6 @@
 """A cached task. Each call of its function adds a line to a file."""
 
+import os
 import time
 from pathlib import Path
 
@@ -8,9 +9,15 @@ from airflow.sdk import DAG, Asset, task
 import airflow_provider_kinetic as kinetic
 
 with DAG("cached"):
-
-    @task.kinetic(cache=True, deferrable=True, outlets=[Asset("cached_model")])
-    def train(folder, text):
+    # As an argument, the folder would be an input, which the job must not change.
+    @task.kinetic(
+        cache=True,
+        deferrable=True,
+        env_vars={"FOLDER": "{{ params.folder }}"},
+        outlets=[Asset("cached_model")],
+    )
+    def train(text):
+        folder = os.environ["FOLDER"]
         with Path(folder, "calls").open("a") as file:
             print(text, file=file)
         while not Path(folder, "go").exists():
@@ -19,4 +26,4 @@ with DAG("cached"):
         (model := kinetic.output_dir() / "model").write_text(text)
         return model
 
-    train("{{ params.folder }}", "{{ params.text }}")
+    train("{{ params.text }}")

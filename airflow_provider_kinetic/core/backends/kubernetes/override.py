@@ -55,12 +55,23 @@ def apply(generated: Pod, overrides: Mapping[str, Any]) -> Pod:
 
 def seen_by_job(override: Any) -> list[object]:
     """Return the parts of an override that can change what a job computes, not where it runs."""
-    pod = override if isinstance(override, Mapping) else _from_model(override) if override else {}
-    spec = pod.get("spec") or {}
+    spec = _spec_of(override)
     containers = [*(spec.get("containers") or ()), *(spec.get("initContainers") or ())]
     fields = ("image", "command", "args", "env", "envFrom", "volumeMounts")
     found = [each.get(name) for each in containers for name in fields]
     return list(filter(None, [*found, spec.get("volumes")]))
+
+
+def mount_paths(override: Any) -> list[str]:
+    """Return the paths at which an override mounts volumes."""
+    containers = _spec_of(override).get("containers") or ()
+    mounts = (mount for each in containers for mount in each.get("volumeMounts") or ())
+    return [mount["mountPath"] for mount in mounts if mount and mount.get("mountPath")]
+
+
+def _spec_of(override: Any) -> Mapping[str, Any]:
+    pod = override if isinstance(override, Mapping) else _from_model(override) if override else {}
+    return pod.get("spec") or {}
 
 
 def _from_model(pod: object) -> Pod:
