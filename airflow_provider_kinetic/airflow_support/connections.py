@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_kinetic.airflow_support import secret_lookup
+from airflow_provider_kinetic.airflow_support import secrets
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
@@ -17,7 +17,7 @@ DEFAULT_ID = "kinetic_default"
 
 def fields(conn_id: str) -> dict[str, Any] | None:
     """Return the connection's extra, or None if it is ``kinetic_default`` and does not exist."""
-    if (connection := secret_lookup.connection(conn_id)) is None:
+    if (connection := secrets.connection(conn_id)) is None:
         if conn_id == DEFAULT_ID:
             return None
         raise ConfigurationError(
@@ -55,6 +55,6 @@ def build_config(
     merged = {**given, **{name: value for name, value in overrides.items() if value}}
     if merged.get("kubernetes_conn_id") and not merged.get("namespace"):
         # A missing Kubernetes connection is reported later, when the cluster is first needed.
-        cluster = secret_lookup.connection(merged["kubernetes_conn_id"])
+        cluster = secrets.connection(merged["kubernetes_conn_id"])
         merged["namespace"] = cluster and cluster.extra_dejson.get("namespace")
     return ConnectionConfig.from_fields(conn_id, merged, home)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException
 
-from airflow_provider_kinetic.airflow_support import secret_lookup
+from airflow_provider_kinetic.airflow_support import secrets
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.extras import missing_extra
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.stores.s3.client import S3Access
 
 if TYPE_CHECKING:
-    from airflow_provider_kinetic.core.backends.credentials import Endpoint
+    from airflow_provider_kinetic.core.backends.base import Endpoint
     from airflow_provider_kinetic.core.client import Client
 
 # Without this OAuth scope, GKE identifies a service account by its number, not its e-mail address.
@@ -55,7 +55,7 @@ class ConnectionCredentials:
         from botocore.exceptions import BotoCoreError, ClientError
 
         # For a missing connection, the hook would go on with the environment's credentials.
-        if secret_lookup.connection(site.aws_conn_id) is None:
+        if secrets.connection(site.aws_conn_id) is None:
             raise ConfigurationError(
                 f"aws_conn_id {site.aws_conn_id!r} names no connection; create it."
             )
@@ -77,9 +77,9 @@ class ConnectionCredentials:
         """Return the address and credentials of the site's Kubernetes API server."""
         if site.target == "gke":
             credentials = self.google(site)
-            from airflow_provider_kinetic.core.gcp import gke_endpoint
+            from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
-            return gke_endpoint.endpoint(site, credentials)
+            return Gke(site, credentials).endpoint()
 
         from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
         from kubernetes.client import Configuration

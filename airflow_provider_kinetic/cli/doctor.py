@@ -14,7 +14,7 @@ from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Find
 from airflow_provider_kinetic.cli.inspection import capacity
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import node_labels
-from airflow_provider_kinetic.core.backends.kubernetes.node_labels.offers import Offer
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import Offer
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Si
 from airflow_provider_kinetic.core.config.node_selectors import key_of
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.gcp.errors import api_errors
-from airflow_provider_kinetic.core.gcp.provision import machines, pools
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
@@ -143,7 +143,7 @@ def _check_pools(
     add_pool = f"run: airflow kinetic pool add --accelerator {name or 'NAME'}"
     if requested and not requested.spot and not pools.is_sold_on_demand(requested):
         add_pool += " --spot (or --flex-start, or --reservation NAME)"
-    if requested and not machines.machine_type(requested):
+    if requested and not pools.machine_type(requested):
         add_pool = "add one for an accelerator with a machine type in: airflow kinetic accelerators"
     add_nodes = f"add such nodes, or correct node_labels, which is {labels.setting}."
     remedy = add_pool if site.target == "gke" else add_nodes

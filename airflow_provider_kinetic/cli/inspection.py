@@ -10,13 +10,12 @@ from airflow_provider_kinetic.cli.console import settings, show
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import node_labels
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
-from airflow_provider_kinetic.core.backends.kubernetes.node_labels import offers
-from airflow_provider_kinetic.core.backends.kubernetes.node_labels.offers import Offer
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import Offer
 from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.connection import FIELDS, ConnectionConfig
 from airflow_provider_kinetic.core.config.node_selectors import key_of
-from airflow_provider_kinetic.core.gcp.provision import machines
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.images.choice import default_image
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
@@ -32,11 +31,11 @@ def capacity(conn: ConnectionConfig) -> list[Offer]:
         from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 
         gke = Gke(site, credentials.google(site))
-        pools = [pool for pool in gke.existing_cluster().node_pools if not gke.is_broken(pool)]
+        usable = [pool for pool in gke.existing_cluster().node_pools if not gke.is_broken(pool)]
         return [
             Offer(pool.name, hardware, _options_for_pool(pool.config))
-            for pool in pools
-            if (hardware := machines.pool_accelerator(pool))
+            for pool in usable
+            if (hardware := pools.pool_accelerator(pool))
         ]
     api = Api(site.namespace, functools.partial(credentials.cluster, site))
     try:
@@ -44,7 +43,7 @@ def capacity(conn: ConnectionConfig) -> list[Offer]:
     except ApiError:
         message = "These credentials may not list nodes; use an administrator's."
         raise AccessDenied(message) from None
-    return list(offers.of_nodes(nodes, node_labels.of_connection(conn)))
+    return list(node_labels.offers_of(nodes, node_labels.of_connection(conn)))
 
 
 def _options_for_pool(config: Any) -> dict[str, Any]:
@@ -63,11 +62,11 @@ def list_accelerators(args: Namespace) -> None:
             "hosts": hardware.hosts,
             "chips_per_host": hardware.chips_per_host,
             "topology": hardware.topology,
-            "machine_type": machines.machine_type(hardware),
+            "machine_type": pools.machine_type(hardware),
         }
-        pools = [pool.name for pool in available if hardware.runs_on(pool.hardware)]
-        if pools:
-            rows.append(row | {"on": " ".join(pools)})
+        names = [pool.name for pool in available if hardware.runs_on(pool.hardware)]
+        if names:
+            rows.append(row | {"on": " ".join(names)})
         elif not args.live and hardware == accelerators.parse(hardware.name):  # Each name once.
             rows.append(row)
     when_empty = "The cluster has no accelerators; add some with: airflow kinetic pool add"

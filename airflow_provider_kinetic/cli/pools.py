@@ -10,7 +10,7 @@ from google.cloud.container_v1 import NodePool
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, settings, show
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.gcp.provision import machines
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.plan import Step, wait_until
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
@@ -62,7 +62,7 @@ def _request(args: Namespace) -> PoolRequest:
 
 def _describe(request: PoolRequest, zone: str) -> str:
     """Describe the pool's nodes and their cost, for the plan that the user confirms."""
-    machine = machines.machine_type(request.hardware)
+    machine = pools.machine_type(request.hardware)
     if request.hardware.spot or request.flex_start:
         machine = f"{'spot' if request.hardware.spot else 'flex-start'} {machine}"
     cost = "paid for even when idle" if request.min_nodes else "paid for only while jobs run"
@@ -83,7 +83,7 @@ def list_pools(args: Namespace) -> None:
     rows = [
         {
             "name": pool.name,
-            "accelerator": hardware.name if (hardware := machines.pool_accelerator(pool)) else None,
+            "accelerator": hardware.name if (hardware := pools.pool_accelerator(pool)) else None,
             "machine_type": pool.config.machine_type,
             "min_nodes": pool.autoscaling.min_node_count if pool.autoscaling.enabled else None,
             "max_nodes": pool.autoscaling.max_node_count or None,
@@ -105,7 +105,7 @@ def remove(args: Namespace) -> None:
     if (pool := gke.pool(args.name)) is None:
         raise ConfigurationError(f"There is no pool {args.name!r}; see: airflow kinetic pool list")
     warning = "jobs on it are preempted"
-    if not machines.pool_accelerator(pool):
+    if not pools.pool_accelerator(pool):
         warning = "THE CLUSTER MAY NEED IT for its own pods"
     confirm_and_carry_out([gke.pool_removal(args.name, warning)], args, "")
 

@@ -13,7 +13,7 @@ from airflow.utils.cli import get_bagged_dag
 from sqlalchemy.exc import SQLAlchemyError
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
-from airflow_provider_kinetic.airflow_support.secret_lookup import use_airflows_database
+from airflow_provider_kinetic.airflow_support.secrets import use_airflows_database
 from airflow_provider_kinetic.cli.console import echo
 from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
 from airflow_provider_kinetic.core.config.data import Data

@@ -11,7 +11,7 @@ from airflow.models import Connection
 from sqlalchemy import delete, select
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.secret_lookup import use_airflows_database
+from airflow_provider_kinetic.airflow_support.secrets import use_airflows_database
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, database, echo, settings
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api
 from airflow_provider_kinetic.core.config.connection import DEFAULT_GCP_CONN_ID, ConnectionConfig

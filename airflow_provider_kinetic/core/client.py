@@ -16,12 +16,12 @@ from typing import Any
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
+    Credentials,
     Phase,
     QuotaInUse,
     Status,
     Submission,
 )
-from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.cache import entry
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
@@ -29,8 +29,7 @@ from airflow_provider_kinetic.core.cache.lookup import Lookup
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import missing_extra
-from airflow_provider_kinetic.core.images import build_lease
-from airflow_provider_kinetic.core.images.base import Builder
+from airflow_provider_kinetic.core.images.builds import Builder, ensure_image
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import STORE_PATIENCE, Job
 from airflow_provider_kinetic.core.monitor.outcome import CLEARED
@@ -315,8 +314,7 @@ class Client:
         builds: dict[str, str | None] = {}
         for each in (submission, *submission.alternatives):
             if each.recipe and each.image not in builds:
-                build = await build_lease.ensure_image(each.recipe, builder, self.store, log)
-                builds[each.image] = build
+                builds[each.image] = await ensure_image(each.recipe, builder, self.store, log)
         choices = [
             dataclasses.replace(choice, build=builds[each.image])
             for choice, each in zip(submission.record.choices, submission.alternatives, strict=True)

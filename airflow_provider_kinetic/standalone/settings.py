@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_provider_kinetic.airflow_support import connections, secret_lookup
+from airflow_provider_kinetic.airflow_support import connections, secrets
 from airflow_provider_kinetic.airflow_support.credentials import EMAIL_SCOPE, ConnectionCredentials
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import (
@@ -57,7 +57,7 @@ class Settings:
 
 
 def has_connection(conn_id: str) -> bool:
-    return secret_lookup.connection(conn_id) is not None
+    return secrets.connection(conn_id) is not None
 
 
 def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
@@ -76,7 +76,7 @@ def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[s
 
 def load_settings(conn_id: str, arguments: Mapping[str, Any]) -> Settings:
     """Load a connection's settings, overridden by ``arguments`` and environment variables."""
-    secret_lookup.use_airflows_database()
+    secrets.use_airflows_database()
     fields = connections.fields(conn_id)
     overrides, override_sources = read_overrides(arguments)
     sources = {name: f"connection {conn_id}" for name, value in (fields or {}).items() if value}

@@ -9,7 +9,7 @@ import threading
 import time
 from datetime import UTC, datetime, timedelta
 
-from airflow_provider_kinetic.airflow_support import secret_lookup
+from airflow_provider_kinetic.airflow_support import secrets
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.sweeper import database, orphans
 from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
@@ -42,7 +42,7 @@ class Sweeper:
 
     def run(self) -> None:
         """Sweep forever."""
-        secret_lookup.use_airflows_database()  # Before Airflow 3.3, a triggerer is not so marked.
+        secrets.use_airflows_database()  # Before Airflow 3.3, a triggerer is not so marked.
         threading.Thread(target=self._loop.run_forever, name="kinetic-stops", daemon=True).start()
         while True:
             try:

@@ -12,7 +12,7 @@ from kubernetes.client import V1Container, V1EnvVar, V1Pod, V1PodSpec
 
 from airflow_provider_kinetic import Data, SecretRef
 from airflow_provider_kinetic.core.backends.base import Phase
-from airflow_provider_kinetic.core.backends.kubernetes import manifest, pending
+from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, manifest
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.exceptions import (
     CapacityTimeout,
@@ -178,7 +178,7 @@ def test_mounted_inputs_are_read_at_their_mounts(jobs, storage):
 
 
 def test_cluster_without_the_fuse_driver_says_so(jobs, monkeypatch):
-    monkeypatch.setattr(pending, "MOUNT_TIMEOUT", 0)
+    monkeypatch.setattr(diagnosis, "MOUNT_TIMEOUT", 0)
     with pytest.raises(ConfigurationError, match=r"gcsfuse.csi.storage.gke.io not found.*enable"):
         jobs.run("def main(): pass", volumes={"/data": Data(".", fuse=True)})
 

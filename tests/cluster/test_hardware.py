@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor.outcome import capacity_failure
 from airflow_provider_kinetic.exceptions import CapacityTimeout, EnvironmentSetupError
 from dev.stack import wait_for
@@ -116,9 +117,10 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
         "NotTriggerScaleUp": "Pod didn't trigger scale-up: 1 in backoff after failed scale-up",
     }
     namespace.stage_events(pod, **staged)
+    record = job.files.latest_record()
     with jobs.watching(job):
         wait_for("the reason", lambda: "for lack of Google Cloud quota" in jobs.notes[-1])
-    advice = capacity_failure(job.files.latest_record(), jobs.notes[-1]).message
+        advice = capacity_failure(record, run_blocking(job.observer.status(record))).message
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)
 
 

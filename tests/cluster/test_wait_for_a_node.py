@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from airflow_provider_kinetic.core.backends.kubernetes import pending, watch
+from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, watch
 from dev.stack import wait_for
 from tests.sizes import IS_FULL_SIZE
 
@@ -37,8 +37,8 @@ def test_job_waits_long_for_a_node_and_says_why_once(jobs, namespace, proxy, mon
         monkeypatch.setattr(watch, "WATCH_SECONDS", 2)
         monkeypatch.setattr(watch, "SILENCE_SECONDS", 3.5)
         # These limit other waits, and must not end this one.
-        monkeypatch.setattr(pending, "IMAGE_PULL_TIMEOUT", 0)
-        monkeypatch.setattr(pending, "MOUNT_TIMEOUT", 0)
+        monkeypatch.setattr(diagnosis, "IMAGE_PULL_TIMEOUT", 0)
+        monkeypatch.setattr(diagnosis, "MOUNT_TIMEOUT", 0)
     jobs.connection["kubernetes_conn_id"] = "through_proxy"
     job = jobs.start("def main(): return 'placed'", accelerator="gpu-b200x8")
     assert job.files.latest_record().capacity_timeout > TEN_MINUTES

@@ -106,9 +106,7 @@ def test_any_history_keeps_the_record_whole(record):
 )
 def test_how_long_a_choice_is_waited_for(record, outlook, passed_over, seconds, cause):
     now, record = time.time(), dataclasses.replace(record, passed_over=passed_over)
-    at, failure = WaitLimits(record, now, 2e9, False).limit(
-        Status(Phase.WAITING, outlook=outlook), ""
-    )
+    at, failure = WaitLimits(record, now, 2e9, False).limit(Status(Phase.WAITING, outlook=outlook))
     assert (round(at - now), failure.cause) == (seconds, cause)
 
 
@@ -116,7 +114,7 @@ def test_capacity_timeout_limits_the_whole_wait(record):
     now = time.time()
     record = dataclasses.replace(record, passed_over=90, waiting_since=now - 6 * 3600 + 30)
     waiting = Status(Phase.WAITING, outlook=Outlook.UNCERTAIN, since=now)
-    at, failure = WaitLimits(record, now, 2e9, False).limit(waiting, "")
+    at, failure = WaitLimits(record, now, 2e9, False).limit(waiting)
     assert (round(at - now), "on any of gpu-a100:spot, gpu-a100" in failure.message) == (30, True)
 
 

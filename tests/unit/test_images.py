@@ -14,7 +14,7 @@ from airflow_provider_kinetic import SecretRef
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp import cloud_build
 from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
-from airflow_provider_kinetic.core.images import build_lease, build_log
+from airflow_provider_kinetic.core.images import build_log, builds
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -33,7 +33,7 @@ def prepare(jobs, server, monkeypatch):
 @pytest.fixture
 def google(server, monkeypatch):
     monkeypatch.setattr(cloud_build, "POLL_SECONDS", 0.2)
-    monkeypatch.setattr(build_lease, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(builds, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(build_log, "POLL_SECONDS", 0.05)
 
     def carry_out(build, folder, env):
@@ -56,7 +56,7 @@ def google(server, monkeypatch):
 
 
 def provide(google, recipe):
-    return build_lease.ensure_image(recipe, google.builder(), google.store, print)
+    return builds.ensure_image(recipe, google.builder(), google.store, print)
 
 
 def build(google, recipe):
@@ -178,7 +178,7 @@ def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google
 
     async def tasks():
         builder = SimpleNamespace(has=lambda _: asyncio.sleep(0, False), build=fail)
-        waits = (build_lease.ensure_image(recipe, builder, google.store, print) for _ in range(5))
+        waits = (builds.ensure_image(recipe, builder, google.store, print) for _ in range(5))
         return await asyncio.gather(*waits, return_exceptions=True)
 
     assert list(map(str, asyncio.run(tasks()))) == ["No such package."] * 5
@@ -193,11 +193,11 @@ def test_damaged_lease_and_a_stray_file_do_not_block_a_build(prepare, google):
     builder = SimpleNamespace(
         has=lambda _: asyncio.sleep(0, False), build=lambda *_: asyncio.sleep(0, "build")
     )
-    assert asyncio.run(build_lease.ensure_image(recipe, builder, google.store, print)) == "build"
+    assert asyncio.run(builds.ensure_image(recipe, builder, google.store, print)) == "build"
 
 
 def test_lease_of_a_later_release_is_not_taken_over(prepare, google):
     recipe = prepare().recipe
     google.store.write(f"images/{recipe.tag}/turns/000001.json", b'{"version": 2}')
     with pytest.raises(ConfigurationError, match="upgrade airflow-provider-kinetic"):
-        asyncio.run(build_lease.ensure_image(recipe, None, google.store, print))
+        asyncio.run(builds.ensure_image(recipe, None, google.store, print))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core.backends.kubernetes import manifest, node_labels
 from airflow_provider_kinetic.core.backends.kubernetes.diagnosis import diagnose
-from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NODE_LABELS, offers
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NODE_LABELS
 from airflow_provider_kinetic.core.config import node_selectors
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.monitor.outcome import capacity_failure
@@ -43,7 +43,8 @@ def test_node_is_known_by_its_labels(name):
         for key, labels in CLUSTERS[name].items()
         if key
     ]
-    found = offers.of_nodes(nodes, node_labels.of_connection(connection(node_labels=setting(name))))
+    labels = node_labels.of_connection(connection(node_labels=setting(name)))
+    found = node_labels.offers_of(nodes, labels)
     assert {each.name: (each.hardware.name, each.options) for each in found} == {
         key: (f"{key.removesuffix(':spot')}x4", {"spot": True} if ":" in key else {})
         for key in filter(None, CLUSTERS[name])
@@ -141,19 +142,28 @@ def test_reason_for_waiting(labels, events, reason, remedy):
     pod.raw["spec"] = template(connection(node_labels=labels), accelerator="gpu-l4")["spec"]
     events = [{"involvedObject": {"name": "pod"}, "reason": r, "message": m} for r, m in events]
     record = new_record(accelerator="gpu-l4")
-    said = diagnose(record, JOB, [pod], events, 0, NODE_LABELS[labels]).reason
-    assert reason in said
-    assert remedy in capacity_failure(record, said).message
-    assert not any(word in said for word in ("Google", "flex_start"))
+    status = diagnose(record, JOB, [pod], events, 0, NODE_LABELS[labels])
+    assert reason in status.reason
+    assert remedy in capacity_failure(record, status).message
+    assert not any(word in status.reason for word in ("Google", "flex_start"))
 
 
 def test_a_memory_size_that_no_node_has_is_named():
     pod = unplaced("0/3 nodes are available: 3 Insufficient memory.")
     record = new_record(memory_sizes=["256Mi", "900Gi"], memory_step=1)
-    reason = diagnose(record, JOB, [pod], [], 0, NODE_LABELS["nvidia"]).reason
-    message = capacity_failure(record, reason).message
+    status = diagnose(record, JOB, [pod], [], 0, NODE_LABELS["nvidia"])
+    message = capacity_failure(record, status).message
     assert "with 900Gi of memory" in message
     assert "lower memory=" in message
+
+
+def test_a_job_that_waits_for_a_quota_is_not_told_to_add_nodes():
+    message = "exceeded quota: team, requested: cpu=1, used: cpu=2, limited: cpu=2"
+    subject = {"name": JOB["metadata"]["name"]}
+    events = [{"involvedObject": subject, "reason": "FailedCreate", "message": message}]
+    status = diagnose(new_record(), JOB, [], events, 0, NODE_LABELS["gke"])
+    advice = capacity_failure(new_record(), status).message
+    assert advice.endswith("its cpu); raise the quota, or raise capacity_timeout.")
 
 
 @pytest.mark.parametrize(

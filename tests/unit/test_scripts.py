@@ -15,7 +15,7 @@ import pytest
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.cli.definition import main
 from airflow_provider_kinetic.core.config import accelerators
-from airflow_provider_kinetic.core.gcp.provision import machines
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, RemoteError
 from dev.stack import wait_for
@@ -339,12 +339,12 @@ def test_every_accelerators_pool_is_read_back_as_that_accelerator(kinetic_cli):
     assert [
         row["accelerator"] for row in kinetic_cli("accelerators -o json")
     ] == accelerators.names()[1:]
-    on_google = [each for each in accelerators.all_shapes() if machines.machine_type(each)]
+    on_google = [each for each in accelerators.all_shapes() if pools.machine_type(each)]
     assert len(on_google) > 70
     for hardware in on_google:
         if hardware.label != "tpu7x" or hardware.hosts == 1:
             assert (
-                machines.pool_accelerator(
+                pools.pool_accelerator(
                     NodePool(PoolRequest(name="a", hardware=hardware, reservation="mine").fields())
                 )
                 == hardware

@@ -23,7 +23,7 @@ from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, Jo
 from airflow_provider_kinetic.cli.definition import get_commands
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.provision import plan
-from airflow_provider_kinetic.core.images.build_lease import BuildLease
+from airflow_provider_kinetic.core.images.builds import BuildLease
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.operators.task_identity import identity, save_slot
 from airflow_provider_kinetic.runtime.contract import protocol

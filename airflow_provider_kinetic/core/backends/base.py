@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import ssl
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from airflow_provider_kinetic.core.backends.credentials import Credentials
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
@@ -18,6 +18,7 @@ from airflow_provider_kinetic.exceptions import CapacityTimeout
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, Launch
 from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, Unavailable
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.s3.client import S3Access
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Status:
 
     phase: Phase
     reason: str = ""
+    # What would end that wait, for the error if it lasts too long.
+    remedy: str = ""
     # What the backend saw go wrong. ``decide_outcome`` weighs it against the hosts' results.
     failure: Failure | None = None
     # Whether the failure is only a guess, which a host's own error overrides.
@@ -111,6 +114,32 @@ class Status:
     # When its last host got a node.
     placed_at: float = 0.0
     outlook: Outlook = Outlook.COMING
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The address, TLS settings and credentials of a cluster's API server."""
+
+    url: str
+    tls: ssl.SSLContext
+    # Returns the Authorization header. Called before each request to refresh a token; may block.
+    authorization: Callable[[], str | None]
+    server_name: str | None = None
+    proxy: str | None = None
+    is_autopilot: bool = False
+
+
+class Credentials(Protocol):
+    """Supplies credentials for a site. It may block, and is asked again after they are denied."""
+
+    def google(self, site: Site) -> Any:
+        """Return Google credentials, or None for the environment's."""
+
+    def s3(self, site: Site) -> S3Access:
+        """Return the address and credentials of the S3 server."""
+
+    def cluster(self, site: Site) -> Endpoint:
+        """Return the address and credentials of the site's Kubernetes API server."""
 
 
 @dataclass(frozen=True, kw_only=True)

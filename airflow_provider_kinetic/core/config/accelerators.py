@@ -6,7 +6,7 @@ import difflib
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
@@ -24,8 +24,9 @@ _MAX_CHIPS = 9216
 
 @dataclass(frozen=True)
 class _Tpu:
-    """One TPU generation: its node label and its standard topologies."""
+    """One TPU generation: a chip's memory in GB, its node label and its standard topologies."""
 
+    memory: int
     label: str
     topologies: tuple[str, ...]
     # The host counts in which the 8-chip slice is available, the default first.
@@ -33,54 +34,41 @@ class _Tpu:
 
 
 _TPUS = {
-    "v3": _Tpu("tpu-v3-podslice", _TOPOLOGIES_2D[1:]),
-    "v4": _Tpu("tpu-v4-podslice", _TOPOLOGIES_3D),
-    "v5litepod": _Tpu("tpu-v5-lite-podslice", _TOPOLOGIES_2D, hosts_of_eight=(1, 2)),
-    "v5p": _Tpu("tpu-v5p-slice", _TOPOLOGIES_3D),
-    "v6e": _Tpu("tpu-v6e-slice", _TOPOLOGIES_2D, hosts_of_eight=(2, 1)),
-    "tpu7x": _Tpu("tpu7x", _TOPOLOGIES_3D),
-}
-# The memory of one chip, in GB. A model that comes in several sizes has its smallest.
-_CHIP_MEMORY = {
-    "v3": 32,
-    "v4": 32,
-    "v5litepod": 16,
-    "v5p": 95,
-    "v6e": 32,
-    "tpu7x": 192,
-    "t4": 16,
-    "v100": 16,
-    "a10": 24,
-    "a10g": 24,
-    "l4": 24,
-    "a40": 48,
-    "l40": 48,
-    "l40s": 48,
-    "a100": 40,
-    "a100-80gb": 80,
-    "h100": 80,
-    "h100-mega": 80,
-    "h200": 141,
-    "b200": 180,
+    "v3": _Tpu(32, "tpu-v3-podslice", _TOPOLOGIES_2D[1:]),
+    "v4": _Tpu(32, "tpu-v4-podslice", _TOPOLOGIES_3D),
+    "v5litepod": _Tpu(16, "tpu-v5-lite-podslice", _TOPOLOGIES_2D, hosts_of_eight=(1, 2)),
+    "v5p": _Tpu(95, "tpu-v5p-slice", _TOPOLOGIES_3D),
+    "v6e": _Tpu(32, "tpu-v6e-slice", _TOPOLOGIES_2D, hosts_of_eight=(2, 1)),
+    "tpu7x": _Tpu(192, "tpu7x", _TOPOLOGIES_3D),
 }
 _ALIASES = {"v5e": "v5litepod", "7x": "tpu7x"}
 _GPU_COUNTS = (1, 2, 4, 8)
-# Each GPU model's label on GKE, if Google has it, and the possible numbers of GPUs per host.
+
+
+class _Gpu(NamedTuple):
+    """One GPU model: its memory in GB, its label if GKE has it, and its counts on one host."""
+
+    # A model that comes in several sizes has its smallest.
+    memory: int
+    label: str = ""
+    counts: tuple[int, ...] = _GPU_COUNTS
+
+
 _GPUS = {
-    "t4": ("nvidia-tesla-t4", _GPU_COUNTS),
-    "v100": ("nvidia-tesla-v100", _GPU_COUNTS),
-    "a10": ("", _GPU_COUNTS),
-    "a10g": ("", _GPU_COUNTS),
-    "a40": ("", _GPU_COUNTS),
-    "l4": ("nvidia-l4", _GPU_COUNTS),
-    "l40": ("", _GPU_COUNTS),
-    "l40s": ("", _GPU_COUNTS),
-    "a100": ("nvidia-tesla-a100", (*_GPU_COUNTS, 16)),
-    "a100-80gb": ("nvidia-a100-80gb", _GPU_COUNTS),
-    "h100": ("nvidia-h100-80gb", _GPU_COUNTS),
-    "h100-mega": ("nvidia-h100-mega-80gb", (8,)),
-    "h200": ("nvidia-h200-141gb", _GPU_COUNTS),
-    "b200": ("nvidia-b200", _GPU_COUNTS),
+    "t4": _Gpu(16, "nvidia-tesla-t4"),
+    "v100": _Gpu(16, "nvidia-tesla-v100"),
+    "a10": _Gpu(24),
+    "a10g": _Gpu(24),
+    "a40": _Gpu(48),
+    "l4": _Gpu(24, "nvidia-l4"),
+    "l40": _Gpu(48),
+    "l40s": _Gpu(48),
+    "a100": _Gpu(40, "nvidia-tesla-a100", (*_GPU_COUNTS, 16)),
+    "a100-80gb": _Gpu(80, "nvidia-a100-80gb"),
+    "h100": _Gpu(80, "nvidia-h100-80gb"),
+    "h100-mega": _Gpu(80, "nvidia-h100-mega-80gb", (8,)),
+    "h200": _Gpu(141, "nvidia-h200-141gb"),
+    "b200": _Gpu(180, "nvidia-b200"),
 }
 # The name for any model, as in gpux4, and the most GPUs that it may ask for.
 _ANY_GPU = "gpu"
@@ -116,7 +104,8 @@ class Accelerator:
     @property
     def chip_memory(self) -> int:
         """The memory of one chip in GB, or 0 if the model is not known."""
-        return _CHIP_MEMORY.get(self.model, 0)
+        chip = _GPUS.get(self.model) or _TPUS.get(self.model)
+        return chip.memory if chip else 0
 
     def fits_host(self, chips: int) -> bool:
         """Return whether it can run on a host with so many chips. It needs all of a TPU's."""
@@ -138,7 +127,7 @@ class Accelerator:
 
 def names() -> list[str]:
     """Return the canonical name of every accelerator, with 'cpu' first."""
-    gpus = [_gpu_name(model, count) for model, (_, counts) in _GPUS.items() for count in counts]
+    gpus = [_gpu_name(model, count) for model, gpu in _GPUS.items() for count in gpu.counts]
     tpus = [f"tpu-{model}-{_chips(t)}" for model, tpu in _TPUS.items() for t in tpu.topologies]
     return ["cpu", *(_gpu_name("", count) for count in _GPU_COUNTS), *gpus, *tpus]
 
@@ -175,10 +164,10 @@ def parse(name: str, hosts: int | None = None) -> Accelerator:
 
 
 def _gpu(model: str, count: int, hosts: int | None) -> Accelerator | None:
-    label, counts = _GPUS[model] if model else ("", range(1, _MAX_GPUS + 1))
-    if count not in counts:
+    gpu = _GPUS[model] if model else _Gpu(0, counts=tuple(range(1, _MAX_GPUS + 1)))
+    if count not in gpu.counts:
         return None
-    return Accelerator(_gpu_name(model, count), "gpu", hosts or 1, count, label, model=model)
+    return Accelerator(_gpu_name(model, count), "gpu", hosts or 1, count, gpu.label, model=model)
 
 
 def _gpu_name(model: str, count: int) -> str:
@@ -220,14 +209,14 @@ def _closest_name(text: str) -> str:
     if match and (model := _ALIASES.get(match["model"], match["model"])) in _GPUS | _TPUS:
         requested = max(1, _chips(match["size"] or match["count"] or "1"))
         if model in _GPUS:
-            sizes = {count: _gpu_name(model, count) for count in _GPUS[model][1]}
+            sizes = {count: _gpu_name(model, count) for count in _GPUS[model].counts}
         else:
             sizes = {_chips(t): f"tpu-{model}-{_chips(t)}" for t in _TPUS[model].topologies}
         return sizes[min(sizes, key=lambda chips: abs(math.log(chips / requested)))]
     spellings = {name.partition("-")[2]: name for name in names()} | {
         name: name for name in names()
     }
-    for model, (label, counts) in _GPUS.items():
-        spellings[label or f"nvidia-{model}"] = _gpu_name(model, counts[0])
+    for model, gpu in _GPUS.items():
+        spellings[gpu.label or f"nvidia-{model}"] = _gpu_name(model, gpu.counts[0])
     spellings |= {"tpu": "tpu-v5litepod-4", "": "cpu"}
     return spellings[difflib.get_close_matches(text, spellings, n=1, cutoff=0)[0]]

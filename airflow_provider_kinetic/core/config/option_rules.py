@@ -17,9 +17,9 @@ MAX_PROCESSES = 64
 MAX_CHOICES = 8
 
 _QUANTITY = re.compile(r"(\d+(\.\d*)?|\.\d+)(m|k|[KMGTPE]i|[MGTPE])?", re.ASCII)
-_LABEL_VALUE = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
-# A Compute Engine reservation's name or resource path.
 _NAME = r"[a-zA-Z0-9](?:[\w.-]{0,61}[a-zA-Z0-9])?"
+_LABEL_VALUE = re.compile(_NAME, re.ASCII)
+# A Compute Engine reservation's name or resource path.
 RESERVATION_PATH = re.compile(
     rf"(?:projects/(?P<project>{_NAME})/reservations/)?(?P<name>{_NAME})"
     rf"(?:/reservationBlocks/(?P<blocks>{_NAME})"

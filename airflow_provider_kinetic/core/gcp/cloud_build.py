@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
 from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, google_bucket
 from airflow_provider_kinetic.core.gcp.errors import api_errors
-from airflow_provider_kinetic.core.images.base import BuildProgress
+from airflow_provider_kinetic.core.images.builds import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,

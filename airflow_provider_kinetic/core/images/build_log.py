@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.images.base import Builder, BuildProgress
+from airflow_provider_kinetic.core.images.builds import Builder, BuildProgress
 from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

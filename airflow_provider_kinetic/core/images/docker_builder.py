@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.images.base import BuildProgress
+from airflow_provider_kinetic.core.images.builds import BuildProgress
 from airflow_provider_kinetic.core.images.recipe import (
     SECRET_OPTION,
     SECRET_VARIABLE,

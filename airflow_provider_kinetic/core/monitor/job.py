@@ -19,7 +19,7 @@ from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
 from airflow_provider_kinetic.core.images import build_log
-from airflow_provider_kinetic.core.images.base import Builder
+from airflow_provider_kinetic.core.images.builds import Builder
 from airflow_provider_kinetic.core.monitor import fallback, last_commit, restart
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay

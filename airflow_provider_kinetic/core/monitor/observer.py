@@ -143,7 +143,7 @@ class Observer:
                         log(reason)
                     if status.phase is Phase.RUNNING:
                         relay.follow()
-                    limit, timeout_failure = limits.limit(status, reason)
+                    limit, timeout_failure = limits.limit(status)
                     set_deadline(timeout, limit)
         except TimeoutError:
             return Status(Phase.ENDED, failure=timeout_failure)

@@ -94,20 +94,11 @@ def state_of(record: JobRecord, outcome: Result) -> str:
     return "failed"
 
 
-def capacity_failure(record: JobRecord, reason: str) -> Failure:
+def capacity_failure(record: JobRecord, waiting: Status) -> Failure:
     """Return the failure for an expired ``capacity_timeout``, given why the job was waiting."""
+    reason = waiting.reason
     why = f" ({reason[0].lower()}{reason[1:]})" if reason else ""
-    remedy = f"add a node pool for {record.accelerator}"
-    if record.accelerator == "cpu":
-        remedy = "add nodes to the cluster"
-    if "scaling up failed" in reason:
-        remedy = "ask for more quota" if "quota" in reason else "try another zone"
-    elif "reached its limits" in reason:
-        remedy = "raise the NodePool's limits"
-    elif "max node group size" in reason:
-        remedy = "let the pool have more nodes"
-    elif "enough free" in reason and reason.endswith("memory"):
-        remedy = f"lower memory=, {remedy}"
+    remedy = f"{waiting.remedy}, or " if waiting.remedy else ""
     where = ""
     if record.passed_over:
         where = f" on any of {', '.join(choice.name for choice in record.choices)}"
@@ -115,6 +106,6 @@ def capacity_failure(record: JobRecord, reason: str) -> Failure:
         where += f" with {record.memory} of memory"
     return Failure(
         Cause.CAPACITY,
-        f"The job did not start{where} within {record.capacity_timeout:g} s{why}; {remedy}, or "
+        f"The job did not start{where} within {record.capacity_timeout:g} s{why}; {remedy}"
         "raise capacity_timeout.",
     )

@@ -27,18 +27,23 @@ class WaitLimits:
         self._deadline = deadline
         self._has_run = has_run
         self._started_at = time.time()
+        # The last status that said why the attempt waits.
+        self._explained = Status(Phase.WAITING)
 
-    def limit(self, status: Status, reason: str) -> tuple[float, Failure]:
+    def limit(self, status: Status) -> tuple[float, Failure]:
         """Return when to end the attempt if its status stays the same, and with which failure."""
         record = self._record
         self._has_run |= status.phase is Phase.RUNNING
         limits = [(self._deadline, TIMED_OUT)]
         if status.phase is Phase.WAITING:
+            if status.reason:
+                self._explained = status
             since = max(self._since, status.since)
             whole_wait_since = since if self._has_run else record.waiting_since or since
             timeout_at = whole_wait_since + record.capacity_timeout
-            limits.insert(0, (timeout_at, capacity_failure(record, reason)))
-            limits.append((self._fallback_time(status.outlook, since), _passed_over(reason)))
+            limits.insert(0, (timeout_at, capacity_failure(record, self._explained)))
+            passed_over = _passed_over(self._explained.reason)
+            limits.append((self._fallback_time(status.outlook, since), passed_over))
         return min(limits, key=lambda limit: limit[0])
 
     def _fallback_time(self, outlook: Outlook, since: float) -> float:

@@ -18,7 +18,7 @@ from typing import Any
 import aiohttp
 
 from airflow_provider_kinetic.core.aio import PerLoop, in_reserved_thread
-from airflow_provider_kinetic.core.backends.credentials import Endpoint
+from airflow_provider_kinetic.core.backends.base import Endpoint
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import WARM_UP_SECONDS, Unavailable

@@ -14,19 +14,19 @@ from typing import Any, ClassVar
 from airflow_provider_kinetic.core.aio import PerLoop, in_thread
 from airflow_provider_kinetic.core.backends.base import (
     Capabilities,
+    Credentials,
+    Endpoint,
     Owner,
     Phase,
     QuotaInUse,
     Status,
     Submission,
 )
-from airflow_provider_kinetic.core.backends.credentials import Credentials, Endpoint
 from airflow_provider_kinetic.core.backends.kubernetes import (
     diagnosis,
     manifest,
     names,
     node_labels,
-    pending,
     restarts,
 )
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
@@ -352,7 +352,7 @@ class KubernetesBackend:
             query["fieldValidation"] = "Strict"
             return await self._api.call("POST", path, body, tolerate=0, **query)
         except ApiError as error:
-            if quota := pending.exceeded_quota(str(error)):
+            if quota := diagnosis.exceeded_quota(str(error)):
                 raise _quota_error(quota) from None
             is_conflict = error.status == HTTPStatus.CONFLICT
             # Two creations raced to update a quota, or the quota has just been created.
@@ -399,7 +399,7 @@ def _pods(present: Iterable[Any], cache: JobCache) -> list[Pod]:
     return list(pods.values())
 
 
-def _quota_error(quota: pending.Quota) -> KineticError:
+def _quota_error(quota: diagnosis.Quota) -> KineticError:
     if quota.can_fit:
         message = f"Other jobs have used up the {quota.resources} of the quota {quota.name}."
         return QuotaInUse(message)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_provider_kinetic.core.backends.base import Outlook
 from airflow_provider_kinetic.core.backends.kubernetes import node_affinity
 from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, condition, latest_event
 
 _AUTOSCALER_REASONS = ("TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp")
+_COMING_REASONS = ("TriggeredScaleUp", "Nominated")
 _SCALE_UP_ERROR = re.compile(r"failed: (.+?)\.?(?: Pod is at risk.*)?$", re.DOTALL)
 # Autoscaler reasons that only say that a pool is of another kind, or repeat an earlier failure.
 _ROUTINE_REASON = re.compile(r"node\(s\)|^Insufficient|backoff")
 # The start of Karpenter's FailedScheduling message. The scheduler has an event of that name too.
 _KARPENTER_DECLINED = "Failed to schedule pod, "
+_OTHER_ZONE = "try another zone"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,78 +32,88 @@ class Advice:
     implied_labels: frozenset[str] = frozenset()
 
 
+class Shortage(NamedTuple):
+    """Why a pod has no node, and what would give it one."""
+
+    reason: str
+    remedy: str
+
+
 def why_unplaced(
     accelerator: str, pod: Pod, events: Sequence[Any], advice: Advice, avoids_spot: bool
-) -> str:
+) -> Shortage:
     """Return why the pod has no node.
 
     Node counts are left out, because they change while the reason stays the same.
     """
-    if reason := _karpenters_reason(pod, events):
-        return reason
-    last = latest_event(events, pod.name, *_AUTOSCALER_REASONS)
+    add_nodes = f"add a node pool for {accelerator}"
+    if accelerator == "cpu":
+        add_nodes = "add nodes to the cluster"
+    last = _last_word(pod, events)
+    if last.get("reason") == "FailedScheduling":
+        return _why_karpenter_declined(last["message"], add_nodes)
     is_declined = last.get("reason") == "NotTriggerScaleUp"
     declined = _parse_reasons(last["message"]) if is_declined else set()
     is_backing_off = any("backoff" in reason for reason in declined)
     # Look up the last failure separately: the autoscaler keeps retrying, and its newer events would
     # hide the cause.
     failure = latest_event(events, pod.name, "FailedScaleUp")
-    if failure and (is_backing_off or not is_declined):
+    if failure and last["reason"] != "Nominated" and (is_backing_off or not is_declined):
         return _why_scaling_failed(failure["message"], advice.cloud)
     if is_backing_off:
-        return "scaling up failed, and the autoscaler will try again"
-    if last.get("reason") == "TriggeredScaleUp":
-        return "the cluster is scaling up"
+        return Shortage("scaling up failed, and the autoscaler will try again", _OTHER_ZONE)
+    if last.get("reason") in _COMING_REASONS:
+        return Shortage("the cluster is scaling up", add_nodes)
 
     scheduler_message = condition(pod.raw, "PodScheduled", "False").get("message", "")
     scarce = set(re.findall(r"Insufficient ([\w./-]*\w)", scheduler_message))
+    none_has = f"none that fits {accelerator} has enough free"
     if "ephemeral-storage" in scarce or "Insufficient ephemeral-storage" in declined:
-        return f"none that fits {accelerator} has enough free disk; {advice.disk}"
+        return Shortage(f"{none_has} disk; {advice.disk}", add_nodes)
     if unusual := sorted(reason for reason in declined if not _ROUTINE_REASON.search(reason)):
-        return f"the autoscaler adds none: {', '.join(unusual)}"
+        is_full = any("max node group size" in reason for reason in unusual)
+        remedy = "let the pool have more nodes" if is_full else add_nodes
+        return Shortage(f"the autoscaler adds none: {', '.join(unusual)}", remedy)
     if scarce:
-        return f"none that fits {accelerator} has enough free {' and '.join(sorted(scarce))}"
+        remedy = f"lower memory=, {add_nodes}" if "memory" in scarce else add_nodes
+        return Shortage(f"{none_has} {' and '.join(sorted(scarce))}", remedy)
     if "pod anti-affinity" in scheduler_message or "pods anti-affinity" in scheduler_message:
-        return f"another job holds the {accelerator} slice"
+        return Shortage(f"another job holds the {accelerator} slice", add_nodes)
     text = f"the cluster has none available with {accelerator} that this job may use"
     if selectors := _selectors(pod.raw["spec"], advice.implied_labels):
         text += f"; it selects {', '.join(selectors)}"
-    return f"{text}; {advice.spot}" if avoids_spot else text
+    return Shortage(f"{text}; {advice.spot}" if avoids_spot else text, add_nodes)
 
 
 def outlook(pod: Pod, events: Sequence[Any]) -> Outlook:
     """Return whether a node is on its way, by what an autoscaler last said about the pod."""
-    last = _karpenters_event(pod, events) or latest_event(events, pod.name, *_AUTOSCALER_REASONS)
-    if not last:
+    if not (last := _last_word(pod, events)):
         return Outlook.UNCERTAIN
-    is_coming = last["reason"] in ("TriggeredScaleUp", "Nominated")
-    return Outlook.COMING if is_coming else Outlook.REFUSED
+    return Outlook.COMING if last["reason"] in _COMING_REASONS else Outlook.REFUSED
 
 
-def _karpenters_event(pod: Pod, events: Sequence[Any]) -> dict[str, Any]:
-    own = [
+def _last_word(pod: Pod, events: Sequence[Any]) -> dict[str, Any]:
+    """Return Karpenter's last event about the pod, or else the cluster autoscaler's, or ``{}``."""
+    karpenters = [
         event
         for event in events
         if event.get("reason") == "Nominated"
         or event.get("message", "").startswith(_KARPENTER_DECLINED)
     ]
-    return latest_event(own, pod.name, "Nominated", "FailedScheduling")
+    last = latest_event(karpenters, pod.name, "Nominated", "FailedScheduling")
+    return last or latest_event(events, pod.name, *_AUTOSCALER_REASONS)
 
 
-def _karpenters_reason(pod: Pod, events: Sequence[Any]) -> str | None:
-    """Return what Karpenter last said about a pod, or None if it has said nothing."""
-    if not (last := _karpenters_event(pod, events)):
-        return None
-    if last["reason"] == "Nominated":
-        return "the cluster is scaling up"
-    message = " ".join(last["message"].removeprefix(_KARPENTER_DECLINED).split())
+def _why_karpenter_declined(message: str, add_nodes: str) -> Shortage:
+    message = " ".join(message.removeprefix(_KARPENTER_DECLINED).split())
     if "exceed limits" in message:
-        return "Karpenter adds none: a NodePool has reached its limits"
+        reason = "Karpenter adds none: a NodePool has reached its limits"
+        return Shortage(reason, "raise the NodePool's limits")
     if re.search(r"required offering|no (available )?offering", message):
-        return "scaling up failed for lack of capacity"
+        return Shortage("scaling up failed for lack of capacity", _OTHER_ZONE)
     # The message lists each pool's overhead and requirements, which would hide the cause.
     causes = re.sub(r"daemonset overhead=\{.*?\}, |, requirements=[^;]*", "", message)
-    return f"Karpenter adds none: {causes[:400]}"
+    return Shortage(f"Karpenter adds none: {causes[:400]}", add_nodes)
 
 
 def _selectors(spec: dict[str, Any], hidden: frozenset[str]) -> list[str]:
@@ -130,10 +142,10 @@ def _parse_reasons(message: str) -> set[str]:
     return {item.strip() for item in items}
 
 
-def _why_scaling_failed(message: str, cloud: str) -> str:
+def _why_scaling_failed(message: str, cloud: str) -> Shortage:
     if "quota" in message.lower():
-        return f"scaling up failed for lack of {cloud} quota"
+        return Shortage(f"scaling up failed for lack of {cloud} quota", "ask for more quota")
     match = _SCALE_UP_ERROR.search(message)
     if match is None or "out of resources" in match[1]:
-        return f"scaling up failed for lack of {cloud} capacity"
-    return f"scaling up failed: {match[1]}"
+        return Shortage(f"scaling up failed for lack of {cloud} capacity", _OTHER_ZONE)
+    return Shortage(f"scaling up failed: {match[1]}", _OTHER_ZONE)

@@ -10,12 +10,13 @@ from typing import Any
 from airflow_provider_kinetic.core.backends.base import Mount, Owner, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
+    node_affinity,
     node_labels,
     override,
-    placement,
 )
-from airflow_provider_kinetic.core.backends.kubernetes.node_labels.base import NodeRequest
-from airflow_provider_kinetic.core.config.accelerators import RESOURCES
+from airflow_provider_kinetic.core.backends.kubernetes.node_affinity import REQUIRED
+from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NodeLabels, NodeRequest
+from airflow_provider_kinetic.core.config.accelerators import RESOURCES, Accelerator
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -45,6 +46,9 @@ _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _NO_QUEUE = "kinetic-held"
 # GKE scrapes TPU metrics from this port, if the container declares it.
 _TPU_METRICS_PORT = 8431
+
+# Seconds that a pod may stay on a not-ready or unreachable node before it is evicted.
+NODE_LOSS_SECONDS = 60
 
 
 def secret(submission: Submission) -> Manifest:
@@ -191,7 +195,7 @@ def _pod_template(submission: Submission, is_autopilot: bool) -> Manifest:
         "pod_override": submission.options.pod_override,
     }
     template = override.apply(_pod(submission, labels.request(submission.options)), overrides)
-    spec = _with_writable_tmp(placement.with_node_affinity(template["spec"], submission, labels))
+    spec = _with_writable_tmp(_with_node_affinity(template["spec"], submission, labels))
     if isinstance(spec.get("initContainers"), list):  # Lets a failed one report its log.
         spec["initContainers"] = [
             {**_LOG_ON_ERROR, **container} if isinstance(container, dict) else container
@@ -223,7 +227,7 @@ def _pod(submission: Submission, request: NodeRequest) -> Manifest:
         "enableServiceLinks": False,
         "containers": [_container(submission)],
         "nodeSelector": request.selector,
-        "tolerations": placement.tolerations(submission.options.hardware, request),
+        "tolerations": _tolerations(submission.options.hardware, request),
         "volumes": [
             {"name": "kinetic-launch", "secret": {"secretName": names.secret_name(record)}},
             {"name": "kinetic-scratch", "emptyDir": {}},
@@ -237,11 +241,63 @@ def _pod(submission: Submission, request: NodeRequest) -> Manifest:
     if submission.is_group:
         spec["subdomain"] = names.secret_name(record)
     if request.slice_label:
-        spec["affinity"] = placement.slice_affinity(record.job_id, request.slice_label)
+        spec["affinity"] = _slice_affinity(record.job_id, request.slice_label)
     annotations = _annotations(record) | request.annotations
     if any(mount.bucket for mount in submission.mounts):
         annotations["gke-gcsfuse/volumes"] = "true"
     return {"metadata": {"labels": _labels(record), "annotations": annotations}, "spec": spec}
+
+
+def _tolerations(hardware: Accelerator, request: NodeRequest) -> list[Manifest]:
+    """Return only the tolerations that the job needs.
+
+    Autopilot rejects a GPU toleration on a pod with no GPU.
+    """
+    taints = [] if hardware.kind == "cpu" else [RESOURCES[hardware.kind]]
+    taints += request.taints
+    on_loss = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": NODE_LOSS_SECONDS}
+    node_loss_taints = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+    return [
+        *({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints),
+        *({"key": key, **on_loss} for key in node_loss_taints),
+    ]
+
+
+def _slice_affinity(job_id: str, slice_label: str) -> Manifest:
+    """Return the affinity that gives a job one whole TPU slice to itself.
+
+    Two jobs that each held part of a slice would deadlock.
+    """
+    together = {
+        "labelSelector": {"matchLabels": {names.JOB_ID_LABEL: job_id}},
+        "matchLabelKeys": [names.ATTEMPT_LABEL],
+        "topologyKey": slice_label,
+    }
+    other_jobs = [
+        {"key": names.JOB_ID_LABEL, "operator": "Exists"},
+        {"key": names.JOB_ID_LABEL, "operator": "NotIn", "values": [job_id]},
+    ]
+    apart = {
+        "labelSelector": {"matchExpressions": other_jobs},
+        "namespaceSelector": {},
+        "topologyKey": slice_label,
+    }
+    return {"podAffinity": {REQUIRED: [together]}, "podAntiAffinity": {REQUIRED: [apart]}}
+
+
+def _with_node_affinity(spec: Manifest, submission: Submission, labels: NodeLabels) -> Manifest:
+    """Return the pod spec with the node constraints that a ``nodeSelector`` cannot express.
+
+    They are combined with any node affinity that ``pod_override`` requires.
+    """
+    try:
+        exclusions = labels.exclusions(submission, node_affinity.selected_labels(spec))
+        spec = node_affinity.with_terms(spec, labels.request(submission.options).terms)
+        return node_affinity.with_terms(spec, exclusions)
+    except (AttributeError, KeyError, TypeError):
+        raise ConfigurationError(
+            "pod_override's affinity has the wrong shape; compare it with a pod's manifest."
+        ) from None
 
 
 def _volume(index: int, mount: Mount) -> Manifest:

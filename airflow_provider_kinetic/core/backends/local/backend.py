@@ -21,13 +21,13 @@ from typing import ClassVar, NamedTuple
 from airflow_provider_kinetic.core.aio import in_reserved_thread, in_thread
 from airflow_provider_kinetic.core.backends.base import (
     Capabilities,
+    Credentials,
     Owner,
     Phase,
     Status,
     Submission,
 )
-from airflow_provider_kinetic.core.backends.credentials import Credentials
-from airflow_provider_kinetic.core.backends.local import compilation_cache, emulation, keeper
+from airflow_provider_kinetic.core.backends.local import emulation, keeper
 from airflow_provider_kinetic.core.backends.local.host import Host, stop
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
@@ -59,6 +59,7 @@ _INHERITED_VARIABLES = (
     "AWS_EC2_METADATA_DISABLED",
     *("HF_HOME", "HF_HUB_*", "HF_ENDPOINT", "KERAS_HOME", "KAGGLEHUB_CACHE", "TORCH_HOME"),
 )
+_COMPILED_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class _Kept(NamedTuple):
@@ -252,7 +253,7 @@ class LocalBackend:
         if submission.is_group:
             env[protocol.GROUP_VARIABLE] = ""  # Each attempt gets its own.
         else:  # A group gets no cache: hosts with different cache hits could run different code.
-            env |= compilation_cache.variables()
+            env |= _compilation_cache_variables()
         job_env = submission.launch.runner_env | submission.launch.function_env
         function_env = emulation.with_devices(submission.options.hardware, job_env)
         launch = dataclasses.replace(submission.launch, function_env=function_env)
@@ -338,3 +339,21 @@ def _check_can_run_locally(submission: Submission) -> None:
             f"can have {limit >> 10}; pass large values as arguments or as Data."
         )
     emulation.refuse_too_large(submission.options.hardware)
+
+
+def _compilation_cache_variables() -> dict[str, str]:
+    """Prune this machine's cache of JAX's compiled programs; return the variables that enable it.
+
+    Cluster jobs have no such cache. An entry is machine code that runs unchecked, so a shared
+    bucket would let one job run code in another, or give it code built for a different CPU.
+    """
+    folder = cache_root() / "jax" / socket.gethostname()  # Machines may share a home directory.
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return {}
+    for entry in folder.iterdir():
+        with suppress(OSError):
+            if entry.stat().st_mtime < time.time() - _COMPILED_KEPT_SECONDS:
+                entry.unlink()
+    return {"JAX_COMPILATION_CACHE_DIR": str(folder)}

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import base64
 import functools
 import re
-from collections.abc import Callable
+import ssl
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from google.api_core.exceptions import BadRequest, Conflict, NotFound
+from google.auth.transport.requests import Request
 from google.cloud.container_v1 import Cluster, ClusterManagerClient, NodePool, Operation
 
+from airflow_provider_kinetic.core.backends.base import Endpoint
+from airflow_provider_kinetic.core.config import gcp_names
+from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect
+from airflow_provider_kinetic.core.gcp.clients import ONE_TRY, connect, discover, execute
 from airflow_provider_kinetic.core.gcp.errors import api_errors, out_of_quota
-from airflow_provider_kinetic.core.gcp.provision import zones
+from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.gcp.provision.plan import BUSY_TIMEOUT, Busy, Step, wait_until
 from airflow_provider_kinetic.core.gcp.provision.pools import PoolRequest
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn, Unavailable
 
 _OTHER_OPERATION = re.compile(r"(?i)operation (operation-[\w-]+)")
 
@@ -38,12 +44,12 @@ class Gke:
         self._credentials = credentials
         self._client = connect(ClusterManagerClient, "container", credentials)
 
-    def describing(self) -> AbstractContextManager[None]:
+    def _describing(self) -> AbstractContextManager[None]:
         """Return a context manager that translates the errors of reading the cluster."""
         return api_errors(f"describe {self.name}", "roles/container.clusterViewer")
 
     def cluster(self) -> Cluster | None:
-        with self.describing(), suppress(NotFound):
+        with self._describing(), suppress(NotFound):
             return self._client.get_cluster(name=self.name, **ONE_TRY)
         return None
 
@@ -55,6 +61,28 @@ class Gke:
                 "cluster, or make it with: airflow kinetic init"
             )
         return cluster
+
+    def endpoint(self) -> Endpoint:
+        """Return the API server's endpoint: its DNS name if public, or else its IP address."""
+        cluster, credentials = self.existing_cluster(), self._credentials
+
+        def authorization() -> str:
+            if not credentials.valid:
+                with self._describing():
+                    credentials.refresh(Request())
+            return f"Bearer {credentials.token}"
+
+        is_autopilot = cluster.autopilot.enabled
+        build = functools.partial(Endpoint, authorization=authorization, is_autopilot=is_autopilot)
+        dns = cluster.control_plane_endpoints_config.dns_endpoint_config
+        if dns.allow_external_traffic and dns.endpoint:  # A public CA signs its certificate.
+            return build(f"https://{dns.endpoint}", ssl.create_default_context())
+        if not cluster.endpoint:
+            raise Unavailable(f"The cluster {self.name} has no address yet.")
+        authority = base64.b64decode(cluster.master_auth.cluster_ca_certificate).decode()
+        tls = ssl.create_default_context(cadata=authority)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return build(f"https://{cluster.endpoint}", tls)
 
     def pool(self, name: str) -> NodePool | None:
         pools = self.existing_cluster().node_pools
@@ -147,7 +175,7 @@ class Gke:
             raise ConfigurationError(
                 f"{self.name} is an Autopilot cluster, which makes its own nodes; add no pool."
             )
-        return zones.choose(request, cluster.locations, str(self.site.project), self._credentials)
+        return _choose_zone(request, cluster.locations, str(self.site.project), self._credentials)
 
     def begin_pool(self, request: PoolRequest, zone: str, action: str) -> str:
         """Start creating a pool. Return the operation's name, or '' if the pool exists."""
@@ -204,3 +232,56 @@ def _node_type(pool: NodePool) -> tuple[object, ...]:
     config = pool.config
     capacity = config.spot, config.flex_start, list(config.reservation_affinity.values)
     return config.machine_type, *capacity
+
+
+def _choose_zone(
+    request: PoolRequest, cluster_zones: Sequence[str], project: str, credentials: Any
+) -> str:
+    """Return the requested zone, or else a zone of the region that offers the accelerator.
+
+    The cluster's own zones are preferred. In one region, each TPU may be in a different zone.
+    """
+    region = gcp_names.region(cluster_zones[0])
+    if request.node_zone:
+        if request.node_zone.rpartition("-")[0] != region:
+            raise ConfigurationError(
+                f"The nodes' zone cannot be {request.node_zone!r}; give a zone of the cluster's "
+                f"region, such as {cluster_zones[0]}."
+            )
+        return request.node_zone
+    try:
+        available = _zones_with(request.hardware, project, credentials)
+    except AccessDenied:  # Listing zones is optional: GKE reports a wrong zone anyway.
+        return cluster_zones[0]
+    if not available:  # A project may be allowed a machine type that is not listed.
+        return cluster_zones[0]
+    nearby = sorted(zone for zone in available if gcp_names.region(zone) == region)
+    for zone in (*cluster_zones, *nearby):
+        if zone in available:
+            return zone
+    raise ConfigurationError(
+        f"No zone of {region} has {request.hardware.name}; make the cluster in the region of one "
+        f"that does: {', '.join(sorted(available))}."
+    )
+
+
+def _zones_with(hardware: Accelerator, project: str, credentials: Any) -> set[str]:
+    compute = discover("compute", "v1", credentials)
+    zones = _zones_listing(compute.machineTypes(), project, pools.machine_type(hardware))
+    if hardware.kind == "gpu":  # Some GPUs attach to a machine type that every zone has.
+        zones &= _zones_listing(compute.acceleratorTypes(), project, hardware.label)
+    return zones
+
+
+def _zones_listing(collection: Any, project: str, name: str) -> set[str]:
+    """Return the zones in which a Compute Engine collection has an item with this name."""
+    zones = set()
+    request = collection.aggregatedList(project=project, filter=f'name = "{name}"')
+    while request is not None:
+        with api_errors(f"list the zones that have {name}", "roles/compute.viewer"):
+            page = execute(request)
+        for scope, listing in page.get("items", {}).items():
+            if listing.keys() - {"warning"}:
+                zones.add(scope.removeprefix("zones/"))
+        request = collection.aggregatedList_next(request, page)
+    return zones

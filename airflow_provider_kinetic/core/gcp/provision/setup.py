@@ -16,13 +16,13 @@ from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
 from airflow_provider_kinetic.core.gcp.provision.bucket import Bucket
 from airflow_provider_kinetic.core.gcp.provision.clusters import Gke
 from airflow_provider_kinetic.core.gcp.provision.grants import Grant
-from airflow_provider_kinetic.core.gcp.provision.machines import SCOPES
 from airflow_provider_kinetic.core.gcp.provision.plan import (
     MADE_BY_INIT,
     Step,
     is_made_by_init,
     wait_until,
 )
+from airflow_provider_kinetic.core.gcp.provision.pools import SCOPES
 from airflow_provider_kinetic.core.gcp.provision.project import IMAGE_DAYS, KEPT_IMAGES, Project
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

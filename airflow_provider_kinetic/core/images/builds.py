@@ -1,14 +1,17 @@
-"""A lease in the store, so that tasks that need the same image start only one build."""
+"""Building an image: the interface of builders, and the lease under which one builds.
+
+The lease is in the store, so that tasks that need the same image start only one build.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.images.base import Builder
 from airflow_provider_kinetic.core.images.recipe import Recipe
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import (
@@ -26,6 +29,30 @@ HEARTBEAT_SECONDS = 10.0
 # A lease expires if it is not renewed for this long.
 LEASE_SECONDS = 60.0
 POLL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class BuildProgress:
+    """The state of a remote build, with its whole log so far."""
+
+    is_over: bool
+    failure: Failure | None = None
+    log: list[str] = field(default_factory=list)
+    # When a successful build ended, as a Unix time. 0 means unknown.
+    ended_at: float = 0.0
+
+
+class Builder(Protocol):
+    """Builds bundled images and pushes them to the registry."""
+
+    async def has(self, recipe: Recipe) -> bool:
+        """Return whether the image is already in the registry."""
+
+    async def build(self, recipe: Recipe, log: LogFn) -> str | None:
+        """Build and push the image and return None, or start a remote build and return its name."""
+
+    async def progress(self, build: str) -> BuildProgress:
+        """Return the state of the remote build with this name."""
 
 
 @dataclass(frozen=True, kw_only=True)
