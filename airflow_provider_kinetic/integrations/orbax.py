@@ -20,8 +20,8 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
+from airflow_provider_kinetic.runtime.contract import commit_request
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.user import commit_requests
 from airflow_provider_kinetic.runtime.user.api import commit, output_dir, preempted
 from airflow_provider_kinetic.runtime.user.checkpoint_settings import checkpoint_name
 
@@ -131,7 +131,7 @@ class _Manager(ocp.CheckpointManager):  # type: ignore[misc]
             return super().restore(step, *arguments, **options)
         commit()
         multihost_utils.sync_global_devices("kinetic: all shards are stored")
-        with commit_requests.last_commit() as folder:
+        with commit_request.last_commit() as folder:
             options["directory"] = folder / self.directory.name
             return super().restore(step, *arguments, **options)
 

@@ -38,9 +38,9 @@ def main(*arguments: str) -> int:
         return 0
 
     if arguments == ("prefetch",):
-        from airflow_provider_kinetic.runtime.runner import prefetch
+        from airflow_provider_kinetic.runtime.runner import input_download
 
-        prefetch.main()
+        input_download.prefetch()
         return 0
 
     if arguments[0] == "exec":

@@ -13,7 +13,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs import output_folder
-from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
+from airflow_provider_kinetic.runtime.runner.committer import Committer
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.stores import Stores
 from tests.hosts import Host, contents
@@ -44,7 +44,7 @@ class Runner:
         self.store = GatedStore(Stores().open(str(folder / "store")))
         self.host = Host(self.store, self.scratch.outputs)
         metrics = MetricsUploader(JobFiles(self.store, "job-1"), 1, 0, self.scratch.metrics)
-        self.handler = CommitRequestHandler(
+        self.handler = Committer(
             self.host.commits, self.scratch, self.host.said.append, metrics, range(1)
         )
         self.handler.start()

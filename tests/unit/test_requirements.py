@@ -28,9 +28,9 @@ from airflow_provider_kinetic.exceptions import (
     EnvironmentSetupError,
     KineticError,
 )
-from airflow_provider_kinetic.runtime.install import indexes
+from airflow_provider_kinetic.runtime.install import installer as installing
+from airflow_provider_kinetic.runtime.install.environments import is_satisfied
 from airflow_provider_kinetic.runtime.install.installer import Installer, InstallSpec
-from airflow_provider_kinetic.runtime.install.preinstalled import is_satisfied
 from airflow_provider_kinetic.runtime.process.log import JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
@@ -313,7 +313,7 @@ def test_public_package_does_not_replace_a_private_one(
     (conf := tmp_path / "pip.conf").write_text(
         "[global]\nindex-url = {public}\nextra-index-url =\n  {private}\n".format(**urls)
     )
-    monkeypatch.setattr(indexes, "_PYPI", re.compile(re.escape(urls["public"])))
+    monkeypatch.setattr(installing, "_PYPI", re.compile(re.escape(urls["public"])))
     env = {name: text.format(conf=conf, **urls) for name, text in settings.items()}
     supervisor = Supervisor(JobLog(io.BytesIO(), Masker(), tmp_path), None)
     installer = Installer(supervisor, env | {"UV_OFFLINE": "1", "UV_NO_CONFIG": "1"}, tmp_path)

@@ -26,7 +26,7 @@ from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.s3 import client as s3_client
 from airflow_provider_kinetic.runtime.stores.s3 import store as s3
-from airflow_provider_kinetic.runtime.stores.s3.errors import s3_errors
+from airflow_provider_kinetic.runtime.stores.s3.client import s3_errors
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 from tests.contracts.stores import StoreContract
 from tests.testbed.minio import KEY_ID, Minio

@@ -13,9 +13,8 @@ from airflow_provider_kinetic.exceptions import RemoteError
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
-from airflow_provider_kinetic.runtime.runner import automatic_commits
-from airflow_provider_kinetic.runtime.runner.automatic_commits import AutomaticCommits
-from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
+from airflow_provider_kinetic.runtime.runner import committer
+from airflow_provider_kinetic.runtime.runner.committer import AutomaticCommits, Committer
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
 from airflow_provider_kinetic.runtime.stores import Stores
 from dev.stack import wait_for
@@ -172,13 +171,13 @@ def test_file_of_a_library_that_is_rewritten_or_deleted_fails_no_commit(start, m
 def test_resumable_program_is_committed_between_its_saves_beside_a_growing_log(
     store, start, monkeypatch
 ):
-    monkeypatch.setattr(automatic_commits, "INTERVAL", 0.01)
-    monkeypatch.setattr(automatic_commits, "QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(automatic_commits, "_SMALL_BYTES", 100)
+    monkeypatch.setattr(committer, "INTERVAL", 0.01)
+    monkeypatch.setattr(committer, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(committer, "_SMALL_BYTES", 100)
     host, scratch = start(1)
     metrics = MetricsUploader(JobFiles(store, "job-1"), 1, 0, scratch.metrics)
-    committer = CommitRequestHandler(host.commits, scratch, host.said.append, metrics, range(1))
-    commits = AutomaticCommits(host.folder, committer, host.said.append)
+    handler = Committer(host.commits, scratch, host.said.append, metrics, range(1))
+    commits = AutomaticCommits(host.folder, handler, host.said.append)
     parts, has_saved, listing = iter(range(6)), threading.Event(), host.folder.listing
 
     def go_on_and_list(*arguments):
@@ -197,6 +196,6 @@ def test_resumable_program_is_committed_between_its_saves_beside_a_growing_log(
     commits.start()
     wait_for("a commit", lambda: host.said)
     commits.stop()
-    committer.stop()
+    handler.stop()
     assert has_saved.is_set()
     assert contents(start(2)[0].path)["model"] == "x" * 6000

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
-from airflow_provider_kinetic.runtime.stores.gcs.errors import google_errors
+from airflow_provider_kinetic.runtime.stores.gcs.client import google_errors
 
 
 class ApiDisabled(AccessDenied):

@@ -15,14 +15,14 @@ import packaging
 
 import airflow_provider_kinetic
 from airflow_provider_kinetic.core.packaging import bytecode
-from airflow_provider_kinetic.runtime.install.preinstalled import VENDOR_FOLDER
+from airflow_provider_kinetic.runtime.install.environments import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
 JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "runtime")
 # Folders and modules that get no bytecode.
 _SELDOM_IMPORTED = {
     *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),
-    *("checkpoint_settings", "command", "dag_files", "image_build", "mounts", "probe", "__main__"),
+    *("checkpoint_settings", "command", "dag_files", "image_build", "probe", "__main__"),
 }
 _SELDOM = 3
 # More than any module's compressed bytecode, and than the headers of a zip's entry.

@@ -1,13 +1,20 @@
-"""The file by which ``commit()`` asks the runner for a commit, and gets its answer."""
+"""The file by which a user process asks its runner, which alone has the store, for a commit."""
 
 from __future__ import annotations
 
+import shutil
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+
+from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.group import Ranks
+from airflow_provider_kinetic.runtime.contract.protocol import Failure
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 
 class Action(StrEnum):
@@ -32,12 +39,6 @@ class CommitRequest:
     id: str
 
     @classmethod
-    def make(cls, folder: Path, local_rank: int, action: Action, *, wait: bool) -> CommitRequest:
-        request = cls(folder, time.time(), local_rank, action, wait, uuid.uuid4().hex)
-        request._path("request").touch()
-        return request
-
-    @classmethod
     def pending(cls, folder: Path) -> list[CommitRequest]:
         """Return the requests that have no answer yet, oldest first."""
         found = []
@@ -48,26 +49,41 @@ class CommitRequest:
 
     def answer(self, error_message: str = "") -> None:
         """Reply by renaming the file, which works even if there is no room for the message."""
-        path = self._path("request")
+        path = self.path("request")
         with suppress(OSError):
             path.write_text(error_message, errors="replace")
         try:
-            path.rename(self._path("failed" if error_message else "done"))
+            path.rename(self.path("failed" if error_message else "done"))
         except OSError:
             path.unlink(missing_ok=True)
 
-    def await_answer(self) -> str | None:
-        """Return None if the commit was made, or else the error's message, which may be empty."""
-        path, done, failed = map(self._path, ("request", "done", "failed"))
-        while path.exists():
-            time.sleep(0.01)
-        if done.exists():
-            done.unlink()
-            return None
-        problem = failed.read_text() if failed.exists() else ""
-        failed.unlink(missing_ok=True)
-        return problem
-
-    def _path(self, state: str) -> Path:
+    def path(self, state: str) -> Path:
         fields = (self.made_at, self.local_rank, self.action, int(self.wait), self.id)
         return self.folder / f"{'-'.join(map(str, fields))}.{state}"
+
+
+def ask(scratch: Scratch, action: Action, *, wait: bool = True) -> None:
+    """Make a request and wait for its answer. Raise ``KineticError`` if it has failed."""
+    folder, local_rank = scratch.commit_requests, Ranks.own().local_rank
+    request = CommitRequest(folder, time.time(), local_rank, action, wait, uuid.uuid4().hex)
+    pending, done, failed = map(request.path, ("request", "done", "failed"))
+    pending.touch()
+    while pending.exists():
+        time.sleep(0.01)
+    if done.exists():
+        done.unlink()
+        return
+    problem = failed.read_text() if failed.exists() else ""
+    failed.unlink(missing_ok=True)
+    raise KineticError(problem or Failure.disk_full(scratch.root).message)
+
+
+@contextmanager
+def last_commit() -> Iterator[Path]:
+    """Yield a temporary folder with the files of all hosts in the last complete commit."""
+    scratch = Scratch.own()
+    try:
+        ask(scratch, Action.FETCH)
+        yield scratch.fetched
+    finally:
+        shutil.rmtree(scratch.fetched, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Parses the ``hf://`` URIs that name Hugging Face Hub data sets as job inputs."""
+"""The Hugging Face Hub's data sets as job inputs: their ``hf://`` URIs, and their download."""
 
 from __future__ import annotations
 
@@ -35,3 +35,18 @@ def arguments(uri: str) -> dict[str, str]:
             raise ConfigurationError(f"Data({uri[:200]!r}) cannot take {name}={value}; {example}.")
         kwargs[_PARAMETERS[name]] = value
     return kwargs
+
+
+def download(uri: str, folder: str) -> None:
+    """Download a data set into ``folder``, in the format that ``datasets.load_from_disk`` reads."""
+    import datasets
+
+    print(f"Fetching {uri}")
+    try:
+        data_set = datasets.load_dataset(**arguments(uri))
+    except (FileNotFoundError, ValueError) as error:
+        raise ConfigurationError(
+            f"Data({uri!r}) cannot be loaded ({str(error).rstrip('.')}); correct it or, if the "
+            "data set is private or gated, give the job an HF_TOKEN."
+        ) from None
+    data_set.save_to_disk(folder)

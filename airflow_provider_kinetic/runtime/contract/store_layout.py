@@ -214,13 +214,6 @@ class JobFiles:
         records = self._key("attempts/")
         return sorted(self.store.list(self.prefix), key=lambda key: key.startswith(records))
 
-    def mark_ready(self, attempt: int, host: int) -> None:
-        """Record that a host is ready to call the function."""
-        self.store.write(self.attempt_key(attempt, f"ready/{host}"), b"")
-
-    def count_ready(self, attempt: int) -> int:
-        return len(self.store.list(self.attempt_key(attempt, "ready")))
-
     def write_log(self, attempt: int, host: int, first_line: int, text: bytes) -> None:
         """Store a chunk of a host's log, under the number of its first line."""
         self.store.write(f"{self.log_prefix(attempt, host)}/{first_line:012}.log", text)

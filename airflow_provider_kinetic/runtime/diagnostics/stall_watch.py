@@ -10,7 +10,6 @@ from contextlib import suppress
 from datetime import timedelta
 
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
-from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.diagnostics import survey
 from airflow_provider_kinetic.runtime.diagnostics.survey import Answer, Question, Replies
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
@@ -23,43 +22,17 @@ _GROUP_TIMEOUT_NOTICE = 15.0
 _RECHECK_INTERVAL = 10.0
 
 
-class Progress:
-    """Progress is output, a metric or a commit.
-
-    :param activity: Returns a value that changes with each output or commit.
-    """
-
-    def __init__(self, scratch: Scratch, activity: Callable[[], object]) -> None:
-        self._scratch = scratch
-        self._metric_files = (scratch.metrics, scratch.unkept_metrics)
-        self._activity = activity
-        self._last_signs: list[object] = []
-        self._changed_at = time.monotonic()
-
-    def silence(self) -> float:
-        """Return the seconds since a call last found progress. Call it often."""
-        signs = [self._activity()]
-        for file in self._metric_files:
-            with suppress(OSError):
-                signs.append(file.stat().st_mtime_ns)
-        # A thread may still be saving the model. Earlier, a logger's files would hide a stall.
-        if self._scratch.process(0).returned.exists():
-            signs.append(self._scratch.output_stamps())
-        if signs != self._last_signs:
-            self._last_signs, self._changed_at = signs, time.monotonic()
-        return time.monotonic() - self._changed_at
-
-
 class StallWatch:
     """Answers questions about this host, and acts when the whole job has been silent.
 
     A host's silence proves nothing, as often only rank 0 prints. So the first host that still
     runs asks all others before it logs the stacks or ends the attempt.
 
+    :param committed_at: Returns when a commit was last under way.
     :ivar failure: Set once the job has been silent for its ``stall_timeout``.
     """
 
-    def __init__(self, host: ThisHost, progress: Progress) -> None:
+    def __init__(self, host: ThisHost, committed_at: Callable[[], float]) -> None:
         self.failure: Failure | None = None
         self._launch = launch = host.launch
         self._files = host.files
@@ -67,7 +40,10 @@ class StallWatch:
         self._host = host.number
         self._scratch = host.scratch
         self._log = host.log
-        self._progress = progress
+        self._committed_at = committed_at
+        self._writes = 0
+        self._last_signs: list[object] = []
+        self._progress_at = time.monotonic()
         self._stopped = threading.Event()
         self._dump_lock = threading.Lock()
         # A person at a breakpoint makes no progress.
@@ -78,7 +54,7 @@ class StallWatch:
         self._logged_silence = 0.0
 
     def start(self) -> None:
-        self._progress.silence()
+        self._own_silence()
         self._scratch.stack_dumps.mkdir(exist_ok=True)
         self._scratch.shared_stack_dump.touch()
         for target in (self._answer_questions, self._watch, self._log_before_timeout):
@@ -87,6 +63,22 @@ class StallWatch:
     def stop(self) -> None:
         """Stop acting on silence. Questions are answered until the runner exits."""
         self._stopped.set()
+
+    def note_output(self) -> None:
+        self._writes += 1
+
+    def _own_silence(self) -> float:
+        """Return the seconds since a call last found output, a metric or a commit. Call often."""
+        signs: list[object] = [self._writes, self._committed_at()]
+        for file in (self._scratch.metrics, self._scratch.unkept_metrics):
+            with suppress(OSError):
+                signs.append(file.stat().st_mtime_ns)
+        # A thread may still be saving the model. Earlier, a logger's files would hide a stall.
+        if self._scratch.process(0).returned.exists():
+            signs.append(self._scratch.output_stamps())
+        if signs != self._last_signs:
+            self._last_signs, self._progress_at = signs, time.monotonic()
+        return time.monotonic() - self._progress_at
 
     def _answer_questions(self) -> None:
         files, answered = self._files, ""
@@ -108,12 +100,12 @@ class StallWatch:
             first_rank = self._host * self._launch.processes if self._launch.processes > 1 else None
             with self._dump_lock:
                 processes = collect.all_processes(self._scratch, first_rank, self._log.mask)
-        return Answer(id=question.id, silence=self._progress.silence(), processes=processes)
+        return Answer(id=question.id, silence=self._own_silence(), processes=processes)
 
     def _watch(self) -> None:
         due_at = 0.0
         while not self._stopped.wait(_CHECK_INTERVAL) and not self.failure:
-            silence = self._progress.silence()
+            silence = self._own_silence()
             self._restart_notices_after_progress(silence)
             if silence >= self._limit and time.monotonic() >= due_at:
                 wait = _RECHECK_INTERVAL

@@ -3,12 +3,18 @@
 pip stays as the fallback because an image may have a pip.conf, which uv does not read, or an index
 that does not serve uv. pip's settings are translated because uv ignores the PIP_* variables, and
 ``--pre`` and ``--trusted-host`` in a requirements file.
+
+pip takes the highest version on any index, so a stranger's package on PyPI can replace a private
+one. uv is told to take the first index with a version that fits, and to ask PyPI last.
 """
 
 from __future__ import annotations
 
+import configparser
+import os
 import re
 import shutil
+import ssl
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,10 +23,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError
-from airflow_provider_kinetic.runtime.install import indexes
-from airflow_provider_kinetic.runtime.install.uv_settings import Settings, pyproject
-from airflow_provider_kinetic.runtime.process.child import ExitStatus
-from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
+from airflow_provider_kinetic.runtime.install.uv_settings import Settings, expand, pyproject
+from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus, Supervisor
 
 # A requirement's --hash option, which packaging's parser does not accept.
 HASH = re.compile(r" --hash[= ]\S+")
@@ -47,6 +51,18 @@ _INDEX_SETTINGS = (
     "find-links",
     "allow-insecure-host",
 )
+# uv's and pip's variables for the same setting. Either one works with both installers.
+_EQUIVALENT_VARIABLES = (
+    ("UV_DEFAULT_INDEX", "PIP_INDEX_URL"),
+    ("UV_INDEX_URL", "PIP_INDEX_URL"),
+    ("UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"),
+    ("UV_INSECURE_HOST", "PIP_TRUSTED_HOST"),
+    ("SSL_CLIENT_CERT", "PIP_CLIENT_CERT"),
+    ("ALL_PROXY", "PIP_PROXY"),
+)
+_PLAIN_HTTP_HOST = re.compile(r"(?<!\S)http://(?:[^/\s]*@)?([^/\s]+)")
+_PYPI = re.compile(r"https?://pypi(\.python)?\.org/")
+_PIP_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
 
 
 def find_uv() -> str | None:
@@ -82,7 +98,7 @@ class Installer:
     def __init__(self, supervisor: Supervisor, env: Mapping[str, str], workspace: Path) -> None:
         self.supervisor = supervisor
         self.uv = find_uv()
-        self.env = indexes.for_both_installers(env) | {"UV_NO_WRAP": "1", "PIP_PROGRESS_BAR": "off"}
+        self.env = _for_both_installers(env) | {"UV_NO_WRAP": "1", "PIP_PROGRESS_BAR": "off"}
         self.env |= {"PIP_ROOT_USER_ACTION": "ignore", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         self._workspace = workspace
         self._uv_fetch_attempted = False
@@ -119,21 +135,21 @@ class Installer:
     def _fetch_uv(self, spec: InstallSpec) -> None:
         """Install uv with pip and set ``self.uv``, unless the image has a pip.conf."""
         log, folder = self.supervisor.log.info, self._workspace / "uv"
-        if configured := indexes.pip_conf(self.env):
+        if configured := _pip_conf(self.env):
             # Only uv can ask several indexes in order.
-            if not indexes.extra_indexes(spec.requirements, configured | self.env):
+            if not _extra_indexes(spec.requirements, configured | self.env):
                 log("Installing with pip, as uv would not read the image's pip.conf")
                 return
             if configured.get("PIP_CERT"):
                 self.env["SSL_CERT_FILE"] = self.env.get("PIP_CERT", configured["PIP_CERT"])
             if any(line.startswith("--index-url") for line in spec.requirements):
                 configured.pop("PIP_INDEX_URL", None)  # uv would prefer the variable.
-            self.env = indexes.for_both_installers(configured | self.env)
+            self.env = _for_both_installers(configured | self.env)
         try:
             uv = spec.from_same_index("uv", spec.origin)
             self.install_into_folder(uv, folder, "--quiet", "--only-binary=uv", "--retries=1")
         except EnvironmentSetupError as error:
-            if error.retryable and indexes.extra_indexes(spec.requirements, self.env):
+            if error.retryable and _extra_indexes(spec.requirements, self.env):
                 raise
             log("Installing with pip, as uv cannot be had from the index")
         self.uv = shutil.which("uv", path=folder / "bin")
@@ -183,7 +199,7 @@ class Installer:
 
     def run(self, argv: Sequence[str | Path], spec: InstallSpec, fds: Sequence[int] = ()) -> None:
         """Run an installer command, and raise ``EnvironmentSetupError`` if it fails."""
-        env = self.env | indexes.order(spec.requirements, self.env)
+        env = self.env | _index_order(spec.requirements, self.env)
         # Run in /, so that uv does not pick up the settings of a project.
         result = self.supervisor.run(argv, env, cwd=Path("/"), pass_fds=fds)
         if result.code:
@@ -231,3 +247,56 @@ def _install_error(result: ExitStatus, origin: str) -> EnvironmentSetupError:
     )
     error.retryable = retryable
     return error
+
+
+def _for_both_installers(given: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables, with each setting of one installer also in the other's terms."""
+    env = dict(given)
+    for uv_name, pip_name in _EQUIVALENT_VARIABLES:
+        if value := given.get(uv_name) or given.get(pip_name):
+            env = {uv_name: value, pip_name: value} | env
+    # uv uses an index on plain HTTP as it is. pip, which fetches uv, must be told to.
+    indexes = (env.get(name, "") for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"))
+    if hosts := _PLAIN_HTTP_HOST.findall(" ".join(indexes)):
+        env["PIP_TRUSTED_HOST"] = " ".join([*env.get("PIP_TRUSTED_HOST", "").split(), *hosts])
+    # By default uv trusts only its bundled CA certificates.
+    if ca_file := env.get("PIP_CERT") or ssl.get_default_verify_paths().cafile:
+        env.setdefault("SSL_CERT_FILE", ca_file)
+    return env
+
+
+def _pip_conf(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the settings in the image's pip.conf files, as pip's variables."""
+    if env.get("PIP_CONFIG_FILE") == os.devnull:  # This is pip's way to turn them off.
+        return {}
+    files = (*_PIP_FILES, f"{sys.prefix}/pip.conf", env.get("PIP_CONFIG_FILE", ""))
+    parser = configparser.RawConfigParser(strict=False)
+    parser.read(map(os.path.expanduser, files), "utf-8")
+    return {
+        f"PIP_{key.upper().replace('-', '_')}": " ".join(value.split())
+        for section in filter(parser.has_section, ("global", "install"))
+        for key, value in parser.items(section)
+    }
+
+
+def _extra_indexes(lines: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    return [
+        *env.get("PIP_EXTRA_INDEX_URL", "").split(),
+        *_option_values("--extra-index-url", lines),
+    ]
+
+
+def _index_order(lines: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make uv ask the extra indexes, then the default one, then PyPI."""
+    if not (extras := _extra_indexes(lines, env)):
+        return {}
+    variables = {"UV_INDEX_STRATEGY": env.get("UV_INDEX_STRATEGY", "unsafe-first-match")}
+    if any(map(_PYPI.match, extras)):  # uv would ask it before the default index.
+        default = env.get("PIP_INDEX_URL", "").split() or _option_values("--index-url", lines)
+        private = [expand(url, env) for url in (*extras, *default) if not _PYPI.match(url)]
+        variables["UV_INDEX"] = " ".join([*env.get("UV_INDEX", "").split(), *private])
+    return variables
+
+
+def _option_values(option: str, lines: Sequence[str]) -> list[str]:
+    return [line.partition(" ")[2] for line in lines if line.startswith(f"{option} ")]

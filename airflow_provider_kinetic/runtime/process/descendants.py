@@ -34,13 +34,26 @@ class Process(NamedTuple):
 
     def is_debugger(self) -> bool:
         """Return whether this is debugpy's adapter, which lives as long as its client."""
-        with suppress(OSError):
-            return b"/debugpy/adapter\0" in Path(f"/proc/{self.pid}/cmdline").read_bytes()
-        return False
+        return b"/debugpy/adapter\0" in read(self.pid, "cmdline")
 
     def __str__(self) -> str:
         # The command line is left out, because it may contain a secret.
         return f"{self.name} (pid {self.pid})"
+
+
+def read(pid: int, name: str) -> bytes:
+    """Return one of a process's files in ``/proc``, or nothing if it cannot be read."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    return b""
+
+
+def send(pid: int, signal_number: int) -> bool:
+    """Send a signal, and return whether the process got it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal_number)
+        return True
+    return False
 
 
 def adopt_orphans() -> None:
@@ -73,12 +86,7 @@ def find_by_env(variable: str, value: str) -> list[Process]:
     This finds a job's processes after its runner has died.
     """
     assignment = os.fsencode(f"{variable}={value}")
-    matches = []
-    for process in _all_processes():
-        with suppress(OSError):
-            if assignment in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0"):
-                matches.append(process)
-    return matches
+    return [p for p in _all_processes() if assignment in read(p.pid, "environ").split(b"\0")]
 
 
 def kill_all(find: Callable[[], list[Process]]) -> None:
@@ -87,8 +95,7 @@ def kill_all(find: Callable[[], list[Process]]) -> None:
     killed: set[int] = set()
     while new_pids := {process.pid for process in find()} - killed:
         for pid in new_pids:
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+            send(pid, signal.SIGKILL)
         killed |= new_pids
 
 
@@ -133,10 +140,9 @@ def may_write_through_memory(*folders: Path) -> bool:
         return True
     prefixes = [os.fsencode(f" {folder.resolve()}/") for folder in folders]
     for pid in (os.getpid(), *(process.pid for process in descendants(os.getpid()))):
-        with suppress(OSError):
-            for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
-                if b" rw-s " in line and any(prefix in line for prefix in prefixes):
-                    return True
+        for line in read(pid, "maps").split(b"\n"):
+            if b" rw-s " in line and any(prefix in line for prefix in prefixes):
+                return True
     return False
 
 

@@ -13,7 +13,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Launch,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import ProcessFiles
-from airflow_provider_kinetic.runtime.process.child import ExitStatus
+from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus
 
 # The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")

@@ -1,4 +1,4 @@
-"""The server in host 0's runner through which a job's processes agree on a step."""
+"""The runner's part in a group: the barrier at the start, and the server that agrees on a step."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import time
 from collections import Counter, deque
 from contextlib import suppress
 
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.agreement import (
     REPLY_TIMEOUT,
     Kind,
@@ -16,9 +17,48 @@ from airflow_provider_kinetic.runtime.contract.agreement import (
     receive,
     send,
 )
+from airflow_provider_kinetic.runtime.contract.group import Group
+from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
+from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
 
+# Seconds to wait for host 0's name to resolve. A new pod takes a moment to appear in cluster DNS.
+DNS_TIMEOUT = 120.0
+_MAX_POLL_SECONDS = 2.0
 # A message and its sender. None stands for the end of the connection.
 _Event = tuple[socket.socket, Message | None]
+
+
+def wait_for_other_hosts(group: Group, host: ThisHost, supervisor: Supervisor) -> None:
+    """Block until every host has its node, packages and inputs, and host 0's name resolves.
+
+    An ML framework's own rendezvous would time out while a slow host is still being set up.
+    """
+    store, folder = host.files.store, host.files.attempt_key(host.attempt, "ready")
+    store.write(f"{folder}/{host.number}", b"")
+    began, has_logged = time.monotonic(), False
+    while (ready := len(store.list(folder))) < host.launch.hosts:
+        if supervisor.is_stopped:
+            raise KineticError("The job was stopped while it waited for its other hosts.")
+        waited = time.monotonic() - began
+        if waited > 10 and not has_logged:
+            host.log.info(f"Waiting for the other hosts; {ready} of {host.launch.hosts} are ready")
+            has_logged = True
+        time.sleep(min(0.1 + waited / 10, _MAX_POLL_SECONDS))
+    dns_deadline = time.monotonic() + DNS_TIMEOUT
+    while not _resolves(group.name(0)) and not supervisor.is_stopped:
+        if time.monotonic() > dns_deadline:
+            raise KineticError(
+                f"The name {group.name(0)} of host 0 is unknown; check the cluster's DNS "
+                "and, if pod_override sets hostNetwork, set dnsPolicy: ClusterFirstWithHostNet."
+            )
+        time.sleep(0.25)
+
+
+def _resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except OSError:
+        return False
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,7 +73,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Coordinator:
-    """Decides on one proposal at a time. ``contract.agreement`` describes the protocol."""
+    """Decides on one proposal at a time, in host 0. ``contract.agreement`` has the protocol."""
 
     def __init__(self, server: socket.socket, token: str, world_size: int) -> None:
         self._server = server

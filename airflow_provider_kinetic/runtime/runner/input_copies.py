@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract import namespaces
+from airflow_provider_kinetic.runtime.contract import mounts
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.same_files import link_text
@@ -136,8 +136,8 @@ class _Copier:
 
     def _mount(self, options: str) -> None:
         try:
-            namespaces.enter()
-            namespaces.mount("overlay", self._top, "overlay", options=options)
+            mounts.enter_namespace()
+            mounts.mount("overlay", self._top, "overlay", options=options)
         finally:
             with suppress(OSError):  # The kernel makes it unreadable, which would keep it forever.
                 (self._layers / "work" / "work").chmod(0o700)

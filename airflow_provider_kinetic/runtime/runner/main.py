@@ -39,8 +39,9 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs, Scratch
 from airflow_provider_kinetic.runtime.contract.secrets import url_credentials
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
+from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
+from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.install.uv_settings import texts
@@ -53,14 +54,11 @@ from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDi
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX, JobLog
 from airflow_provider_kinetic.runtime.process.masking import Masker
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
-from airflow_provider_kinetic.runtime.runner import coordinator, devices, home, process_env
-from airflow_provider_kinetic.runtime.runner.automatic_commits import AutomaticCommits
-from airflow_provider_kinetic.runtime.runner.commit_requests import CommitRequestHandler
+from airflow_provider_kinetic.runtime.runner import coordinator, devices, process_env
+from airflow_provider_kinetic.runtime.runner.committer import AutomaticCommits, Committer
 from airflow_provider_kinetic.runtime.runner.input_copies import make_copies
-from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
+from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader, Prefetch
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
-from airflow_provider_kinetic.runtime.runner.prefetch import Prefetch
-from airflow_provider_kinetic.runtime.runner.rendezvous import wait_for_other_hosts
 from airflow_provider_kinetic.runtime.runner.user_process import UserProcesses
 from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, is_bucket_uri, schemes_of
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
@@ -91,17 +89,18 @@ class Runner:
         self.host = host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
         self.scratch = scratch = Scratch.own()
         scratch.create()
-        home.ensure(scratch.home)
-        self.group = Group.of(os.environ)
+        process_env.ensure_home(scratch.home)
         self.ranks = ranks = Ranks(host, launch.hosts, 0, launch.processes)
         self.env = process_env.of_process(launch, ranks)
-        self.log = JobLog(sys.stdout.buffer, _secret_masker(launch, self.env), scratch.root)
+        secrets = [self.env.get(name, "") for name in launch.masked_names]
+        lines = [*launch.requirements, *launch.constraints, *texts(launch.uv_settings)]
+        mask = Masker([*secrets, *url_credentials([*self.env.values(), *lines])])
+        self.log = JobLog(sys.stdout.buffer, mask, scratch.root)
         self.supervisor = Supervisor(self.log, launch.deadline)
         self.installer = Installer(self.supervisor, self.env, scratch.root)
         self.stores = Stores()
         self.files = JobFiles(self.stores.open(launch.store), launch.job_id)
         self.metrics = MetricsUploader(self.files, attempt, host, scratch.metrics, launch.hosts)
-        secrets = [self.env.get(name, "") for name in launch.masked_names]
         self.work = WorkingDirectory(scratch, launch.ignores, secrets)
         self.folder = OutputFolder(
             scratch.outputs, attempt=attempt, host=host, hosts=launch.hosts, work=self.work
@@ -115,13 +114,12 @@ class Runner:
             raise_if_settled=self._raise_if_settled,
         )
         own_ranks = range(ranks.rank, ranks.rank + ranks.per_host)
-        self.committer = CommitRequestHandler(
-            self.commits, scratch, self.log.info, self.metrics, own_ranks
-        )
+        self.committer = Committer(self.commits, scratch, self.log.info, self.metrics, own_ranks)
         self.automatic_commits = AutomaticCommits(self.folder, self.committer, self.log.info)
         self.this_host = ThisHost(launch, self.files, attempt, host, scratch, self.log)
-        self.watch = HostWatch(self.this_host, self.env, lambda: self.committer.last_active_at)
-        self.processes = UserProcesses(launch, host, scratch, self.supervisor, self.watch)
+        self.usage = UsageMonitor(self.this_host, self.env)
+        stalls = StallWatch(self.this_host, lambda: self.committer.last_active_at)
+        self.processes = UserProcesses(self.this_host, self.supervisor, self.usage, stalls)
         self.prefetch = Prefetch(self.supervisor)
         self._connect_error: KineticError | None = None
         self._has_called_function = False
@@ -201,15 +199,14 @@ class Runner:
         self._retry(self._check_output_uri, SET_UP_POLICY)
         self._retry(self._fetch_code, SET_UP_POLICY)
         self.prefetch.wait()
-        self.prefetch.stop()
         downloader = InputDownloader(scratch.inputs, self.stores, self.log.info, copies)
         inputs = self._retry(lambda: downloader.place(launch.inputs), SET_UP_POLICY)
         self.log.prefix = ""
         if self.attempt > 1:
             self._retry(self._restore_last_commit, RESTORE_POLICY)
         self.log.prefix = SETUP_PREFIX
-        self._start_coordinator()
-        self._retry(self._await_other_hosts, RESTORE_POLICY)
+        if group := Group.of(os.environ):
+            self._join(group)
         if launch.debug:
             from airflow_provider_kinetic.runtime.debugging import relay
 
@@ -267,27 +264,20 @@ class Runner:
                 f"resume from them, {remedy}."
             )
 
-    def _start_coordinator(self) -> None:
-        if not self.group or self.host > 0 or self.ranks.world_size == 1:
-            return
-        try:
-            server = coordinator.listen(self.group.name(0), self.group.agreement_port)
-        except OSError as error:
-            self.log.info(f"The processes cannot agree on a step at which to save or stop: {error}")
-        else:
-            coordinator.Coordinator(server, self.launch.token, self.ranks.world_size).start()
-
-    def _await_other_hosts(self) -> None:
-        if self.group:
-            wait_for_other_hosts(
-                self.group,
-                self.files,
-                attempt=self.attempt,
-                host=self.host,
-                hosts=self.launch.hosts,
-                log=self.log.info,
-                is_stopped=lambda: self.supervisor.is_stopped,
-            )
+    def _join(self, group: Group) -> None:
+        """Start the coordinator if this is host 0, and wait for the other hosts."""
+        if self.host == 0 and self.ranks.world_size > 1:
+            try:
+                server = coordinator.listen(group.name(0), group.agreement_port)
+            except OSError as error:
+                problem = "The processes cannot agree on a step at which to save or stop"
+                self.log.info(f"{problem}: {error}")
+            else:
+                coordinator.Coordinator(server, self.launch.token, self.ranks.world_size).start()
+        self._retry(
+            lambda: coordinator.wait_for_other_hosts(group, self.this_host, self.supervisor),
+            RESTORE_POLICY,
+        )
 
     def _connect(self) -> None:
         """Reach the store for the first time, and start uploading the log and metrics.
@@ -412,7 +402,7 @@ class Runner:
         def write_log() -> None:
             self.log.save()
             self.metrics.save()
-            self.watch.save()
+            self.usage.save()
 
         def write_result() -> None:
             if not result.failure and self.scratch.value.exists():
@@ -450,14 +440,6 @@ class Runner:
         message = clean(failure.message, MAX_MESSAGE_LENGTH)
         stack_trace = clean(failure.traceback, MAX_TRACEBACK_LENGTH)
         return replace(failure, message=message, traceback=stack_trace)
-
-
-def _secret_masker(launch: Launch, env: dict[str, str]) -> Masker:
-    """Return a masker for the secret variables' values and for credentials in URLs."""
-    secrets = [env.get(name, "") for name in launch.masked_names]
-    lines = [*launch.requirements, *launch.constraints, *texts(launch.uv_settings)]
-    secrets += url_credentials([*env.values(), *lines])
-    return Masker(secrets)
 
 
 def _code_digest(launch: Launch) -> str:

@@ -5,22 +5,28 @@ from __future__ import annotations
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from airflow_provider_kinetic.runtime.contract import first_cause
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Launch, Result
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import (
     DebugSettings,
     Instructions,
     LocalInputs,
-    Scratch,
 )
-from airflow_provider_kinetic.runtime.diagnostics.host_watch import HostWatch
+from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
+from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
+from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.process import cgroup
-from airflow_provider_kinetic.runtime.process.child import Child, Command, ExitStatus
-from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
+from airflow_provider_kinetic.runtime.process.supervisor import (
+    Child,
+    Command,
+    ExitStatus,
+    Supervisor,
+)
 from airflow_provider_kinetic.runtime.runner import (
     command_failure,
     process_env,
@@ -39,22 +45,22 @@ class UserProcesses:
     """The processes that call the task's function on one host."""
 
     def __init__(
-        self, launch: Launch, host: int, scratch: Scratch, supervisor: Supervisor, watch: HostWatch
+        self, host: ThisHost, supervisor: Supervisor, usage: UsageMonitor, stalls: StallWatch
     ) -> None:
-        self._watch = watch
+        self._usage = usage
+        self._stalls = stalls
         # Set if the processes were killed because the job had stalled.
         self._stall: Failure | None = None
-        self._launch = launch
-        self._scratch = scratch
+        self._launch = launch = host.launch
+        self._scratch = scratch = host.scratch
         self._supervisor = supervisor
-        self._ranks = [
-            Ranks(host, launch.hosts, local, launch.processes) for local in range(launch.processes)
-        ]
-        self._files = [scratch.process(local) for local in range(launch.processes)]
+        local_ranks = range(launch.processes)
+        self._ranks = [Ranks(host.number, launch.hosts, n, launch.processes) for n in local_ranks]
+        self._files = [scratch.process(local) for local in local_ranks]
         self._reports: dict[int, Result] = {}
         self._leftovers = LeftoverProcesses(scratch, supervisor.log.info)
         self._has_leftovers = False
-        self._oom_kills_before = cgroup.oom_kills()
+        self._oom_kills_before = 0
 
     @property
     def have_returned(self) -> bool:
@@ -91,7 +97,10 @@ class UserProcesses:
         for files in self._files:
             files.folder.mkdir(parents=True, exist_ok=True)
         self._oom_kills_before = cgroup.oom_kills()
-        with self._watch.watching():
+        self._stalls.start()
+        with suppress(Exception):
+            self._usage.start()
+        try:
             statuses = self._supervisor.run_together(
                 [self._command(ranks, environment, lifeline) for ranks in self._ranks],
                 overdue=self._is_overdue,
@@ -99,6 +108,9 @@ class UserProcesses:
                 # A function that polls preempted() gets the grace period to commit.
                 holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
             )
+        finally:
+            self._usage.stop()
+            self._stalls.stop()
         if self._stall:
             return Result(failure=self._stall, ended_at=time.time())
         if self._supervisor.log.is_broken:
@@ -117,8 +129,12 @@ class UserProcesses:
             cwd=self._scratch.work,
             pass_fds=[lifeline],
             prefix=f"[rank {ranks.rank}] " if ranks.per_host > 1 else "",
-            on_output=self._watch.on_output,
+            on_output=self._on_output,
         )
+
+    def _on_output(self, lines: list[str]) -> None:
+        self._stalls.note_output()
+        self._usage.read_output(lines)
 
     def _report(self, local: int) -> Result | None:
         file = self._files[local].report
@@ -145,7 +161,7 @@ class UserProcesses:
             at for local, at in enumerate(ended_at) if at and not self._has_succeeded(local)
         ]
         if not failed_at:
-            self._stall = self._watch.stall
+            self._stall = self._stalls.failure
             return self._stall is not None
         is_alone = self._ranks[0].world_size == 1
         # At a preemption one rank may stop while another still saves.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.stores.gcs.errors import google_errors
+from airflow_provider_kinetic.runtime.stores.gcs.client import google_errors
 from airflow_provider_kinetic.runtime.stores.gcs.store import GcsStore
-from airflow_provider_kinetic.runtime.stores.s3.errors import s3_errors
+from airflow_provider_kinetic.runtime.stores.s3.client import s3_errors
 from airflow_provider_kinetic.runtime.stores.s3.store import S3Store
 
 # With one of these conditions, a rule of Cloud Storage applies only to replaced versions, or to

@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 from airflow_provider_kinetic.runtime.contract import protocol
-from airflow_provider_kinetic.runtime.contract.commit_request import Action
+from airflow_provider_kinetic.runtime.contract.commit_request import Action, ask
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user import agreement, commit_requests, metrics
+from airflow_provider_kinetic.runtime.user import agreement, metrics
 from airflow_provider_kinetic.runtime.user.hosts import host_count, host_index
 
 __all__ = ["commit", "host_count", "host_index", "output_dir", "preempted"]
@@ -88,7 +88,7 @@ def commit(all_hosts: bool = True, wait: bool = True) -> None:
     if (scratch := Scratch.current()) is None:
         return
     metrics.flush()
-    commit_requests.ask(scratch, Action.ALL_HOSTS if all_hosts else Action.SOLO, wait=bool(wait))
+    ask(scratch, Action.ALL_HOSTS if all_hosts else Action.SOLO, wait=bool(wait))
 
 
 def preempted() -> bool:

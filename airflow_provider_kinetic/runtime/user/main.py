@@ -14,6 +14,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec
 
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import (
     DEBUG_VARIABLE,
@@ -27,7 +28,7 @@ from airflow_provider_kinetic.runtime.user.report import pickled_results
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
 from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
-from airflow_provider_kinetic.runtime.user.set_up import hub_download, log_levels
+from airflow_provider_kinetic.runtime.user.set_up import log_levels
 from airflow_provider_kinetic.runtime.user.set_up.framework_hooks import FrameworkHooks
 
 # Seconds after the function ends before the log lists the threads and processes still running.
@@ -107,13 +108,13 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     process_id = os.getpid()
     try:
         if instructions.inputs.mounts:
-            from airflow_provider_kinetic.runtime.user.set_up import mounts
+            from airflow_provider_kinetic.runtime.contract import mounts
 
             mounts.mount_volumes(instructions.inputs.mounts, scratch.own_process.mount_root)
         threading.Thread(target=_watch_runner, args=[instructions.lifeline], daemon=True).start()
         with scratch.once("data-sets") as is_first:
             for folder, uri in instructions.inputs.data_sets.items() if is_first else ():
-                hub_download.save(uri, folder)
+                hub.download(uri, folder)
         if instructions.debug and instructions.debug.is_for_program:
             os.environ[DEBUG_VARIABLE] = "1"
         elif instructions.debug:

@@ -6,24 +6,41 @@ not answer, as it is in native code, gets the signal that dumps without the GIL.
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from airflow_provider_kinetic.runtime.contract.protocol import LOCAL_RANK_VARIABLE
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.diagnostics.stacks import frames
-from airflow_provider_kinetic.runtime.diagnostics.survey import ProcessStacks
+from airflow_provider_kinetic.runtime.diagnostics.survey import Frame, ProcessStacks
 from airflow_provider_kinetic.runtime.process import descendants
 
 MAX_PROCESSES = 256
 # Seconds to wait for dumps: from all processes, and then from each of the rest.
 _TIMEOUT = 0.7
 _POLL_INTERVAL = 0.02
+_FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
+# What comes before the name by which a library's file is known.
+_LIBRARY_FOLDER = re.compile(r".*(/(site|dist)-packages|/lib(64)?/python3[.\dt]*|bootstrap\.zip)/")
+_PACKAGE = "airflow_provider_kinetic/"
+# The calls that only start a function, a thread or a process, and the ones above them.
+_STARTERS = {
+    (f"{_PACKAGE}runtime/user/main.py", "_unpickle_and_call"),
+    ("threading.py", "_bootstrap_inner"),
+    ("threading.py", "run"),
+    ("concurrent/futures/thread.py", "_worker"),
+    ("concurrent/futures/thread.py", "run"),
+    ("multiprocessing/process.py", "_bootstrap"),
+    ("multiprocessing/process.py", "run"),
+    ("multiprocessing/resource_tracker.py", "main"),
+    ("multiprocessing/forkserver.py", "main"),
+}
+_MAX_TEXT_LENGTH = 160
 
 
 def all_processes(
@@ -38,7 +55,7 @@ def all_processes(
     dumps = _dump(scratch, [process.pid for process in processes])
     found, below_function = [], set()
     for process in processes:  # Parents come first.
-        threads = frames.parse(dumps.get(process.pid, ""), scratch, mask)
+        threads = _parse(dumps.get(process.pid, ""), scratch, mask)
         is_child = process.parent in below_function or (
             process.parent == os.getpid() and process.group != process.pid
         )
@@ -63,7 +80,7 @@ def _dump(scratch: Scratch, pids: list[int]) -> dict[int, str]:
         if _has_open(pid, scratch.shared_stack_dump)
     }
     for pid in files:
-        _signal(pid, signal.SIGWINCH)
+        descendants.send(pid, signal.SIGWINCH)
     _wait_until(lambda: all(file.exists() for file in files.values()))
     dumps = {
         pid: file.read_text()
@@ -77,7 +94,7 @@ def _dump(scratch: Scratch, pids: list[int]) -> dict[int, str]:
 def _dump_without_gil(pid: int, file: Path) -> str:
     """Return what ``faulthandler`` writes. Forks share the file, so one dumps at a time."""
     os.truncate(file, 0)
-    _signal(_thread_that_can_run(pid), signal.SIGURG)
+    descendants.send(_thread_that_can_run(pid), signal.SIGURG)
     sizes = [0]
 
     def is_complete() -> bool:
@@ -111,19 +128,56 @@ def _thread_that_can_run(pid: int) -> int:
 
 
 def _local_rank(pid: int) -> int:
-    with suppress(OSError):
-        environ = Path(f"/proc/{pid}/environ").read_bytes()
-        if match := re.search(rf"{LOCAL_RANK_VARIABLE}=(\d+)".encode(), environ):
-            return int(match[1])
-    return 0
-
-
-def _signal(pid: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+    match = re.search(rf"{LOCAL_RANK_VARIABLE}=(\d+)".encode(), descendants.read(pid, "environ"))
+    return int(match[1]) if match else 0
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _TIMEOUT
     while not condition() and time.monotonic() < deadline:
         time.sleep(_POLL_INTERVAL)
+
+
+def _parse(dump: str, scratch: Scratch, mask: Callable[[str], str]) -> list[list[Frame]]:
+    """Return each working thread's stack in ``faulthandler``'s text, the main thread's first."""
+    threads = []
+    # Threads are dumped from the newest to the oldest.
+    for block in reversed(dump.split("\n\n")):
+        stack: list[Frame] = []
+        for file, line, function in _FRAME.findall(block):
+            number = int(line) if line.isdigit() else 0
+            frame = _frame(_unescape(file), number, _unescape(function), scratch, mask)
+            if (frame.file, frame.function) in _STARTERS:
+                break
+            if "/debugpy/" in file:  # It is at a breakpoint, or one of the debugger's threads.
+                stack = []
+            elif frame.file != "sitecustomize.py":  # The handler that made the dump.
+                stack.append(frame)
+        if stack and not stack[-1].file.startswith(_PACKAGE):
+            threads.append(stack)
+    return threads
+
+
+def _frame(
+    file: str, line: int, function: str, scratch: Scratch, mask: Callable[[str], str]
+) -> Frame:
+    name = _LIBRARY_FOLDER.sub("", file.removeprefix(f"{scratch.packages}/"))
+    if name != file or file.startswith("<"):
+        return Frame(name, line, function)
+    if shipped := _shipped_name(file, scratch.source):
+        name, file = shipped, str(scratch.source / shipped)
+    text = mask(linecache.getline(file, line).strip())[:_MAX_TEXT_LENGTH]
+    return Frame(name, line, function, is_users=True, text=text)
+
+
+def _shipped_name(file: str, source: Path) -> str | None:
+    """Return a file's path in the source folder. The DAG file's code has the worker's path."""
+    parts = PurePosixPath(file.lstrip("/")).parts
+    endings = ("/".join(parts[start:]) for start in range(len(parts)))
+    return next((ending for ending in endings if (source / ending).is_file()), None)
+
+
+def _unescape(text: str) -> str:
+    """Return a name whose characters beyond ASCII are written as escapes."""
+    escape = r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})"
+    return re.sub(escape, lambda match: chr(int(match[0][2:], 16)), text)

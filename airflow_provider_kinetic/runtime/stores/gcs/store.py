@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +25,7 @@ from airflow_provider_kinetic.runtime.contract.store import (
 )
 from airflow_provider_kinetic.runtime.stores.attributes import from_metadata, to_metadata
 from airflow_provider_kinetic.runtime.stores.directory import as_file
-from airflow_provider_kinetic.runtime.stores.gcs import multipart
-from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
-from airflow_provider_kinetic.runtime.stores.gcs.errors import brief, google_errors
+from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient, brief, google_errors
 from airflow_provider_kinetic.runtime.stores.local_files import content_type
 
 # How long Google's client retries one request. The caller's retry policy covers longer outages.
@@ -38,6 +39,16 @@ _LISTING_FIELDS = "items(name,size,timeCreated,md5Hash,generation,metadata),next
 # Advice for error messages.
 _IF_DENIED = "grant roles/storage.objectUser on the bucket to Airflow and the job's service account"
 _IF_INVALID = "check the bucket's settings and policies, or use another bucket"
+# The size of one part, in bytes.
+PART_BYTES = 8 * 2**20
+# An object of at least this many bytes is transferred in parts.
+LARGE_BYTES = 64 * 2**20
+# The transfer manager's pool, with one connection for each thread.
+_POOL = {"worker_type": "thread", "max_workers": 8}
+# Cloud Storage's limit on the parts of one upload.
+_MAX_PARTS = 10_000
+# Each connection holds a part in memory, so only one large object is transferred at a time.
+_transfer_lock = threading.Lock()
 
 
 class _NotFound(ConfigurationError):
@@ -121,7 +132,7 @@ class GcsStore:
             # A multipart upload accepts no precondition, so this one uses a single connection.
             with self._request("write") as options, self._suppress_exists(key):
                 blob = self._blob(key, attributes)
-                blob.chunk_size = multipart.PART_BYTES
+                blob.chunk_size = PART_BYTES
                 blob.upload_from_filename(path, content_type(key), if_generation_match=0, **options)
                 return True
         return False
@@ -140,10 +151,10 @@ class GcsStore:
     def download(self, key: str, target: Path, meter: Meter | None = None) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         meter = meter or Meter()
-        is_large = meter.size >= multipart.LARGE_BYTES
+        is_large = meter.size >= LARGE_BYTES
         try:
             with self._request("read", long_retry=is_large) as options:
-                if is_large and multipart.download(self._blob(key), target, meter, options):
+                if is_large and _download_in_parts(self._blob(key), target, meter, options):
                     return
                 with target.open("wb") as file:
                     self._blob(key).download_to_file(file, **options)
@@ -174,12 +185,12 @@ class GcsStore:
     ) -> None:
         with source.open("rb") as file:
             size, media_type = os.fstat(file.fileno()).st_size, content_type(key)
-            is_large = size >= multipart.LARGE_BYTES
+            is_large = size >= LARGE_BYTES
             with self._request("write", long_retry=is_large) as options:
                 blob = self._blob(key, attributes)
-                if is_large and multipart.upload(blob, source, media_type, meter, options):
+                if is_large and _upload_in_parts(blob, source, media_type, meter, options):
                     return
-                blob.chunk_size = multipart.PART_BYTES
+                blob.chunk_size = PART_BYTES
                 blob.upload_from_file(file, size=size, content_type=media_type, **options)
 
     def _rewrite(
@@ -280,3 +291,68 @@ def _client_retry(seconds: float) -> Any:
 
     retry = DEFAULT_RETRY.with_timeout(seconds).with_delay(0.25, 2.0, 2.0)
     return retry.with_predicate(lambda error: may_retry() and DEFAULT_RETRY._predicate(error))
+
+
+def _upload_in_parts(
+    blob: Any, source: Path, content_type: str, meter: Meter | None, options: Mapping[str, Any]
+) -> bool:
+    """Upload a file in parts, and return whether that was possible.
+
+    Emulators and some IAM roles do not allow multipart uploads.
+    """
+    from google.cloud.storage import transfer_manager
+    from google.cloud.storage.exceptions import InvalidResponse
+
+    part_bytes = max(PART_BYTES, source.stat().st_size // _MAX_PARTS + 1)
+    try:
+        with _metered(blob, meter or Meter(), part_bytes):
+            transfer_manager.upload_chunks_concurrently(
+                str(source), blob, content_type, part_bytes, **_POOL, **options
+            )
+    except InvalidResponse as error:
+        if (status := error.response.status_code) in (408, 429, 500, 502, 503, 504):
+            raise Unavailable(f"Cloud Storage is unavailable (status {status}).") from None
+        return False
+    return True
+
+
+def _download_in_parts(blob: Any, target: Path, meter: Meter, options: Mapping[str, Any]) -> bool:
+    """Download an object in parts, and return whether that was possible.
+
+    An object that the service decompresses as it sends cannot be read in ranges.
+    """
+    from google.cloud.storage import transfer_manager
+
+    blob.reload(**options)
+    if blob.content_encoding:
+        return False
+    download_options = dict(options)
+    # Without this option, which needs version 3.2 of the library, a part is read 8 KiB at a time.
+    if "single_shot_download" in inspect.signature(blob.download_to_file).parameters:
+        download_options["single_shot_download"] = True
+    with _metered(blob, meter, PART_BYTES):
+        transfer_manager.download_chunks_concurrently(
+            blob, str(target), PART_BYTES, download_options, **_POOL
+        )
+    return True
+
+
+@contextmanager
+def _metered(blob: Any, meter: Meter, part_bytes: int) -> Iterator[None]:
+    """Hold the transfer lock, and add each finished part to ``meter``.
+
+    Google's transfer manager reports no progress, so this counts its HTTP responses.
+    """
+
+    def count_part(response: Any, **_: object) -> None:
+        if response.status_code == HTTPStatus.PARTIAL_CONTENT or "partNumber=" in response.url:
+            meter.moved += part_bytes
+
+    with _transfer_lock:
+        meter.moved = 0
+        hooks = blob.client._http.hooks["response"]
+        hooks.append(count_part)
+        try:
+            yield
+        finally:
+            hooks.remove(count_part)

@@ -21,10 +21,10 @@ from airflow_provider_kinetic.runtime.contract.store import (
 from airflow_provider_kinetic.runtime.stores.attributes import from_metadata, to_metadata
 from airflow_provider_kinetic.runtime.stores.directory import as_file
 from airflow_provider_kinetic.runtime.stores.local_files import content_type
-from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
-from airflow_provider_kinetic.runtime.stores.s3.errors import (
+from airflow_provider_kinetic.runtime.stores.s3.client import (
     NoSuchKey,
     PreconditionFailed,
+    S3Client,
     s3_errors,
 )
 

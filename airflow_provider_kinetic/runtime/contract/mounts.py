@@ -1,12 +1,13 @@
-"""Mounts a local job's volumes at their paths, visible only to the user process.
+"""Linux's mount namespaces, in which a local job mounts its inputs unseen by the machine.
 
-The process enters its own mount namespace, so nothing changes on the machine. Even there, an
-unprivileged user cannot create a folder such as ``/data``. The process therefore chroots into a new
-root that contains bind mounts of the machine's folders and of the volumes.
+Even in its own namespace, an unprivileged user cannot create a folder such as ``/data``. For its
+volumes, a user process therefore chroots into a new root that contains bind mounts of the machine's
+folders and of the volumes.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from collections.abc import Mapping
@@ -14,7 +15,38 @@ from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract import namespaces
+
+# Flags of unshare(2) and mount(2).
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_UNBINDABLE, _MS_SLAVE = 0x1000, 0x4000, 0x20000, 0x80000
+
+
+def enter_namespace() -> None:
+    """Enter a new mount namespace, through a new user namespace if permission is denied.
+
+    Call this before any thread starts.
+    """
+    try:
+        _libc("unshare", _CLONE_NEWNS)
+    except PermissionError:
+        user, group = os.getuid(), os.getgid()
+        _libc("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    # What the machine mounts later, as an automounter does, still arrives. Nothing goes back.
+    mount("none", Path("/"), flags=_MS_REC | _MS_SLAVE)
+
+
+def mount(source: str, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+    paths = os.fsencode(source), bytes(target)
+    _libc("mount", *paths, kind.encode(), ctypes.c_ulong(flags), os.fsencode(options) or None)
+
+
+def _libc(name: str, *arguments: object) -> None:
+    """Call a C library function, and raise ``OSError`` if it fails."""
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
@@ -27,11 +59,11 @@ def mount_volumes(mounts: Mapping[str, str], root: Path) -> None:
     try:
         if sys.platform != "linux":
             raise OSError(0, "only Linux can")
-        namespaces.enter()
+        enter_namespace()
         root.mkdir()
-        namespaces.mount("tmpfs", root, "tmpfs")
+        mount("tmpfs", root, "tmpfs")
         # Otherwise binding a parent folder would mount the new root inside itself.
-        namespaces.mount("none", root, flags=namespaces.MS_UNBINDABLE)
+        mount("none", root, flags=_MS_UNBINDABLE)
         _mirror(Path("/"), root, sources)
         for target, source in sources.items():
             _bind(source, root / target.relative_to("/"))
@@ -65,4 +97,4 @@ def _bind(source: Path, target: Path) -> None:
         target.mkdir()
     else:
         target.touch()
-    namespaces.mount(str(source), target, flags=namespaces.MS_BIND | namespaces.MS_REC)
+    mount(str(source), target, flags=_MS_BIND | _MS_REC)
