@@ -2,20 +2,11 @@
 
 import json
 import re
-from math import inf
-
-import charset_normalizer
 
 
 def decode(data: bytes) -> str:
-    """Return the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    # Left to guess, the library scores text as prose and reads a short pattern as UTF-16. These
-    # arguments make it take the first encoding in which the bytes are valid.
-    codecs = [json.detect_encoding(data).removesuffix("-sig"), "cp1252", "latin_1"]
-    matches = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, threshold=inf, cp_isolation=codecs, preemptive_behaviour=False
-    )
-    return str(matches.best() or "")
+    """Return the text of a file in UTF-8, UTF-16 or UTF-32, with U+FFFD for any other byte."""
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def lines(text: str) -> list[str]:

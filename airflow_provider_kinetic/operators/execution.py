@@ -100,6 +100,7 @@ class Execution:
             base_dir=base_dir,
             dag_zip=task_identity.dag_zip(self._context),
             airflowignore_syntax=conf.get("core", "dag_ignore_file_syntax", fallback="glob"),
+            loaded_after=task_identity.loaded_after(self._context),
             keep_value=self._operator.do_xcom_push,
         )
         conn = self._read_connection()

@@ -11,7 +11,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import Context
 
 from airflow_provider_kinetic.core.config.identity import Identity, digest
-from airflow_provider_kinetic.core.packaging.module_files import zip_holding
+from airflow_provider_kinetic.core.packaging.sources import zip_holding
 
 # The key of the task instance's last slot in Airflow's task state store.
 _SLOT_KEY = "kinetic_slot"
@@ -76,6 +76,15 @@ def folders(context: Context) -> tuple[Path, Path]:
     # dag.test() has no bundle.
     root = Path(bundle.path if bundle else conf.get("core", "dags_folder")).expanduser()
     return (root if folder.resolve().is_relative_to(root.resolve()) else folder), folder
+
+
+def loaded_after(context: Context) -> float | None:
+    """Return when the task's process started, which then read the DAG file."""
+    if not getattr(context["ti"], "bundle_instance", None):  # Under dag.test() it is no task's own.
+        return None
+    import psutil
+
+    return float(psutil.Process().create_time())
 
 
 def dag_zip(context: Context) -> Path | None:

@@ -12,7 +12,10 @@ import airflow_provider_kinetic as kinetic
 @task.kinetic
 def train(points_file: str) -> Path:
     with Path(points_file).open(newline="", encoding="utf-8-sig") as file:
-        points = [(float(row["x"]), float(row["y"])) for row in csv.DictReader(file)]
+        rows = list(csv.DictReader(file))
+    if not rows or not {"x", "y"} <= rows[0].keys():
+        raise ValueError("points.csv needs the header x,y and then points, separated by commas")
+    points = [(float(row["x"]), float(row["y"])) for row in rows]
     slope = 0.0
     for step in range(1, 101):
         slope -= 0.002 * sum((slope * x - y) * x for x, y in points)

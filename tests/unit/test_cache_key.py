@@ -427,6 +427,16 @@ def test_file_that_is_not_sent_counts_if_the_call_has_its_path(jobs):
     assert key(jobs, ECHO, jobs.write("table.csv", "2")) != before
 
 
+def test_name_of_a_file_that_stays_behind_counts(jobs):
+    jobs.write(".kineticignore", "*.csv")
+    jobs.write("january.csv", "")
+    before = key(jobs, ECHO, 1)
+    jobs.write("february.csv", "")
+    assert (
+        key(jobs, ECHO, 1).differences_from(before) == "the list of files that stay behind changed"
+    )
+
+
 def test_what_cannot_be_compared_has_no_key(jobs):
     with pytest.raises(NoReliableKey, match="hf://a/b may change"):
         key(jobs, ECHO, Data("hf://a/b"))

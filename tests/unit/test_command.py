@@ -112,6 +112,15 @@ def test_command_that_cannot_work_fails_on_the_worker(commands, command, outputs
         commands.prepare(command, outputs)
 
 
+@pytest.mark.slow
+def test_last_runs_outputs_are_not_sent_and_a_file_that_stayed_behind_is_explained(commands):
+    for name in ("out/model.pt", "rows.csv"):
+        commands.write(name, "old")
+    commands.write(".kineticignore", "rows.csv")
+    with pytest.raises(RemoteError, match=r"rows\.csv is not sent .* remove that line"):
+        commands.run(["sh", "-c", "mkdir out && cat rows.csv"])
+
+
 TRAIN = """
     import argparse, json, pathlib, shutil, sys
     import airflow_provider_kinetic as kinetic

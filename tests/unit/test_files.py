@@ -5,9 +5,12 @@ import importlib
 import io
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,31 +20,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.packaging import outside_folder, sources
+from airflow_provider_kinetic.core.packaging import selection
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import inputs
-from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.operators import task_identity
+from airflow_provider_kinetic.runtime.contract.left_behind import Reason
 from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.stores import Stores
 from tests.hosts import contents
+from tests.selections import left, selection_of, sent, write
 
 LARGE = "x" * (2**20 + 1)
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-        if text.startswith("#!"):
-            (folder / name).chmod(0o755)
-
-
-def sent(found, imported=()):
-    """Return the paths of the shipped files, as the job's working directory sees them."""
-    names = found.files(set(imported), set())
-    return {os.path.relpath(f"/job/{name}", f"/job/{found.working_dir}") for name in names}
 
 
 def run_in(jobs, folder, function, **fields):
@@ -112,7 +103,7 @@ def test_only_the_packages_of_a_project_are_sent(tmp_path):
         "../acme/model.py",
         "../acme/data/a.csv",
     }
-    assert "../acme/key.pem" in found.notes[0]
+    assert left(found) == {"../acme/key.pem": "credentials", "../acme/old/a.py": "ignored"}
     assert "jax" in found.reachable({"acme.model"})
     assert found.file_of("other") is None
     with pytest.raises(PackagingError, match=r"module acme\.old\.a, which .*kineticignore line 1"):
@@ -120,7 +111,9 @@ def test_only_the_packages_of_a_project_are_sent(tmp_path):
 
 
 def test_package_in_the_bundle_is_sent_though_airflow_ignores_it(tmp_path):
-    write(tmp_path, {".airflowignore": "src/", "src/ns/a/b.txt": "", "src/stray.py": ""})
+    write(
+        tmp_path, {".airflowignore": "src/\nold/\n*.txt", "src/ns/a/b.txt": "", "old/stray.py": ""}
+    )
     found = Sources(tmp_path, packages=[tmp_path / "src/ns"])
     assert (sent(found), found.import_roots) == ({"src/ns/a/b.txt"}, [".", "src"])
 
@@ -136,12 +129,104 @@ def test_dag_file_that_is_named_like_the_package_does_not_hide_it(tmp_path, monk
     assert for_a_script.import_roots == ["dags", "src"]
 
 
-def test_large_package_data_never_takes_a_job_over_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_SOURCE_BYTES", 2 * 2**20)
-    write(tmp_path, {"acme/small.bin": LARGE, "acme/big.bin": LARGE + "x"})
-    found = Sources(tmp_path, packages=[tmp_path / "acme"])
-    assert sent(found) == {"acme/small.bin"}
-    assert "over 1 MiB: acme/big.bin." in found.notes[0]
+def test_smallest_files_travel_first_and_code_always_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "MAX_SOURCE_BYTES", 100)
+    sizes = {"dag.py": 50, "a.bin": 31, "data/b.bin": 30, "data/c.bin": 10}
+    write(tmp_path, {name: "#" * size for name, size in sizes.items()})
+    assert sent(Sources(tmp_path)) == {"dag.py", "data/b.bin", "data/c.bin"}
+    assert left(Sources(tmp_path)) == {"a.bin": "over_limit"}
+
+
+DAG = "from airflow.sdk import DAG"
+TEAMS = {
+    "root_dag.py": DAG,
+    "root.csv": "",
+    "conf/base.yaml": "",
+    "tables/rows.csv": "",
+    "shared/__init__.py": "",
+    "shared/assets/words.txt": "",
+    "teams/a/dag.py": DAG,
+    "teams/a/deep/labels.txt": "",
+    "teams/b/dags/dag.py": DAG,
+    "teams/b/sql/salaries.sql": "",
+    "teams/b/conf/b.yaml": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("folder", "imported", "expected"),
+    [
+        ("teams/a", [], ["teams/a/deep/labels.txt"]),
+        (
+            "teams/a",
+            ["shared", "teams.a.dag"],
+            ["teams/a/deep/labels.txt", "shared/assets/words.txt"],
+        ),
+        (".", [], ["root.csv", "tables/rows.csv", "shared/assets/words.txt"]),
+    ],
+)
+def test_job_gets_all_code_and_only_its_own_other_files(tmp_path, folder, imported, expected):
+    write(tmp_path, TEAMS)
+    chosen = selection_of(Sources(tmp_path, working_dir=tmp_path / folder), imported)
+    code = [name for name in TEAMS if name.endswith(".py")]
+    assert set(chosen.sent) == {*code, "conf/base.yaml", *expected}
+    assert chosen.left_behind == dict.fromkeys(TEAMS.keys() - chosen.sent.keys(), Reason.ELSEWHERE)
+
+
+def test_store_gets_nothing_of_another_team_and_no_credentials(jobs):
+    private = {
+        "finance/sql/salaries.sql": "select hunter2",
+        "finance/config/rates.yaml": "rate: hunter2",
+        "kube_config.yaml": "kind: Config\nclusters: []\nusers:\n- user:\n    token: hunter2",
+        "dbt/profiles.yml": "prod:\n  password: hunter2",
+    }
+    write(jobs.bundle, private | {"finance/dag.py": DAG, "labels.txt": "cat"})
+    jobs.prepare("def main(): pass")
+    stored = (path for path in Path(jobs.profile.site.store).rglob("*") if path.is_file())
+    (archive,) = map(zipfile.ZipFile, filter(zipfile.is_zipfile, stored))
+    assert archive.read("labels.txt") == b"cat"
+    assert not [name for name in archive.namelist() if b"hunter2" in archive.read(name)]
+
+
+def test_line_adds_a_file_or_a_folder_from_elsewhere(tmp_path):
+    write(tmp_path, TEAMS | {".kineticignore": "!tables/\n!salaries.sql"})
+    stay = left(Sources(tmp_path, working_dir=tmp_path / "teams/a"))
+    assert set(stay) == {"../../root.csv", "../../shared/assets/words.txt", "../b/conf/b.yaml"}
+
+
+def test_data_of_the_call_is_not_sent_twice(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.csv", "b.csv", "images/1.png"], ""))
+    data = [".", "a.csv", tmp_path / "images", "gs://bucket/b.csv"]
+    assert left(Sources(tmp_path), data=data) == {"a.csv": "data", "images/1.png": "data"}
+
+
+def test_folder_with_too_many_files_is_one_name_unless_a_line_adds_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "MAX_FILES", 5)
+    flat, deep = ([f"{form.format(n)}.png" for n in range(6)] for form in ("flat/{}", "deep/{}/a"))
+    write(tmp_path, dict.fromkeys(["dag.py", *flat, *deep], ""))
+    assert selection_of(Sources(tmp_path)).left_behind == dict.fromkeys(
+        ["flat/", "deep/"], Reason.CROWDED
+    )
+    write(tmp_path, {".kineticignore": "!deep/\n!flat/**"})
+    assert sent(Sources(tmp_path)) == {"dag.py", *flat, *deep}
+
+
+def test_job_is_not_made_of_two_commits_when_git_sync_moves_its_link(jobs):
+    commit = jobs.bundle.rename(jobs.folder / "first")
+    jobs.bundle.symlink_to(commit)
+    request = jobs.request("def main():\n import helper")
+    loaded_after = jobs.bundle.lstat().st_ctime
+    call = dataclasses.replace(request.call, loaded_after=loaded_after)
+    jobs.request = lambda *_: dataclasses.replace(request, call=call)
+    jobs.prepare(None)
+
+    write(jobs.folder / "second", {"helper.py": ""})
+    time.sleep(0.02)  # A file's times advance in ticks.
+    jobs.bundle.unlink()
+    jobs.bundle.symlink_to(jobs.folder / "second")
+    with pytest.raises(KineticError, match="moved after the DAG file was read") as raised:
+        jobs.prepare(None)
+    assert raised.value.retryable
 
 
 def test_archive_is_the_same_wherever_the_project_is_and_through_a_link(tmp_path):
@@ -153,7 +238,7 @@ def test_archive_is_the_same_wherever_the_project_is_and_through_a_link(tmp_path
         for root in (link, link.resolve()):
             found = Sources(root, working_dir=link / "a", packages=[tmp_path / place / "src/acme"])
             assert (found.working_dir, found.import_roots) == ("dags/a", ["dags", "src"])
-            archives.add(zip_files(found.files(set(), set())))
+            archives.add(zip_files(selection_of(found).sent, {}))
     (archive,) = archives
     names = zipfile.ZipFile(io.BytesIO(archive)).namelist()
     assert names == ["dags/a/dag.py", "src/acme/__init__.py"]
@@ -164,7 +249,8 @@ AROUND_A_SCRIPT = {"scripts/train.py": "", "conf/a.yaml": "", "labels.txt": "", 
 
 def test_script_that_is_run_from_its_project_gets_the_projects_files(tmp_path):
     write(tmp_path, {**AROUND_A_SCRIPT, ".git/config": "", ".env": "", "data/rows.csv": ""})
-    assert sent(Sources(tmp_path / "scripts", working_dir=tmp_path)) == set(AROUND_A_SCRIPT)
+    found = Sources(tmp_path / "scripts", working_dir=tmp_path)
+    assert sent(found) == {*AROUND_A_SCRIPT, "data/rows.csv"}
 
 
 @pytest.mark.slow
@@ -185,55 +271,47 @@ def test_job_of_a_script_finds_files_from_its_working_directory(jobs, monkeypatc
     assert kinetic.run(accelerator="cpu")(main)() == main() == (b"ready\n", "rate: 0.1")
 
 
-def test_script_that_is_run_from_another_folder_gets_only_its_settings(tmp_path):
+def test_script_that_is_run_from_another_folder_gets_only_its_conf_folder(tmp_path):
     write(tmp_path / "run", AROUND_A_SCRIPT)
     write(tmp_path, {"code/main.py": ""})
     found = Sources(tmp_path / "code", working_dir=tmp_path / "run")
     assert sent(found) == {"conf/a.yaml", "../code/main.py"}
 
 
-@pytest.mark.parametrize(
-    "place", ["temporary", "home", "above home", "crowded", "heavy", "bad ignore"]
-)
+@pytest.mark.parametrize("place", ["temporary", "home", "above home", "crowded"])
 def test_script_that_is_run_from_a_wide_folder_sends_only_its_own(tmp_path, monkeypatch, place):
-    write(tmp_path, {**AROUND_A_SCRIPT, "pyproject.toml": "[project]"})
+    write(tmp_path, {**AROUND_A_SCRIPT, "pyproject.toml": "[project]", "scripts/a.sh": ""})
     if "home" in place:
         monkeypatch.setenv("HOME", str(tmp_path if place == "home" else tmp_path / "other"))
     elif place == "temporary":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    elif place == "crowded":
-        monkeypatch.setattr(outside_folder, "MAX_ENTRIES", 5)
-    elif place == "heavy":
-        monkeypatch.setattr(outside_folder, "MAX_BYTES", 5)
-    elif place == "bad ignore":
-        write(tmp_path, {".kineticignore": "a\\"})
+    else:
+        monkeypatch.setattr(selection, "MAX_FILES", 1)
+        write(tmp_path, {f"{number}.png": "" for number in range(10)})
     found = Sources(tmp_path / "scripts", working_dir=tmp_path)
-    assert sent(found) == {"scripts/train.py"}
-    assert f"working directory {tmp_path}, no file outside" in found.notes[0]
+    assert sent(found, script_dir=found.root) == {"scripts/train.py", "scripts/a.sh"}
 
 
 @pytest.mark.parametrize("home", [".", "users/me"])
-def test_script_in_a_home_sends_only_the_folders_that_it_uses(tmp_path, monkeypatch, home):
+def test_script_in_a_home_sends_only_what_it_uses(tmp_path, monkeypatch, home):
     monkeypatch.setenv("HOME", str(tmp_path / home))
-    used = ["labels.txt", "conf/a.yaml", "runs/a.yaml", "grids/a.yaml", "loose/a.py"]
-    used += ["plugins/__init__.py"]
-    others = ["Documents/tax.yaml", "users/me/other/main.py"]
+    used = ["train.py", "conf/a.yaml", "loose/a.py", "loose/a.txt", "plugins/__init__.py"]
+    others = ["tax.pdf", "runs/a.yaml", "Documents/tax.yaml", "users/me/other/main.py"]
     write(tmp_path, dict.fromkeys(used + others, ""))
-    write(tmp_path, {"train.py": """open(f"{HERE}/runs/a.yaml"), HERE / 'grids', "/users/x" """})
     found = Sources(tmp_path)
-    assert sent(found, ["loose.a"]) == {"train.py", *used}
-    assert "home folder" in found.notes[0]
-    write(tmp_path, {".kineticignore": ""})
-    assert sent(found) == {"train.py", *used, *others}
+    assert sent(found, ["loose.a"]) == set(used)
+    assert set(left(found, ["loose.a"])) == {"tax.pdf", "runs", "Documents", "users"}
+    write(tmp_path, {".kineticignore": "!runs/"})
+    assert sent(found, ["loose.a"]) == {*used, "runs/a.yaml"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
-def test_file_whose_name_is_not_utf8_is_logged_and_stays_behind(tmp_path):
-    write(tmp_path, {os.fsdecode(b"caf\xe9.yaml"): "", "thé.yaml": ""})
-    found = Sources(tmp_path)
-    archive = zipfile.ZipFile(io.BytesIO(zip_files(found.files(set(), set()))))
-    assert archive.namelist() == ["thé.yaml"]
-    assert found.notes == [r"Not sent, as their names are not UTF-8: caf\xe9.yaml"]
+def test_file_whose_name_is_not_utf8_stays_behind(tmp_path):
+    write(tmp_path, {(name := os.fsdecode(b"caf\xe9.yaml")): "", "thé.yaml": ""})
+    chosen = selection_of(Sources(tmp_path))
+    archive = zipfile.ZipFile(io.BytesIO(zip_files(chosen.sent, chosen.left_behind)))
+    assert "thé.yaml" in archive.namelist()
+    assert chosen.left_behind == {name: Reason.UNREADABLE}
 
 
 @pytest.mark.parametrize(
@@ -244,10 +322,9 @@ def test_file_whose_name_is_not_utf8_is_logged_and_stays_behind(tmp_path):
         (["python", "-m", "pkg"], {"pkg/__main__.py"}),
         (["x", "data/big.bin", "@data/a b.txt"], {"data/big.bin", "data/a b.txt"}),
         (["python", "../outside/fit.py"], {"../outside/fit.py", "../outside/near.py"}),
-        (["bash", "-ec", "cd . && bin/run>log"], {"bin/run"}),
         (
             ["bash", "scripts/launch.sh"],
-            {"scripts/launch.sh", "scripts/env", "tools/train.py", "tools/layers.py"},
+            {"scripts/launch.sh", "scripts/env"},
         ),
         (["x", "data", "absent.txt", "", "y" * 5000, "a\0b", "-m", "."], set()),
         (["x", "DAGS/bin/run", "--program=DAGS/bin/run"], set()),
@@ -255,25 +332,29 @@ def test_file_whose_name_is_not_utf8_is_logged_and_stays_behind(tmp_path):
     ],
 )
 def test_files_that_a_command_names_are_sent(tmp_path, command, expected):
-    launch = '. "$(dirname "$0")/env"\r\n# cat bin/run\r\npython tools/train.py ../outside/far.py'
     files = {
         ".airflowignore": "scripts/\ntools/\nbin/\npkg/",
         ".kineticignore": "old.txt",
-        "scripts/launch.sh": launch,
+        "scripts/launch.sh": "",
         "tools/train.py": "import layers",
         "data/big.bin": LARGE,
         "../outside/fit.py": "import near",
     }
     empty = ["scripts/env", "bin/run", "tools/layers.py", "pkg/__main__.py", "data/a b.txt"]
-    empty += ["data/key.pem", "data/old.txt", "../outside/near.py", "../outside/far.py"]
+    empty += ["data/key.pem", "data/old.txt", "../outside/near.py", "../far/far.py"]
     empty += ["data/.rc"]
-    (tmp_path / "dags").mkdir()
+    (tmp_path / "dags/team").mkdir(parents=True)
     write(tmp_path / "dags", files | dict.fromkeys(empty, ""))
+    # From a folder of its own, so that nothing travels for being beside the DAG file.
     command = [word.replace("DAGS", str(tmp_path / "dags")) for word in command]
-    found = Sources(tmp_path / "dags", command=command)
-    assert sent(found) == expected
-    for name in {"data/key.pem", "data/old.txt", "data/.rc"} & set(command):
-        assert any(name in note for note in found.notes)
+    command = [re.sub(r"^(-.*=|@|)(?=[\w.]+/)", r"\1../", word) for word in command]
+    folder = "." if "pkg" in command else "team"
+    found = Sources(tmp_path / "dags", working_dir=tmp_path / "dags" / folder, command=command)
+    chosen = selection_of(found)
+    names = {os.path.relpath(path, tmp_path / "dags") for path in chosen.sent.values()}
+    assert expected <= names if folder == "." else names == expected
+    for name in ("../data/key.pem", "../data/old.txt"):
+        assert name not in command or name in left(found)
 
 
 def test_what_a_commands_script_imports_is_known(tmp_path):
@@ -312,27 +393,23 @@ def test_password_is_a_secret_even_beside_a_placeholder(tmp_path_factory, passwo
     assert may_hold_credentials(file)
 
 
-def test_files_that_are_held_back_are_logged(jobs):
+def test_credentials_stay_behind_unless_a_line_names_them(tmp_path):
     files = {"a.yaml": "url: x://app:${PW}@db", "b.yaml": "url: x://app:hunter2@db", ".env": ""}
-    write(jobs.bundle, files | {".gitignore": "", "weights.bin": LARGE})
-    jobs.prepare("def main(): pass")
-    private, large = (note for note in jobs.notes if "not sent" in note)
-    assert "credentials: .env, b.yaml. " in private
-    assert "1 MiB: weights.bin. " in large
-    assert "hunter2" not in private
+    write(tmp_path, files | {".kineticignore": "!*"})
+    assert (sent(Sources(tmp_path)), left(Sources(tmp_path))) == (
+        {"a.yaml"},
+        {"b.yaml": "credentials"},
+    )
+    write(tmp_path, {".kineticignore": "!b.yaml\n!.env"})
+    assert sent(Sources(tmp_path)) == set(files)
 
 
-def test_data_folders_that_stay_behind_are_logged_and_the_remedy_sends_them(tmp_path):
-    files = ["images/cats/1.png", "images/dogs/1.png", "rows/about.yaml", "rows/1.csv"]
-    files += ["named/1.csv", "conf/a.yaml", "plots/.gitkeep", "../other_team/rows/1.csv"]
-    write(tmp_path / "team", dict.fromkeys(files, ""))
-    found = Sources(tmp_path, working_dir=tmp_path / "team", command=["x", "named/1.csv"])
-    before = sent(found)
-    (note,) = found.notes
-    assert "not sent with the code: images, rows. " in note
-    write(tmp_path / "team", {".kineticignore": "!images/**\n!rows/**"})
-    assert sent(found) - before == {"images/cats/1.png", "images/dogs/1.png", "rows/1.csv"}
-    assert found.notes == []
+@pytest.mark.parametrize("text", ["", "x,y\n", "x;y\n1;2,1\n"])
+def test_tutorial_refuses_points_that_it_cannot_read(tmp_path, text):
+    train = runpy.run_path(Path(__file__).parents[2] / "dags/first/first.py")["train"].function
+    write(tmp_path, {"points.csv": text})
+    with pytest.raises(ValueError, match="needs the header x,y"):
+        train(tmp_path / "points.csv")
 
 
 def test_missing_data_names_the_folder_where_its_path_starts(tmp_path):
@@ -418,11 +495,4 @@ def test_own_module_that_is_named_like_an_installed_one_is_sent(tmp_path, monkey
     monkeypatch.delitem(sys.modules, "tokenizers", raising=False)
     found = Sources(tmp_path)
     assert found.reachable({"tokenizers"}) == {"tokenizers", "regex"}
-    assert list(found.files({"tokenizers"}, {"tokenizers"})) == ["tokenizers.py"]
-
-
-@pytest.mark.slow
-def test_relative_path_of_a_file_that_stayed_behind_fails_with_the_remedy(jobs):
-    jobs.write("data/rows.csv", "1")
-    with pytest.raises(RemoteError, match=r"'data'; .* pass it as Data"):
-        jobs.run("import os\ndef main(): return os.listdir('data')")
+    assert sent(found, {"tokenizers"}, {"tokenizers"}) == {"tokenizers.py"}

@@ -1,9 +1,12 @@
 """What `.airflowignore` and `.kineticignore` keep out of a job."""
 
+import os
+
 import pytest
 
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
+from tests.selections import sent
 
 FILES = {"a.py", "old/b.py", "helpers/__init__.py", "helpers/c_test.py", "helpers/词.json"}
 
@@ -11,7 +14,7 @@ FILES = {"a.py", "old/b.py", "helpers/__init__.py", "helpers/c_test.py", "helper
 def left_behind(jobs, syntax="glob", imported=()):
     for name in FILES:
         jobs.write(name, "")
-    return FILES - Sources(jobs.bundle, syntax).files(set(imported), set()).keys()
+    return FILES - sent(Sources(jobs.bundle, syntax), imported)
 
 
 @pytest.mark.parametrize("name", [".airflowignore", ".kineticignore"])
@@ -22,7 +25,7 @@ def test_patterns_however_the_file_is_saved(jobs, name, encoding):
     assert left_behind(jobs) == {"old/b.py", "helpers/词.json"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize(
     ("syntax", "text", "folder"),
     [
@@ -36,7 +39,18 @@ def test_one_short_pattern_is_not_taken_for_another_encoding(jobs, encoding, syn
     jobs.write(f"{folder}/a.py", "")
     jobs.write("b.py", "")
     (jobs.bundle / ".airflowignore").write_bytes(text.encode(encoding))
-    assert list(Sources(jobs.bundle, syntax).files(set(), set())) == ["b.py"]
+    assert sent(Sources(jobs.bundle, syntax)) == {"b.py"}
+
+
+@pytest.mark.parametrize("name", [".airflowignore", ".kineticignore"])
+def test_file_that_cannot_be_applied_is_refused(tmp_path, name):
+    (tmp_path / "a.py").touch()
+    (tmp_path / name).write_bytes("# café\ndonnées/".encode("cp1252"))
+    with pytest.raises(PackagingError, match="line 2 is not UTF-8; save"):
+        sent(Sources(tmp_path))
+    os.truncate(tmp_path / name, 10 * 2**30)
+    with pytest.raises(PackagingError, match=f"{name} is over 1 MiB"):
+        sent(Sources(tmp_path))
 
 
 def test_file_in_a_folder_rules_that_folder(jobs):
@@ -56,7 +70,7 @@ def test_allow_list_works_as_in_git_and_ships_no_credentials(jobs, text, expecte
     jobs.write(".kineticignore", text)
     jobs.write("helpers/credentials.json", "")
     assert left_behind(jobs) == expected
-    assert "helpers/credentials.json" not in Sources(jobs.bundle).files(set(), set())
+    assert "helpers/credentials.json" not in sent(Sources(jobs.bundle))
 
 
 def test_airflows_regular_expressions(jobs):
@@ -76,7 +90,7 @@ def test_package_that_airflow_is_told_not_to_parse_travels_if_it_is_imported(job
 @pytest.mark.slow
 def test_job_imports_an_airflowignored_helper_and_lacks_the_rest(jobs):
     jobs.write(".airflowignore", "helper.py\nother.py")
-    jobs.write("helper.py", "import os\nFILES = os.listdir(os.path.dirname(__file__))")
+    jobs.write("helper.py", "import os\nFILES = [n for n in os.listdir() if os.access(n, os.R_OK)]")
     jobs.write("other.py", "")
     files = set(jobs.run("def main():\n import helper\n return helper.FILES"))
     assert files - {"__pycache__"} == {"dag_file.py", "helper.py"}
@@ -89,8 +103,16 @@ def test_needed_module_that_kineticignore_hides_is_named_on_the_worker(jobs):
         jobs.start("def main():\n import helpers")
 
 
+@pytest.mark.slow
+def test_ignored_package_is_absent_and_not_empty(jobs):
+    jobs.write(".kineticignore", "fast/")
+    jobs.write("fast/__init__.py", "")
+    jobs.write("helper.py", "try: import fast\nexcept ImportError: fast = 'absent'")
+    assert jobs.run("def main():\n import helper\n return helper.fast") == "absent"
+
+
 def test_negation_ships_a_file_that_would_stay_behind(jobs):
     jobs.write("vocabulary/token.txt", "x" * 2**21)
     jobs.write("vocabulary/secret.txt", "")
     jobs.write(".kineticignore", "!token.txt")
-    assert list(Sources(jobs.bundle).files(set(), set())) == ["vocabulary/token.txt"]
+    assert sent(Sources(jobs.bundle)) == {"vocabulary/token.txt"}

@@ -8,8 +8,9 @@ import pendulum
 import pytest
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.packaging import call, sources
+from airflow_provider_kinetic.core.packaging import call, selection, sources
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
+from tests.selections import sent
 
 ECHO = "def main(value): return value"
 
@@ -279,15 +280,14 @@ def test_wrong_data_is_refused(jobs, source, expected):
         jobs.start(ECHO, Data(source))
 
 
-def test_environments_caches_credentials_and_data_stay_behind(jobs):
+def test_environments_caches_and_credentials_stay_behind(jobs):
     for name in ("dag.py", "notes.txt", "pkg/__init__.py", "pkg/assets/vocab.txt", "secrets.py"):
         jobs.write(name, "")
-    for name in (".env", "kaggle.json", ".git/x.py", "env/pyvenv.cfg", "env/m.py", "data/rows.csv"):
+    for name in (".env", "kaggle.json", ".git/x.py", "env/pyvenv.cfg", "env/m.py"):
         jobs.write(name, "")
     jobs.write("account.json", '{"private_key": "-----BEGIN PRIVATE KEY-----"}')
-    jobs.write("weights.bin", "x" * (sources.MAX_DATA_FILE_BYTES + 1))
     (jobs.bundle / "pkg" / "loop").symlink_to(jobs.bundle)
-    shipped = set(sources.Sources(jobs.bundle).files(set(), set()))
+    shipped = sent(sources.Sources(jobs.bundle))
     assert shipped == {
         "dag.py",
         "notes.txt",
@@ -298,9 +298,9 @@ def test_environments_caches_credentials_and_data_stay_behind(jobs):
 
 
 def test_oversized_bundle_names_its_largest_files(jobs, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_SOURCE_BYTES", 5000)
-    jobs.write("big.txt", "x" * 6000)
-    with pytest.raises(PackagingError, match=r"led by big\.txt"):
+    monkeypatch.setattr(selection, "MAX_SOURCE_BYTES", 5000)
+    jobs.write("big.py", "x" * 6000)
+    with pytest.raises(PackagingError, match=r"led by big\.py"):
         jobs.start(ECHO, 1)
 
 

@@ -121,12 +121,16 @@ def test_file_reads_the_same_however_it_is_saved(
     text = "\n".join(line.replace(" ", " \\\n    " if wrapped else " ") + ending for line in LINES)
     path = tmp_path_factory.mktemp("saved") / "requirements.txt"
     path.write_bytes(text.replace("\n", newline).encode(encoding))
-    assert requirement_files.read_file(path).requirements == LINES
+    if (encoding, ending) == ("cp1252", "\xa0"):  # Only a comment may be in such an encoding.
+        with pytest.raises(ConfigurationError, match=r"line 1: .* is not a requirement"):
+            requirement_files.read_file(path)
+    else:
+        assert requirement_files.read_file(path).requirements == LINES
 
 
 @pytest.mark.parametrize("text", ["", "six", "a\r", "six # ½ café", "six # coding: cp1252 é"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"]
 )
 def test_very_short_file_is_decoded_exactly(text, encoding):
     assert text_files.decode(text.encode(encoding)) == text

@@ -22,6 +22,7 @@ from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.submit.payload import Payload
+from airflow_provider_kinetic.runtime.contract import left_behind
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -68,6 +69,9 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     for path, data in (request.options.volumes or {}).items():
         parts[f"the volume {path}"] = hasher.digest(path, data)
     files, dag_files = _file_digests(payload.source)
+    # A job sees the names of the files that stay behind.
+    if names := files.pop(left_behind.TABLE, None):
+        parts["the list of files that stay behind"] = names
     for module, whole in definitions.whole_modules().items():
         name = payload.sources.relative(module.source.filename) or module.job_name
         # A job can tell that it used more of a file only if it has that file.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import json
 import math
 import stat
 import zipfile
@@ -15,6 +16,7 @@ import packaging
 
 import airflow_provider_kinetic
 from airflow_provider_kinetic.core.packaging import bytecode
+from airflow_provider_kinetic.runtime.contract.left_behind import TABLE, Reason
 from airflow_provider_kinetic.runtime.install.environments import VENDOR_FOLDER
 
 # The modules of this package that are shipped with every job.
@@ -32,14 +34,18 @@ _ZIP_ENTRY_BYTES = 80
 _UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}
 
 
-def zip_files(files: Mapping[str, Path]) -> bytes:
+def zip_files(files: Mapping[str, Path], left_behind: Mapping[str, Reason]) -> bytes:
     """Return a zip of files and empty folders, given by their names in the archive.
 
     Of a file's permissions it keeps only whether the file is executable.
+
+    :param left_behind: The reason for each file that the job gets only a link for.
     """
     folders = {name for name, path in files.items() if path.is_dir()}
     contents = {name: path.read_bytes() for name, path in files.items() if name not in folders}
     executable = {name for name in contents if files[name].stat().st_mode & stat.S_IXUSR}
+    if left_behind:
+        contents[TABLE] = json.dumps({name: why.name for name, why in left_behind.items()}).encode()
     return zip_contents(contents | {f"{name}/": b"" for name in folders}, executable)
 
 

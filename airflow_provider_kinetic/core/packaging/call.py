@@ -34,6 +34,8 @@ class _CallBase:
     # The zip that holds the DAG file, if there is one.
     dag_zip: Path | None = None
     airflowignore_syntax: str = "glob"
+    # Set only for a task: a time before its DAG file was read.
+    loaded_after: float | None = None
     # Whether the job stores the return value.
     keep_value: bool = True
     # Set only for a script: the folder with its requirements. A script's result may be any object.

@@ -1,19 +1,23 @@
-"""Parsing and applying a DAG bundle's ``.airflowignore`` and ``.kineticignore`` files."""
+"""Parsing and applying ``.airflowignore`` and ``.kineticignore`` files."""
 
 from __future__ import annotations
 
 import functools
+import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from airflow_provider_kinetic.core import text_files
+from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.runtime.contract.left_behind import Reason
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern
 
+_MAX_FILE_BYTES = 2**20
 _MATCHES_NOTHING = "(?!)"
 
 
@@ -31,68 +35,74 @@ class Rule:
         return not self.line.startswith("!")
 
     @property
-    def forces_inclusion(self) -> bool:
-        """Whether this is a ``!`` rule that ships a file whatever its size and folder."""
-        return not self.excludes and self.file.name == ".kineticignore"
-
-    @property
-    def names_one_file(self) -> bool:
-        """Whether the pattern's last component has no wildcard."""
-        return not re.search(r"[*?\[]", self.line.rpartition("/")[2])
+    def reason(self) -> Reason:
+        return Reason.IGNORED if self.file.name == ".kineticignore" else Reason.AIRFLOW_IGNORED
 
     def __str__(self) -> str:
         return f"{self.file} line {self.number}"
 
 
 class Ignores:
-    """The ignore rules of a DAG bundle, read folder by folder.
+    """The ignore rules for a job's files, from the root of their project if they are in one.
 
-    ``.airflowignore`` only lists what Airflow should not parse, so any of its rules that would
-    exclude a ``needed`` file is dropped. With no ``airflow_syntax`` it is not read at all.
+    ``.airflowignore`` only lists what Airflow should not parse. So it has no say about a project's
+    packages, and any of its rules that would exclude a ``used`` file or folder is dropped.
     """
 
-    def __init__(self, root: Path, airflow_syntax: str | None, needed: Collection[Path]) -> None:
-        self._root = root
-        self._airflow_syntax = airflow_syntax
-        self._needed = {part for file in needed for part in self._lineage(file)}
-        self._rules: dict[Path, tuple[list[Rule], list[Rule]]] = {}
+    def __init__(self, sources: Sources, used: Set[Path]) -> None:
+        self._sources, self._used = sources, used
+        above = (sources.top, *sources.top.parents)
+        self._root = next((each for each in above if (each / "pyproject.toml").exists()), above[0])
+        # Each is asked several times for each file.
+        self.rule_for = functools.cache(self._rule_for)
+        self._rules_in = functools.cache(self._read_rules)
 
-    def last_match(self, path: Path) -> Rule | None:
-        """Return the last rule that matches. ``.kineticignore`` overrides ``.airflowignore``."""
-        airflow, kinetic = self._rules_in(path.parent)
-        return next((rule for rule in reversed(airflow + kinetic) if rule.matches(path)), None)
+    def excludes(self, path: Path) -> bool:
+        return (rule := self.rule_for(path)) is not None and rule.excludes
 
-    def excluding_rule(self, file: Path) -> Rule | None:
-        """Return the rule that excludes a file or one of its parent folders, if any."""
-        rules = map(self.last_match, self._lineage(file))
-        return next((rule for rule in rules if rule and rule.excludes), None)
+    def adds(self, path: Path, itself: bool = False) -> bool:
+        """Return whether a ``!`` line of a ``.kineticignore`` sends a path or its folder."""
+        rule = self.rule_for(path)
+        if rule is None or rule.excludes or rule.reason is not Reason.IGNORED:
+            return False
+        return not itself or rule.matches(path)
 
-    def _lineage(self, file: Path) -> list[Path]:
-        """Return the folders between the root and ``file``, outermost first, then ``file``."""
-        return [p for p in (*reversed(file.parents), file) if self._root in p.parents]
+    def names(self, file: Path) -> bool:
+        """Return whether a ``!`` line sends a file by its name, with no wildcard in that."""
+        rule = self.rule_for(file) if self.adds(file, itself=True) else None
+        return rule is not None and not re.search(r"[*?\[]", rule.line.rpartition("/")[2])
 
-    def _rules_in(self, folder: Path) -> tuple[list[Rule], list[Rule]]:
-        """Return the ``.airflowignore`` and ``.kineticignore`` rules that apply in a folder."""
-        if folder not in self._rules:
-            airflow, kinetic = ([], []) if folder == self._root else self._rules_in(folder.parent)
-            needed = [path for path in self._needed if folder in path.parents]
-            added = [
-                rule
-                for rule in self._airflow_rules(folder / ".airflowignore")
-                if not (rule.excludes and any(map(rule.matches, needed)))
-            ]
-            kinetic = [*kinetic, *_kinetic_rules(folder / ".kineticignore")]
-            self._rules[folder] = airflow + added, kinetic
-        return self._rules[folder]
+    def _rule_for(self, path: Path) -> Rule | None:
+        """Return the rule that decides: as in Git, that of an excluded folder, or else the last."""
+        if self._root not in path.parents:
+            return None
+        outer = self.rule_for(path.parent)
+        if outer and outer.excludes:
+            return outer
+        rules = reversed(self._rules_in(path.parent))
+        return next((rule for rule in rules if rule.matches(path)), outer)
+
+    def _read_rules(self, folder: Path) -> list[Rule]:
+        """Return the rules that apply in a folder. Those of ``.kineticignore`` files come last."""
+        outer = [] if folder == self._root else self._rules_in(folder.parent)
+        kinetic = [rule for rule in outer if rule.reason is Reason.IGNORED]
+        kinetic += _kinetic_rules(folder / ".kineticignore")
+        is_in_package = any(map(folder.is_relative_to, self._sources.packages))
+        if is_in_package or not folder.is_relative_to(self._sources.bundle):
+            return kinetic
+        airflow = [rule for rule in outer if rule.reason is Reason.AIRFLOW_IGNORED]
+        for rule in self._airflow_rules(folder / ".airflowignore"):
+            used = (path for path in self._used if folder in path.parents)
+            if not (rule.excludes and any(map(rule.matches, used))):
+                airflow.append(rule)
+        return airflow + kinetic
 
     def _airflow_rules(self, file: Path) -> Iterator[Rule]:
-        if self._airflow_syntax is None:
-            return
         for number, line in _numbered_lines(file):
             if line := re.sub(r"\s*#.*", "", line):
                 try:
-                    if self._airflow_syntax == "regexp":
-                        yield _regexp_rule(file, number, line, self._root)
+                    if self._sources.airflowignore_syntax == "regexp":
+                        yield _regexp_rule(file, number, line, self._sources.bundle)
                     else:
                         yield _glob_rule(file, number, line)
                 except (re.error, ValueError):
@@ -116,13 +126,18 @@ def _kinetic_rules(file: Path) -> Iterator[Rule]:
 
 
 def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
-    if not file.is_file():
+    if not os.path.isfile(file):  # noqa: PTH113 - unlike Path's, it never raises
         return
     try:
-        text = text_files.decode(file.read_bytes())
+        with file.open("rb") as opened:
+            data = opened.read(_MAX_FILE_BYTES + 1)
     except OSError as error:  # Skipping the file would ship what it excludes.
         raise PackagingError(f"{file} cannot be read ({error.strerror}); make it so.") from None
-    for number, line in enumerate(text_files.lines(text), 1):
+    if len(data) > _MAX_FILE_BYTES:
+        raise PackagingError(f"{file} is over 1 MiB; list folders and patterns, not each file.")
+    for number, line in enumerate(text_files.lines(text_files.decode(data)), 1):
+        if "\ufffd" in line.partition("#")[0]:  # The pattern would match nothing.
+            raise PackagingError(f"{file} line {number} is not UTF-8; save the file as UTF-8.")
         yield number, line.replace("\xa0", " ")
 
 

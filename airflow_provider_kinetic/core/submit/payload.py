@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.config import env_vars
@@ -19,9 +18,10 @@ from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
-from airflow_provider_kinetic.core.packaging import call_secrets
+from airflow_provider_kinetic.core.packaging import call_secrets, command_files
 from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.call import CommandCall, PackedCall, pack
+from airflow_provider_kinetic.core.packaging.selection import Selection, Selector
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import variants
 from airflow_provider_kinetic.core.submit.environment import (
@@ -36,6 +36,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.protocol import Variant
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.user.command import DEFAULT_OUTPUTS
 
 _PYTORCH_PACKAGES = {"torch", "accelerate", "lightning", "pytorch_lightning", "transformers"}
 # Words of a command that starts its own processes.
@@ -53,8 +54,7 @@ class Payload:
     packed: PackedCall
     # One for each accelerator that the job may run on.
     variants: list[Variant]
-    # The files and empty folders to send, by their paths in the job's source folder.
-    files: dict[str, Path]
+    selection: Selection
     # The local inputs that have been hashed, so that none is read twice.
     scans: Scans = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class Payload:
     def source(self) -> bytes:
         """The zip of the files. They are read once, so the cache's key is that of what is sent."""
         with project_metadata.files(self.environment.listed.projects) as metadata:
-            return zip_files(self.files | metadata)
+            return zip_files(self.selection.sent | metadata, self.selection.left_behind)
 
     @functools.cached_property
     def stored_call(self) -> call_secrets.StoredCall:
@@ -102,14 +102,12 @@ def build_payload(request: Request, log: LogFn) -> Payload:
         job_has_airflow="apache-airflow" in environment.listed.names,
         other_python=None if environment.python == choice.PYTHON else environment.python,
     )
-    files = sources.files(packed.imports, environment.listed.names)
-    if isinstance(call, CommandCall):
-        from airflow_provider_kinetic.core.submit import command
-
-        command.check(call, sources.working_dir, files)
-    for line in sources.notes:
-        log(line)
     inputs = [*packed.inputs, *(options.volumes or {}).values()]
+    selection = Selector(call, sources, packed.imports, inputs).select(environment.listed.names)
+    sources.check_unmoved(call.loaded_after)
+    if isinstance(call, CommandCall):
+        outputs = call.outputs or DEFAULT_OUTPUTS
+        command_files.check(call.command, outputs, sources.work, selection.sent.values())
     imports = sources.reachable(packed.imports)
     if any(hub.is_data_set(str(each.source)) for each in inputs):
         imports.add(frameworks.HF_INPUT_MARKER)
@@ -128,7 +126,7 @@ def build_payload(request: Request, log: LogFn) -> Payload:
         sources=sources,
         packed=packed,
         variants=variants.of_job(request, environment, sources, imports, keras_backend),
-        files=files,
+        selection=selection,
     )
 
 

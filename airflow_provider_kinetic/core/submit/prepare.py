@@ -101,7 +101,7 @@ def prepare(
             *([project_metadata.FOLDER] if listed.projects else []),
         ],
         working_dir=sources.working_dir,
-        ignores=sources.ignore_patterns(payload.files),
+        ignores=payload.selection.ignores,
         inputs=staged.inputs,
         packages=_packages(payload),
         listed=[*listed.lines.options, *payload.environment.lines] if installs else [],

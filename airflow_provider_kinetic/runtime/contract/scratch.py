@@ -31,6 +31,8 @@ class Scratch:
         # The user's source files, extracted from source_zip.
         self.source = root / "source"
         self.source_zip = root / "source.zip"
+        # Where the links for files that were not sent lead. The module user.startup has this name.
+        self.left_behind = root / "left-behind"
         # Where requirements are installed if the image's site-packages is read-only.
         self.packages = root / "packages"
         # Where the runner installs a storage client if the image has none.
@@ -119,7 +121,8 @@ class Scratch:
 
     def free_space(self) -> None:
         """Delete everything that may be large, but keep the files that record how the job ended."""
-        for folder in (self.outputs, self.snapshot, self.inputs, self.source, self.packages):
+        source = (self.source, self.left_behind)
+        for folder in (self.outputs, self.snapshot, self.inputs, *source, self.packages):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import os
 import stat
 import zipfile
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from airflow_provider_kinetic.runtime.contract import left_behind
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 
 # The folder of the outputs that gets what the job made in its working directory.
@@ -37,6 +39,9 @@ def extract(scratch: Scratch, working_dir: str) -> None:
     """Fill the source folder from its zip, and point ``scratch.work`` at the working directory."""
     with zipfile.ZipFile(scratch.source_zip) as archive:
         for entry in archive.infolist():
+            if entry.filename == left_behind.TABLE:
+                left_behind.make_links(scratch, json.loads(archive.read(entry)))
+                continue
             path = Path(archive.extract(entry, scratch.source))
             if entry.external_attr >> 16 & stat.S_IXUSR:
                 path.chmod(0o755)
@@ -47,7 +52,7 @@ def extract(scratch: Scratch, working_dir: str) -> None:
 
 def new_files(scratch: Scratch, folder: Path) -> Iterator[Path]:
     """Yield the files that the job has made or changed in a folder, given by its real path."""
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names, _ in os.fwalk(folder):  # os.walk fails at a folder left behind.
         folders[:] = sorted(name for name in folders if name != "__pycache__")
         paths = (Path(parent, name) for name in sorted(names))
         yield from (path for path in paths if not is_as_shipped(scratch, path))
@@ -70,6 +75,8 @@ def is_as_shipped(scratch: Scratch, path: Path) -> bool:
     name = path.relative_to(source)
     if path.is_dir():
         return name in folders and not any(new_files(scratch, path))
+    if left_behind.is_dangling(scratch, path):
+        return True
     with suppress(OSError):
         if (entry := files.get(name)) and path.stat().st_size == entry.file_size:
             return zlib.crc32(path.read_bytes()) == entry.CRC
@@ -81,4 +88,7 @@ def _shipped(source_zip: Path) -> tuple[dict[Path, zipfile.ZipInfo], set[Path]]:
     """Return the zip's files, and the folders that hold them."""
     with zipfile.ZipFile(source_zip) as archive:
         files = {Path(entry.filename): entry for entry in archive.infolist() if not entry.is_dir()}
-    return files, {folder for name in files for folder in name.parents}
+        table = files.pop(Path(left_behind.TABLE), None)
+        links = json.loads(archive.read(table)) if table else {}
+    names = [*files, *(Path(name, left_behind.MARKER) for name in links)]
+    return files, {folder for name in names for folder in name.parents}

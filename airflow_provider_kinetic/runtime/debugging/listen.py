@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import threading
 import time
+import zipfile
 from dataclasses import replace
 
 from airflow_provider_kinetic.runtime.contract.group import Ranks
@@ -38,8 +38,8 @@ def _listen(scratch: Scratch, settings: DebugSettings) -> None:
     # A data loader's workers would each wait for a client of their own.
     debugpy.configure(subProcess=False)
     _, port = debugpy.listen((LOOPBACK, free_port()))
-    shipped = (file.relative_to(scratch.source).as_posix() for file in scratch.source.rglob("*.py"))
-    files = list(itertools.islice(shipped, _LISTED_FILES))
+    with zipfile.ZipFile(scratch.source_zip) as archive:
+        files = [name for name in archive.namelist() if name.endswith(".py")][:_LISTED_FILES]
     status = DebuggerStatus(port=port, source=str(scratch.source), files=files, is_waiting=True)
     status.save(scratch)
     print(

@@ -26,6 +26,7 @@ class Listing:
         self.entries: Tree = {}
         self.files: dict[str, ListedFile] = {}
         self._root = root
+        self._work = work
         self._blank = blank
         if root.is_dir():
             self._add_folder(root, "", frozenset())
@@ -38,6 +39,8 @@ class Listing:
         for path in sorted(folder.iterdir()):
             name, status = prefix + path.name, path.lstat()
             if stat.S_ISLNK(status.st_mode):
+                if self._work and self._work.is_placeholder(path) and not path.exists():
+                    continue
                 if link := self._as_link(path, name, ancestors):
                     self._add(
                         name, path, status, replace(self._blank, link=link[0], target=link[1])
@@ -55,13 +58,14 @@ class Listing:
         for inner, path in files.items():
             name, entry = f"{top}/{inner}", blank
             with suppress(FileNotFoundError):  # It was a temporary file.
-                if path.is_symlink():
+                is_link = path.is_symlink() and not work.is_placeholder(path)
+                if is_link:
                     # A link to anything else, such as an input, holds nothing of the job's.
                     if (target := work.name_of(Path(os.path.realpath(path)))) not in has_files:
                         continue
                     text = os.path.relpath(os.path.realpath(path), path.parent)
                     entry = replace(blank, link=text, target=f"{top}/{target}")
-                self._add(name, path, path.lstat(), entry)
+                self._add(name, path, path.stat(follow_symlinks=not is_link), entry)
                 for folder in manifests.parents(name):
                     if folder not in self.entries:
                         real = work.path_of(folder.partition("/")[2])

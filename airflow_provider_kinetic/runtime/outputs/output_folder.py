@@ -109,6 +109,9 @@ class OutputFolder:
         # A retry may have fewer hosts, so reassign the files of the hosts that are gone.
         parts = [self._with_existing_hosts(part) for part in parts]
         tree = manifests.merge(parts, self.host)
+        for name, entry in tree.items():
+            if self.work and self.work.is_placeholder(path := self.path_of(name, entry)):
+                path.unlink()
 
         def fetch(name: str, meter: Meter) -> None:
             path = self.path_of(name, tree[name])

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from airflow_provider_kinetic.runtime.contract import source_folder
+from airflow_provider_kinetic.runtime.contract import left_behind, source_folder
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
@@ -57,6 +57,10 @@ class WorkingDirectory:
         found = self._walk(self.root, self._scratch.outputs.resolve())
         return {self.name_of(path): path for path in found}
 
+    def is_placeholder(self, path: Path) -> bool:
+        """Return whether a path is the link for a file that was not sent, which acts as a file."""
+        return left_behind.is_link(self._scratch, path)
+
     def log_saved(self, tree: Tree, log: LogFn) -> None:
         """Say how much of a host's final files is from here, and what the listing left out."""
         if sizes := {n: entry.size for n, entry in files_of(tree).items() if entry.is_from_work}:
@@ -98,6 +102,8 @@ class WorkingDirectory:
                         yield from self._walk(path, outputs)
                     continue
                 is_new = self._sent.get(entry.path) != _version(entry.stat(follow_symlinks=False))
+                if entry.is_symlink() and self.is_placeholder(Path(entry.path)):
+                    is_new = entry.is_file()
                 if is_new and self._is_kept(path := Path(entry.path)):
                     yield path
 
@@ -108,7 +114,7 @@ class WorkingDirectory:
             return self._leave_out(path, "a .kineticignore lists them")
         if _NOT_IN_A_KEY.search(str(path)):
             return self._leave_out(path, "their names have a line break or are not UTF-8")
-        if path.is_symlink():
+        if path.is_symlink() and not self.is_placeholder(path):
             return True
         if not os.access(path, os.R_OK):
             return self._leave_out(path, "they cannot be read")

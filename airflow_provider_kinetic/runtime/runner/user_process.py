@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from airflow_provider_kinetic.runtime.contract import first_cause
+from airflow_provider_kinetic.runtime.contract import first_cause, left_behind
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.scratch import (
@@ -195,7 +195,9 @@ class UserProcesses:
         if self._scratch.is_disk_full():
             return Failure.disk_full(self._scratch.root)
         if (code := command_failure.exit_code(self._files[local])) is not None:
-            return command_failure.describe(code, status.last_lines, self._launch)
+            failure = command_failure.describe(code, status.last_lines, self._launch)
+            reason = left_behind.explain(self._scratch, "\n".join(status.last_lines))
+            return replace(failure, message=f"{failure.message} {reason}".rstrip())
         if status.ended_at is None and len(self._files) > 1:
             return Failure(Cause.LOST, first_cause.STOPPED_WITH_ITS_GROUP)
         when = "before the function returned"

@@ -1,8 +1,8 @@
 """The ``sitecustomize`` of the bootstrap zip, which every Python that a job starts imports.
 
-It lets the runner ask for the process's stacks, runs the environment's own ``sitecustomize``, and
-makes a command's program wait for its debugger. It must suit any Python 3, and imports as little as
-it can.
+It lets the runner ask for the process's stacks, keeps code from overlooking files that were not
+sent, runs the environment's own ``sitecustomize``, and makes a command's program wait for its
+debugger. It must suit any Python 3, and imports as little as it can.
 """
 
 import _signal  # type: ignore[import-not-found]  # The signal module would import enum.
@@ -28,6 +28,50 @@ def _handle_stack_requests(folder: str) -> None:
     _signal.siginterrupt(_signal.SIGWINCH, False)
 
 
+def _let_links_exist(folder: str) -> None:
+    """Make ``exists`` and ``is_file`` answer as on the worker for a link that leads into a folder.
+
+    Otherwise code that tests a file before it opens it would skip it, and succeed on the rest.
+    """
+    import functools
+    import genericpath
+    import pathlib
+
+    def is_left_behind(path: "str | os.PathLike[str]") -> bool:
+        try:
+            target = os.fsdecode(os.readlink(path))  # noqa: PTH115 - it may be bytes
+        except (OSError, TypeError, ValueError):
+            return False
+        # The user has chosen that the job does without an ignored file.
+        return target.startswith(f"{folder}/") and not target.startswith(f"{folder}/IGNORED/")
+
+    def widen(name: str, *owners: object) -> None:
+        test = getattr(owners[0], name)
+
+        @functools.wraps(test)
+        def widened(path: str, **options: bool) -> bool:
+            return test(path, **options) or is_left_behind(path)
+
+        for owner in owners:
+            setattr(owner, name, widened)
+
+    for name in ("exists", "isfile"):
+        widen(name, os.path, genericpath)
+    for name in ("exists", "is_file"):
+        widen(name, pathlib.Path)
+
+
+def _refuse_partial_listing(event: str, arguments: "tuple[str | int | None, ...]") -> None:
+    """An audit hook that fails the listing of a folder for whose files there are no links."""
+    if event not in ("os.listdir", "os.scandir") or isinstance(arguments[0], int):
+        return
+    folder = os.fsdecode(arguments[0] or ".")
+    is_import = "importlib" in sys._getframe(1).f_code.co_filename
+    if not is_import and os.path.islink(f"{folder}/FILES-NOT-SENT"):  # noqa: PTH114
+        # glob and os.walk would take an OSError for an empty folder.
+        raise RuntimeError(f"The job cannot list {os.path.abspath(folder)!r}")  # noqa: PTH100
+
+
 def _run_hidden_sitecustomize() -> None:
     """Import the module of this name that Python would have found without this one."""
     own, own_entry = sys.modules.pop(__name__), __file__.rpartition("/")[0]
@@ -47,6 +91,11 @@ if __name__ == "sitecustomize":
     _folder = f"{os.environ.get('KINETIC_SCRATCH_DIR')}/stacks"
     if os.access(f"{_folder}/shared", os.W_OK):
         _handle_stack_requests(_folder)
+    _folder = f"{os.environ.get('KINETIC_SCRATCH_DIR')}/left-behind"
+    if os.access(_folder, os.F_OK):
+        _let_links_exist(_folder)
+    if os.access(f"{_folder}/has-unlisted", os.F_OK) and hasattr(sys, "addaudithook"):
+        sys.addaudithook(_refuse_partial_listing)
     _run_hidden_sitecustomize()
     if os.environ.pop("_KINETIC_DEBUG", None):
         from airflow_provider_kinetic.runtime.debugging.listen import wait_for_debugger

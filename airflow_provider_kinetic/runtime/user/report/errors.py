@@ -1,13 +1,11 @@
 """Converts an exception that the task's function raised into a ``Failure``."""
 
 import errno
-import os
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract import device_memory
+from airflow_provider_kinetic.runtime.contract import device_memory, left_behind
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.definitions.source_file import (
@@ -41,8 +39,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
         return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
-    if isinstance(error, FileNotFoundError) and _is_unshipped_file(error, trace):
-        message += "; large files, data folders and credentials do not travel, so pass it as Data."
+    if reason := left_behind.explain(Scratch.own(), f"{message}\n{error.__cause__ or ''}"):
+        message = f"{message.removesuffix('.')}. {reason}"
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
     if isinstance(error, SystemExit):
@@ -60,14 +58,3 @@ def _is_worker_module(error: ImportError) -> bool:
         package = (error.name or "").partition(".")[0]
         return package in AIRFLOW_PACKAGES or package.startswith(DAG_FILE_PREFIX)
     return Path(error.path or "").is_relative_to(Scratch.own().stand_ins)
-
-
-def _is_unshipped_file(error: FileNotFoundError, trace: str) -> bool:
-    """Return whether the missing path is among the shipped files, and is not a program's name."""
-    if not isinstance(error.filename, str | os.PathLike):
-        return False
-    if "_execute_child" in trace and "/" not in str(error.filename):
-        return False
-    with suppress(OSError):  # The working directory may be gone.
-        return Path(error.filename).resolve().is_relative_to(Scratch.own().source.resolve())
-    return False
