@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
-from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
+from airflow_provider_kinetic.core.config.connection import OVERRIDABLE_FIELDS
 from airflow_provider_kinetic.runtime.contract.documents import Document
 
 POINTER_KEY = "_kinetic_job"
@@ -19,7 +19,7 @@ ALL_TRIES: dict[str, Any] = {"include_all_attempts": True}
 
 def _read_overrides(stored: dict[str, Any]) -> dict[str, str | None]:
     # An edited XCom must not override any other field of the connection.
-    return {name: stored.get(name) for name in LOCATION_FIELDS}
+    return {name: stored.get(name) for name in OVERRIDABLE_FIELDS}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,6 @@ from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.gcp.provision import plan
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.summary import summarise
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.standalone.settings import Settings, load_settings
@@ -37,7 +36,7 @@ def find_job(args: Namespace) -> tuple[Job, JobRecord]:
 
 
 def job_state(job: Job, record: JobRecord) -> str:
-    return run_blocking(summarise(job, record)).state
+    return run_blocking(job.observer.summarise(record)).state
 
 
 @contextmanager

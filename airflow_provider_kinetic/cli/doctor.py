@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
+import signal
 import sys
+import tempfile
+import time
+import uuid
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from airflow_provider_kinetic.cli import doctor_bucket
+from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.cli.console import confirm, echo, settings, show
-from airflow_provider_kinetic.cli.doctor_job import NOT_CHECKED, DoctorJob, Finding
 from airflow_provider_kinetic.cli.inspection import capacity
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.backends.kubernetes import node_labels
@@ -19,17 +25,46 @@ from airflow_provider_kinetic.core.backends.registry import capabilities
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.accelerators import Accelerator
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.node_selectors import key_of
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.gcp.errors import api_errors
 from airflow_provider_kinetic.core.gcp.provision import pools
 from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, python_in_name
+from airflow_provider_kinetic.core.monitor.job import Job
+from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.core.packaging.call import FunctionCall
+from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
-from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.install.probe import probe
+from airflow_provider_kinetic.runtime.runner import devices
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri, lifecycle, parse_bucket_uri
 from airflow_provider_kinetic.standalone.settings import Settings, TerminalCredentials
 
 _ListPools = Callable[[], list[Offer]]
+
+# The store's folders that no rule should reach, with what a rule would delete there.
+_FOLDERS = {
+    "outputs": "outputs",
+    "jobs": "the commits and records of a job that still runs",
+    "sources": "the code of a job that still runs",
+    "data": "the inputs of a job that still runs",
+}
+
+# A check's result ("ok", "warning", "failed" or "unknown") and its detail text.
+Finding = tuple[str, str]
+NOT_CHECKED = "unknown", "Mend what failed above first."
+
+# With --run, the longest wait for a node, and for the whole job.
+CAPACITY_TIMEOUT = timedelta(minutes=20)
+JOB_TIMEOUT = timedelta(minutes=40)
+# The checks of that job, in the order in which it reaches them.
+_JOB_CHECKS = ("job: node", "job: image", "job: store", "job: device", "job: index")
+_NODE, _IMAGE, _STORE, _DEVICE, _INDEX = _JOB_CHECKS
 
 
 def doctor(args: Namespace) -> None:
@@ -54,8 +89,8 @@ def doctor(args: Namespace) -> None:
     is_real_bucket = is_bucket_uri(site.store) and not (is_on_google and site.storage_emulator)
     if is_real_bucket and findings.get("credentials", NOT_CHECKED)[0] != "failed":
         if is_on_google and site.target == "gke":
-            findings["bucket"] = _run_check(lambda: doctor_bucket.check_settings(site))
-        findings["lifecycle"] = doctor_bucket.check_lifecycle(config.connect().store)
+            findings["bucket"] = _run_check(lambda: _check_bucket(site))
+        findings["lifecycle"] = _check_lifecycle(config.connect().store)
     if args.run:
         if not requested and findings.get("pools", NOT_CHECKED)[0] == "failed":
             findings["pools"] = "warning", findings["pools"][1]  # A CPU job needs no pool.
@@ -63,9 +98,10 @@ def doctor(args: Namespace) -> None:
             findings["job"] = NOT_CHECKED
         else:
             findings |= _run_trial_job(config, args, list_pools)
-    rows = []
-    for name, (result, detail) in findings.items():
-        rows.append({"check": name, "result": result, "detail": detail})
+    rows = [
+        {"check": name, "result": result, "detail": detail}
+        for name, (result, detail) in findings.items()
+    ]
     show(rows, args.output)
     if _has_failure(findings):
         sys.exit(1)
@@ -160,3 +196,144 @@ def _check_python(conn: ConnectionConfig) -> Finding:
         remedy = f"change base_image, or give every task python={version!r}"
         return "failed", f"{image} has Python {version} and Airflow has {PYTHON}; {remedy}."
     return "ok", PYTHON
+
+
+def _check_bucket(site: Site) -> Finding:
+    """Check a bucket of Google's for uniform bucket-level access, soft delete and an old rule."""
+    from airflow_provider_kinetic.core.gcp.provision.bucket import Bucket, has_old_rule
+
+    bucket = Bucket(site, TerminalCredentials().google(site))
+    update = f"gcloud storage buckets update {bucket.uri}"
+    try:
+        settings = bucket.describe() or {}
+    except AccessDenied:
+        return "unknown", "These credentials may not read the bucket's settings."
+    if has_old_rule(settings):
+        return "warning", "An earlier init made it delete outputs; run: airflow kinetic init"
+    access = settings.get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
+    if not access.get("enabled"):
+        problem = "Pods cannot use it through a Workload Identity principal"
+        return "warning", f"{problem}; run: {update} --uniform-bucket-level-access"
+    if int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)):
+        problem = "Soft delete bills every pruned commit"
+        return "warning", f"{problem}; run: {update} --clear-soft-delete"
+    return "ok", ""
+
+
+def _check_lifecycle(store: Store) -> Finding:
+    """Name each lifecycle rule that would delete outputs, or what a running job needs."""
+    location = parse_bucket_uri(store.uri)
+    assert location is not None
+    try:
+        rules = lifecycle.delete_rules(store)
+    except AccessDenied:
+        right = "s3:GetLifecycleConfiguration" if location.scheme == "s3" else "storage.buckets.get"
+        return "unknown", f"The rules, which may delete outputs, cannot be read without {right}."
+    except KineticError as error:
+        return "unknown", str(error)
+    root, problems = f"{location.name}/" if location.name else "", []
+    for rule in rules:
+        if lost := [what for folder, what in _FOLDERS.items() if rule.reaches(f"{root}{folder}/")]:
+            problems.append(f"The rule ({rule.text}) would delete {lost[0]}.")
+    if not problems:
+        return "ok", ""
+    remedy = (
+        f"Change the lifecycle of {location.scheme}://{location.bucket}, or use another store; "
+        "`jobs prune --older-than DAYS` removes old jobs safely."
+    )
+    return "warning", " ".join([*problems, remedy])
+
+
+class DoctorJob:
+    """A short job that tests a connection with its own image, service account and variables."""
+
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        self._settings = settings
+        self._options = JobOptions(**options, requirements=[], capacity_timeout=CAPACITY_TIMEOUT)
+        self._lines: list[str] = []
+        self.findings: dict[str, Finding] = {}
+
+    @property
+    def description(self) -> str:
+        """The line that describes this job in the plan that the user confirms."""
+        options, site = self._options, self._settings.conn.site
+        capacity_types = {
+            "spot": options.hardware.spot,
+            "flex-start": options.flex_start,
+            "reserved": options.reservation,
+        }
+        words = [name for name, is_used in capacity_types.items() if is_used]
+        hardware = " ".join([*words, str(options.hardware)])
+        cost = ""
+        if capabilities(site).has_nodes:
+            cost = ": a node that starts for it costs money until it has scaled down"
+        return f"Run a job of a few seconds on {hardware} in {site.place}{cost}"
+
+    def run(self, log: LogFn) -> None:
+        """Run the job and fill ``findings``. The job is stopped however this method ends."""
+        client = self._settings.connect()
+        identity = Identity(slot=uuid.uuid4().hex, owner={"script": "doctor", "function": "probe"})
+        job = client.job(identity.job_id())
+
+        def on_line(line: str) -> None:
+            self._lines.append(line)
+            log(line)
+
+        listener = Listener(note=log, line=on_line)
+        # Treat SIGTERM like Ctrl-C, or the job would keep waiting for a node that costs money.
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                request = self._request(identity, Path(folder))
+                run_blocking(client.start(job, request, log))
+            outcome = run_blocking(job.wait(listener, "doctor", request.deadline))
+        except KeyboardInterrupt:
+            raise KineticError(f"Interrupted, so {job.files.job_id} was stopped.") from None
+        except KineticError as error:
+            self.findings = {"job": ("failed", str(error))}
+        else:
+            self.findings = self._findings_from(job, outcome)
+        finally:
+            signal.signal(signal.SIGTERM, previous_handler)
+            run_blocking(job.stop(CANCELLED))
+
+    def _request(self, identity: Identity, folder: Path) -> Request:
+        return Request(
+            call=FunctionCall(function=probe, bundle_root=folder, base_dir=folder),
+            options=self._options,
+            conn=self._settings.conn,
+            identity=identity,
+            secrets=SECRET_READERS,
+            deadline=time.time() + JOB_TIMEOUT.total_seconds(),
+        )
+
+    def _findings_from(self, job: Job, outcome: Result) -> dict[str, Finding]:
+        detected = [line.partition("Found ")[2] for line in self._lines if "] Found " in line]
+        findings: dict[str, Finding] = dict.fromkeys(_JOB_CHECKS, ("ok", ""))
+        findings[_DEVICE] = "ok", detected[0] if detected else "No accelerator was used."
+        if outcome.failure is None:
+            if outcome.value:
+                findings[_INDEX] = "failed", str(outcome.value)
+            return findings
+        failed = _failed_check(job, outcome.failure)
+        for later in _JOB_CHECKS[_JOB_CHECKS.index(failed) :]:
+            findings[later] = NOT_CHECKED
+        if failed == _INDEX:  # The store was never reached.
+            findings[_STORE] = "unknown", "The job needs the index to install the storage client."
+        findings[failed] = "failed", outcome.failure.message
+        return findings
+
+
+def _failed_check(job: Job, failure: Failure) -> str:
+    """Return the name of the check at which the job failed."""
+    if failure.message.startswith(devices.NO_DEVICE):
+        return _DEVICE
+    if failure.cause is Cause.ENVIRONMENT:
+        return _INDEX if "requirements cannot be installed" in failure.message else _IMAGE
+    record = job.files.latest_record()
+    if record is None or failure.cause is Cause.PREEMPTED:
+        return _NODE
+    scheduling = job.files.scheduling_status(record.attempt)
+    if failure.cause is Cause.CAPACITY:
+        return _IMAGE if scheduling.placed_at else _NODE
+    return _STORE if scheduling.placed_at or scheduling.running_at else _NODE

@@ -20,7 +20,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow_provider_kinetic.cli.console import echo, find_job, job_state, printable, warn
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
 from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port

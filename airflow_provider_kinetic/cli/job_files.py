@@ -12,7 +12,7 @@ from airflow_provider_kinetic.cli.console import echo, find_job, warn
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, summarise
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.core.reports import outputs
 from airflow_provider_kinetic.core.reports.outputs import JobOutputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
@@ -81,7 +81,7 @@ def download(args: Namespace) -> None:
 
 
 def _outcome(job: Job, record: JobRecord) -> Result:
-    summary = run_blocking(summarise(job, record))
+    summary = run_blocking(job.observer.summarise(record))
     if summary.state not in FINAL_STATES or summary.outcome is None:
         raise KineticError(
             f"{record.job_id} has not ended: its state is {summary.state}. To wait for it, run: "

@@ -11,8 +11,8 @@ from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES, Summary
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, Summary, summarise
 from airflow_provider_kinetic.core.reports.report import rehearsal_note
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
@@ -28,7 +28,7 @@ def list_jobs(args: Namespace) -> None:
 def status(args: Namespace) -> None:
     """Print a job's state, its output location, and why it is waiting or has failed."""
     job, record = find_job(args)
-    summary = run_blocking(summarise(job, record))
+    summary = run_blocking(job.observer.summarise(record))
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"

@@ -5,8 +5,13 @@ from __future__ import annotations
 import asyncio
 import functools
 import math
+import re
 import time
 from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from uuid import UUID
 
 from airflow.models import TaskInstance
@@ -25,23 +30,32 @@ from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
-from airflow_provider_kinetic.core.monitor import unused_files
 from airflow_provider_kinetic.core.monitor.job import Job
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.outcome import should_restart
 from airflow_provider_kinetic.core.reports import outputs, tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.operators.task_identity import slot_of
+from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
-from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
+from airflow_provider_kinetic.runtime.stores.transfer import (
+    PARALLEL_TRANSFERS,
+    delete_all,
+    transfer,
+)
 
 # Task states in which a job is still needed. A task with no state has been cleared.
 _ACTIVE_STATES = State.unfinished - {None}
 # The reason given for a job whose task instance is not in the database.
 _UNKNOWN_RUN = "its run is not in this Airflow, or has been cleared"
+
+# Matches only names that are digests, because users keep folders such as data/corpus in the same
+# bucket.
+_SHARED_KEY = re.compile(r"sources/[0-9a-f]{64}\.zip$|data/[0-9a-f]{64}(?=/)")
 
 
 def prune(args: Namespace) -> None:
@@ -112,7 +126,7 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
 
     def remove_unused(log: LogFn) -> None:
         # Search again, as a job may have started to use a file during the confirmation prompt.
-        unused = unused_files.find(store, older_than=cutoff, ignoring=set(), log=log)
+        unused = _unused_files(store, older_than=cutoff, ignoring=set(), log=log)
         delete_all(store, (key for keys in unused.values() for key in keys), log)
         for folder in unused:
             store.remove_empty_folders(folder)
@@ -122,7 +136,7 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
             store.remove_empty_folders(JobFiles(store, job_id).prefix)
 
     steps = []
-    if unused := unused_files.find(store, older_than=cutoff, ignoring=removed, log=echo):
+    if unused := _unused_files(store, older_than=cutoff, ignoring=removed, log=echo):
         title = f"Remove {len(unused)} source zip(s) and uploaded input(s) that no other job uses"
         steps.append(Step(title, remove_unused))
     if notes := tries.unused(store, cutoff, job_ids(store) - removed):
@@ -131,6 +145,47 @@ def _store_steps(store: Store, cutoff: float, removed: set[str]) -> list[Step]:
     if empty := store.folders("jobs", with_empty=True) - job_ids(store):
         steps.append(Step(f"Remove the empty folders of {len(empty)} job(s)", remove_empty))
     return steps
+
+
+def _unused_files(
+    store: Store, *, older_than: float, ignoring: Set[str], log: LogFn
+) -> dict[str, list[str]]:
+    """Return each unused source zip or input, with the keys of its files.
+
+    Nothing is returned if a job that may still run has not recorded what it uses.
+
+    :param older_than: A Unix time. Anything written later is left out.
+    :param ignoring: Ids of jobs that are about to be removed, whose uses do not count.
+    """
+    candidates = defaultdict(list)
+    for key in (*store.list("sources"), *store.list("data")):
+        if match := _SHARED_KEY.match(key):
+            candidates[match[0]].append(key)
+    unused = {}
+    for shared, keys in candidates.items():
+        if (info := store.describe(keys[0])) and info.created_at < older_than:
+            unused[shared] = keys
+    if not unused:
+        return {}
+    # Read the uses last: a job records a use before it checks whether the file exists.
+    jobs = [JobFiles(store, job_id) for job_id in job_ids(store) - ignoring]
+    with ThreadPoolExecutor(PARALLEL_TRANSFERS) as pool:
+        for files, used in zip(jobs, pool.map(JobFiles.used, jobs), strict=True):
+            if not used and _may_run(files):
+                log(f"Leaving sources and inputs: {files.job_id} does not say which it needs.")
+                return {}
+            for shared in used:
+                unused.pop(shared, None)
+    return unused
+
+
+def _may_run(files: JobFiles) -> bool:
+    """Return whether the job has not ended, or will be restarted."""
+    with suppress(UnreadableDocument):  # A job with unreadable documents cannot restart.
+        if record := files.latest_record():
+            outcome = files.outcome(record.attempt)
+            return outcome is None or should_restart(record, outcome)
+    return False
 
 
 def _why_abandoned(slot: str, owner: dict[str, str]) -> str | None:

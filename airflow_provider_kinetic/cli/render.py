@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import use_airflows_database
 from airflow_provider_kinetic.cli.console import echo
-from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS
+from airflow_provider_kinetic.core.config.connection import OVERRIDABLE_FIELDS
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, TEMPLATED_OPTIONS, JobOptions
@@ -50,7 +50,7 @@ def render(args: Namespace) -> None:
     conn_id = args.conn_id
     if conn_id == DEFAULT_ID:  # Any other --conn-id overrides the task's connection.
         conn_id = given.get("kinetic_conn_id") or DEFAULT_ID
-    overrides = {name: vars(args)[name] or given.get(name) for name in LOCATION_FIELDS}
+    overrides = {name: vars(args)[name] or given.get(name) for name in OVERRIDABLE_FIELDS}
     conn = settings.load_settings(conn_id, overrides).conn
     timeout = task.execution_timeout
     arguments = [given.get(name) for name in ("op_args", "op_kwargs", "command")]

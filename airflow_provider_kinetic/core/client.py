@@ -239,7 +239,7 @@ class Client:
         async def plan() -> Submission:
             earlier = await in_thread(job.files.latest_record)
             attempt = earlier.attempt + 1 if earlier else 1
-            location = self.site.location(await self.backend.fingerprint())
+            location = self.site.recorded(await self.backend.fingerprint())
             with_facts = functools.partial(prepare, location=location, **facts)
             submission = await in_thread(with_facts, payload, job.files, attempt, self.stores, log)
             return await self._with_image(submission, log)

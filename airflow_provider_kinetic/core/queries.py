@@ -13,8 +13,8 @@ from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.identity import JOB_ID
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay, host_prefix
+from airflow_provider_kinetic.core.monitor.observer import Summary
 from airflow_provider_kinetic.core.monitor.outcome import should_restart
-from airflow_provider_kinetic.core.monitor.summary import Summary, summarise
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
@@ -33,7 +33,7 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
         if record := await in_thread(job.files.latest_record):
             if await _runs_elsewhere(client, job, record):
                 raise ConfigurationError(
-                    f"{job_id} is in {_describe_location(record)}, and this connection does not "
+                    f"{job_id} is in {_describe_site(record)}, and this connection does not "
                     f"find it in {client.site.place}; name its connection, or set KINETIC_ZONE, "
                     "KINETIC_CLUSTER or KINETIC_NAMESPACE."
                 )
@@ -58,7 +58,7 @@ async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list
             record = await in_thread(job.files.latest_record)
             if record is None or await _runs_elsewhere(client, job, record):
                 return None
-            return await summarise(job, record)
+            return await job.observer.summarise(record)
         except UnreadableDocument as error:
             warn(f"Skipping {job.files.job_id}: {error}")
             return None
@@ -87,7 +87,7 @@ async def _runs_elsewhere(client: Client, job: Job, record: JobRecord) -> bool:
     return (await job.observer.expected_outcome(record, Status(Phase.ENDED))).failure is not None
 
 
-def _describe_location(record: JobRecord) -> str:
+def _describe_site(record: JobRecord) -> str:
     location = record.location
     if location and location.target == "gke":
         return f"{record.place} ({location.project}, {location.zone})"

@@ -17,7 +17,11 @@ from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, run_blocking
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.connection import LOCATION_FIELDS, ConnectionConfig, Site
+from airflow_provider_kinetic.core.config.connection import (
+    OVERRIDABLE_FIELDS,
+    ConnectionConfig,
+    Site,
+)
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -278,7 +282,7 @@ class Execution:
 
     def _overrides(self) -> dict[str, str | None]:
         """Return the task's project, zone, cluster and namespace, which override the connection."""
-        return {name: getattr(self._operator, name) for name in LOCATION_FIELDS}
+        return {name: getattr(self._operator, name) for name in OVERRIDABLE_FIELDS}
 
     def _read_connection(self) -> ConnectionConfig:
         return connections.read(self._conn_id, self._overrides())

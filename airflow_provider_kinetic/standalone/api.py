@@ -24,7 +24,6 @@ from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOption
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.monitor.summary import summarise
 from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
@@ -81,7 +80,7 @@ class JobHandle:
             if job.status() == "failed":
                 print(job.logs())
         """
-        return run_blocking(summarise(self._job, self._latest_record())).state
+        return run_blocking(self._job.observer.summarise(self._latest_record())).state
 
     def logs(self) -> str:
         """Return the stored log of all attempts. While the job runs, it is up to 10 s behind.

@@ -12,7 +12,7 @@ from airflow_provider_kinetic.airflow_support.credentials import EMAIL_SCOPE, Co
 from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import (
     DEFAULT_GCP_CONN_ID,
-    LOCATION_FIELDS,
+    OVERRIDABLE_FIELDS,
     ConnectionConfig,
     Site,
 )
@@ -66,7 +66,7 @@ def read_overrides(arguments: Mapping[str, Any]) -> tuple[dict[str, str], dict[s
     An argument takes precedence over its ``KINETIC_*`` environment variable.
     """
     values, sources = {}, {}
-    for name in LOCATION_FIELDS:
+    for name in OVERRIDABLE_FIELDS:
         variable = f"KINETIC_{name.upper()}"
         if value := arguments.get(name) or os.environ.get(variable, "").strip():
             values[name] = value

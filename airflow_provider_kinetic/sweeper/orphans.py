@@ -17,7 +17,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from airflow_provider_kinetic.airflow_support import connections, task_state
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
-from airflow_provider_kinetic.core.aio import ends_within, in_reserved_thread, in_thread
+from airflow_provider_kinetic.core.aio import (
+    ends_within,
+    in_background,
+    in_reserved_thread,
+    in_thread,
+)
 from airflow_provider_kinetic.sweeper import database
 from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
 
@@ -39,8 +44,6 @@ RETRY_DELAY = 10.0
 GIVE_UP_AFTER = 6 * 3600.0
 # Deletes the commits that were too many for a job's result to wait for.
 _deleter = ThreadPoolExecutor(1, "kinetic-delete")
-# References to the running tasks, as the event loop keeps only weak ones.
-_tasks: set[asyncio.Task[None]] = set()
 
 
 def begin_stopping(claims: list[Claim], backlog: set[str]) -> None:
@@ -52,9 +55,7 @@ def begin_stopping(claims: list[Claim], backlog: set[str]) -> None:
     for claim in claims:
         by_connection[repr((claim.pointer.conn_id, claim.pointer.overrides))].append(claim)
     for at_one_site in by_connection.values():
-        task = asyncio.create_task(_stop_at_one_site(at_one_site, backlog))
-        _tasks.add(task)
-        task.add_done_callback(_tasks.discard)
+        in_background(_stop_at_one_site(at_one_site, backlog))
 
 
 async def _stop_at_one_site(claims: list[Claim], backlog: set[str]) -> None:

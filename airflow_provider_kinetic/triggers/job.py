@@ -14,8 +14,12 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic.airflow_support import task_log, task_state
-from airflow_provider_kinetic.core.aio import in_reserved_thread, retry_async
-from airflow_provider_kinetic.core.rate_limit import RateLimiter
+from airflow_provider_kinetic.core.aio import (
+    RateLimiter,
+    in_background,
+    in_reserved_thread,
+    retry_async,
+)
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.triggers.log_writer import TriggerLog
@@ -38,8 +42,6 @@ _clients_lock = threading.Lock()
 # Limits how many triggers start per second. Each start costs a TLS handshake and several requests,
 # and a restarted triggerer starts all of its triggers at once.
 _start_limiter = RateLimiter(20, burst=5)
-# References to the tasks that are stopping jobs, as the event loop keeps only weak ones.
-_stop_tasks: set[asyncio.Task[None]] = set()
 
 
 def worker_exit_time(trigger: BaseTrigger, worker_seconds: float) -> float:
@@ -136,9 +138,7 @@ class KineticJobTrigger(BaseTrigger):
         current = asyncio.current_task()
         may_be_abandoned = self._may_be_abandoned or (current and current.cancelling() > 1)
         if self._is_waiting and may_be_abandoned and self.task_instance is not None:
-            stop_task = asyncio.create_task(self._stop_if_abandoned())
-            _stop_tasks.add(stop_task)
-            stop_task.add_done_callback(_stop_tasks.discard)
+            stop_task = in_background(self._stop_if_abandoned())
             await asyncio.shield(stop_task)  # Airflow cancels a trigger again after a second.
 
     async def _stop_if_abandoned(self) -> None:

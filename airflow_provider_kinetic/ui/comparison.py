@@ -6,11 +6,11 @@ import asyncio
 from typing import Any, Literal
 
 from airflow_provider_kinetic.core.aio import in_thread, run_blocking
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.core.reports.report import Report, report, seconds_by_stage
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
-from airflow_provider_kinetic.ui import database, lookup, presentation
+from airflow_provider_kinetic.ui import database, lookup, view
 from airflow_provider_kinetic.ui.database import Peer, TaskKey
 
 Over = Literal["instances", "runs"]
@@ -49,16 +49,16 @@ def compare(key: TaskKey, over: Over, metric: str | None) -> dict[str, Any]:
 
 async def _read_all(peers: list[Peer]) -> tuple[list[tuple[Peer, Report]], str]:
     """Return the reports that can be read, and what went wrong with one that cannot."""
-    places: dict[str, asyncio.Future[lookup.Place]] = {}
+    stores: dict[str, asyncio.Future[lookup.TaskStore]] = {}
     problems = [""]
 
     async def read(peer: Peer) -> Report | None:
         pointer = peer.pointer
         address = repr((pointer.conn_id, pointer.overrides, pointer.store))
-        if address not in places:
-            places[address] = asyncio.ensure_future(in_thread(lookup.Place.of, pointer))
+        if address not in stores:
+            stores[address] = asyncio.ensure_future(in_thread(lookup.TaskStore.of, pointer))
         try:
-            job = await in_thread(lookup.job, await places[address], peer.key, pointer.job_id)
+            job = await in_thread(lookup.job, await stores[address], peer.key, pointer.job_id)
             return await report(job.files, job.record) if job else None
         except KineticError as error:
             problems.append(str(error))
@@ -94,5 +94,5 @@ def _row(peer: Peer, job_report: Report, metric: str | None) -> dict[str, Any]:
         "state": job_report.last.state,
         "seconds": sum(seconds_by_stage(job_report.attempts).values()),
         "finals": {name: to_json_number(value) for name, value in job_report.last_values.items()},
-        "curve": presentation.present_metric(metric, line) if metric and line else None,
+        "curve": view.present_metric(metric, line) if metric and line else None,
     }

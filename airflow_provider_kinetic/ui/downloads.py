@@ -58,7 +58,7 @@ def _commit_listing(found: FoundJob, shown: JobOutputs) -> dict[str, Any] | None
 
 
 def _commit(found: FoundJob) -> JobOutputs | None:
-    commit = outputs.commit_set_aside(found.files, found.record, found.place.stores)
+    commit = outputs.commit_set_aside(found.files, found.record, found.task_store.stores)
     return commit if commit and _may_serve(commit, found) else None
 
 
@@ -86,7 +86,7 @@ def _own_outputs(found: FoundJob) -> JobOutputs | None:
     is_allowed = is_named or outputs.is_default_location(files, record)
     if not found.is_latest or (is_bucket_uri(record.output_uri) and not is_allowed):
         return None
-    own = outputs.of_job(files, record, found.place.stores)
+    own = outputs.of_job(files, record, found.task_store.stores)
     return own if _may_serve(own, found) else None
 
 

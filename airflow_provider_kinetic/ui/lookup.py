@@ -20,7 +20,7 @@ from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
 
 
 @dataclass(frozen=True)
-class Place:
+class TaskStore:
     """The store that a task used, opened with its connection's present credentials."""
 
     store: Store
@@ -28,7 +28,7 @@ class Place:
     prices: Prices
 
     @classmethod
-    def of(cls, pointer: Pointer | None) -> Place:
+    def of(cls, pointer: Pointer | None) -> TaskStore:
         pointer = pointer or Pointer(conn_id=connections.DEFAULT_ID, overrides={})
         conn = connections.read(pointer.conn_id, pointer.overrides)
         stores, uri = cached_client(conn.site).stores, pointer.store or ""
@@ -40,7 +40,7 @@ class Place:
 class FoundJob:
     """A task's job, as it stood at the end of one try."""
 
-    place: Place
+    task_store: TaskStore
     files: JobFiles
     record: JobRecord
     # Whether no later try has run the job again, and so replaced its outputs.
@@ -56,14 +56,14 @@ def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
     own_job = pointer.job_id if pointer and pointer.try_id == selected.id else None
     if own_error and not own_job:
         return None, own_error  # The connection itself may be what is wrong.
-    place = Place.of(pointer or error)
+    task_store = TaskStore.of(pointer or error)
     if own_job:
         note = Try(job_id=own_job, error=own_error)
     else:
         # An earlier release kept no notes, and its tries share a job unless the task was cleared.
         shared = pointer.job_id if pointer and pointer.try_id is None else None
-        note = tries.read(place.store, selected.id) or Try(job_id=shared)
-    found = job(place, task.key, note.job_id or "", selected.number)
+        note = tries.read(task_store.store, selected.id) or Try(job_id=shared)
+    found = job(task_store, task.key, note.job_id or "", selected.number)
     if found and note.error and found.record.try_number < selected.number:
         return None, note.error
     if found and pointer and pointer.job_id == note.job_id:
@@ -71,11 +71,13 @@ def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
     return found, note.error
 
 
-def job(place: Place, key: TaskKey, job_id: str, try_number: int | None = None) -> FoundJob | None:
+def job(
+    task_store: TaskStore, key: TaskKey, job_id: str, try_number: int | None = None
+) -> FoundJob | None:
     """Return a job as it stood after a try, or None if it is not this task instance's."""
     if not re.fullmatch(JOB_ID, job_id):
         return None
-    files = JobFiles(place.store, job_id)
+    files = JobFiles(task_store.store, job_id)
     record = latest = files.latest_record()
     while record and try_number and record.try_number > try_number:
         record = files.record(record.attempt - 1) if record.attempt > 1 else None
@@ -83,4 +85,4 @@ def job(place: Place, key: TaskKey, job_id: str, try_number: int | None = None) 
     owner = {name: str(part) for name, part in key._asdict().items()}
     if record is None or not owner.items() <= record.owner.items():
         return None
-    return FoundJob(place, files, record, is_latest=record is latest)
+    return FoundJob(task_store, files, record, is_latest=record is latest)

@@ -8,11 +8,23 @@ from airflow.utils.state import State
 
 from airflow_provider_kinetic.airflow_support import task_state
 from airflow_provider_kinetic.core.aio import run_blocking
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES
-from airflow_provider_kinetic.core.reports import resources
-from airflow_provider_kinetic.core.reports.report import records_up_to, report
+from airflow_provider_kinetic.core.config.prices import Prices
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
+from airflow_provider_kinetic.core.reports import cost, resources
+from airflow_provider_kinetic.core.reports.report import (
+    Attempt,
+    Line,
+    Report,
+    records_up_to,
+    rehearsal_note,
+    report,
+    seconds_by_stage,
+)
+from airflow_provider_kinetic.core.reports.resources import MEASURES, Resources
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.ui import database, downloads, lookup, presentation
+from airflow_provider_kinetic.runtime.contract.curves import to_json_number
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.ui import database, downloads, lookup
 from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
 from airflow_provider_kinetic.ui.lookup import FoundJob
 
@@ -43,11 +55,21 @@ def of_task(key: TaskKey, try_number: int | None) -> dict[str, Any]:
 
 def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
     """Return the resource use of a try's job. It is apart, as it takes a read for each host."""
-    usages = resources.Resources({})
+    usages = Resources({})
     if found := find(key, try_number):
         records = run_blocking(records_up_to(found.files, found.record))
         usages = run_blocking(resources.read(found.files, records))
-    return presentation.present_resources(usages)
+    charts = [
+        {"measure": measure, **figures._asdict(), **usages.chart(measure)._asdict()}
+        for measure in MEASURES
+        if (figures := usages.figures(measure))
+    ]
+    return {
+        "device": usages.device,
+        "charts": charts,
+        "idle_note": usages.idle_note(),
+        "links": list(usages.links.items()),
+    }
 
 
 def find(key: TaskKey, try_number: int | None) -> FoundJob | None:
@@ -88,7 +110,7 @@ def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
         }
     job_report = run_blocking(report(found.files, found.record))
     has_ended = job_report.last.state in FINAL_STATES
-    job = presentation.present(job_report, found.place.prices)
+    job = _present(job_report, found.task_store.prices)
     job |= downloads.listing(found, job_report.last, has_ended)
     if is_last:
         job |= _what_the_task_adds(task.state, job_report.last.state)
@@ -115,3 +137,57 @@ def _what_the_task_adds(task: str | None, job: str) -> dict[str, str]:
 
 def _error(text: str) -> dict[str, str]:
     return {"message": text, "traceback": ""}
+
+
+def _present(job_report: Report, prices: Prices) -> dict[str, Any]:
+    last, record = job_report.last, job_report.last.record
+    final_summary, reason = last.final_summary, last.reason
+    failure = final_summary.failure if last.state == "failed" else None
+    if last.state == "failed" and not failure:
+        reason = "The task's log has the error."
+    estimate = cost.estimate(job_report.attempts, prices)
+    return {
+        "id": record.job_id,
+        "state": last.state,
+        "reason": reason,
+        "accelerator": record.accelerator,
+        "hosts": record.hosts,
+        "place": record.place,
+        "rehearsal": rehearsal_note(record),
+        "is_cached": record.origin is not None,
+        "cache_note": record.cache_note,
+        "chips": record.chips,
+        "chip_hours": job_report.chip_hours,
+        "cost": str(estimate) if estimate else None,
+        "seconds": seconds_by_stage(job_report.attempts),
+        "attempts": list(map(_attempt, job_report.attempts)),
+        "metrics": [present_metric(name, line) for name, line in job_report.metrics.items()],
+        "error": failure and {"message": failure.message, "traceback": failure.traceback},
+    }
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    failure = attempt.final_summary.failure
+    return {
+        "number": attempt.record.attempt,
+        "try_number": attempt.record.try_number,
+        "state": attempt.state,
+        "hardware": _hardware(attempt.record),
+        "reason": failure.message.partition("\n")[0] if failure else attempt.reason,
+        "spans": [span._asdict() for span in attempt.spans],
+    }
+
+
+def _hardware(record: JobRecord) -> str:
+    """Return what an attempt had, if that may differ from one attempt to the next."""
+    parts = (record.choice_name if record.choices else None, record.memory)
+    return ", ".join(filter(None, parts))
+
+
+def present_metric(name: str, line: Line) -> dict[str, Any]:
+    return {
+        "name": name,
+        "steps": [step for step, _ in line.points],
+        "values": [to_json_number(value) for _, value in line.points],
+        "restarts": line.restarts,
+    }

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.operators import arguments, summary
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TOLD_TO_STOP,
     Activity,
-    Location,
+    RecordedSite,
     Result,
     Stage,
 )
@@ -71,7 +71,7 @@ def ran(root, job_id, hours_ago, hours, failure=None, target="kubernetes", **fie
         job_id=job_id,
         submitted_at=began - 600,
         owner=owner,
-        location=Location(target=target),
+        location=RecordedSite(target=target),
         **fields,
     )
     files, end = JobFiles(DirectoryStore(root), job_id), began + hours * HOUR

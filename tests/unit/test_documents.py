@@ -15,7 +15,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Failure,
     FinalSummary,
     JobRecord,
-    Location,
+    RecordedSite,
     Result,
     Stage,
 )
@@ -27,7 +27,7 @@ FAILURE = Failure(Cause.REMOTE, "ValueError: é", "line 1", False, ("builtins:Va
 ENTRY = Entry(kind=Kind.FILE, host=1, attempt=2, round=3, size=4, key="commits/files/2-1/ab")
 UPLOADS = {"a/b": Upload(4, "ab", True, 1.5)}
 DOCUMENTS = [
-    new_record(capacity_timeout=1.5, owner={"dag_id": "d"}, location=Location(target="gke")),
+    new_record(capacity_timeout=1.5, owner={"dag_id": "d"}, location=RecordedSite(target="gke")),
     Result(value={"nested": [1, None]}, failure=FAILURE),
     Activity(stages={Stage.RUN: 1.5}, curves={"loss": [(1, 0.5), (2, float("inf"))]}),
     FinalSummary(outputs={"model": 4}),

@@ -12,7 +12,7 @@ from airflow_provider_kinetic.core.backends.base import Outlook, Phase, Status
 from airflow_provider_kinetic.core.backends.kubernetes import capacity, manifest, restarts
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.fallback import next_attempt
-from airflow_provider_kinetic.core.monitor.wait_limits import WaitLimits
+from airflow_provider_kinetic.core.monitor.observer import WaitLimits
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles

@@ -14,7 +14,8 @@ from airflow_provider_kinetic import SecretRef
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp import cloud_build
 from airflow_provider_kinetic.core.gcp.cloud_build import CloudBuilder
-from airflow_provider_kinetic.core.images import build_log, builds
+from airflow_provider_kinetic.core.images import builds
+from airflow_provider_kinetic.core.monitor import log_relay
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.stores import Stores
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
@@ -34,7 +35,7 @@ def prepare(jobs, server, monkeypatch):
 def google(server, monkeypatch):
     monkeypatch.setattr(cloud_build, "POLL_SECONDS", 0.2)
     monkeypatch.setattr(builds, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(build_log, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(log_relay, "BUILD_POLL_SECONDS", 0.05)
 
     def carry_out(build, folder, env):
         running.env = env
@@ -62,7 +63,9 @@ def provide(google, recipe):
 def build(google, recipe):
     google.may_end.set()
     name = asyncio.run(provide(google, recipe))
-    return name and asyncio.run(build_log.follow(google.builder(), name, google.store, name, print))
+    return name and asyncio.run(
+        log_relay.follow_build(google.builder(), name, google.store, name, print)
+    )
 
 
 def test_tag_follows_all_inputs_and_nothing_else(jobs, prepare):
@@ -127,7 +130,7 @@ def test_fifty_tasks_cause_one_build_and_each_gets_its_log(prepare, google):
 
     async def follow(index, name):
         log = []
-        await build_log.follow(watcher, name, google.store, f"cursor-{index}", log.append)
+        await log_relay.follow_build(watcher, name, google.store, f"cursor-{index}", log.append)
         return log
 
     async def tasks():
@@ -167,12 +170,12 @@ def test_wrong_repository_is_refused_before_any_build(prepare, google, repositor
 
 @pytest.mark.slow
 def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google):
-    recipe, builds = prepare().recipe, []
+    recipe, starts = prepare().recipe, []
     dead = {"version": 1, "held_until": time.time() + 0.3, "failure": None}
     google.store.write(f"images/{recipe.tag}/turns/000001.json", json.dumps(dead).encode())
 
     async def fail(*_):
-        builds.append(time.time())
+        starts.append(time.time())
         await asyncio.sleep(1)
         raise EnvironmentSetupError("No such package.")
 
@@ -182,7 +185,7 @@ def test_tasks_share_a_failure_and_take_over_from_a_dead_builder(prepare, google
         return await asyncio.gather(*waits, return_exceptions=True)
 
     assert list(map(str, asyncio.run(tasks()))) == ["No such package."] * 5
-    assert [began >= dead["held_until"] for began in builds] == [True]
+    assert [began >= dead["held_until"] for began in starts] == [True]
 
 
 @pytest.mark.slow

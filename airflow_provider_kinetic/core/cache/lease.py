@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import ignore
-from airflow_provider_kinetic.core.monitor.summary import FINAL_STATES, summarise
+from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import WATCH_POLICY, backoff_delays
@@ -103,7 +103,7 @@ class Leases:
         has_result = await in_thread(job.files.result, record.attempt, 0)
         if outcome is None and not has_result and _is_new(record):
             return True
-        state = (await summarise(job, record)).state
+        state = (await job.observer.summarise(record)).state
         if state == "success":  # Its own watcher may not have entered it yet, or there is none.
             results = await job.observer.results(record)
             await job.save_in_cache(record, outcome or results[0], ignore)

@@ -17,14 +17,14 @@ from airflow_provider_kinetic.core.config.node_selectors import Selectors
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import Document
-from airflow_provider_kinetic.runtime.contract.protocol import LOCAL_PLACE, JobRecord, Location
+from airflow_provider_kinetic.runtime.contract.protocol import LOCAL_PLACE, JobRecord, RecordedSite
 from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.s3.client import endpoint_in
 
 TARGETS = ("local", "kubernetes", "gke")
 DEFAULT_GCP_CONN_ID = "google_cloud_default"
 # The fields that a task, a script or a command may override.
-LOCATION_FIELDS = ("project", "zone", "cluster", "namespace")
+OVERRIDABLE_FIELDS = ("project", "zone", "cluster", "namespace")
 _SITE_FIELDS = (
     "target",
     "store",
@@ -86,11 +86,11 @@ class Site(Document):
         cluster = f" of {self.cluster}" if self.target == "gke" else ""
         return LOCAL_PLACE if self.is_local else f"the namespace {self.namespace}{cluster}"
 
-    def location(self, fingerprint: str = "") -> Location:
-        """Return the ``Location`` to store in the record of a job that runs at this site."""
+    def recorded(self, fingerprint: str = "") -> RecordedSite:
+        """Return the ``location`` for the record of a job that runs at this site."""
         if self.is_local:
-            return Location(target="local", fingerprint=fingerprint)
-        return Location(
+            return RecordedSite(target="local", fingerprint=fingerprint)
+        return RecordedSite(
             target=self.target,
             namespace=self.namespace,
             kubernetes_conn_id=self.kubernetes_conn_id,
@@ -102,27 +102,26 @@ class Site(Document):
 
     def moved_to(self, record: JobRecord) -> Site:
         """Return the site where an attempt runs, keeping this site's store and credentials."""
-        location = replace(record.location or self._parse_place(record.place), fingerprint="")
-        if location == self.location():
+        recorded = replace(record.location or self._parse_place(record.place), fingerprint="")
+        if recorded == self.recorded():
             return self
         # A pod can rewrite its record, so it must not be able to point Airflow at any cluster.
-        is_other_project = location.target == "gke" and location.project != self.project
-        if location.target not in TARGETS or is_other_project:
+        is_other_project = recorded.target == "gke" and recorded.project != self.project
+        if recorded.target not in TARGETS or is_other_project:
             raise ConfigurationError("it is not in the connection's project")
-        place = {name: getattr(location, name) for name in LOCATION_FIELDS}
-        options.check(place)
-        return replace(
-            self, target=location.target, kubernetes_conn_id=location.kubernetes_conn_id, **place
-        )
+        overrides = {name: getattr(recorded, name) for name in OVERRIDABLE_FIELDS}
+        options.check(overrides)
+        conn_id = recorded.kubernetes_conn_id
+        return replace(self, target=recorded.target, kubernetes_conn_id=conn_id, **overrides)
 
-    def _parse_place(self, place: str | None) -> Location:
+    def _parse_place(self, place: str | None) -> RecordedSite:
         """Parse the ``place`` text of an older record, which has no ``location``."""
         if place in (None, self.place):
-            return self.location()
+            return self.recorded()
         if not (match := _PLACE_TEXT.fullmatch(str(place))):
-            return Location(target="local")
+            return RecordedSite(target="local")
         target = "gke" if match[2] else "kubernetes"
-        return replace(self.location(), target=target, namespace=match[1], cluster=match[2])
+        return replace(self.recorded(), target=target, namespace=match[1], cluster=match[2])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,14 +171,14 @@ class ConnectionConfig:
                 given = _gke_defaults(given) | given
             given["store"] = _parse_store(given, home)
             given |= _parse_image_fields(given)
-            options.check({name: given.get(name) for name in LOCATION_FIELDS})
+            options.check({name: given.get(name) for name in OVERRIDABLE_FIELDS})
         except ConfigurationError as problem:
             raise ConfigurationError(f"In the connection {conn_id!r}, {problem}") from None
         except ValueError as problem:
             raise ConfigurationError(f"The connection {conn_id!r} {problem}.") from None
-        place = {name: given.pop(name) for name in _SITE_FIELDS if name in given}
+        site_fields = {name: given.pop(name) for name in _SITE_FIELDS if name in given}
         site = Site(
-            **place,
+            **site_fields,
             storage_emulator=env.get("STORAGE_EMULATOR_HOST"),
             s3_endpoint=endpoint_in(env),
             node_labels=labels,

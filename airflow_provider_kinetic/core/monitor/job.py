@@ -10,19 +10,19 @@ neither ever waits long for the other.
 import asyncio
 import functools
 import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from airflow_provider_kinetic.core import sizing
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, set_deadline
-from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
-from airflow_provider_kinetic.core.images import build_log
+from airflow_provider_kinetic.core.backends.base import Backend, Phase, QuotaInUse, Status
 from airflow_provider_kinetic.core.images.builds import Builder
-from airflow_provider_kinetic.core.monitor import fallback, last_commit, restart
+from airflow_provider_kinetic.core.monitor import fallback, last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener, ignore
-from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
+from airflow_provider_kinetic.core.monitor.log_relay import LogRelay, follow_build
 from airflow_provider_kinetic.core.monitor.observer import Observer
 from airflow_provider_kinetic.core.monitor.outcome import STOPPED, should_restart
 from airflow_provider_kinetic.exceptions import KineticError
@@ -89,7 +89,7 @@ class Job:
             if outcome.failure is None or not should_restart(record, outcome):
                 return outcome
             ended, failure = record, outcome.failure
-            record = await _retried(log, restart.record_next_attempt, self.files, ended, failure)
+            record = await _retried(log, _record_next_attempt, self.files, ended, failure)
             log(fallback.describe_restart(ended, failure, record))
 
     async def wait_for_image(
@@ -105,7 +105,7 @@ class Job:
         try:
             async with asyncio.timeout(None) as timeout:
                 set_deadline(timeout, deadline)
-                build = await build_log.follow(
+                build = await follow_build(
                     builder, record.build, self.files.store, cursor, listener.note, listener.pacer
                 )
         except TimeoutError:
@@ -226,7 +226,8 @@ class Job:
         if outcome.failure is None:
             await _clean_up(log, lambda: in_thread(sizing.remember, self.files, record))
             await self.save_in_cache(record, outcome, log)
-            await in_thread(self.delete_commits, record, self._quick_deletes)
+            limit = QUICK_DELETES if is_bucket_uri(self.files.store.uri) else None
+            await in_thread(self.delete_commits, record, limit)
         elif not should_restart(record, outcome):
 
             def export() -> None:
@@ -240,8 +241,12 @@ class Job:
         outcome = await self.observer.outcome(record)
         if outcome is not None or not record.restarts or await self.observer.has_results(record):
             return outcome
-        if failure := await restart.start_next_attempt(self.backend, record):
-            await self.settle(record, Status(Phase.ENDED, failure=failure))
+        try:
+            await self.backend.restart(record)
+        except QuotaInUse as error:
+            if not (timeout := error.timeout_error(record)):
+                raise
+            await self.settle(record, Status(Phase.ENDED, failure=Failure.of(timeout)))
         # Read again, as the job may have been stopped just before it restarted.
         return await self.observer.outcome(record)
 
@@ -271,7 +276,7 @@ class Job:
             outcome = await self.settle(record, Status(Phase.ENDED, failure=why))
             if outcome.failure is None or not should_restart(record, outcome):
                 return record, outcome
-            record = await restart.record_next_attempt(self.files, record, outcome.failure)
+            record = await _record_next_attempt(self.files, record, outcome.failure)
         return None, None
 
     async def _cancel_all(self) -> str | None:
@@ -305,9 +310,26 @@ class Job:
         uri = record.output_uri if is_default else trusted_uri
         return self.stores.open(uri) if uri else None
 
-    @property
-    def _quick_deletes(self) -> int | None:
-        return QUICK_DELETES if is_bucket_uri(self.files.store.uri) else None
+
+async def _record_next_attempt(files: JobFiles, ended: JobRecord, failure: Failure) -> JobRecord:
+    """Write and return the record of the attempt that follows one which is to restart.
+
+    This is the first step of a restart, and ``Backend.restart`` the second. Each is safe to repeat.
+    """
+    record = fallback.next_attempt(ended, failure)
+    assert record is not None
+    waiting_since = ended.waiting_since if record.passed_over else None
+    if record.passed_over and not waiting_since:
+        scheduling = await in_thread(files.scheduling_status, ended.attempt)
+        waiting_since = max(ended.submitted_at, scheduling.built_at)
+    record = replace(
+        record,
+        submitted_at=time.time(),
+        began_at=ended.first_submitted_at,
+        waiting_since=waiting_since,
+    )
+    await in_thread(files.write_record, record)
+    return record
 
 
 async def _retried(log: LogFn, step: Callable[..., Awaitable[T]], *args: object) -> T:

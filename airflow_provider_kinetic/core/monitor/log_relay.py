@@ -1,4 +1,4 @@
-"""Copies a job's log to the watcher's log, each line once and in order."""
+"""Copies a job's log, and that of its image's build, to the watcher's: each line once, in order."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.aio import UNPACED, LogPacer, in_thread
 from airflow_provider_kinetic.core.backends.base import Backend
-from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
+from airflow_provider_kinetic.core.images.builds import Builder, BuildProgress
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor, JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_cursor
-from airflow_provider_kinetic.runtime.process.log import SAVE_INTERVAL, parse_line
+from airflow_provider_kinetic.runtime.process.log import SAVE_INTERVAL, SETUP_PREFIX, parse_line
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ CURSOR_INTERVAL = 3.0
 # Seconds to wait for dropped lines to appear in the store: long enough for the runner to save them.
 GAP_TIMEOUT = 3 * SAVE_INTERVAL
 _GAP_POLL_SECONDS = 1.0
+BUILD_POLL_SECONDS = 1.0
 
 
 def host_prefix(host: int, hosts: int) -> str:
@@ -162,6 +165,32 @@ class LogRelay:
             with suppress(KineticError):
                 await in_thread(self._files.store.write, self._cursor_key, cursor)
                 self._saved = shown
+
+
+async def follow_build(
+    builder: Builder,
+    build: str,
+    store: Store,
+    cursor_key: str,
+    log: LogFn,
+    pacer: LogPacer = UNPACED,
+) -> BuildProgress:
+    """Poll a build until it ends, log its new lines, and return its final state.
+
+    The number of lines logged is saved under ``cursor_key``, so the next watcher resumes there.
+    """
+    (shown,) = await in_thread(read_cursor, store, cursor_key, 1, log)
+    while True:
+        progress = await builder.progress(build)
+        if new_lines := progress.log[shown:]:
+            async for entry in pacer.entries([SETUP_PREFIX + line for line in new_lines]):
+                log("\n".join(entry))
+            await pacer.flush()
+            shown += len(new_lines)
+            await in_thread(store.write, cursor_key, Cursor(lines=[shown]).to_json())
+        if progress.is_over:
+            return progress
+        await asyncio.sleep(BUILD_POLL_SECONDS)
 
 
 def _consecutive_runs(chunk: bytes) -> list[tuple[int, list[str]]]:

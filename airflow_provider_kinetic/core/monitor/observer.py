@@ -1,17 +1,19 @@
 """Observing a job. Nothing here settles, restarts, stops or deletes one."""
 
+from __future__ import annotations
+
 import asyncio
+import dataclasses
 import math
 import time
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from airflow_provider_kinetic.core.aio import in_thread, set_deadline
-from airflow_provider_kinetic.core.backends.base import Backend, Phase, Status
+from airflow_provider_kinetic.core.backends.base import Backend, Outlook, Phase, Status
+from airflow_provider_kinetic.core.monitor import fallback
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
-from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
-from airflow_provider_kinetic.core.monitor.wait_limits import WaitLimits
+from airflow_provider_kinetic.core.monitor.outcome import capacity_failure, decide_outcome, state_of
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TIMED_OUT,
@@ -19,6 +21,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Failure,
     JobRecord,
     Result,
+    SchedulingStatus,
 )
 from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable, backoff_delays
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
@@ -26,6 +29,25 @@ from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 _SUBMISSION_POLL_INTERVAL = 2.0
 # Seconds for which the backend may say nothing of a job before the store is asked in its place.
 _BACKEND_PATIENCE = 3.0
+
+# A watcher that has just started may see a pod before the event that says its node is coming.
+EVENT_DELAY = 3.0
+
+_FINAL_WRITE_TIMEOUT = 2.0
+
+FINAL_STATES = ("success", "failed", "stopped")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A job's latest attempt, with its state and the reason for that state."""
+
+    record: JobRecord
+    # waiting, running, preempted or moved (and due to restart), or one of FINAL_STATES.
+    state: str
+    reason: str = ""
+    # How it ended, if it has.
+    outcome: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -92,13 +114,26 @@ class Observer:
             raise Unavailable(status.reason)
         return status
 
-    async def why_not_submitted(self, record: JobRecord) -> str:
+    async def summarise(self, record: JobRecord) -> Summary:
+        """Return an attempt's state, from its stored outcome or else from the backend."""
+        if (outcome := await self.outcome(record)) is None:
+            if (status := await self.status(record)).phase is not Phase.ENDED:
+                return Summary(record, status.phase.name.lower(), status.reason)
+            if reason := await self._why_not_submitted(record):
+                return Summary(record, "waiting", reason)
+            expected = await self.expected_outcome(record, status)
+            # A watcher may have stored the outcome and removed the job in the meantime.
+            outcome = await self.outcome(record) or expected
+        reason = outcome.failure.message if outcome.failure else ""
+        return Summary(record, state_of(record, outcome), reason, outcome)
+
+    async def _why_not_submitted(self, record: JobRecord) -> str:
         """Return why a worker is still trying to submit the attempt, or '' if none is."""
         scheduling = await in_thread(self.files.scheduling_status, record.attempt)
         return scheduling.reason if scheduling.submitting_until > time.time() else ""
 
     async def wait_until_submitted(self, record: JobRecord) -> None:
-        while await self.why_not_submitted(record):  # noqa: ASYNC110 - a store sends no events
+        while await self._why_not_submitted(record):  # noqa: ASYNC110 - a store sends no events
             await asyncio.sleep(_SUBMISSION_POLL_INTERVAL)
 
     async def wait_until_ended(
@@ -167,3 +202,94 @@ class Observer:
                 scheduling = await in_thread(self.files.scheduling_status, record.attempt)
                 return bool(scheduling.running_at)
         return False
+
+
+class WaitLimits:
+    """Follows one attempt's statuses, and says by when it must have left each.
+
+    A wait for a node ends at ``capacity_timeout``, or sooner to try another choice.
+
+    :param since: When the attempt began to wait for a node.
+    :param has_run: Whether the attempt has had its nodes before, as one that a queue suspended has.
+    """
+
+    def __init__(self, record: JobRecord, since: float, deadline: float, has_run: bool) -> None:
+        self._record = record
+        self._since = since
+        self._deadline = deadline
+        self._has_run = has_run
+        self._started_at = time.time()
+        # The last status that said why the attempt waits.
+        self._explained = Status(Phase.WAITING)
+
+    def limit(self, status: Status) -> tuple[float, Failure]:
+        """Return when to end the attempt if its status stays the same, and with which failure."""
+        record = self._record
+        self._has_run |= status.phase is Phase.RUNNING
+        limits = [(self._deadline, TIMED_OUT)]
+        if status.phase is Phase.WAITING:
+            if status.reason:
+                self._explained = status
+            since = max(self._since, status.since)
+            whole_wait_since = since if self._has_run else record.waiting_since or since
+            timeout_at = whole_wait_since + record.capacity_timeout
+            limits.insert(0, (timeout_at, capacity_failure(record, self._explained)))
+            reason = self._explained.reason
+            passed_over = Failure(Cause.PASSED_OVER, reason[:1].lower() + reason[1:])
+            limits.append((self._fallback_time(status.outlook, since), passed_over))
+        return min(limits, key=lambda limit: limit[0])
+
+    def _fallback_time(self, outlook: Outlook, since: float) -> float:
+        record = self._record
+        if outlook is Outlook.COMING or not fallback.has_alternative(record):
+            return math.inf
+        # Once every choice has been refused, going round at once would only flood the cluster.
+        is_first_round = record.passed_over < len(fallback.open_choices(record))
+        if outlook is Outlook.REFUSED and is_first_round:
+            return time.time()
+        return max(since + record.fallback_after, self._started_at + EVENT_DELAY)
+
+
+class StatusRecorder:
+    """Stores why an attempt waits, and when it was placed and started, for readers of the store.
+
+    Writes run in the background and their errors are ignored, so that a slow store cannot delay the
+    watcher.
+    """
+
+    def __init__(self, files: JobFiles, record: JobRecord, waiting_since: float) -> None:
+        self._files = files
+        self._attempt = record.attempt
+        self._written = SchedulingStatus()
+        self._first_running_at: float | None = None
+        self._latest = SchedulingStatus(built_at=waiting_since if record.build else 0.0)
+        self._writer: asyncio.Task[None] | None = None
+
+    def add(self, status: Status) -> None:
+        """Record a new status from the backend, without waiting for the write."""
+        previous = self._latest
+        is_running = status.phase is Phase.RUNNING
+        self._latest = dataclasses.replace(
+            previous,
+            reason=status.reason,
+            placed_at=status.placed_at or previous.placed_at,
+            running_at=previous.running_at or (time.time() if is_running else 0.0),
+        )
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
+    async def finish(self) -> None:
+        """Wait briefly for the write in progress."""
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=_FINAL_WRITE_TIMEOUT)
+
+    async def _write(self) -> None:
+        with suppress(KineticError):
+            while (latest := self._latest) != self._written:
+                if self._first_running_at is None:  # Keep an earlier watcher's start time.
+                    earlier = await in_thread(self._files.scheduling_status, self._attempt)
+                    self._first_running_at = earlier.running_at
+                running_at = self._first_running_at or latest.running_at
+                merged = dataclasses.replace(latest, running_at=running_at)
+                await in_thread(self._files.write_scheduling_status, self._attempt, merged)
+                self._written = latest

@@ -10,7 +10,7 @@ from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
-from airflow_provider_kinetic.core.monitor.status_recorder import StatusRecorder
+from airflow_provider_kinetic.core.monitor.observer import StatusRecorder
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 

@@ -82,7 +82,8 @@ class Resources:
         for _, source, series in self._series(usage.UTILISATION):
             seconds[source] += series.seconds
             idle[source] += series.idle_seconds
-        if self.device and not seconds and self._run_seconds() >= _IDLE_SECONDS:
+        _, run_seconds = self._attempt_starts()
+        if self.device and not seconds and run_seconds >= _IDLE_SECONDS:
             return f"The {self.device} reported no utilisation, so it may not have been used."
         wasted = [
             s for s in sorted(idle) if idle[s] >= max(_IDLE_SECONDS, _IDLE_SHARE * seconds[s])
@@ -136,9 +137,6 @@ class Resources:
             starts[attempt] = elapsed
             elapsed += length
         return starts, elapsed
-
-    def _run_seconds(self) -> float:
-        return self._attempt_starts()[1]
 
     def _label(self, source: Source) -> str:
         if source.chip is None:

@@ -185,8 +185,8 @@ LOCAL_PLACE = "the local machine"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Location:
-    """The cluster or machine where an attempt runs, as named by the submitting connection."""
+class RecordedSite:
+    """The part of a ``Site`` that a job's record keeps: which cluster or machine runs it."""
 
     target: str
     namespace: str = "default"
@@ -256,7 +256,7 @@ class JobRecord(Document):
     # The task instance or script that the job belongs to.
     owner: dict[str, str] = field(default_factory=dict)
     # Where the attempt runs. Clusters and namespaces may share a store, but not their Jobs.
-    location: Location | None = None
+    location: RecordedSite | None = None
     # The location as English text. Older records have only this field.
     place: str | None = None
     # The image build that must finish before the attempt starts.
