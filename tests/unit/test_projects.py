@@ -24,7 +24,8 @@ from tests.testbed.index import LOGIN, Handler
 
 REPORT = """
     from importlib.metadata import distributions
-    def report(): return {each.name: each.version for each in distributions()}
+    def report():
+        return {each.name: each.version for each in distributions() if each.name != "pip"}
 """
 ACME = "def main():\n from acme.model import report\n return report()"
 PROJECT = """

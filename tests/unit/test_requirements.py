@@ -196,7 +196,8 @@ def test_bad_file(tmp_path, name, text, expected):
     [
         (["torch"], {"torch"}, "gpu", "jax", []),
         (["keras-hub"], set(), "tpu", "jax", ["keras", "jax[tpu]"]),
-        (["keras==3.15.1"], set(), "gpu", "torch", []),
+        (["keras==3.15.1"], set(), "gpu", "torch", ["torch"]),
+        (["keras", "torch==2.9.0"], set(), "gpu", "torch", []),
         (["keras==3.15.1"], set(), "gpu", "tensorflow", ["tensorflow[and-cuda]"]),
         (["jax==0.6.0"], set(), "gpu", "jax", ["jax[cuda12]"]),
         (["jax", "torch"], set(), "gpu", "jax", ["jax[cuda13]"]),
