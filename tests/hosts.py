@@ -54,7 +54,7 @@ class Host:
 
     def commit(self, all_hosts=True):
         self.commits.begin(all_hosts=all_hosts)
-        self.commits.commit(all_hosts=all_hosts, metrics={})
+        self.commits.commit(metrics={})
         self.commits.prune()
         return self
 

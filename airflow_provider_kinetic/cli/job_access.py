@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
-from airflow_provider_kinetic.runtime.debugging.status import LOOPBACK, DebuggerStatus, free_port
+from airflow_provider_kinetic.runtime.debugging.listen import LOOPBACK, DebuggerStatus, free_port
 from airflow_provider_kinetic.runtime.diagnostics import survey
 from airflow_provider_kinetic.runtime.diagnostics.stacks import describe
 

@@ -20,7 +20,7 @@ from airflow_provider_kinetic.exceptions import (
     RemoteError,
 )
 from airflow_provider_kinetic.operators import KineticCommandOperator
-from airflow_provider_kinetic.runtime.runner import command_failure
+from airflow_provider_kinetic.runtime.runner.user_process import command_failure
 from dev.stack import wait_for
 from tests.contracts.backends import next_try
 from tests.hosts import contents
@@ -207,7 +207,7 @@ def test_failure_is_named(commands, command, error, expected):
     ],
 )
 def test_lack_of_memory_is_told_from_other_errors(line, error):
-    assert type(command_failure.describe(1, [line, "====="], None).to_error()) is error
+    assert type(command_failure(1, [line, "====="], None).to_error()) is error
 
 
 @pytest.mark.slow

@@ -81,8 +81,8 @@ def test_file_that_grows_is_committed_as_it_was_at_the_call(
 
     monkeypatch.setattr(shutil, "copyfile", copy_while_it_grows)
     host.commits.begin(all_hosts=True)
-    capture = host.commits.capture(tmp_path / "copies" if in_background else None, all_hosts=True)
-    host.commits.commit(all_hosts=True, metrics={}, capture=capture)
+    capture = host.commits.capture(tmp_path / "copies" if in_background else None)
+    host.commits.commit(metrics={}, capture=capture)
     assert "more" in (host.path / "log").read_text()
     assert contents(start(2)[0].path) == {"log": "1\n"}
 
@@ -150,7 +150,7 @@ def test_hosts_restore_the_same_commit_though_a_lost_one_completes_another(store
     late.write(b="1").commit()
     early = Host(store, tmp_path / "early", 2, 0, 2).restore()
     late.write(b="2").commits.begin(all_hosts=True)
-    late.commits.commit(all_hosts=True, metrics={})
+    late.commits.commit(metrics={})
     slow = Host(store, tmp_path / "slow", 2, 1, 2).restore()
     assert contents(early.path) == contents(slow.path) == {"a": "1", "b": "1"}
 

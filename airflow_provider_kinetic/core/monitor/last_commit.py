@@ -9,9 +9,12 @@ from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, Job
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs import commit_index, links, manifests
+from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
-from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
+from airflow_provider_kinetic.runtime.outputs.output_location import (
+    OutputLocation,
+    copy_to_job_folder,
+)
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 
@@ -27,11 +30,11 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
 
     :param outputs: The output location, if it is known from a source that the job cannot rewrite.
     """
-    commit = commit_index.last_complete(commit_index.list_commits(files, record.hosts))
+    commit = manifests.last_complete(manifests.list_commits(files, record.hosts))
     if commit is None or files.store.exists(files.export_key(record.attempt)):
         return
-    parts = commit_index.read_parts(files, commit)
-    tree = links.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
+    parts = manifests.read_parts(files, commit)
+    tree = manifests.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
     if not files_of(tree):
         return
     damaged = _damaged_files(files, tree, log)
@@ -40,7 +43,9 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
         uri = location.store.uri
     else:
         intact = {name: entry for name, entry in tree.items() if name not in damaged}
-        uri = _copy_to_job_folder(files, record, intact, log)
+        folder = files.commit_copy_prefix(record.attempt)
+        copy_to_job_folder(files, folder, intact, log)
+        uri = f"{files.store.uri}/{folder}"
     exported_to = CommitExport(number=parts[0].number, uri=uri, damaged=sorted(damaged))
     files.store.write(files.export_key(record.attempt), exported_to.to_json())
     log(str(exported_to))
@@ -70,22 +75,3 @@ def _publish(location: OutputLocation, tree: Tree) -> bool:
             return not location.publish_if_free(tree)
         return location.has(tree)
     return False
-
-
-def _copy_to_job_folder(files: JobFiles, record: JobRecord, tree: Tree, log: LogFn) -> str:
-    """Copy the files to a folder of the job in the store, and return its URI."""
-    folder = files.commit_copy_prefix(record.attempt)
-
-    def copy(name: str, meter: Meter) -> None:
-        source_key = f"{files.prefix}/{tree[name].key}"
-        files.store.copy(
-            f"{folder}/{name}",
-            files.store,
-            source_key,
-            replace=True,
-            meter=meter,
-            attributes=links.attributes_of(tree, name),
-        )
-
-    transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, log)
-    return f"{files.store.uri}/{folder}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.backends.base import Status
 from airflow_provider_kinetic.core.monitor import fallback
-from airflow_provider_kinetic.runtime.contract import first_cause
+from airflow_provider_kinetic.runtime.contract import failure_causes
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Result
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
@@ -65,7 +65,7 @@ def _first_cause(results: Sequence[Result | None], status: Status) -> Failure:
     # This host may have been stopped only because a host without a result failed.
     if first.cause is Cause.PREEMPTED:
         return observed if lacks_result or observed.cause is Cause.PREEMPTED else first
-    root_cause = first_cause.root_cause(reported)
+    root_cause = failure_causes.root_cause(reported)
     if lacks_result and observed.cause in _SILENT_CAUSES and not (root_cause and status.is_guess):
         return observed
     return root_cause or first

@@ -110,18 +110,38 @@ class Variant:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch(Variant, Document):
-    """The runner's configuration for one job. It holds secrets, so it never enters a store."""
+class CallSettings(Document):
+    """The part of a launch that the runner hands on to the user processes."""
 
     job_id: str
+    output_uri: str
+    # Folders to add to sys.path, relative to the source folder.
+    import_roots: list[str]
+    # Where the requirements came from, for the hint about a missing package.
+    requirements_origin: str
+    # Whether to store the function's return value, and whether as a pickle instead of JSON.
+    keep_value: bool
+    pickles_value: bool = False
+    # Whether to wait for a debugger, for how many seconds, and whether in a command's program.
+    debug: bool = False
+    debug_timeout: float = 600.0
+    is_command: bool = False
+    # Whether the runner's container holds nothing but the job.
+    has_container: bool = False
+    # What the job's processes show to its coordinator.
+    token: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Variant, CallSettings):
+    """The runner's configuration for one job. It holds secrets, so it never enters a store."""
+
     store: str
     # The function's Python version, such as "3.12".
     python: str
-    output_uri: str
     # The SHA-256 digests of the pickled call and of the source zip.
     call_digest: str
     source_digest: str
-    import_roots: list[str]
     # The function's working directory, relative to the source folder.
     working_dir: str = "."
     # The patterns of each .kineticignore, by its folder in the source. What they list is not saved.
@@ -131,16 +151,12 @@ class Launch(Variant, Document):
     # The options and requirements that the user lists.
     listed: list[str]
     constraints: list[str]
-    requirements_origin: str
     # The sources, indexes, overrides and other settings of a project's [tool.uv].
     uv_settings: dict[str, Any] = field(default_factory=dict, repr=False)
     runner_env: dict[str, str] = field(repr=False)
     function_env: dict[str, str] = field(repr=False)
     # The environment variables whose values are masked in the log.
     masked_names: list[str]
-    # Whether to store the function's return value, and whether as a pickle instead of JSON.
-    keep_value: bool
-    pickles_value: bool = False
     # Whether each host stores its ``ImportedModules``, for the cache.
     lists_imports: bool = False
     # Earlier jobs of the same task that may have left files in the output location.
@@ -150,16 +166,8 @@ class Launch(Variant, Document):
     # The seconds without progress after which the stacks are logged, and the attempt fails.
     silence_notice: float = 600.0
     stall_timeout: float | None = None
-    # Whether to wait for a debugger, for how many seconds, and whether in a command's program.
-    debug: bool = False
-    debug_timeout: float = 600.0
-    is_command: bool = False
     # Whether the runner commits for a command that resumes from its own files.
     is_resumable: bool = False
-    # Whether the runner's container holds nothing but the job.
-    has_container: bool = False
-    # What the job's processes show to its coordinator.
-    token: str = field(default="", repr=False)
     # If the job may move between accelerators, the variant for each.
     variants: list[Variant] = field(default_factory=list, repr=False)
 

@@ -12,9 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE
+from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE, CallSettings
 
 _RESERVE_BYTES = 256 * 1024
 
@@ -171,34 +170,10 @@ class LocalInputs:
     originals: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class DebugSettings:
-    """How a job with ``debug=True`` waits for a debugger."""
-
-    job_id: str
-    timeout: float
-    # Whether a command's program waits, in place of the process that starts it.
-    is_for_program: bool
-
-
 @dataclass(frozen=True, kw_only=True)
-class Instructions(Document):
-    """The settings that the runner passes to the user process."""
+class Instructions(CallSettings):
+    """What the runner passes to the user process."""
 
-    # Folders to add to sys.path, relative to the source folder.
-    import_roots: list[str]
     inputs: LocalInputs
-    output_uri: str
-    # Whether the job has a container of its own, whose whole disk goes with it.
-    has_container: bool
-    # Whether to report the function's return value.
-    keep_value: bool
-    # Whether to pickle the return value too, for a script.
-    pickles_value: bool
-    # Where the requirements came from, for the hint about a missing package.
-    requirements_origin: str
     # File descriptor of a pipe that reaches EOF when the runner exits.
     lifeline: int
-    # What the job's processes show to its coordinator.
-    token: str = field(repr=False)
-    debug: DebugSettings | None = None

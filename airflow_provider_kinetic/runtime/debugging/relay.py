@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.debugging.status import DebuggerStatus
+from airflow_provider_kinetic.runtime.debugging.listen import DebuggerStatus
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.environments import Environment

@@ -18,10 +18,16 @@ from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_numb
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs import commit_index, manifests
-from airflow_provider_kinetic.runtime.outputs.commit_index import Commit, CommitId, last_complete
-from airflow_provider_kinetic.runtime.outputs.listed_file import ListedFile
-from airflow_provider_kinetic.runtime.outputs.manifests import Manifest, Tree, files_of
+from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.folder_listing import ListedFile
+from airflow_provider_kinetic.runtime.outputs.manifests import (
+    Commit,
+    CommitId,
+    Manifest,
+    Tree,
+    files_of,
+    last_complete,
+)
 from airflow_provider_kinetic.runtime.outputs.output_folder import Capture, OutputFolder, Snapshot
 from airflow_provider_kinetic.runtime.stores.transfer import delete_all, transfer
 
@@ -66,6 +72,8 @@ class Commits:
         self.number = 0
         # The number of all-host commits in this attempt.
         self.round = 0
+        # Whether the commit that ``begin`` started is of all hosts.
+        self.all_hosts = True
 
     def restore(self) -> Manifest | None:
         """Download the last complete commit of an earlier attempt into the folder.
@@ -80,12 +88,12 @@ class Commits:
             last = earlier[-1]
             hint = "" if chosen else f" {_SOLO_HINT}"
             self._log(
-                f"Commit {commit_index.read_parts(files, last)[0].number} is incomplete and is not "
+                f"Commit {manifests.read_parts(files, last)[0].number} is incomplete and is not "
                 f"restored: only {len(last.parts)} of {last.hosts} hosts made it.{hint}"
             )
         if chosen is None:
             return None
-        parts = commit_index.read_parts(files, chosen)
+        parts = manifests.read_parts(files, chosen)
         if not chosen.id.solo:
             self._check_shape(parts)
         folder.restore([part.files for part in parts], self._download_file, self._log)
@@ -100,31 +108,31 @@ class Commits:
         if latest := last_complete(self._list()):
             own = self._folder
             folder = OutputFolder(path, attempt=own.attempt, host=own.host, hosts=own.hosts)
-            parts = commit_index.read_parts(self._files, latest)
+            parts = manifests.read_parts(self._files, latest)
             trees = [manifests.without_work(part.files) for part in parts]
             folder.restore(trees, self._download_file, self._log)
 
     def begin(self, *, all_hosts: bool) -> None:
         """Count a ``commit()`` call. Failed calls count too, so that hosts agree on commit ids."""
+        self.all_hosts = all_hosts
         self.number += 1
         if all_hosts:
             self.round += 1
 
-    def capture(self, copies: Path | None, *, all_hosts: bool, **options: Any) -> Capture:
+    def capture(self, copies: Path | None, **options: Any) -> Capture:
         """Note what the commit that ``begin`` started holds. See ``OutputFolder.capture``."""
-        return self._folder.capture(self.round if all_hosts else self.round + 1, copies, **options)
+        round_number = self.round if self.all_hosts else self.round + 1
+        return self._folder.capture(round_number, copies, **options)
 
-    def commit(
-        self, *, all_hosts: bool, metrics: dict[str, Point], capture: Capture | None = None
-    ) -> None:
+    def commit(self, metrics: dict[str, Point], capture: Capture | None = None) -> None:
         """Store this host's part of the commit that ``begin`` started. It is safe to retry.
 
         :param metrics: The last point of each metric, from which a restart continues.
         :param capture: What to commit. By default, the folders as they are now.
         """
-        folder = self._folder
+        folder, all_hosts = self._folder, self.all_hosts
         self._raise_if_settled()
-        capture = capture or self.capture(None, all_hosts=all_hosts)
+        capture = capture or self.capture(None)
         snapshot = folder.snapshot_of(capture)
         # Every host may have a log in its working directory, and that is no checkpoint.
         made = manifests.without_work(snapshot.owned) if folder.host else snapshot.owned
@@ -143,7 +151,7 @@ class Commits:
             carried=[n for n, (step, _) in metrics.items() if step == self._restored_steps.get(n)],
         )
         commit_id = CommitId(folder.attempt, self.round) if all_hosts else self._next_solo_id()
-        key = commit_index.manifest_key(self._files, commit_id, folder.host, folder.hosts)
+        key = manifests.manifest_key(self._files, commit_id, folder.host, folder.hosts)
         self._files.store.write(key, manifest.to_json())
         folder.last = snapshot
         self._log(self._log_message(commit_id, sent))
@@ -174,7 +182,7 @@ class Commits:
                 if commit.id < latest.id:
                     old_manifests.append(own_key)
                 else:
-                    manifest = commit_index.read_manifest(files, own_key)
+                    manifest = manifests.read_manifest(files, own_key)
                     needed |= {entry.key for entry in manifest.files.values()}
         # Delete manifests first, so that no manifest ever refers to a deleted file.
         delete_all(files.store, old_manifests, self._log)
@@ -211,7 +219,7 @@ class Commits:
                 raise
 
     def _list(self) -> list[Commit]:
-        return commit_index.list_commits(self._files, self._folder.hosts)
+        return manifests.list_commits(self._files, self._folder.hosts)
 
     def _choose_commit_to_restore(self, commits: list[Commit]) -> Commit | None:
         """Return the commit that all hosts of this attempt restore.

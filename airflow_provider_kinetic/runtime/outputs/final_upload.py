@@ -14,8 +14,7 @@ from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
-from airflow_provider_kinetic.runtime.contract.store import Meter
-from airflow_provider_kinetic.runtime.outputs import commit_index, links, manifests
+from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Manifest,
     Tree,
@@ -23,9 +22,11 @@ from airflow_provider_kinetic.runtime.outputs.manifests import (
     format_names,
 )
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
-from airflow_provider_kinetic.runtime.outputs.output_location import OutputLocation
+from airflow_provider_kinetic.runtime.outputs.output_location import (
+    OutputLocation,
+    copy_to_job_folder,
+)
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 # The key of a host's final manifest. The groups are the host's rank and its state.
 _MANIFEST_KEY = re.compile(r".*/(\d+)-(succeeded|failed)\.json")
@@ -67,10 +68,10 @@ class FinalUpload:
             uri = location.store.uri
             # Copies within the service replace a shared bucket's files almost simultaneously.
             if is_bucket_uri(uri) and uri != location.files.default_output_uri:
-                owned = self.keep(owned)
+                owned = self._keep(owned)
             self._publish([owned])
             return
-        self._write_manifest(self.keep(owned), "succeeded", returned)
+        self._write_manifest(self._keep(owned), "succeeded", returned)
         states = self._host_states()
         if "failed" in states.values():
             self._publish_failed(states)
@@ -83,40 +84,28 @@ class FinalUpload:
                 raise NoSuchOutput.of(missing)
             self._publish(parts)
         elif count := len(files_of(owned)):
-            location.log(f"Kept {count} output file(s) in {self.kept_uri} until all hosts finish")
+            location.log(f"Kept {count} output file(s) in {self._kept_uri} until all hosts finish")
 
     def after_failure(self, owned: Tree, *, may_publish: bool) -> None:
         """Save the files that this host made and, if allowed, publish them without replacing."""
         if not owned:
             return
-        self._write_manifest(self.keep(self._without_lost_copies(owned)), "failed")
-        self.location.log(f"Kept this attempt's {len(files_of(owned))} file(s) in {self.kept_uri}")
+        self._write_manifest(self._keep(self._without_lost_copies(owned)), "failed")
+        self.location.log(f"Kept this attempt's {len(files_of(owned))} file(s) in {self._kept_uri}")
         if may_publish:
             self._publish_failed(self._host_states())
 
     @property
-    def kept_uri(self) -> str:
-        """The URI of the folder that ``keep`` copies to."""
+    def _kept_uri(self) -> str:
+        """The URI of the folder that ``_keep`` copies to."""
         return f"{self.location.files.store.uri}/{self._final_files_prefix}"
 
-    def keep(self, owned: Tree) -> Tree:
+    def _keep(self, owned: Tree) -> Tree:
         """Copy the files to the job's own folder, by name. Return the tree with their new keys."""
-        files, entries = self.location.files, files_of(owned)
-
-        def copy(name: str, meter: Meter) -> None:
-            source, key = self.location.source_of(owned, name)
-            files.store.copy(
-                f"{self._final_files_prefix}/{name}",
-                source,
-                key,
-                replace=True,
-                meter=meter,
-                attributes=links.attributes_of(owned, name),
-            )
-
-        transfer(copy, {name: entry.size for name, entry in entries.items()}, self.location.log)
-        folder = self._final_files_prefix.removeprefix(f"{files.prefix}/")
-        return owned | {name: replace(owned[name], key=f"{folder}/{name}") for name in entries}
+        files, prefix = self.location.files, self._final_files_prefix
+        copy_to_job_folder(files, prefix, owned, self.location.log, self.folder.path_of)
+        folder = prefix.removeprefix(f"{files.prefix}/")
+        return owned | {n: replace(e, key=f"{folder}/{n}") for n, e in files_of(owned).items()}
 
     @property
     def _final_files_prefix(self) -> str:
@@ -142,7 +131,7 @@ class FinalUpload:
 
         A checkpoint may be named by the start of its files' names, or by a pattern for them.
         """
-        names = sorted(links.without_links(manifests.merge(parts))) if returned else []
+        names = sorted(manifests.without_links(manifests.merge(parts))) if returned else []
 
         def exists(name: str) -> bool:
             start = _WILDCARD.split(name)[0]
@@ -168,7 +157,7 @@ class FinalUpload:
 
     def _read_manifest(self, host: int, state: str) -> Manifest:
         key = self._manifest_key(host, state)
-        return commit_index.read_manifest(self.location.files, key)
+        return manifests.read_manifest(self.location.files, key)
 
     def _host_states(self) -> dict[int, str]:
         """Return "succeeded" or "failed" for each host that has written its final manifest."""
@@ -181,7 +170,7 @@ class FinalUpload:
         """Publish the files of a successful attempt, unless another host is doing so."""
         location = self.location
         merged, moved = manifests.merge_keeping_all(parts)
-        tree = links.without_links(merged)
+        tree = manifests.without_links(merged)
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
         location.raise_if_settled()
@@ -206,7 +195,7 @@ class FinalUpload:
         # A host that succeeded may have exited already. Each failed host publishes its own files.
         hosts = [host for host in states if host == self.folder.host or states[host] == "succeeded"]
         parts = [self._read_manifest(host, states[host]).files for host in hosts]
-        tree = links.without_links(manifests.merge_keeping_all(parts)[0])
+        tree = manifests.without_links(manifests.merge_keeping_all(parts)[0])
         if taken := location.publish_if_free(tree):
             location.log(
                 f"{location.store.uri} already has {format_names(taken)}, which a failed attempt "

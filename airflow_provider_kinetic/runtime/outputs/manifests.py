@@ -1,20 +1,31 @@
-"""Manifests, which list output files with the host and attempt that made each, and their merging.
+"""Manifests, which list output files with the host and attempt that made each.
 
 Every host has its own folder, and a restart fills each folder with the files of all hosts. So a
 host lists only the files that it made or changed, and never its restored copies of other files.
+The manifests of a commit are found by their names in the store, and then merged.
 """
 
 from __future__ import annotations
 
 import posixpath
+import re
+import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Annotated, Any, Self
+from itertools import takewhile
+from typing import Annotated, Any, NamedTuple, Self
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.source_folder import free_name
+from airflow_provider_kinetic.runtime.contract.store import Attributes, gone_error
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+
+# {attempt}-{round}-{solo}-{host}-of-{hosts}.json
+_MANIFEST_NAME = re.compile(r".*/(\d+)-(\d+)-(\d+)-(\d+)-of-(\d+)\.json")
+# {attempt}-{round}-{host}.json
+_VERSION_1_NAME = re.compile(r".*/(\d+)-(\d+)-(\d+)\.json")
 
 
 def _read_path(name: str) -> str:
@@ -153,6 +164,46 @@ def merge_keeping_all(parts: Sequence[Tree]) -> tuple[Tree, list[str]]:
     return merged | moved, list(moved)
 
 
+def without_links(tree: Tree) -> Tree:
+    """Replace each link with a copy of its target, because buckets have no links.
+
+    The copy keeps the link's text. Links that are broken or form a loop are dropped.
+    """
+
+    def expand(name: str, source: str, followed: frozenset[str]) -> Iterator[tuple[str, Entry]]:
+        """Yield ``source`` and all entries below it, renamed to ``name``."""
+        entry = tree.get(source)
+        if entry is None or source in followed:
+            return
+        if entry.kind is not Kind.LINK:
+            yield name, entry
+            for child in children[source]:
+                yield from expand(f"{name}/{posixpath.basename(child)}", child, followed)
+        elif entry.target is not None and not source.startswith(f"{entry.target}/"):
+            for copy, original in expand(name, entry.target, followed | {source}):
+                yield copy, replace(original, link=entry.link) if copy == name else original
+
+    children: dict[str, list[str]] = defaultdict(list)
+    for name in tree:
+        children[posixpath.dirname(name)].append(name)
+    flat = {name: entry for name, entry in tree.items() if entry.kind is not Kind.LINK}
+    for name in tree.keys() - flat.keys():
+        flat.update(expand(name, name, frozenset()))
+    return flat
+
+
+def attributes_of(tree: Tree, name: str) -> Attributes:
+    """Return the attributes to store with an entry of a tree that ``without_links`` has made."""
+    entry = tree[name]
+    levels = [entry, *(tree[folder] for folder in takewhile(tree.__contains__, parents(name)))]
+    has_times = all(level.mtime_ns is not None for level in levels)
+    return Attributes(
+        times=tuple(level.mtime_ns or 0 for level in levels) if has_times else (),
+        links=tuple(level.link for level in levels),
+        is_executable=entry.kind is Kind.FILE and bool((entry.mode or 0) & stat.S_IXUSR),
+    )
+
+
 def conflicts(parts: Iterable[Tree]) -> list[str]:
     """Return the names for which several hosts wrote different content."""
     return [
@@ -191,3 +242,71 @@ def _group_by_name(parts: Iterable[Tree]) -> dict[str, list[Entry]]:
         for name, entry in part.items():
             grouped[name].append(entry)
     return grouped
+
+
+class CommitId(NamedTuple):
+    """Identifies a commit. Ids sort in the order in which the commits were made."""
+
+    attempt: int
+    # The number of all-host commits in the attempt, up to and including this commit.
+    round: int
+    # For a solo commit (all_hosts=False): its number within the round, from 1, and its host.
+    # Both are 0 for an all-host commit.
+    solo: int = 0
+    solo_host: int = 0
+
+
+@dataclass
+class Commit:
+    """A commit in the store. It is complete once every participating host has a manifest."""
+
+    id: CommitId
+    # The number of manifests that make the commit complete.
+    hosts: int
+    # The store key of each host's manifest.
+    parts: dict[int, str]
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.parts) == self.hosts
+
+
+def manifest_key(files: JobFiles, commit: CommitId, host: int, hosts: int) -> str:
+    """Return the store key of one host's manifest for a commit."""
+    name = f"{commit.attempt:06}-{commit.round:09}-{commit.solo:09}-{host}"
+    return f"{files.commits_prefix}/manifests/{name}-of-{1 if commit.solo else hosts}.json"
+
+
+def list_commits(files: JobFiles, hosts: int) -> list[Commit]:
+    """Return the job's commits, complete or not, oldest first.
+
+    :param hosts: The host count to assume for format version 1, whose names do not include it.
+    """
+    parts: dict[tuple[CommitId, int], dict[int, str]] = defaultdict(dict)
+    for key in files.store.list(f"{files.commits_prefix}/manifests"):
+        if name := _MANIFEST_NAME.fullmatch(key):
+            attempt, number, solo, host, needed = map(int, name.groups())
+            parts[CommitId(attempt, number, solo, host if solo else 0), needed][host] = key
+        elif name := _VERSION_1_NAME.fullmatch(key):
+            attempt, number, host = map(int, name.groups())
+            parts[CommitId(attempt, number), hosts][host] = key
+    return [Commit(commit, needed, parts[commit, needed]) for commit, needed in sorted(parts)]
+
+
+def last_complete(commits: list[Commit]) -> Commit | None:
+    """Return the newest complete commit in a list that is sorted oldest first, or None."""
+    return next((commit for commit in reversed(commits) if commit.is_complete), None)
+
+
+def read_manifest(files: JobFiles, key: str) -> Manifest:
+    """Read a manifest, and raise ``KineticError`` if it does not exist."""
+    if (manifest := files.read(Manifest, key)) is None:
+        raise gone_error(files.store, key)
+    return manifest
+
+
+def read_parts(files: JobFiles, commit: Commit) -> list[Manifest]:
+    """Return a commit's manifests, ordered by host."""
+    manifests = [read_manifest(files, key) for _, key in sorted(commit.parts.items())]
+    # Format version 1 stores the commit's number only in the manifest's name.
+    return [replace(part, number=part.number or commit.id.round) for part in manifests]

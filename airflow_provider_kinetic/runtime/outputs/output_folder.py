@@ -14,8 +14,12 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter
 from airflow_provider_kinetic.runtime.outputs import manifests
-from airflow_provider_kinetic.runtime.outputs.folder_listing import Listing
-from airflow_provider_kinetic.runtime.outputs.listed_file import FileChanged, ListedFile, Stamp
+from airflow_provider_kinetic.runtime.outputs.folder_listing import (
+    FileChanged,
+    ListedFile,
+    Listing,
+    Stamp,
+)
 from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Kind, Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.working_directory import WorkingDirectory
 from airflow_provider_kinetic.runtime.process.descendants import may_write_through_memory

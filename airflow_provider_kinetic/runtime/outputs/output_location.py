@@ -2,11 +2,14 @@
 
 Other jobs and the function itself may write to the same location. So a writer first records the
 names of its files in the store, and a later attempt removes exactly those files.
+
+Each link is published as a copy of its target, so that any reader of a bucket finds bytes at every
+name. The copy's attributes say which link it is for. In a directory it then becomes that link.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,13 +20,21 @@ from airflow_provider_kinetic.runtime.contract.protocol import CommitExport
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
-from airflow_provider_kinetic.runtime.outputs import links, manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import (
     Entry,
     Kind,
     RelativePath,
     Tree,
+    attributes_of,
     files_of,
+    format_names,
+    parents,
+)
+from airflow_provider_kinetic.runtime.stores import is_bucket_uri
+from airflow_provider_kinetic.runtime.stores.attributes import (
+    FolderRestorer,
+    inner_link_above,
+    is_inner_link,
 )
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore, as_file
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
@@ -31,6 +42,9 @@ from airflow_provider_kinetic.runtime.stores.transfer import transfer
 
 # A location with fewer objects than this is listed. In a larger one, each name is looked up.
 _LISTING_LIMIT = 1000
+
+# Returns where an entry is on a host's disk.
+LocalPath = Callable[[str, Entry], Path]
 
 
 class Upload(NamedTuple):
@@ -74,7 +88,7 @@ class OutputLocation:
     writer: str
     log: LogFn
     # Where the host has the files that have not been uploaded to the store.
-    local_path: Callable[[str, Entry], Path] | None = None
+    local_path: LocalPath | None = None
     # Called before each file is written. Raises if a watcher has already settled the attempt.
     raise_if_settled: Callable[[], None] = lambda: None
     # The ids of the same task's earlier jobs, such as one that was cleared.
@@ -107,8 +121,8 @@ class OutputLocation:
         if taken:
             self.log(
                 f"Replaced {len(taken)} file(s) that were already in {self.store.uri}: "
-                f"{manifests.format_names(taken)}. It may now mix two jobs' files; give each run "
-                "and task its own output_dir."
+                f"{format_names(taken)}. It may now mix two jobs' files; give each run and "
+                "task its own output_dir."
             )
 
     def publish_if_free(self, tree: Tree) -> set[str]:
@@ -149,14 +163,6 @@ class OutputLocation:
         own = (each for each in self._publications().values() if each.attempt == self.attempt)
         return {n: each.versions.get(n) for each in own for n in (*each.files, *each.replaced)}
 
-    def source_of(self, tree: Tree, name: str) -> tuple[Store, str]:
-        """Return the store and key to copy a file from: the job's store, or else the disk."""
-        if tree[name].key:
-            return self.files.store, f"{self.files.prefix}/{tree[name].key}"
-        assert self.local_path is not None
-        path = self.local_path(name, tree[name])
-        return DirectoryStore(path.parent), path.name
-
     @property
     def _publication_key(self) -> str:
         return f"{self.files.published_prefix}/{self.attempt}-{self.writer}.json"
@@ -176,15 +182,15 @@ class OutputLocation:
     def _copy(self, tree: Tree, names: Collection[str], *, replace: bool) -> set[str]:
         """Copy files to the location, and return the names that other files already had."""
         taken = set()
-        links.remove_broken_links(self.store, names)
+        _remove_broken_links(self.store, names)
         if replace:
-            links.remove_links_above(self.store, names)
-        behind_links = links.links_above(self.store, names)
+            _remove_links_above(self.store, names)
+        behind_links = _links_above(self.store, names)
 
         def copy(name: str, meter: Meter) -> None:
             self.raise_if_settled()
-            source, key = self.source_of(tree, name)
-            attributes = links.attributes_of(tree, name)
+            source, key = _source_of(self.files, tree, name, self.local_path)
+            attributes = attributes_of(tree, name)
             is_copied = name not in behind_links and self.store.copy(
                 name, source, key, replace=replace, meter=meter, attributes=attributes
             )
@@ -200,13 +206,13 @@ class OutputLocation:
 
     def _finish_folders(self, tree: Tree) -> None:
         """Make the empty folders and, where the location can have them, the links."""
-        not_empty = {parent for name in tree for parent in manifests.parents(name)}
+        not_empty = {parent for name in tree for parent in parents(name)}
         empty = tree.keys() - files_of(tree).keys() - not_empty
-        for name in empty - links.links_above(self.store, empty).keys():
-            self.store.make_folder(name, links.attributes_of(tree, name))
-        links.restore(self.store, tree)
+        for name in empty - _links_above(self.store, empty).keys():
+            self.store.make_folder(name, attributes_of(tree, name))
+        _restore_links(self.store, tree)
         for name in list(self._versions):
-            if any(links.attributes_of(tree, name).links):  # It may now lead to another file.
+            if any(attributes_of(tree, name).links):  # It may now lead to another file.
                 self._record_version(name, tree[name].size)
 
     def _record_version(self, name: str, size: int) -> None:
@@ -220,8 +226,8 @@ class OutputLocation:
         names = set(files_of(tree))
         for publication in self._publications().values():
             names -= publication.files.keys()
-        links.remove_broken_links(self.store, names)
-        behind_links = set(links.links_above(self.store, names))
+        _remove_broken_links(self.store, names)
+        behind_links = set(_links_above(self.store, names))
         try:
             listed = self.store.list("", _LISTING_LIMIT)
             if len(listed) < _LISTING_LIMIT:
@@ -291,11 +297,11 @@ class OutputLocation:
         try:
             # All are kept before any is removed, as one may be a link to another.
             transfer(keep, dict.fromkeys(publication.files, 0), self.log)
-            links.remove_links_above(self.store, kept)
+            _remove_links_above(self.store, kept)
             transfer(remove, dict.fromkeys(kept, 0), self.log)
             for name in publication.folders:
                 self.store.remove_empty_folders(name)
-            links.remove_broken_links(self.store, [*publication.files, *publication.folders])
+            _remove_broken_links(self.store, [*publication.files, *publication.folders])
         except AccessDenied as error:
             self.log(f"Files of attempt {attempt} of {files.job_id} may be left. {error}")
         if removed:
@@ -320,3 +326,65 @@ class OutputLocation:
             return info if info.created_at == upload.created_at else None
         with as_file(self.store, name, Meter(info.size)) as path:
             return info if digest_of(path) == upload.digest else None
+
+
+def copy_to_job_folder(
+    files: JobFiles, folder: str, tree: Tree, log: LogFn, local_path: LocalPath | None = None
+) -> None:
+    """Copy a tree's files, by name, to a folder of the job in the store."""
+
+    def copy(name: str, meter: Meter) -> None:
+        source, key = _source_of(files, tree, name, local_path)
+        target, attributes = f"{folder}/{name}", attributes_of(tree, name)
+        files.store.copy(target, source, key, replace=True, meter=meter, attributes=attributes)
+
+    transfer(copy, {name: entry.size for name, entry in files_of(tree).items()}, log)
+
+
+def _source_of(
+    files: JobFiles, tree: Tree, name: str, local_path: LocalPath | None
+) -> tuple[Store, str]:
+    """Return the store and key to copy a file from: the job's store, or else the disk."""
+    if tree[name].key:
+        return files.store, f"{files.prefix}/{tree[name].key}"
+    assert local_path is not None
+    path = local_path(name, tree[name])
+    return DirectoryStore(path.parent), path.name
+
+
+def _restore_links(location: Store, tree: Tree) -> None:
+    """In a directory, make the links of a tree that was published, and set its folders' times."""
+    if root := _directory_of(location):
+        restorer = FolderRestorer(root)
+        for name, entry in tree.items():
+            if entry.link or entry.kind is Kind.FOLDER:
+                restorer.add(name, attributes_of(tree, name), is_folder=entry.kind is Kind.FOLDER)
+        restorer.finish()
+
+
+def _links_above(location: Store, names: Iterable[str]) -> dict[str, Path]:
+    """Return the names that a directory has behind a link to one of its folders, with that link.
+
+    To write or delete such a name would change a file of another name.
+    """
+    if (root := _directory_of(location)) is None:
+        return {}
+    return {name: link for name in names if (link := inner_link_above(root, name))}
+
+
+def _remove_links_above(location: Store, names: Iterable[str]) -> None:
+    """Remove the links that ``_links_above`` finds. What they lead to stays."""
+    for link in set(_links_above(location, names).values()):
+        link.unlink(missing_ok=True)
+
+
+def _remove_broken_links(location: Store, names: Iterable[str]) -> None:
+    """In a directory, remove the links at or above some names whose targets were withdrawn."""
+    if root := _directory_of(location):
+        for path in {root / each for name in names for each in (name, *parents(name))}:
+            if is_inner_link(root, path) and not path.exists():
+                path.unlink(missing_ok=True)
+
+
+def _directory_of(location: Store) -> Path | None:
+    return None if is_bucket_uri(location.uri) else Path(location.uri)

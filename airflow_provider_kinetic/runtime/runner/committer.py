@@ -25,7 +25,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
-from airflow_provider_kinetic.runtime.outputs.listed_file import FileChanged, ListedFile, Stamp
+from airflow_provider_kinetic.runtime.outputs.folder_listing import FileChanged, ListedFile, Stamp
 from airflow_provider_kinetic.runtime.outputs.output_folder import Capture, OutputFolder
 from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.runner.metrics_uploader import MetricsUploader
@@ -103,11 +103,11 @@ class Committer:
             try:
                 if from_copies:
                     with suppress(OSError):  # The disk has no room for them.
-                        capture = commits.capture(copies, all_hosts=True, **options)
+                        capture = commits.capture(copies, **options)
                 if capture is None:
                     shutil.rmtree(copies, ignore_errors=True)
-                    capture = commits.capture(None, all_hosts=True, **options)
-                problem = self._commit(True, capture, None)
+                    capture = commits.capture(None, **options)
+                problem = self._commit(capture)
             except FileChanged:  # The program has begun another save.
                 return False
             finally:
@@ -147,20 +147,20 @@ class Committer:
         return []
 
     def _handle(self, requests: list[CommitRequest]) -> None:
-        commits, all_hosts = self._commits, requests[0].action is Action.ALL_HOSTS
-        commits.begin(all_hosts=all_hosts)
+        commits = self._commits
+        commits.begin(all_hosts=requests[0].action is Action.ALL_HOSTS)
         in_background = not self._must_block and not any(request.wait for request in requests)
         self._must_block = False
         try:
-            if in_background and (capture := self._capture(all_hosts=all_hosts)):
+            if in_background and (capture := self._capture()):
                 points = self._metrics_uploader.logged_points()
                 while requests:
                     requests.pop().answer()
-                if problem := self._commit(all_hosts, capture, points):
+                if problem := self._commit(capture, points):
                     self._log(f"Commit {commits.number} failed in the background: {problem}")
                     self._must_block = True
             else:
-                problem = self._commit(all_hosts, None, None)
+                problem = self._commit(None)
         finally:
             shutil.rmtree(self._scratch.snapshot, ignore_errors=True)
         for request in requests:
@@ -174,18 +174,16 @@ class Committer:
             return str(error)
         return ""
 
-    def _capture(self, *, all_hosts: bool) -> Capture | None:
+    def _capture(self) -> Capture | None:
         """Copy the changed files. If that fails, the commit is made from the folder itself."""
         try:
-            return self._commits.capture(self._scratch.snapshot, all_hosts=all_hosts)
+            return self._commits.capture(self._scratch.snapshot)
         except (OSError, KineticError) as error:
             shutil.rmtree(self._scratch.snapshot, ignore_errors=True)
             self._log(f"Commit {self._commits.number} blocks, as no snapshot was made: {error}")
             return None
 
-    def _commit(
-        self, all_hosts: bool, capture: Capture | None, points: dict[str, Point] | None
-    ) -> str:
+    def _commit(self, capture: Capture | None, points: dict[str, Point] | None = None) -> str:
         """Make one commit. Return the message of the error for the function to raise, or "".
 
         :param points: Each metric's last point when the capture was made, if that was earlier.
@@ -196,9 +194,9 @@ class Committer:
             # Save the metrics, because a restart does not repeat the steps before this commit.
             latest = uploader.save()
             metrics = latest if points is None else points
-            if not all_hosts:  # No other host has a part of this commit.
+            if not commits.all_hosts:  # No other host has a part of this commit.
                 metrics = metrics | uploader.points_of_other_hosts()
-            commits.commit(all_hosts=all_hosts, metrics=metrics, capture=capture)
+            commits.commit(metrics, capture)
 
         try:
             retry(commit, self._log, COMMIT_POLICY)

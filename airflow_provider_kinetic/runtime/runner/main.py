@@ -45,7 +45,7 @@ from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMoni
 from airflow_provider_kinetic.runtime.install import environments
 from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.install.uv_settings import texts
-from airflow_provider_kinetic.runtime.outputs import commit_index
+from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.commits import Commits, OtherHostCount
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload, NoSuchOutput
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
@@ -390,8 +390,8 @@ class Runner:
         """
         if self.processes.have_given_up:
             return True
-        commits = commit_index.list_commits(self.files, self.launch.hosts)
-        return commit_index.last_complete(commits) is None
+        commits = manifests.list_commits(self.files, self.launch.hosts)
+        return manifests.last_complete(commits) is None
 
     def _write_log_and_result(self, result: Result) -> Result:
         """Store the log, the metrics and the result. Return the result as it was stored."""

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
+import re
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from airflow_provider_kinetic.runtime.contract import first_cause, left_behind
+from airflow_provider_kinetic.runtime.contract import failure_causes, left_behind
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
+from airflow_provider_kinetic.runtime.contract.protocol import (
+    OWN_PACKAGES_VARIABLE,
+    CallSettings,
+    Cause,
+    Failure,
+    Launch,
+    Result,
+)
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import (
-    DebugSettings,
     Instructions,
     LocalInputs,
+    ProcessFiles,
+    Scratch,
 )
 from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 from airflow_provider_kinetic.runtime.install.environments import Environment
-from airflow_provider_kinetic.runtime.process import cgroup
+from airflow_provider_kinetic.runtime.process import cgroup, descendants
 from airflow_provider_kinetic.runtime.process.supervisor import (
     Child,
     Command,
     ExitStatus,
     Supervisor,
 )
-from airflow_provider_kinetic.runtime.runner import (
-    command_failure,
-    process_env,
-)
-from airflow_provider_kinetic.runtime.runner.leftovers import LeftoverProcesses
+from airflow_provider_kinetic.runtime.runner import process_env
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
 # return there is no limit, as in Python.
@@ -39,6 +47,19 @@ FAILURE_GRACE = 120.0
 # The same limit for a job with several processes. It is short because the others must be stopped
 # soon, and JAX's exit handler would wait for them.
 GROUP_FAILURE_GRACE = 2.0
+# Leftover processes are killed once no saved file has changed for this many seconds.
+QUIET_TIMEOUT = 5.0
+# They are killed after this many seconds even if files are still changing.
+WRITING_TIMEOUT = 120.0
+# Seconds before the wait is logged. Processes such as multiprocessing's resource tracker exit
+# sooner, and are not worth logging.
+_ANNOUNCE_AFTER = 1.0
+# Seconds between scans of the files.
+_CHECK_INTERVAL = 0.5
+# The line that ends a Python traceback, perhaps after the rank that PyTorch puts before it.
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?(?:\w+\.)*(\w*(?:Error|Exception)(?:: .*)?)")
+# Shells report a child that a signal killed with codes above this.
+_SIGNAL_CODES = 128
 
 
 class UserProcesses:
@@ -58,7 +79,7 @@ class UserProcesses:
         self._ranks = [Ranks(host.number, launch.hosts, n, launch.processes) for n in local_ranks]
         self._files = [scratch.process(local) for local in local_ranks]
         self._reports: dict[int, Result] = {}
-        self._leftovers = LeftoverProcesses(scratch, supervisor.log.info)
+        self._leftovers = _Leftovers(scratch, supervisor.log.info)
         self._has_leftovers = False
         self._oom_kills_before = 0
 
@@ -80,19 +101,8 @@ class UserProcesses:
         launch, scratch = self._launch, self._scratch
         # The write end stays open until the runner exits, which a user process detects as EOF.
         lifeline, _write_end = os.pipe()
-        debug = DebugSettings(launch.job_id, launch.debug_timeout, launch.is_command)
-        instructions = Instructions(
-            import_roots=launch.import_roots,
-            inputs=inputs,
-            output_uri=launch.output_uri,
-            has_container=launch.has_container,
-            keep_value=launch.keep_value,
-            pickles_value=launch.pickles_value,
-            requirements_origin=launch.requirements_origin,
-            lifeline=lifeline,
-            token=launch.token,
-            debug=debug if launch.debug else None,
-        )
+        settings = {field.name: getattr(launch, field.name) for field in fields(CallSettings)}
+        instructions = Instructions(**settings, inputs=inputs, lifeline=lifeline)
         scratch.instructions.write_bytes(instructions.to_json())
         for files in self._files:
             files.folder.mkdir(parents=True, exist_ok=True)
@@ -148,7 +158,9 @@ class UserProcesses:
 
     def _has_given_up(self, local: int) -> bool:
         report = self._report(local)
-        return bool(report and report.failure) or command_failure.gave_up(self._files[local])
+        # A command's program writes no report, and one that a signal ended did not choose to fail.
+        code = _command_exit_code(self._files[local]) or 0
+        return bool(report and report.failure) or 0 < code < _SIGNAL_CODES
 
     def _is_overdue(self, children: list[Child]) -> bool:
         """Return whether the job has stalled, or has failed and had its time to end."""
@@ -194,12 +206,12 @@ class UserProcesses:
             return Failure.out_of_memory(cgroup.describe_limit())
         if self._scratch.is_disk_full():
             return Failure.disk_full(self._scratch.root)
-        if (code := command_failure.exit_code(self._files[local])) is not None:
-            failure = command_failure.describe(code, status.last_lines, self._launch)
+        if (code := _command_exit_code(self._files[local])) is not None:
+            failure = command_failure(code, status.last_lines, self._launch)
             reason = left_behind.explain(self._scratch, "\n".join(status.last_lines))
             return replace(failure, message=f"{failure.message} {reason}".rstrip())
         if status.ended_at is None and len(self._files) > 1:
-            return Failure(Cause.LOST, first_cause.STOPPED_WITH_ITS_GROUP)
+            return Failure(Cause.LOST, failure_causes.STOPPED_WITH_ITS_GROUP)
         when = "before the function returned"
         if self._report(local):
             when = "before the threads and processes that the function started had finished"
@@ -216,4 +228,71 @@ class UserProcesses:
                 failures.append((result.ended_at, replace(failure, traceback=traceback)))
         failures.sort(key=lambda pair: pair[0])
         ended_at, first = failures[0]
-        return Result(failure=first_cause.root_cause(failures) or first, ended_at=ended_at)
+        return Result(failure=failure_causes.root_cause(failures) or first, ended_at=ended_at)
+
+
+class _Leftovers:
+    """Decides how long to wait for processes that the function left, which may still be saving."""
+
+    def __init__(self, scratch: Scratch, log: LogFn) -> None:
+        self._scratch = scratch
+        self._log = log
+        self._began_at: float | None = None
+        self._changed_at = self._checked_at = -math.inf
+        self._stamps: object = None
+        self._has_announced = False
+
+    def keep_waiting(self) -> bool:
+        """Return whether leftover processes are running and neither timeout has passed."""
+        running = [each for each in descendants.descendants(os.getpid()) if not each.is_debugger()]
+        if not running:
+            return False
+        now = time.monotonic()
+        names = ", ".join(map(str, running[:10]))
+        self._began_at = self._began_at or now
+        if now - self._checked_at > _CHECK_INTERVAL:
+            self._checked_at = now
+            if (stamps := self._scratch.output_stamps()) != self._stamps:
+                self._stamps, self._changed_at = stamps, now
+        is_quiet = now - self._changed_at > QUIET_TIMEOUT
+        if is_quiet or now - self._began_at > WRITING_TIMEOUT:
+            self._log(
+                f"Killing the process(es) that the function left running: {names}. A file that one "
+                "was writing may be incomplete; wait for it before the function returns."
+            )
+            return False
+        if now - self._began_at > _ANNOUNCE_AFTER and not self._has_announced:
+            self._has_announced = True
+            self._log(f"The function has returned. Waiting for the process(es) it started: {names}")
+        return True
+
+
+def _command_exit_code(files: ProcessFiles) -> int | None:
+    """Return the exit code of the job's program, or None unless the job is a failed command."""
+    text = files.command_exit.read_text() if files.command_exit.exists() else ""
+    return int(text) if text else None
+
+
+def command_failure(code: int, last_lines: list[str], launch: Launch) -> Failure:
+    """Return the failure of a command's program, with its last exception, if any."""
+    status = f"The command {ExitStatus(code, last_lines)}"
+    if not last_lines:
+        return Failure(Cause.REMOTE, f"{status} and printed nothing.")
+    output = "\n".join(["Its last lines:", *last_lines])
+    raised = [match[1] for line in last_lines if (match := _EXCEPTION.fullmatch(line))]
+    if not raised:
+        return Failure(Cause.REMOTE, f"{status}.", output)
+    message = f"{status}: {raised[-1]}"
+    # A library may print an import error that it has caught, so only the very last line counts.
+    if last_lines[-1].startswith("ModuleNotFoundError: "):
+        remedy = f"unless the module is your own, add its package to {launch.requirements_origin}"
+        if module := re.search(r"No module named '(\w+)", last_lines[-1]):
+            own = json.loads(launch.function_env.get(OWN_PACKAGES_VARIABLE, "{}"))
+            remedy = own.get(module[1], remedy)
+        return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", output, retryable=False)
+    # A launcher such as torchrun raises an error of its own after that of its process.
+    is_launcher = raised[-1].startswith(("ChildFailedError", "CalledProcessError"))
+    if any(map(failure_causes.is_out_of_device_memory, raised if is_launcher else raised[-1:])):
+        return Failure(Cause.MEMORY, message, output, is_on_device=True)
+    cause = Cause.MEMORY if re.match(r"\w*MemoryError", raised[-1]) else Cause.REMOTE
+    return Failure(cause, message, output)

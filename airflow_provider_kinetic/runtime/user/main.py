@@ -115,7 +115,7 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
         with scratch.once("data-sets") as is_first:
             for folder, uri in instructions.inputs.data_sets.items() if is_first else ():
                 hub.download(uri, folder)
-        if instructions.debug and instructions.debug.is_for_program:
+        if instructions.debug and instructions.is_command:
             os.environ[DEBUG_VARIABLE] = "1"
         elif instructions.debug:
             from airflow_provider_kinetic.runtime.debugging.listen import wait_for_debugger

@@ -1,19 +1,62 @@
-"""Converts an exception that the task's function raised into a ``Failure``."""
+"""Converts the function's exception into a ``Failure``, with a remedy if one is known."""
+
+from __future__ import annotations
 
 import errno
+import json
+import os
+import re
+import sys
 import traceback
 from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract import device_memory, left_behind
-from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
+from airflow_provider_kinetic.runtime.contract import failure_causes, left_behind
+from airflow_provider_kinetic.runtime.contract.protocol import OWN_PACKAGES_VARIABLE, Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.definitions.source_file import (
     AIRFLOW_PACKAGES,
     DAG_FILE_PREFIX,
 )
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
-from airflow_provider_kinetic.runtime.user.report import missing_imports
+
+# PyPI project names by top-level module, for projects that are not named after their module.
+_PROJECTS = {
+    "absl": "absl-py",
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "Crypto": "pycryptodome",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "distutils": "setuptools",
+    "dotenv": "python-dotenv",
+    "faiss": "faiss-cpu",
+    "fitz": "pymupdf",
+    "git": "gitpython",
+    "hydra": "hydra-core",
+    "googleapiclient": "google-api-python-client",
+    "grpc": "grpcio",
+    "jwt": "pyjwt",
+    "IPython": "ipython",
+    "mpl_toolkits": "matplotlib",
+    "orbax": "orbax-checkpoint",
+    "PIL": "pillow",
+    "pkg_resources": "setuptools<81",
+    "psycopg2": "psycopg2-binary",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "tree": "dm-tree",
+    "umap": "umap-learn",
+    "vertexai": "google-cloud-aiplatform",
+    "yaml": "pyyaml",
+}
+# Corrections to the project names that _google_project derives from an import.
+_GOOGLE_PROJECTS = {
+    "google-cloud-secretmanager": "google-cloud-secret-manager",
+    "google-oauth2": "google-auth",
+    "google-protobuf": "protobuf",
+}
+_GOOGLE_IMPORT = re.compile(r"\bgoogle((?:(?:\.| import )cloud)?(?:\.| import )\w+)")
 
 
 def failure_from(error: BaseException, requirements_origin: str) -> Failure:
@@ -35,7 +78,7 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
     if isinstance(error, ImportError) and _is_worker_module(error):
         hint = "a job has neither Airflow nor the DAG file, so pass plain values as arguments"
         return Failure(Cause.PACKAGING, f"{message}; {hint}.", trace, retryable=False)
-    if remedy := missing_imports.remedy(error, requirements_origin):
+    if remedy := _import_remedy(error, requirements_origin):
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
         return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
@@ -45,7 +88,7 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
     if isinstance(error, SystemExit):
         message = f"SystemExit: the function called exit({error.code!r}) instead of returning"
-    is_on_device = device_memory.is_used_up(f"{type(error).__name__}: {message}")
+    is_on_device = failure_causes.is_out_of_device_memory(f"{type(error).__name__}: {message}")
     cause = Cause.MEMORY if is_on_device or isinstance(error, MemoryError) else Cause.REMOTE
     type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
     retryable = not airflow_exceptions.forbids_retry(type_names)
@@ -58,3 +101,45 @@ def _is_worker_module(error: ImportError) -> bool:
         package = (error.name or "").partition(".")[0]
         return package in AIRFLOW_PACKAGES or package.startswith(DAG_FILE_PREFIX)
     return Path(error.path or "").is_relative_to(Scratch.own().stand_ins)
+
+
+def _import_remedy(error: BaseException, origin: str) -> str | None:
+    """Return advice on fixing a failed import, or None if no missing package explains the error.
+
+    :param origin: Where the job's requirements came from, such as a file name.
+    """
+    if not isinstance(error, ImportError) or not error.name:
+        return None
+    top = error.name.partition(".")[0]
+    own: dict[str, str] = json.loads(os.environ.get(OWN_PACKAGES_VARIABLE, "{}"))
+    if top in own and isinstance(error, ModuleNotFoundError):
+        return own[top]  # A package of that name on an index is a stranger's.
+    if top == "google":
+        requirement = _google_project(error)
+    elif not isinstance(error, ModuleNotFoundError):
+        return None
+    elif top in sys.stdlib_module_names or top.lstrip("_") in sys.stdlib_module_names:
+        return "the job's Python was built without it, so choose another image"
+    elif top in sys.modules and top not in _PROJECTS:
+        return f"check the name, and the version of {top} in {origin}"
+    else:
+        requirement = _PROJECTS.get(top, top.replace("_", "-"))
+    if requirement is None:
+        return None
+    if origin.endswith(".toml"):
+        return f'add "{requirement}" to the dependencies in {origin}'
+    return f"add the line {requirement!r} to {origin}"
+
+
+def _google_project(error: ImportError) -> str | None:
+    """Return the PyPI project for a failed import from ``google``, or None if it is unknown.
+
+    Many projects share that namespace package, so the name is derived from the import statement.
+    """
+    if not isinstance(error, ModuleNotFoundError) and error.name not in ("google", "google.cloud"):
+        return None
+    statement = traceback.extract_tb(error.__traceback__)[-1].line
+    if not (match := _GOOGLE_IMPORT.search(f"{statement} {error.name}")):
+        return None
+    project = "google" + re.sub(r"\.| import |_", "-", re.sub(r"_v\d\w*$", "", match[1]))
+    return _GOOGLE_PROJECTS.get(project, project)

@@ -1,4 +1,4 @@
-"""Telling which of several failures caused the others, among a job's hosts or a host's ranks."""
+"""Reading causes from errors: which of several failures came first, and a lack of device memory."""
 
 from __future__ import annotations
 
@@ -18,6 +18,13 @@ _PEER_ERROR = re.compile(
     rf"|{STOPPED_WITH_ITS_GROUP}",
     re.IGNORECASE,
 )
+# The errors with which frameworks say that an accelerator's memory is used up.
+_DEVICE_MEMORY_ERROR = re.compile(
+    r"OutOfMemoryError|ResourceExhaustedError"
+    r"|(XlaRuntime|JaxRuntime|Value)Error: .*RESOURCE_EXHAUSTED"
+    r"|(Runtime|Accelerator)Error: .*CUDA error: out of memory",
+    re.DOTALL,
+)
 
 
 def root_cause(failures: Sequence[tuple[float, Failure]]) -> Failure | None:
@@ -35,3 +42,8 @@ def _is_own_error(failure: Failure) -> bool:
     if failure.cause is Cause.STALLED:  # Its message may name a collective.
         return True
     return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)
+
+
+def is_out_of_device_memory(error: str) -> bool:
+    """Return whether an exception, given as ``"Name: message"``, says that a device is full."""
+    return bool(_DEVICE_MEMORY_ERROR.match(error))
