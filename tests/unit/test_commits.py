@@ -187,8 +187,9 @@ def test_times_modes_links_and_empty_folders_are_as_committed(start, tmp_path):
     assert (list((after / "samples").iterdir()), os.access(after / "run.sh", os.X_OK)) == ([], True)
     assert (after / "base").read_text() == "from outside"
     host.succeed()
-    kept = contents(tmp_path / "store" / "outputs" / "job-1")
-    assert (kept["latest/weights"], kept["best/weights"], len(kept)) == ("1000", "900", 7)
+    kept = tmp_path / "store" / "outputs" / "job-1"
+    assert [(kept / name / "weights").read_text() for name in ("latest", "best")] == ["1000", "900"]
+    assert len(contents(kept)) == 5  # The two links stay links, which this does not follow.
 
 
 @pytest.mark.slow
