@@ -67,16 +67,16 @@ def why_unplaced(
 
     scheduler_message = condition(pod.raw, "PodScheduled", "False").get("message", "")
     scarce = set(re.findall(r"Insufficient ([\w./-]*\w)", scheduler_message))
-    none_has = f"none that fits {accelerator} has enough free"
+    subject = f"none that fits {accelerator}"
     if "ephemeral-storage" in scarce or "Insufficient ephemeral-storage" in declined:
-        return Shortage(f"{none_has} disk; {advice.disk}", add_nodes)
+        return Shortage(f"{subject} has enough free disk; {advice.disk}", add_nodes)
     if unusual := sorted(reason for reason in declined if not _ROUTINE_REASON.search(reason)):
         is_full = any("max node group size" in reason for reason in unusual)
         remedy = "let the pool have more nodes" if is_full else add_nodes
         return Shortage(f"the autoscaler adds none: {', '.join(unusual)}", remedy)
     if scarce:
         remedy = f"lower memory=, {add_nodes}" if "memory" in scarce else add_nodes
-        return Shortage(f"{none_has} {' and '.join(sorted(scarce))}", remedy)
+        return Shortage(f"{subject} has enough free {' and '.join(sorted(scarce))}", remedy)
     if "pod anti-affinity" in scheduler_message or "pods anti-affinity" in scheduler_message:
         return Shortage(f"another job holds the {accelerator} slice", add_nodes)
     text = f"the cluster has none available with {accelerator} that this job may use"
