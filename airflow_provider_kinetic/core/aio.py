@@ -66,7 +66,10 @@ async def _run_in_pool(pool: str, call: Callable[[], T]) -> T:
     # Before Airflow 3.2.2, the triggerer crashes if its API is called from a thread that
     # sync_to_async did not start, or if such a call is cancelled halfway.
     run = sync_to_async(call, thread_sensitive=False, executor=threads(pool))
-    return await asyncio.shield(run())
+    running = asyncio.ensure_future(run())
+    # Read the error even if the caller has stopped waiting, or asyncio logs it with a traceback.
+    running.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return await asyncio.shield(running)
 
 
 async def retry_async(action: Callable[[], Awaitable[T]], log: LogFn, policy: RetryPolicy) -> T:

@@ -30,9 +30,16 @@ def start(airflow, minio, count):
     return run, jobs
 
 
+def await_export(files, uri):
+    def has_arrived():
+        return uri.encode() in (files.store.read(files.export_key(1)) or b"")
+
+    wait_for("the export", has_arrived, 180)
+
+
 def assert_recorded(minio, run, jobs, reason):
     for index, files in enumerate(jobs):
-        wait_for("the export", lambda files=files: files.store.exists(files.export_key(1)))
+        await_export(files, f"s3://models/{run.run_id}/{index}")
         assert files.outcome(1).failure.message == f"The job was stopped because its task {reason}."
         assert minio.read(f"s3://models/{run.run_id}/{index}/model") == str(index).encode()
 
@@ -79,8 +86,9 @@ def test_prune_and_sweeper_tell_whose_job_it_is_from_the_cluster(airflow, namesp
         airflow.start("triggerer")
         wait_for("the sweeper to stop the job", lambda: swept.job_id not in running())
     assert pruning.wait(120) == 0
-    wait_for("the export", lambda: swept.store.exists(swept.export_key(1)))
-    assert running() == {misled.job_id, wanted.job_id}
+    await_export(swept, f"s3://models/{run.run_id}/2")
+    # The new triggerer may still run the misled task's trigger, which knows its real job.
+    assert running() - {misled.job_id} == {wanted.job_id}
     assert wanted.outcome(1) is None
-    namespace.kubectl("delete", "job", f"kinetic-{misled.job_id}")
+    namespace.kubectl("delete", "job", f"kinetic-{misled.job_id}", "--ignore-not-found")
     mark(3)

@@ -15,6 +15,8 @@ from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow_provider_kinetic.airflow_support import task_state
 from airflow_provider_kinetic.core import aio, client
 from airflow_provider_kinetic.core.monitor import job as monitor
+from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.monitor.outcome import STOPPED
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 from dev.stack import wait_for
@@ -110,6 +112,17 @@ def test_watcher_keeps_the_deadline_while_the_store_hangs(jobs, committed, minio
         with pytest.raises(KineticError, match="execution_timeout"):
             waiting.result()
     assert outputs_of(jobs, job) == {"shard-0": "committed"}
+
+
+@pytest.mark.slow
+def test_commit_reaches_the_outputs_if_another_records_the_stop_first(jobs, committed, minio):
+    job, _ = committed
+    with minio.frozen():
+        output_uri = asyncio.run(job.remove(STOPPED))
+    asyncio.run(job.stop())
+    asyncio.run(job.record_stop(STOPPED, output_uri, print))
+    assert outputs_of(jobs, job) == {"shard-0": "committed"}
+    assert last_commit.exported(job.files, job.files.latest_record()).uri == output_uri
 
 
 def answer_with(monkeypatch, *answers):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from airflow_provider_kinetic.runtime.contract.protocol import CommitExport, JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Meter, Store
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.outputs import manifests
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of
 from airflow_provider_kinetic.runtime.outputs.output_location import (
@@ -31,7 +31,11 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     :param outputs: The output location, if it is known from a source that the job cannot rewrite.
     """
     commit = manifests.last_complete(manifests.list_commits(files, record.hosts))
-    if commit is None or files.store.exists(files.export_key(record.attempt)):
+    key = files.export_key(record.attempt)
+    # Of several who stop a job, only the one who removed it may know its output location.
+    is_provisional = outputs is None
+    earlier = read_or_none(files.store, CommitExport, key)
+    if commit is None or (earlier and (is_provisional or not earlier.is_provisional)):
         return
     parts = manifests.read_parts(files, commit)
     tree = manifests.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
@@ -46,8 +50,13 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
         folder = files.commit_copy_prefix(record.attempt)
         copy_to_job_folder(files, folder, intact, log)
         uri = f"{files.store.uri}/{folder}"
-    exported_to = CommitExport(number=parts[0].number, uri=uri, damaged=sorted(damaged))
-    files.store.write(files.export_key(record.attempt), exported_to.to_json())
+    exported_to = CommitExport(
+        number=parts[0].number, uri=uri, damaged=sorted(damaged), is_provisional=is_provisional
+    )
+    if not is_provisional:
+        files.store.write(key, exported_to.to_json())
+    elif not files.store.create(key, exported_to.to_json()):
+        return
     log(str(exported_to))
 
 

@@ -560,6 +560,8 @@ class CommitExport(Document):
     uri: str
     # The files that were not copied, as the store no longer has what was committed.
     damaged: list[str] = field(default_factory=list)
+    # Whether its maker did not know the output location, so that one who does exports again.
+    is_provisional: bool = False
 
     def __str__(self) -> str:
         commit = f"The job's last commit, number {self.number},"
