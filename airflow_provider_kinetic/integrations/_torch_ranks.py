@@ -26,6 +26,17 @@ def from_all(value: T) -> list[T]:
     return values
 
 
+def from_rank(rank: int, value: T) -> T:
+    """Return the value that ``rank`` passes."""
+    values = [value]
+    dist.broadcast_object_list(values, src=rank)
+    return values[0]
+
+
+def own_rank() -> int:
+    return dist.get_rank() if _world_size() > 1 else 0
+
+
 def poll(timer: SaveTimer) -> tuple[bool, bool]:
     """Return whether to stop and whether a periodic save is due. All ranks get the same."""
     answer = preempted(), timer.is_due()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
-from airflow_provider_kinetic.integrations import _random_state, _torch_ranks
+from airflow_provider_kinetic.integrations import _host_files, _random_state, _torch_ranks
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.user.api import output_dir
 from airflow_provider_kinetic.runtime.user.checkpoint_settings import (
@@ -34,7 +34,8 @@ class KineticCallback(Callback):  # type: ignore[misc]
     """Logs a ``Trainer``'s metrics, and saves and commits the checkpoint from which it resumes.
 
     It saves periodically, after any other callback has saved, on a preemption notice and when the
-    fit ends. A resumed fit goes on at the same batch, with the same random state.
+    fit ends. A resumed fit goes on at the same batch, with the same random state. After a fit on
+    several hosts, each has the best and the last checkpoint of every ``ModelCheckpoint``.
 
     .. code-block:: python
 
@@ -70,6 +71,18 @@ class KineticCallback(Callback):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit" or Path(trainer.ckpt_path) != _path(self._name):
+            return
+        states = checkpoint["callbacks"]
+        # Lightning forgets that a callback, such as EarlyStopping, had ended the fit.
+        trainer.should_stop = states.get(self.state_key, {}).get("should_stop", False)
+        # A logger's next version is another folder, in which the best score would be forgotten.
+        for callback in trainer.checkpoint_callbacks:
+            folder = states.get(callback.state_key, {}).get("dirpath")
+            if folder and _torch_ranks.from_all(_host_files.is_committed(Path(folder)))[0]:
+                callback.dirpath = folder
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         ranks = Ranks.own()
@@ -125,6 +138,14 @@ class KineticCallback(Callback):  # type: ignore[misc]
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._save(trainer, batches_done=0, wait=False)
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # Every rank opens the checkpoint that is loaded next, as for ckpt_path="best".
+        for callback in trainer.checkpoint_callbacks:
+            for attribute in ("best_model_path", "last_model_path"):
+                path = str(getattr(callback, attribute, ""))
+                if path and "://" not in path:
+                    _host_files.share(Path(path), is_first_on_host=trainer.local_rank == 0)
+
     def _log_metrics(self, trainer: Any) -> None:
         """Log the values that are new. Every rank reads them, as that may be a collective."""
         current = dict(trainer.callback_metrics)
@@ -145,7 +166,11 @@ class KineticCallback(Callback):  # type: ignore[misc]
 
     def _save(self, trainer: Any, batches_done: int, *, wait: bool) -> None:
         own = {"epoch": self._epoch_random_state, "now": _random_state.get()}
-        self._state = {"batches_done": batches_done, "random": _torch_ranks.from_all(own)}
+        self._state = {
+            "batches_done": batches_done,
+            "random": _torch_ranks.from_all(own),
+            "should_stop": bool(trainer.should_stop),
+        }
         try:
             trainer.save_checkpoint(_path(self._name))
         finally:

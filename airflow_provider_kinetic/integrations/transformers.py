@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 import os
 import re
 import shutil
@@ -11,10 +13,11 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
-from airflow_provider_kinetic.integrations import _torch_ranks
+from airflow_provider_kinetic.integrations import _host_files, _torch_ranks
+from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.user.api import output_dir
 from airflow_provider_kinetic.runtime.user.checkpoint_settings import DEFAULT_INTERVAL, SaveTimer
@@ -23,10 +26,15 @@ from airflow_provider_kinetic.runtime.user.metrics import log_values
 __all__ = ["KineticCallback", "last_checkpoint"]
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# A file in each checkpoint, with what the Trainer needs to resume and does not save.
+_PROGRESS = "kinetic_progress.json"
 
 
 class KineticCallback(TrainerCallback):  # type: ignore[misc]
     """Logs a ``Trainer``'s metrics, commits each checkpoint, and saves one on a preemption notice.
+
+    It also saves when training ends, and a ``Trainer`` that resumes from there takes no more steps.
+    On several hosts, it gives each the checkpoint that ``load_best_model_at_end`` loads.
 
     .. code-block:: python
 
@@ -41,26 +49,44 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
     :param every: The longest wall time between checkpoints, as seconds or a ``timedelta``. Those
         that ``save_strategy`` asks for are saved too.
     :raises ConfigurationError: If ``every`` is invalid. From ``train``, if the ``Trainer`` saves
-        outside ``output_dir()``.
+        outside both ``output_dir()`` and the working directory, or has ``save_only_model``.
     :raises Preempted: From ``train``, after the save on preemption. Do not catch it.
     """
 
     def __init__(self, every: float | timedelta = DEFAULT_INTERVAL) -> None:
         self._timer = SaveTimer(every, "KineticCallback")
         self._is_stopping = False
+        self._saved_step: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir).resolve()
-        if Scratch.current() and not folder.is_relative_to(output_dir().resolve()):
+        if Scratch.current() and not _host_files.is_committed(folder):
             raise ConfigurationError(
                 f"The Trainer saves to {args.output_dir}, which no restart would get back; give "
-                "TrainingArguments output_dir=kinetic.output_dir(), or a folder in that."
+                "TrainingArguments output_dir=kinetic.output_dir(), a folder in that, or a "
+                "relative path."
+            )
+        if args.save_only_model:
+            raise ConfigurationError(
+                "With save_only_model=True a checkpoint has no optimizer, so a restart would train "
+                "another model; remove it, and set save_total_limit to keep the outputs small."
             )
         if state.is_world_process_zero and not state.global_step and _checkpoints(folder):
             print(
                 "Warning: the Trainer starts afresh, though it has a checkpoint. To resume, pass "
                 "resume_from_checkpoint=last_checkpoint() to train()."
             )
+        self._trainer = _calling_trainer()
+        self._has_finished = False
+        self._borrowed_files: list[Path] = []
+        self._eval_on_start = args.eval_on_start
+        self._shares_best = args.load_best_model_at_end and Ranks.own().hosts > 1
+        if self._shares_best:
+            # No hook comes between the last save and this load in every release of Transformers.
+            self._trainer._load_best_model = self._load_best_model
+        # From its own checkpoint, the function is going on with a training on purpose.
+        if state.global_step and state.global_step != self._saved_step:
+            self._resume(args, state, control)
         self._timer.restart()
 
     def on_log(
@@ -76,22 +102,81 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
             self._save_if_due(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._has_finished:
+            control.should_log = control.should_evaluate = control.should_save = False
+            return
         self._save_if_due(control)
+        is_saved = self._saved_step == state.global_step and not control.should_evaluate
+        if control.should_training_stop and not is_saved:
+            control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # save_total_limit deletes only rank 0's old checkpoints, and each host has a part of them.
-        own = _checkpoints(Path(args.output_dir))
-        kept = _torch_ranks.from_all({path.name for path in own})[0]
-        if state.is_local_process_zero:
-            for path in own:
-                if path.name not in kept:
-                    shutil.rmtree(path)
+        self._save_progress(args, state, control)
+        if self._shares_best:
+            _agree_on_best_checkpoint(args, state)
+        _delete_old_checkpoints(args, state)
         _torch_ranks.commit_together(
             is_first_on_host=state.is_local_process_zero, wait=self._is_stopping
         )
         self._timer.restart()
         if self._is_stopping:
             raise Preempted(f"The job is losing its node, and resumes at step {state.global_step}.")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        args.eval_on_start = self._eval_on_start
+        if self._has_finished:
+            del self._trainer.get_batch_samples
+        if self._shares_best:
+            del self._trainer._load_best_model
+        # This also waits for the ranks that are still loading the best model.
+        _delete_old_checkpoints(args, state)
+        for path in self._borrowed_files:
+            path.unlink(missing_ok=True)
+
+    def _load_best_model(self) -> None:
+        """Stand in for the ``Trainer``'s method, and first give every host the files it reads."""
+        trainer, state = self._trainer, self._trainer.state
+        _agree_on_best_checkpoint(trainer.args, state)
+        self._borrowed_files = _host_files.share(
+            Path(state.best_model_checkpoint),
+            is_first_on_host=state.is_local_process_zero,
+            ignore="optimizer",
+        )
+        type(trainer)._load_best_model(trainer)
+
+    def _save_progress(self, args: Any, state: Any, control: Any) -> None:
+        trainer = self._trainer
+        self._saved_step = state.global_step
+        progress = {
+            "max_steps": state.max_steps,
+            "has_finished": bool(control.should_training_stop),
+            "logged_at": trainer._globalstep_last_logged,
+            "logged_loss": trainer._total_loss_scalar,
+            "unlogged_losses": _torch_ranks.from_all(float(getattr(trainer, "_tr_loss", 0))),
+        }
+        file = _progress_file(args, state)
+        if args.should_save and file.parent.is_dir():
+            file.write_text(json.dumps(progress))
+
+    def _resume(self, args: Any, state: Any, control: Any) -> None:
+        """Restore what the ``Trainer`` does not, and keep it from training on if it had ended."""
+        trainer, file = self._trainer, _progress_file(args, state)
+        progress = json.loads(file.read_text()) if file.exists() else {}
+        args.eval_on_start = False
+        _restore_callbacks(trainer.callback_handler.callbacks, state.stateful_callbacks)
+        if progress and hasattr(trainer, "_tr_loss"):
+            losses = progress["unlogged_losses"]
+            trainer._tr_loss += losses[args.process_index % len(losses)]
+            trainer._total_loss_scalar = progress["logged_loss"]
+            trainer._globalstep_last_logged = progress["logged_at"]
+            trainer._initial_global_step = 0  # train_loss is the mean of the steps since then.
+        was_stopped = progress.get("has_finished") and progress["max_steps"] == state.max_steps
+        if was_stopped or state.global_step >= state.max_steps:
+            if state.is_world_process_zero:
+                print(f"The Trainer had finished at step {state.global_step}, and trains no more")
+            self._has_finished = control.should_training_stop = True
+            # The Trainer looks at should_training_stop only after a step, so give it no batch.
+            trainer.get_batch_samples = lambda *_, **__: ([], None)
 
     def _save_if_due(self, control: Any) -> None:
         is_stopping, is_due = _torch_ranks.poll(self._timer)
@@ -111,11 +196,14 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
         trainer.train(resume_from_checkpoint=last_checkpoint(trainer.args.output_dir))
 
     :param folder: The ``Trainer``'s ``output_dir``. It is needed only if the job has several; by
-        default, it is the folder in ``output_dir()`` that has checkpoints.
+        default, it is the folder in ``output_dir()`` or the working directory that has checkpoints.
     :raises ConfigurationError: If no folder is given, and several have checkpoints.
     """
     if folder is None:
-        states = output_dir().rglob("checkpoint-*/trainer_state.json")
+        states = list(output_dir().rglob("checkpoint-*/trainer_state.json"))
+        if scratch := Scratch.current():
+            # A checkpoint there that the callback did not save is one of the user's source files.
+            states += scratch.work.resolve().rglob(f"checkpoint-*/{_PROGRESS}")
         folders = sorted({state.parents[1] for state in states})
         if len(folders) > 1:
             raise ConfigurationError(
@@ -126,6 +214,46 @@ def last_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
     # The state is the last file that a Trainer writes.
     whole = [path for path in _checkpoints(Path(folder)) if (path / "trainer_state.json").exists()]
     return str(whole[-1]) if whole else None
+
+
+def _calling_trainer() -> Any:
+    """Return the ``Trainer`` that is calling a hook, which it does not pass to it."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            return caller
+    raise ConfigurationError("KineticCallback has no Trainer; pass it in a Trainer's callbacks=.")
+
+
+def _agree_on_best_checkpoint(args: Any, state: Any) -> None:
+    """Take rank 0's best checkpoint, as the ``Trainer`` overlooks one that is not on its host."""
+    best = state.best_model_checkpoint
+    if name := _torch_ranks.from_all(best and os.path.relpath(best, args.output_dir))[0]:
+        state.best_model_checkpoint = str(Path(args.output_dir, name))
+
+
+def _delete_old_checkpoints(args: Any, state: Any) -> None:
+    """Delete this host's part of the checkpoints that ``save_total_limit`` deleted on rank 0."""
+    own = _checkpoints(Path(args.output_dir))
+    kept = _torch_ranks.from_all({path.name for path in own})[0]
+    if state.is_local_process_zero:
+        for path in own:
+            if path.name not in kept:
+                shutil.rmtree(path)
+
+
+def _progress_file(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}", _PROGRESS)
+
+
+def _restore_callbacks(callbacks: list[Any], saved_by_class: Mapping[str, Any]) -> None:
+    """Restore such state as ``EarlyStoppingCallback``'s, which by default is saved but not read."""
+    for name, saved in saved_by_class.items():
+        owners = [callback for callback in callbacks if type(callback).__name__ == name]
+        # Several callbacks of one class add their states to a list at each save.
+        states = saved if isinstance(saved, list) else [saved]
+        for callback, state in zip(reversed(owners), reversed(states), strict=False):
+            vars(callback).update(state.get("attributes", {}))
 
 
 def _checkpoints(folder: Path) -> list[Path]:

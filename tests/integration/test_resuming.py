@@ -173,7 +173,6 @@ def test_lightning_that_starts_its_own_processes_resumes_in_a_later_epoch(jobs):
 
 LOADS_THE_BEST = """
     import os, signal, time
-    import airflow_provider_kinetic as kinetic
     def main(preempted_at):
         import torch, transformers
         from airflow_provider_kinetic.integrations import transformers as integration
@@ -196,7 +195,7 @@ LOADS_THE_BEST = """
         # The more that it learns, the worse it does on the evaluation's labels.
         training, held_out = ([{"x": x, "labels": n * x.sum()} for x in rows] for n in (1, -1))
         arguments = transformers.TrainingArguments(
-            kinetic.output_dir(), num_train_epochs=3, learning_rate=0.1, save_total_limit=1,
+            "trainer_output", num_train_epochs=3, learning_rate=0.1, save_total_limit=1,
             eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True, use_cpu=True,
         )
         trainer = transformers.Trainer(
