@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-import random
+import pickle
 import zipfile
 from collections import Counter
 from collections.abc import Callable
@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, Preempted
+from airflow_provider_kinetic.keras_callbacks import random_state
+from airflow_provider_kinetic.keras_callbacks.callback_state import CallbackState, callback_states
+from airflow_provider_kinetic.keras_callbacks.fit import Fit
 from airflow_provider_kinetic.keras_callbacks.variables import (
     describe,
     gather,
@@ -32,24 +34,21 @@ from airflow_provider_kinetic.runtime.user.checkpoint_settings import (
     checkpoint_name,
 )
 
-# Key in the `params` that a fit's callbacks share. Its value is the (epoch, batch) of the resume.
-RESUMED_AT = "kinetic_resumed_at"
-_FORMAT_VERSION = 1
+# Format 1 has no state of other callbacks, and saved a finished fit after their on_train_end.
+_FORMAT_VERSION = 2
 # How many fits this process has started, for each checkpoint folder.
 _fit_counts: Counter[Path] = Counter()
+_Captured = dict[CallbackState, dict[str, Any]]
 
 
 class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """Keras callback that checkpoints ``fit``, and resumes it after a restart or a retry.
 
-    It saves the weights, the state of ``model.optimizer``, the random state, the history and the
-    current epoch and step in ``output_dir()``, and calls ``commit()``. It does so periodically, on
-    preemption and when training ends. A restarted fit resumes in mid-epoch. A fit that had finished
-    gets its weights and history back and is not trained again. The state of other callbacks, such
-    as ``EarlyStopping``, is not saved.
-
-    List this callback last, so that it saves the changes that other callbacks make to the model
-    when training ends.
+    It saves the weights, the state of ``model.optimizer``, the random state, the history, the
+    current epoch and step, and the plain attributes of the fit's other callbacks in
+    ``output_dir()``, and calls ``commit()``. It does so periodically, on preemption and when
+    training ends. A restarted fit resumes in mid-epoch. A fit that had finished gets its weights
+    and history back and is not trained again. Its place among the callbacks does not matter.
 
     .. code-block:: python
 
@@ -65,7 +64,8 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     :param name: The checkpoint's folder in ``output_dir()``. Fits that share a name are identified
         by their order, so give a fit its own name if a restart may skip or reorder it.
     :raises ConfigurationError: If ``every`` or ``name`` is invalid. From ``fit``, if the model has
-        no weights yet, or the checkpoint is damaged or does not match the model or the fit.
+        no weights yet, the fit has two of these, or the checkpoint is damaged or does not match the
+        model or the fit.
     :raises Preempted: From ``fit``, after the save on preemption. Do not catch it.
     """
 
@@ -84,6 +84,12 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 "Checkpoint cannot restore a model that has no weights yet; start it with "
                 "keras.Input, or call it on one batch before fit()."
             )
+        self._fit = Fit(self)
+        if any(isinstance(callback, Checkpoint) for callback in self._fit.others):
+            raise ConfigurationError(
+                "The fit has two Checkpoint callbacks, and can resume from only one; remove the "
+                "other. To keep models along the way, use keras.callbacks.ModelCheckpoint."
+            )
         root = output_dir() / self._name
         _fit_counts[root] += 1
         self._folder = root / f"fit-{_fit_counts[root]}"
@@ -100,9 +106,20 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._has_unsaved_steps = False
         self._timer.restart()
         self._real_train_function: Callable[..., Any] | None = None
-        self._resume_from = position = self._read_position()
-        if position is None:
+        self._resume_from = self._read_position()
+        self._before_validation: list[tuple[Any, Any]] | None = None
+        last = keras.callbacks.LambdaCallback(
+            on_train_begin=self._after_train_begin,
+            on_epoch_begin=self._after_epoch_begin,
+            on_train_end=self._after_train_end,
+        )
+        self._fit.surround(last)
+
+    def _after_train_begin(self, logs: object) -> None:
+        self._states = callback_states(self._fit.others)
+        if (position := self._resume_from) is None:
             return
+        model, epochs_done = self.model, len(position["history"]["epoch"])
         # Keras has no public way to set the first epoch here; BackupAndRestore does the same.
         if position["finished"]:
             self._load_variables()
@@ -111,21 +128,29 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         else:
             print(f"{self._label} resumes epoch {position['epoch'] + 1} at step {position['step']}")
             model._initial_epoch = position["epoch"]
-            self.params[RESUMED_AT] = position["epoch"], position["step"]
+        # A later fit may shuffle the same data, which is not worth reading all of it again.
+        if not (position["finished"] and self._fit.has_continuous_data):
+            self._fit.pass_epochs(epochs_done)
+        model.history.epoch = position["history"]["epoch"]
+        model.history.history = position["history"]["history"]
+        self._load_callbacks(position)
 
-    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        if self._resume_from:
-            self._restore_progress(self._resume_from)
+    def _after_epoch_begin(self, epoch: int, logs: object) -> None:
+        if position := self._resume_from:
+            self.model._initial_epoch = None  # Otherwise a later fit would also start there.
+            # The saved state already has the effects of this epoch's on_epoch_begin.
+            self._load_callbacks(position)
+            self._fit.mute_others()
+            random_state.restore(position["random_state"])
         self._epoch = epoch
         # Keras shuffles after this hook, so restoring this state reproduces the epoch's order.
-        self._random_state = _random_state()
+        self._epoch_random_state = random_state.get()
 
     # Overriding on_train_batch_end instead would make Keras wait for the device at every step.
     # On JAX, reading self.model is slow too, so only steps that save read it.
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
-        if self._resume_from:
+        if self._resume_from and batch == 0:
             self._resume_at(self._resume_from["step"])
-            self._resume_from = None
         self._step = batch
         if preempted():
             self._save_and_stop()
@@ -137,30 +162,55 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             self._has_unsaved_steps = True
 
     def on_test_begin(self, logs: object = None) -> None:
-        if self._fitting:
-            groups = variable_groups(self.model)
-            changed_by_validation = groups["metrics"] + groups["seeds"]
-            self._before_validation = [(var, to_numpy(var)) for var in changed_by_validation]
+        """Keep what validation changes, because a fit that stops in it resumes from before it."""
+        if not self._fitting:
+            return
+        self._stop_skipping()
+        self._fit.wait_for_others()
+        if self.model.stop_training:  # A resumed fit would not know that, and it is about to end.
+            return
+        groups = variable_groups(self.model)
+        changing = groups["metrics"] + groups["seeds"]
+        if any(isinstance(other, keras.callbacks.SwapEMAWeights) for other in self._fit.others):
+            changing += groups["trainable"] + groups["optimizer"]
+        self._before_validation = [(variable, to_numpy(variable)) for variable in changing]
+        self._random_state_before_validation = random_state.get()
+        self._callbacks_before_validation = {
+            state: state.capture() for state in self._states.values() if state.changes_in_validation
+        }
 
     def on_test_batch_begin(self, batch: int, logs: object = None) -> None:
-        if self._fitting and preempted():
+        if self._fitting and self._before_validation is not None and preempted():
             _ = self.model  # On JAX, reading it copies the running state into the variables.
             for variable, value in self._before_validation:
                 variable.assign(value)
-            self._save_and_stop()
+            random_state.restore(self._random_state_before_validation)
+            self._save_and_stop(self._callbacks_before_validation)
 
     def on_epoch_end(self, epoch: int, logs: object = None) -> None:
         self._stop_skipping()
+        self._before_validation = None
 
-    def on_train_end(self, logs: object = None) -> None:
+    def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
+        """Save or load the fit as it is before the others' hook, which then runs in either case."""
         self._fitting = False
-        if self._resume_from:
+        if position := self._resume_from:
+            self.model._initial_epoch = None
             # Load again, because an optimizer with use_ema has just overwritten the weights.
             self._load_variables()
-            self._restore_progress(self._resume_from)
+            random_state.restore(position["random_state"])
+            if logs is not None:
+                logs.update(position.get("logs", {}))
         else:
-            self._random_state = _random_state()
-            self._save(finished=True)
+            self._epoch_random_state = random_state.get()
+            self._save(final_logs=logs or {})
+
+    def _after_train_end(self, logs: object) -> None:
+        if self._resume_from and self._resume_from["version"] == 1:
+            self._load_variables()
+        for state in self._states.values():
+            state.finish()
+        self._fit.restore_order()
 
     @property
     def _label(self) -> str:
@@ -171,12 +221,25 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         is_new_epoch = self._step == 0 and Ranks.own().world_size > 1
         return self._timer.is_due() or is_new_epoch
 
-    def _save_and_stop(self) -> None:
+    def _save_and_stop(self, captured: _Captured | None = None) -> None:
+        self._fitting = False
         if self._has_unsaved_steps:
-            self._save()
+            self._save(captured=captured)
         raise Preempted(f"The job is losing its node; {self._label} lets the fit resume.")
 
-    def _save(self, *, finished: bool = False, wait: bool = True) -> None:
+    def _save(
+        self,
+        *,
+        final_logs: dict[str, Any] | None = None,
+        captured: _Captured | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Save and commit.
+
+        :param final_logs: The last epoch's logs, if the fit has finished.
+        :param captured: Earlier states of callbacks, to save instead of their present ones.
+        """
+        self._fit.wait_for_others()
         model = self.model
         self._folder.mkdir(parents=True, exist_ok=True)
         self._position_file.unlink(missing_ok=True)
@@ -188,15 +251,22 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 # Gathering is a collective operation, so hosts that store nothing also take part.
                 for variable in variables:
                     gather(variable)
+        for name, state in self._states.items():
+            state.flush()
+            with self._callback_file(name).open("wb") as file:
+                pickle.dump((captured or {}).get(state) or state.capture(), file)
         position = {
             "version": _FORMAT_VERSION,
-            "finished": finished,
+            "finished": final_logs is not None,
+            "logs": final_logs or {},
             "epoch": self._epoch,
             "step": self._step,
             "plan": self._settings,
             "variables": {group: list(map(describe, groups[group])) for group in groups},
             "history": {"epoch": model.history.epoch, "history": model.history.history},
-            "random_state": self._random_state,
+            "callbacks": list(self._states),
+            "random_state": self._epoch_random_state,
+            "step_random_state": random_state.get(),
         }
         # Written last, so that an interrupted save is not mistaken for a checkpoint.
         self._position_file.write_text(json.dumps(position, default=lambda array: array.tolist()))
@@ -212,7 +282,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             position: dict[str, Any] = json.loads(self._position_file.read_text())
         except ValueError as error:
             raise self._load_error(f"{self._position_file.name} is damaged") from error
-        if (version := position.get("version")) != _FORMAT_VERSION:
+        if (version := position.get("version")) not in (1, _FORMAT_VERSION):
             raise self._load_error(f"it has format {version}, not {_FORMAT_VERSION}")
         for setting, value in self._settings.items():
             if (saved := position["plan"][setting]) != value:
@@ -245,12 +315,15 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             except (FileNotFoundError, zipfile.BadZipFile) as error:
                 raise self._load_error(f"{self._file_of(group).name} is damaged") from error
 
-    def _restore_progress(self, position: dict[str, Any]) -> None:
-        model = self.model
-        model._initial_epoch = None  # Otherwise a later fit would also start at that epoch.
-        model.history.epoch = position["history"]["epoch"]
-        model.history.history = position["history"]["history"]
-        _set_random_state(position["random_state"])
+    def _load_callbacks(self, position: dict[str, Any]) -> None:
+        for name in position.get("callbacks", ()):
+            if name in self._states:
+                file = self._callback_file(name)
+                try:
+                    saved = pickle.loads(file.read_bytes())
+                except (FileNotFoundError, EOFError, pickle.UnpicklingError) as error:
+                    raise self._load_error(f"{file.name} is damaged") from error
+                self._states[name].restore(saved)
 
     def _resume_at(self, step: int) -> None:
         """Load the variables, and skip the epoch's first ``step`` batches.
@@ -275,16 +348,25 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 train(*arguments)
                 self._load_variables(with_metrics=True)
                 logs = model.get_metrics_result()
-            elif not list(itertools.islice(arguments[-1], self._settings["steps_per_execution"])):
-                raise StopIteration
+            else:
+                self._fit.pass_step(arguments[-1])
             return (logs, arguments[0]) if is_jax else logs
 
         model.train_function = skip
 
     def _stop_skipping(self) -> None:
+        """Go on as a fit that was never interrupted, if this one has been resuming."""
+        if (position := self._resume_from) is None:
+            return
         if self._real_train_function is not None:
             self.model.train_function = self._real_train_function
-            self._real_train_function, self._steps_to_skip = None, 0
+        if "step_random_state" in position:
+            random_state.restore(position["step_random_state"])
+        self._resume_from, self._real_train_function, self._steps_to_skip = None, None, 0
+        self._fit.unmute_others()
+
+    def _callback_file(self, name: str) -> Path:
+        return self._folder / f"{name}-{Ranks.own().rank}.pickle"
 
     def _file_of(self, group: str) -> Path:
         return self._folder / f"{group}-{self._storing_rank}.npz"
@@ -294,17 +376,3 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             f"{self._label} does not suit this fit: {reason}. Undo the change to resume. To start "
             "afresh, clear the task or give Checkpoint another name=."
         )
-
-
-def _random_state() -> dict[str, Any]:
-    """Return the state of the generators that Keras shuffles with.
-
-    It uses NumPy's for arrays, and Python's for a ``PyDataset``.
-    """
-    return {"numpy": np.random.get_state(legacy=False), "python": random.getstate()}
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    np.random.set_state(state["numpy"])
-    version, words, next_gaussian = state["python"]
-    random.setstate((version, tuple(words), next_gaussian))

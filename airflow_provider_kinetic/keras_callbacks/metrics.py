@@ -8,7 +8,6 @@ from typing import Any
 
 import keras
 
-from airflow_provider_kinetic.keras_callbacks.checkpoint import RESUMED_AT
 from airflow_provider_kinetic.runtime.user.metrics import log_values
 
 
@@ -44,22 +43,21 @@ class Metrics(keras.callbacks.Callback):  # type: ignore[misc]
         self._steps_before: int | None = None
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        self._epoch = epoch
         self._batches = 0
-        # With a generator, a resumed fit does not know the epoch's length until the epoch ends.
+        # With a generator and an initial_epoch, the epoch's length is unknown until it ends.
         if self._steps_before is None and (self.params["steps"] or not epoch):
             self._steps_before = epoch * (self.params["steps"] or 0)
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
         batches_done = min(batch + 1, self.params["steps"] or batch + 1)
         self._batches = max(self._batches, batches_done)
-        is_replayed = (self._epoch, batch) < self.params.get(RESUMED_AT, (0, 0))
-        if self._steps_before is not None and not is_replayed:
+        if self._steps_before is not None:
             self._log(self._steps_before + batches_done, logs)
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        before = epoch * self._batches if self._steps_before is None else self._steps_before
-        self._steps_before = before + self._batches
+        batches = self._batches or self.params["steps"] or 0
+        before = epoch * batches if self._steps_before is None else self._steps_before
+        self._steps_before = before + batches
         self._log(self._steps_before, logs)
 
     def _log(self, step: int, logs: Mapping[str, Any] | None) -> None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import sys
+from pathlib import Path
 
 import pytest
 
+from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import KineticError
 from tests.examples import DAGS
 from tests.jobs import new_identity
@@ -26,7 +28,7 @@ TRAINING = """
         keras.utils.set_random_seed(1)
         model = keras.Sequential([
             keras.Input([6]),
-            keras.layers.Dense(width, dtype=dtype, name="hidden"),
+            keras.layers.Dense(width, use_bias=False, dtype=dtype, name="hidden"),
             keras.layers.BatchNormalization(),
             keras.layers.Dropout(0.3),
             keras.layers.Dense(2, activation="softmax"),
@@ -123,6 +125,7 @@ def test_death_in_a_second_fit_resumes_it_and_does_not_repeat_the_first(jobs, ru
     source = """
         import os
         def main(try_number):
+            import keras
             from airflow_provider_kinetic.keras_callbacks import Checkpoint
             from training import Fault, digest, fit, new_model
 
@@ -130,10 +133,11 @@ def test_death_in_a_second_fit_resumes_it_and_does_not_repeat_the_first(jobs, ru
                 model = new_model(dtype="bfloat16", steps_per_execution=3)
                 return fit(model, *first), fit(model, *second), digest(model)
 
-            watcher = Fault()
+            epochs = []
+            watcher = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _: epochs.append(n))
             death = Fault(lambda: os._exit(1), 1, 5) if try_number == 1 else Fault()
             resumed = train([watcher, Checkpoint()], [death, Checkpoint(every=0)])
-            return resumed, train([], []), watcher.epochs_begun
+            return resumed, train([], []), epochs
     """
     resumed, alone, epochs_of_first_fit = run_tries(source, tries=2)
     assert resumed == alone
@@ -187,8 +191,9 @@ def test_what_cannot_work_is_refused_with_the_remedy(run_tries):
         from airflow_provider_kinetic.exceptions import ConfigurationError
 
         def main(try_number):
+            import keras
             from airflow_provider_kinetic.keras_callbacks import Checkpoint
-            from training import fit, new_model, x, y
+            from training import Fault, fit, new_model, x, y
 
             def refusal(action):
                 try:
@@ -200,27 +205,37 @@ def test_what_cannot_work_is_refused_with_the_remedy(run_tries):
                 shutil.copytree(kinetic.output_dir() / "checkpoint", kinetic.output_dir() / name)
                 for file, text in replace.items():
                     (kinetic.output_dir() / name / "fit-1" / file).write_text(text)
-                return refusal(lambda: fit(model, Checkpoint(name=name), **options))
+                return refusal(lambda: fit(model, Checkpoint(name=name), Fault(), **options))
 
-            fit(model := new_model(), Checkpoint())
+            fit(model := new_model(), Checkpoint(), Fault())
+            inner = Checkpoint()
+            inner.set_model(model)
+            wrapper = keras.callbacks.LambdaCallback(on_train_begin=inner.on_train_begin)
             model.evaluate(x, y, callbacks=[Checkpoint()], verbose=0)
             return [
                 resume("wider", new_model(width=9)),
                 resume("batches", model, batch_size=16),
-                resume("newer", model, {"position-0.json": '{"version": 2}'}),
+                resume("newer", model, {"position-0.json": '{"version": 3}'}),
                 resume("damaged", model, {"optimizer-0.npz": ""}),
+                resume("callback", model, {"Fault-1-0.pickle": ""}),
+            ], [
+                refusal(lambda: fit(model, Checkpoint(), Checkpoint(name="other"))),
+                refusal(lambda: fit(model, wrapper)),
             ], [
                 refusal(lambda: Checkpoint(every))
                 for every in (-1, timedelta(seconds=-1), float("nan"), "epoch", None, True)
             ], [refusal(lambda: Checkpoint(name=name)) for name in ("", "..", "a/b", 1)]
     """
-    misfits, intervals, names = run_tries(source)
+    misfits, (twice, wrapped), intervals, names = run_tries(source)
     reasons = [
         "float32[6, 8] where the model has float32[6, 9]",
         "steps_per_epoch=8, not 4",
-        "format 2, not 1",
+        "format 3, not 2",
         "optimizer-0.npz is damaged",
+        "Fault-1-0.pickle is damaged",
     ]
+    assert "two Checkpoint callbacks, and can resume from only one; remove the other" in twice
+    assert "pass it directly in the callbacks=" in wrapped
     for message, reason in zip(misfits, reasons, strict=True):
         assert reason in message
         assert "clear the task or give Checkpoint another name=" in message
@@ -247,6 +262,39 @@ def test_outside_a_job_each_call_trains_and_frozen_weights_give_the_same_file(ru
             return watcher.epochs_begun, first == second
     """
     assert run_tries(source) == [[0, 0], True]
+
+
+def test_checkpoints_of_the_first_format_resume(jobs, run_tries):
+    """The fixture is of a fit that had finished, and a second that died in epoch 2."""
+    source = """
+        import shutil
+        import airflow_provider_kinetic as kinetic
+        def main(try_number, stored):
+            import keras
+            from airflow_provider_kinetic.keras_callbacks import Checkpoint
+            from training import fit, new_model
+
+            class Keeper(keras.callbacks.Callback):
+                def on_epoch_end(self, epoch, logs=None):
+                    self.layer = self.model.layers[epoch]
+
+            def train(*callbacks):
+                model = new_model()
+                histories = [fit(model, Keeper(), *callbacks) for _ in range(2)]
+                curves = [value for each in histories for curve in each.values() for value in curve]
+                return curves + [value for each in model.get_weights() for value in each.flat]
+
+            shutil.copytree(stored, kinetic.output_dir() / "checkpoint")
+            return train(Checkpoint()), train()
+    """
+    stored = Path(__file__).parents[1] / "fixtures" / "format-2" / "keras-checkpoint"
+    resumed, alone = run_tries(source, Data(stored))
+    assert resumed == pytest.approx(alone, abs=1e-4)  # Another processor may have written it.
+    assert said(jobs, "Checkpoint checkpoint/") == [
+        "Checkpoint checkpoint/fit-1 is of a finished fit, which is not trained again",
+        "Checkpoint checkpoint/fit-2 resumes epoch 2 at step 4",
+    ]
+    assert len(said(jobs, "a restart would lose Keeper.layer")) == 1
 
 
 def test_import_without_keras_says_where_to_import(monkeypatch):
@@ -280,9 +328,8 @@ def test_curves_of_a_resumed_fit_are_those_of_one_left_alone(jobs, run_tries, ba
     lines = jobs.report(jobs.started[-1]).metrics
     alone = dict(lines["alone/loss"].points)
     assert list(alone) == list(range(1, 25))
-    unknown = {14, 15} if batches == "uncounted" else set()
-    assert dict(lines["loss"].points) == {n: alone[n] for n in alone.keys() - unknown}
-    assert lines["loss"].restarts == [16 if unknown else 14]
+    assert dict(lines["loss"].points) == alone
+    assert lines["loss"].restarts == [14]
     assert lines["val_accuracy"].points == lines["alone/val_accuracy"].points
     assert [step for step, _ in lines["val_accuracy"].points] == [8, 16, 24]
     assert lines["pending"].points == [(0, 999)]
