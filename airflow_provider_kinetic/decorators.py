@@ -9,7 +9,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from airflow.sdk import BaseOperator
 from airflow.sdk.bases.decorator import DecoratedOperator, Task, _TaskDecorator
 
-from airflow_provider_kinetic.operators import KineticOperator, validation
+from airflow_provider_kinetic.execution import validation
+from airflow_provider_kinetic.operators import KineticOperator
 
 __all__ = ["kinetic_task"]
 

@@ -22,7 +22,9 @@ class _JobLink(BaseOperatorLink):
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         execution = getattr(operator, "_execution", None)
-        return self.url(execution.site, execution.record) if execution and execution.record else ""
+        if execution is None or execution.record is None:
+            return ""
+        return self.url(execution.client.site, execution.record)
 
     def url(self, site: Site, record: JobRecord) -> str:
         """Return the link's URL, or '' if the link does not apply to this job."""

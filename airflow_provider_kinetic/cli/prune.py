@@ -36,7 +36,7 @@ from airflow_provider_kinetic.core.monitor.outcome import should_restart
 from airflow_provider_kinetic.core.reports import outputs, tries
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.operators.task_identity import slot_of
+from airflow_provider_kinetic.execution.identity import slot_of
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

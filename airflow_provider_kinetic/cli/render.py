@@ -21,8 +21,8 @@ from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, TEMPLATED_OPTIONS, JobOptions
 from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.execution.upstream_paths import leaves
 from airflow_provider_kinetic.operators import KineticOperator
-from airflow_provider_kinetic.operators.upstream_paths import leaves
 from airflow_provider_kinetic.standalone import settings
 
 

@@ -10,9 +10,8 @@ from airflow_provider_kinetic.core.config.command import check_resumable, parse_
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.options import TEMPLATED_OPTIONS
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators.errors import airflow_errors
+from airflow_provider_kinetic.execution.validation import airflow_errors, is_rendered_later
 from airflow_provider_kinetic.operators.job import KineticOperator
-from airflow_provider_kinetic.operators.validation import is_rendered_later
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg

@@ -1,10 +1,11 @@
-"""The operator that runs a function as a job."""
+"""The operator that runs a function as a job.
+
+Imports inside methods keep the parsing of a DAG file quick.
+"""
 
 from __future__ import annotations
 
-import functools
 import os
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -20,24 +21,21 @@ from airflow_provider_kinetic.core.config.options import (
     Requirements,
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import context_values, validation
-from airflow_provider_kinetic.operators.errors import airflow_errors
+from airflow_provider_kinetic.execution import context_values, validation
+from airflow_provider_kinetic.execution.validation import airflow_errors
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
 
-    from airflow_provider_kinetic.core.cache.lease import DuplicateCall
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.core.packaging.call import Call
-    from airflow_provider_kinetic.operators.execution import Execution
+    from airflow_provider_kinetic.execution.task_try import TaskTry
+    from airflow_provider_kinetic.execution.worker import Execution
 
 # The method name with which Airflow resumes a task whose trigger failed or timed out.
 _TRIGGER_FAILED = "__fail__"
-# Seconds between the deadline, which the trigger enforces, and Airflow's own deferral timeout,
-# which is the fallback for when no triggerer runs.
-_TRIGGER_TIMEOUT_MARGIN = 15
 
 
 class KineticOperator(BaseOperator):
@@ -179,28 +177,26 @@ class KineticOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         """Start the job, then defer or wait for its result."""
+        from airflow_provider_kinetic.execution import upstream_paths
+        from airflow_provider_kinetic.execution.tab_notes import TabNotes
+        from airflow_provider_kinetic.execution.worker import Execution
+
+        task = self._task_try(context)
         with airflow_errors():
-            execution = self._new_execution(context)
-            if duplicate := self._start(execution, context):
-                trigger = execution.duplicate_trigger(duplicate)
-                self.defer(trigger=trigger, method_name="_execute_again")
-            if execution.record and execution.record.origin:
-                return execution.wait()
-            should_defer = self.deferrable
-            if should_defer is None:
-                should_defer = execution.is_worth_deferring()
-            # A task that was marked as finished meanwhile could defer before Airflow kills it.
-            execution.stop_if_abandoned()
-            if should_defer:
-                self._defer(execution)
-            return execution.wait()
+            with (notes := TabNotes(task)).saving_errors():
+                request = task.request(self._call)
+                upstream_paths.check(self, context, KineticOperator)
+                self._execution = Execution.claim(task, request, notes)
+                self._execution.start(request, self.deferrable)
+            return self._execution.defer_or_wait(self.deferrable)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         """Return the job's result, after the trigger has reported that the job ended."""
+        from airflow_provider_kinetic.execution.worker import Execution
+
         with airflow_errors():
-            execution = self._new_execution(context)
-            execution.attach(event["job_id"], event["site"])
-            return execution.wait()
+            self._execution = Execution.attach(self._task_try(context), event)
+            return self._execution.wait()
 
     def resume_execution(
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
@@ -209,15 +205,17 @@ class KineticOperator(BaseOperator):
 
         By default Airflow would fail the task and leave the job running.
         """
+        from airflow_provider_kinetic.execution.worker import Execution
+
         if next_method != _TRIGGER_FAILED:
             return super().resume_execution(next_method, next_kwargs, context)
         failure = next_kwargs or {}
         traceback = "".join(failure.get("traceback") or ())
         self.log.warning("%s; waiting in this worker instead\n%s", failure.get("error"), traceback)
         with airflow_errors():
-            execution = self._new_execution(context)
-            if execution.recover() or not vars(self)["cache"]:
-                return execution.wait()
+            self._execution = Execution.recover(self._task_try(context))
+            if self._execution.has_started() or not vars(self)["cache"]:
+                return self._execution.wait()
         self.deferrable = False  # It has no job, as it was waiting for another task's.
         return self._execute_again(context)
 
@@ -225,14 +223,6 @@ class KineticOperator(BaseOperator):
         """Stop the job if the task was cleared, marked or deleted, but not on worker shutdown."""
         if self._execution is not None:
             self._execution.stop_if_abandoned()
-
-    def _start(self, execution: Execution, context: Context) -> DuplicateCall | None:
-        from airflow_provider_kinetic.operators import upstream_paths
-
-        with execution.notes.saving_errors():
-            options = JobOptions(**{name: getattr(self, name) for name in OPTION_NAMES})
-            upstream_paths.check(self, context, KineticOperator)
-            return execution.start(functools.partial(self._call, context), options, self.deferrable)
 
     def _execute_again(self, context: Context, event: object = None) -> Any:
         """Look in the cache again, after the job of an identical call has ended."""
@@ -247,16 +237,7 @@ class KineticOperator(BaseOperator):
         kwargs = {**self.op_kwargs, **values}
         return FunctionCall(function=function, args=args, kwargs=kwargs, **common)
 
-    def _new_execution(self, context: Context) -> Execution:
-        # Imported here, so that parsing a DAG file stays quick.
-        from airflow_provider_kinetic.operators.execution import Execution
+    def _task_try(self, context: Context) -> TaskTry:
+        from airflow_provider_kinetic.execution.task_try import TaskTry
 
-        self._execution = Execution(self, self.kinetic_conn_id, context)
-        return self._execution
-
-    def _defer(self, execution: Execution) -> None:
-        timeout = None
-        if execution.deadline is not None:
-            remaining = max(0, execution.deadline - time.time())
-            timeout = timedelta(seconds=remaining + _TRIGGER_TIMEOUT_MARGIN)
-        self.defer(trigger=execution.trigger(), method_name="execute_complete", timeout=timeout)
+        return TaskTry(self, context, self.kinetic_conn_id)

@@ -15,8 +15,8 @@ from airflow.sdk import BaseOperator
 from airflow_provider_kinetic.core.config import accelerators
 from airflow_provider_kinetic.core.config.identity import RUN_LABEL, run_digest
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.operators import validation
-from airflow_provider_kinetic.operators.errors import airflow_errors
+from airflow_provider_kinetic.execution import validation
+from airflow_provider_kinetic.execution.validation import airflow_errors
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -27,7 +27,7 @@ from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
 from airflow_provider_kinetic.core.packaging.call import FunctionCall
 from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
-from airflow_provider_kinetic.operators import validation
+from airflow_provider_kinetic.execution import validation
 from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
 from airflow_provider_kinetic.runtime.definitions import rebuilt_module
@@ -143,9 +143,8 @@ class JobHandle:
         record, files = self._latest_record(), self._job.files
         # The wait leaves a large checkpoint in the store, and a script has no sweeper.
         threading.Thread(target=self._job.delete_commits, args=[record]).start()
-        if "script" not in record.owner:  # Only a script's job stores a pickled result.
-            return values.rebuild(outcome.value)
-        key = files.find_value(record.attempt, record.hosts)
+        # Only a script's job stores a pickled result.
+        key = files.find_value(record.attempt, record.hosts) if "script" in record.owner else None
         if not (data := key and files.store.read(key)):
             return values.rebuild(outcome.value)
         try:

@@ -10,7 +10,7 @@ from airflow.sdk import DAG, task
 
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.operators import context_values
+from airflow_provider_kinetic.execution import context_values
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 DAY = pendulum.datetime(2026, 3, 1)

@@ -10,7 +10,7 @@ from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.packaging.call import CommandCall, FunctionCall
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.reports.report import report
-from airflow_provider_kinetic.operators import arguments, summary
+from airflow_provider_kinetic.execution import summary, tab_notes
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TOLD_TO_STOP,
     Activity,
@@ -166,7 +166,7 @@ def test_arguments_are_described_by_name_and_without_secrets(tmp_path):
     config = {"layers": [64, 32], "api_key": "hunter-0123", "secret": {"a": "hunter-0123"}}
     config |= {"max_tokens": 128, "tokenizer": "gpt2", "hf_token": "hunter-0123"}
     call = FunctionCall(function=train, args=(0.1, config, "hunter-0123", object()), **place)
-    assert arguments.describe(call) == {
+    assert tab_notes.describe_arguments(call) == {
         "rate": "0.1",
         "config.layers": "[64, 32]",
         "config.api_key": "***",
@@ -188,6 +188,6 @@ def test_arguments_are_described_by_name_and_without_secrets(tmp_path):
         "--api-key",
         "aHVudGVyLTAxMjM=",
     ]
-    described = arguments.describe(CommandCall(words=words, **place))
+    described = tab_notes.describe_arguments(CommandCall(words=words, **place))
     flags = {"lr": "0.1", "seed": "3", "amp": "yes", "shift": "-1", "api_key": "***"}
     assert described == {"word 1": "fit.py", **flags}

@@ -25,7 +25,7 @@ from airflow_provider_kinetic.core.packaging.archive import zip_files
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.core.submit import inputs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
-from airflow_provider_kinetic.operators import task_identity
+from airflow_provider_kinetic.execution import identity
 from airflow_provider_kinetic.runtime.contract.left_behind import Reason
 from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -484,8 +484,8 @@ def test_zipped_dag_uses_the_modules_and_files_of_its_zip(jobs, monkeypatch):
         module = importlib.import_module("zipped_dag")
     bundle = SimpleNamespace(path=jobs.bundle)
     context = {"dag": module.dag, "ti": SimpleNamespace(bundle_instance=bundle)}
-    root, folder = task_identity.folders(context)
-    found = Sources(root, working_dir=folder, dag_zip=task_identity.dag_zip(context))
+    root, folder = identity.folders(context)
+    found = Sources(root, working_dir=folder, dag_zip=identity.dag_zip(context))
     assert found.route_to_airflow("packed.tainted") == ["packed.tainted", "airflow.sdk"]
     assert run_in(jobs, folder, module.main, dag_zip=file) == [128, "words", "beside"]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_provider_kinetic.exceptions import RemoteError
-from airflow_provider_kinetic.operators.task_identity import identity
+from airflow_provider_kinetic.execution.identity import identity
 
 
 def identity_of(context=(), **fields):

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.airflow_support import task_log
 from airflow_provider_kinetic.core.monitor.outcome import decide_outcome
 from airflow_provider_kinetic.core.reports import report
 from airflow_provider_kinetic.core.reports.report import describe
-from airflow_provider_kinetic.operators import reporting
+from airflow_provider_kinetic.execution import reporting
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,
     Cause,

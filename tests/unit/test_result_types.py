@@ -16,8 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core.cache.entry import CacheEntry
-from airflow_provider_kinetic.operators import xcom_value
-from airflow_provider_kinetic.operators.xcom_value import deserialize, serialize
+from airflow_provider_kinetic.execution.reporting import deserialize, serialize, xcom_value
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import Result
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
@@ -39,7 +38,7 @@ def through_xcom(value):
 
 
 def from_job(document, kind=Result):
-    return through_xcom(xcom_value.of(kind.from_json(document).value, OPERATOR))
+    return through_xcom(xcom_value(kind.from_json(document).value, OPERATOR))
 
 
 def described(value):

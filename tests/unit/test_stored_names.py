@@ -25,7 +25,7 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.gcp.provision import plan
 from airflow_provider_kinetic.core.images.builds import BuildLease
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.operators.task_identity import identity, save_slot
+from airflow_provider_kinetic.execution.identity import identity, save_slot
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor
 from airflow_provider_kinetic.runtime.install import environments

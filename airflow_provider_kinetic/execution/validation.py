@@ -1,13 +1,14 @@
-"""Checks on a task that can be made while its DAG file is parsed."""
+"""Checks on a task that can be made while its DAG file is parsed, and failing without a retry."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from airflow_provider_kinetic.core.config import option_rules, options
-from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 
 
 def check_options(arguments: Mapping[str, Any]) -> None:
@@ -43,3 +44,22 @@ def is_rendered_later(value: object) -> bool:
     if isinstance(value, str):
         return "{{" in value or "{%" in value
     return hasattr(value, "iter_references") or inspect.isfunction(value)
+
+
+@contextmanager
+def airflow_errors() -> Iterator[None]:
+    """Re-raise a non-retryable ``KineticError`` so that Airflow fails the task without a retry.
+
+    The new exception subclasses both the original class and ``AirflowFailException``.
+    """
+    try:
+        yield
+    except KineticError as error:
+        if error.retryable:
+            raise error from None
+        from airflow.providers.common.compat.sdk import AirflowFailException
+
+        original = type(error)
+        bases = (original, AirflowFailException)
+        members = {"__module__": original.__module__, "retryable": False}
+        raise type(original.__name__, bases, members)(*error.args) from None

@@ -1,4 +1,4 @@
-"""A short, masked description of a call's arguments, by which the tab tells tasks apart."""
+"""What a try saves so that the tab and the sweeper can find its job, or show its error."""
 
 from __future__ import annotations
 
@@ -7,27 +7,93 @@ import itertools
 import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
 
+from airflow_provider_kinetic import links
+from airflow_provider_kinetic.airflow_support.job_pointer import (
+    ERROR_KEY,
+    POINTER_KEY,
+    ErrorPointer,
+    JobPointer,
+)
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall
-from airflow_provider_kinetic.operators.context_values import PLAIN_KEYS
+from airflow_provider_kinetic.core.reports import tries
+from airflow_provider_kinetic.core.reports.tries import Try
+from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.execution.context_values import PLAIN_KEYS
+from airflow_provider_kinetic.execution.task_try import TaskTry
 from airflow_provider_kinetic.runtime.contract.secrets import may_be_secret
+from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
-MAX_ARGUMENTS = 40
+_MAX_ERROR_LENGTH = 4000
+_MAX_ARGUMENTS = 40
 _MAX_LENGTH = 60
 _PLAIN = (str, int, float, type(None))
 
 
-def describe(call: Call) -> dict[str, str]:
-    """Return text for each argument that is plain data. A dict's items count as arguments."""
+class TabNotes:
+    """Saves an XCom, and a note in the store that outlasts it."""
+
+    def __init__(self, task: TaskTry) -> None:
+        # Set once the connection has been read.
+        self.store: Store | None = None
+        self._task = task
+        self._try_id = str(task.ti.id)
+        self._job_id: str | None = None
+
+    def save_job(self, files: JobFiles, request: Request) -> None:
+        self._job_id = files.job_id
+        described = {}
+        # The sweeper needs the pointer, whatever the arguments are.
+        with self._task.best_effort("tab"):
+            described = describe_arguments(request.call)
+        with self._task.best_effort("tab"):
+            pointer = JobPointer(
+                **self._place(),
+                job_id=files.job_id,
+                generation=request.identity.generation,
+                region=request.identity.owner.get("region"),
+                output_dir=location_text(request.options.output_dir),
+                arguments=described,
+            )
+            links.save_for_ui(self._task.ti, POINTER_KEY, pointer.to_dict())
+            tries.write(files.store, self._try_id, Try(job_id=files.job_id))
+
+    @contextmanager
+    def saving_errors(self) -> Iterator[None]:
+        """Save an error that is raised before the job has been submitted."""
+        try:
+            yield
+        except Exception as error:
+            with self._task.best_effort("tab"):
+                text = str(redact(f"{type(error).__name__}: {error}"))[:_MAX_ERROR_LENGTH]
+                pointer = ErrorPointer(**self._place(), error=text)
+                links.save_for_ui(self._task.ti, ERROR_KEY, pointer.to_dict())
+                if self.store:
+                    tries.write(self.store, self._try_id, Try(job_id=self._job_id, error=text))
+            raise
+
+    def _place(self) -> dict[str, Any]:
+        return {
+            "conn_id": self._task.conn_id,
+            "overrides": self._task.overrides,
+            "store": self.store.uri if self.store else None,
+            "try_id": self._try_id,
+        }
+
+
+def describe_arguments(call: Call) -> dict[str, str]:
+    """Return a short, masked text for each plain argument, or each plain item of a dict."""
     if isinstance(call, CommandCall):
         named = _command_arguments(call.words)
     else:
         named = _function_arguments(call)
-    texts = itertools.islice(_texts(named), MAX_ARGUMENTS)
+    texts = itertools.islice(_texts(named), _MAX_ARGUMENTS)
     return {str(redact(name))[:_MAX_LENGTH]: _shortened(text) for name, text in texts}
 
 
@@ -61,7 +127,7 @@ def _is_flag(word: object) -> bool:
 
 
 def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]]:
-    for name, value in itertools.islice(named.items(), MAX_ARGUMENTS):
+    for name, value in itertools.islice(named.items(), _MAX_ARGUMENTS):
         if isinstance(value, Data):
             value = location_text(value.source)
         if isinstance(value, Mapping) and depth < 2:
