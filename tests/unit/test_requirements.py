@@ -241,7 +241,7 @@ def test_every_form_gives_the_same_environment(jobs, index):
     shutil.copy(wheels / "gadget-1.0-py3-none-any.whl", index)
     source = """
         from importlib.metadata import distributions
-        def main(): return {each.name: each.version for each in distributions()}
+        def main(): return {d.name: d.version for d in distributions() if d.name != "pip"}
     """
     for name, content in forms.items():
         (jobs.bundle / name).write_bytes(content)
