@@ -2,7 +2,9 @@
 
 A program is a file, or a folder with a `main.py` and what that needs:
 
-- `dags/` holds DAG files. The last task's result is compared.
+- `dags/` holds DAG files. The last task's result is compared. To save time, only the function's
+  process is started for them, and all others get whole jobs.
+- `top_level/` holds more of those, whose top level sets something up or must not run twice.
 - `saved_models/` holds DAG files whose bundle moves to another path after each task.
 - `scripts/` holds scripts. The `repr` of the global `result` is compared.
 
@@ -22,6 +24,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from tests.pythons import OTHER, offer_other_python
 
 HERE = Path(__file__).parent
@@ -108,24 +111,24 @@ class Worker:
 
 
 @pytest.fixture(scope="session")
-def site_packages():
+def site_packages(pytestconfig):
     """A folder with this suite's requirements, which is kept between runs.
 
     They stay out of the development environment, where other tests need a worker without them.
     """
     requirements, constraints = HERE / "requirements.txt", ROOT / "constraints.txt"
     key = hashlib.sha256(requirements.read_bytes() + constraints.read_bytes()).hexdigest()[:12]
-    home = Path(sys.prefix, "programs")
-    home.mkdir(exist_ok=True)
+    home = pytestconfig.cache.mkdir("programs")
     folder, complete = home / "site-packages", home / key
     with (home / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not complete.exists():
             shutil.rmtree(folder, ignore_errors=True)
             install = [find_uv_bin(), "pip", "install", "--quiet", "--python", sys.executable]
-            subprocess.run(
-                [*install, "--target", folder, "-r", requirements, "-c", constraints], check=True
-            )
+            # Hydra needs an older OmegaConf than the development environment has.
+            pins = re.sub(r"(?m)^omegaconf==.*", "", constraints.read_text())
+            options = ["--target", folder, "-r", requirements, "-c", "-"]
+            subprocess.run([*install, *options], input=pins, text=True, check=True)
             complete.touch()
     return folder
 
@@ -133,7 +136,9 @@ def site_packages():
 @pytest.fixture(scope="session")
 def worker(site_packages, tmp_path_factory):
     home = tmp_path_factory.mktemp("worker")
+    (bootstrap := home / "bootstrap.zip").write_bytes(compiled_bootstrap_zip())
     env = os.environ | {
+        "WORKER_BOOTSTRAP": str(bootstrap),
         "PYTHONPATH": str(site_packages),
         "PYTHONDONTWRITEBYTECODE": "",
         "KERAS_BACKEND": "jax",
@@ -149,16 +154,21 @@ def worker(site_packages, tmp_path_factory):
         yield Worker(process)
 
 
-def compare_dag(worker, program, folder, **options):
+def compare_dag(worker, program, folder, action="submit_next_task", **options):
     plain = copy_without_provider(program, folder / "plain" / "bundle")
     expected = worker.run_dag("call_next_task", plain, folder / "plain")
     file = copy(program, folder / "job" / "bundle")
-    assert worker.run_dag("submit_next_task", file, folder / "job", **options) == expected
+    assert worker.run_dag(action, file, folder / "job", **options) == expected
 
 
 @each_program("dags")
 def test_dag(worker, program, tmp_path):
-    compare_dag(worker, program, tmp_path)
+    compare_dag(worker, program, tmp_path, "load_next_task")
+
+
+@each_program("top_level")
+def test_dag_whose_top_level_matters(worker, program, tmp_path):
+    compare_dag(worker, program, tmp_path, "load_next_task")
 
 
 @pytest.mark.parametrize("name", ON_ANOTHER_PYTHON)

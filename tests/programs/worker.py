@@ -8,13 +8,17 @@ import atexit
 import gc
 import importlib
 import importlib.util
+import io
 import json
 import os
+import re
 import signal
+import subprocess
 import sys
 import threading
 import traceback
 import types
+import zipfile
 from pathlib import Path
 
 from airflow.sdk import XComArg, task
@@ -22,10 +26,16 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext
 from airflow.utils.file import get_unique_dag_module_name
 
 import airflow_provider_kinetic as kinetic
+from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.runtime.contract import values
+from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE, Result
+from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch
 from tests.jobs import Jobs
 
 # Seconds after which a program is interrupted. A pool whose workers cannot start never ends.
 TIMEOUT = 150
+# The variables before any program has changed them.
+STARTED_WITH = dict(os.environ)
 
 
 def run_script(file, folder, **_):
@@ -62,6 +72,52 @@ def submit_next_task(file, folder, xcoms, options):
         jobs.stop_all()
         print(*jobs.notes, *jobs.lines, sep="\n")
     return operator.task_id, value, is_last
+
+
+def load_next_task(file, folder, xcoms, **_):
+    """Pack a DAG file's next task, and run only the function's process, not a whole job."""
+    operator, args, kwargs, is_last = _next_task(file, get_unique_dag_module_name(str(file)), xcoms)
+    (home := folder / operator.task_id).mkdir()
+    jobs = Jobs(home)
+    jobs.bundle = file.parent
+    request = jobs.request(operator.python_callable, *args, kwargs=kwargs)
+    payload = build_payload(request, print)
+    (scratch := Scratch(home / "scratch")).create()
+    scratch.process(0).folder.mkdir(parents=True)
+    zipfile.ZipFile(io.BytesIO(payload.source)).extractall(scratch.source)
+    scratch.call.write_bytes(payload.packed.payload)
+    lifeline, _ = os.pipe()
+    instructions = Instructions(
+        job_id="job-1",
+        import_roots=payload.sources.import_roots,
+        inputs=LocalInputs(),
+        output_uri="",
+        has_container=False,
+        keep_value=True,
+        pickles_value=False,
+        requirements_origin="",
+        lifeline=lifeline,
+        token="",
+    )
+    scratch.instructions.write_bytes(instructions.to_json())
+    env = {name: value for name, value in STARTED_WITH.items() if not name.startswith("WORKER_")}
+    env |= payload.variables.values | {SCRATCH_VARIABLE: str(scratch.root)}
+    env["PYTHONPATH"] = os.pathsep.join([os.environ["WORKER_BOOTSTRAP"], env["PYTHONPATH"]])
+    done = subprocess.run(
+        [sys.executable, os.environ["WORKER_BOOTSTRAP"], "call"],
+        env=env,
+        cwd=scratch.source / payload.sources.working_dir,
+        pass_fds=[lifeline],
+        start_new_session=True,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    print(done.stderr)
+    result = Result.from_json(scratch.process(0).report.read_bytes())
+    if result.failure:
+        raise result.failure.to_error()
+    assert not re.search("in (the|this) job", done.stderr), "The log has a note."
+    return operator.task_id, values.plain(result.value), is_last
 
 
 def _next_task(file, module_name, xcoms):

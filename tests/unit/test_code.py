@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import cloudpickle
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -190,6 +191,46 @@ def fetch():
         jobs.run(source, configure, requirements=[f"chatty @ {wheel.as_uri()}"])
         assert [jobs.lines.count(line) for line in always + never] == [1, 1, 1, 1, 0]
         assert ("library info" in jobs.lines) is configure
+
+
+@pytest.mark.parametrize(
+    ("statements", "reason"),
+    [
+        ("def f():\n  shutil.rmtree('gone', True)\n  np.seterr(all='warn')\nf()", "also does work"),
+        ("np.seterr(all=Param('warn').value)", "uses Airflow"),
+        ("np.seterr(all=mode)\nmode = 'raise'", "mode has been assigned since"),
+        ("np.seterr(all=mode if sys.argv else None)", "reads the command line"),
+        ("while mode:\n  np.seterr(all='warn')\n  break", "is under with, while"),
+        ("out = [sys.stdin, (n for n in 'a')]\nnp.seterr(all=out and mode)", "cannot travel"),
+    ],
+)
+def test_setting_that_the_job_needs_and_cannot_repeat_is_refused(jobs, statements, reason):
+    start = "import shutil, sys, numpy as np\nfrom airflow.sdk import Param\nmode = 'warn'"
+    with np.errstate():
+        call = jobs.request(f"{start}\n{statements}\ndef main(): return np.geterr()").call
+    with pytest.raises(PackagingError, match=rf"Line \d of .*dag_file.py sets .*{reason}"):
+        pack(call, Sources(jobs.bundle, "glob"))
+
+
+def test_variables_that_the_top_level_sets_yield_to_the_tasks_and_leave_the_hardware(jobs):
+    source = """
+        import os
+        os.environ.update(STAGE="fit", SIZE="small", CUDA_VISIBLE_DEVICES="")
+        FOR_ANOTHER_TASK = os.environ["WEBHOOK"]
+        def main(): pass
+    """
+    with mock.patch.dict(os.environ, WEBHOOK="elsewhere"):
+        submission = jobs.prepare(source, env_vars={"SIZE": "large"})
+    assert submission.variables.values == {"STAGE": "fit", "SIZE": "large"}
+
+
+@pytest.mark.parametrize("shape", [(10, 2**30), (10 * 2**10, 2**20)])
+def test_argument_that_pickles_to_10_gib_is_refused_quickly(jobs, shape):
+    whole = np.broadcast_to(np.zeros(1, "uint8"), shape)
+    argument = whole if len(whole) == 10 else list(whole)
+    call = jobs.request("def main(rows): pass", kwargs={"rows": argument}).call
+    with pytest.raises(PackagingError, match=r"^The argument rows is too large.*pass it as Data"):
+        pack(call, Sources(jobs.bundle, "glob"))
 
 
 # Top-level statements that define, rebind and change the same few names.

@@ -8,7 +8,7 @@ import pendulum
 import pytest
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.packaging import call, selection, sources
+from airflow_provider_kinetic.core.packaging import selection, sources
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from tests.selections import sent
 
@@ -173,12 +173,6 @@ def test_large_argument_arrives(jobs, size):
     job = jobs.start("def main(text): return len(text), text[-1]", "x" * (size - 1) + "!")
     assert len(job.files.latest_record().to_json()) < 1000
     assert jobs.result(job) == [size, "!"]
-
-
-def test_argument_past_the_limit_is_refused(jobs, monkeypatch):
-    monkeypatch.setattr(call, "MAX_CALL_BYTES", 100_000)
-    with pytest.raises(PackagingError, match="pass it as Data"):
-        jobs.start(ECHO, b"x" * 200_000)
 
 
 @pytest.mark.slow

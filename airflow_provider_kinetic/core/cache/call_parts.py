@@ -65,18 +65,18 @@ class CallParts:
                 self._add(name, [computed[position] for position in sorted(computed)])
             case steps.Define(module, names, statements):
                 self._add_on_demand(module, names, statements)
-            case steps.Repeat(module, statement, values):
-                self._add(_title(statement), values)
-                self._prepared[module][0].update(values)
+            case steps.Repeat(module, statement, values, local):
+                self._add(_title(statement), (values, local))
+                self._prepared[module][0].update(values, local)
                 self._add_on_demand(module, (), [statement])
             case steps.ChangeModule(module_name, path, name, value):
                 self._add(f"`{'.'.join([module_name, *path, name])}`", value)
             case steps.SetAttributes(_, statement, path, values, deleted):
                 self._add(_title(statement), (path, values, deleted))
-            case steps.Refill(name, target, contents):
-                self._add(f"`{name}`", (target, contents))
-            case steps.ImportSubmodules():
-                pass  # That depends on what the worker has loaded.
+            case steps.SetState(module_name, _, state):
+                self._add(f"the state of `{module_name}`", state)
+            case steps.Refill():
+                pass  # The step that binds the global has the same value.
             case _:
                 self._add("the call", step)
 

@@ -166,6 +166,14 @@ def short_secrets(variables: Mapping[str, str], masked: Iterable[str]) -> list[s
     return [name for name in masked if len(variables.get(name, "")) in short_lengths]
 
 
+def may_be_chosen_by_code(name: str) -> bool:
+    """Return whether a variable that top-level code sets or reads is fit for a job."""
+    is_about_worker = matches_any(name, _NEVER_BY_WILDCARD)
+    return name in ("KERAS_BACKEND", "XLA_FLAGS") or (
+        bool(NAME.fullmatch(name)) and not is_about_worker
+    )
+
+
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -13,14 +12,16 @@ from typing import Any
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.packaging import call_secrets
 from airflow_provider_kinetic.core.packaging.pickling import errors
-from airflow_provider_kinetic.core.packaging.pickling.pickler import JobContext, JobPickler
+from airflow_provider_kinetic.core.packaging.pickling.pickler import (
+    JobContext,
+    JobPickler,
+    LimitedFile,
+)
 from airflow_provider_kinetic.core.packaging.pickling.planner import Planner
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModules
 from airflow_provider_kinetic.core.packaging.pickling.steps import Step
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
-
-MAX_CALL_BYTES = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,18 +90,8 @@ class PackedCall:
     context: JobContext = field(repr=False)
     # The strings in the payload that are held under a secret's name.
     secrets: list[call_secrets.Field] = field(repr=False)
-
-
-class _LimitedBuffer(io.BytesIO):
-    """A buffer that raises instead of growing past ``MAX_CALL_BYTES``."""
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > MAX_CALL_BYTES:
-            raise PackagingError(
-                "The function and its arguments are over the limit of 1 GiB; save large values to "
-                "a file and pass it as Data."
-            )
-        return super().write(data)
+    # The worker's variables that top-level code has set or read.
+    variables: dict[str, str] = field(repr=False)
 
 
 def pack(
@@ -115,12 +106,15 @@ def pack(
 
     :param other_python: The job's Python, such as ``"3.13"``, if it is not the worker's.
     """
+    is_command = isinstance(call, CommandCall)
     if isinstance(call, CommandCall):
         call = call.as_function()
     values = [*call.args, *call.kwargs.values(), call.function]
     modules = SourceModules(sources, values, is_script=call.script_dir is not None)
+    if is_command:
+        modules.main = None  # A program gets nothing of the DAG file.
     context = JobContext(modules, job_has_airflow, other_python, for_debugger)
-    planner, buffer = Planner(context), _LimitedBuffer()
+    planner, buffer = Planner(context), LimitedFile()
     pickler = JobPickler(buffer, context)
     value = (call.function, tuple(call.args), dict(call.kwargs))
     try:
@@ -139,4 +133,7 @@ def pack(
         raise errors.explain(parts, error, planner.plan, planner.words) from None
     payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
     secrets = call_secrets.find(call.function, call.args, pickler)
-    return PackedCall(payload, pickler.inputs, plan.imports, plan.steps, context, secrets)
+    variables = {name: os.environ[name] for name in sorted(plan.variables)}
+    return PackedCall(
+        payload, pickler.inputs, plan.imports, plan.steps, context, secrets, variables
+    )

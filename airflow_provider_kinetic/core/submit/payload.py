@@ -89,10 +89,6 @@ def build_payload(request: Request, log: LogFn) -> Payload:
             _check_command_options(call, each)
     if request.image_mode == "bundled":
         choice.image_repository(conn)
-    variables = env_vars.gather(
-        options.env_vars or {}, options.capture_env_vars or (), os.environ, request.secrets
-    )
-    keras_backend = (conn.env | variables.values).get("KERAS_BACKEND", "jax")
     environment = job_environment.choose(request, log)
     sources = request.sources(environment.listed.packages)
     packed = pack(
@@ -102,6 +98,15 @@ def build_payload(request: Request, log: LogFn) -> Payload:
         job_has_airflow="apache-airflow" in environment.listed.names,
         other_python=None if environment.python == choice.PYTHON else environment.python,
     )
+    # The task's variables win, and then the connection's, which describe where the job runs.
+    of_code = {name: value for name, value in packed.variables.items() if name not in conn.env}
+    variables = env_vars.gather(
+        of_code | dict(options.env_vars or {}),
+        options.capture_env_vars or (),
+        os.environ,
+        request.secrets,
+    )
+    keras_backend = (conn.env | variables.values).get("KERAS_BACKEND", "jax")
     inputs = [*packed.inputs, *(options.volumes or {}).values()]
     selection = Selector(call, sources, packed.imports, inputs).select(environment.listed.names)
     sources.check_unmoved(call.loaded_after)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import ast
+import copy
 import importlib
+import os
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
+from airflow_provider_kinetic.runtime.contract.group import Ranks
+from airflow_provider_kinetic.runtime.definitions import call_file
+from airflow_provider_kinetic.runtime.definitions.import_hook import after_import
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX, SourceFile
+from airflow_provider_kinetic.runtime.definitions.statements import Statement
+
+# The task's accelerator decides these.
+_HARDWARE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 
 
 def create_module(
@@ -38,16 +47,54 @@ def compile_function(source: SourceFile, line: int, name: str, number: int) -> C
         ) from None
 
 
+def repeat(
+    module: RebuiltModule,
+    place: tuple[int, int, str],
+    values: Mapping[str, object],
+    local: Mapping[str, object],
+    waits_for: str | None,
+    is_needed: bool,
+    is_for_children: bool,
+) -> None:
+    """Take the step ``Repeat``. ``place`` has the statement's index, line and text."""
+    index, line, text = place
+    [node] = ast.parse("\n" * (line - 1) + text).body
+
+    def run(_: object = None) -> None:
+        variables = dict(os.environ)
+        try:
+            module.repeat(Statement(index, node), values, local)
+        except (Exception, SystemExit) as error:
+            problem = f"Line {line} of {module.source.filename} fails in the job ({error!r})"
+            if is_needed:
+                raise ConfigurationError(
+                    f"{problem}. If only the worker needs it, assign its result to a name, which "
+                    "keeps it from being repeated; otherwise give the job what it lacks."
+                ) from error
+            if not isinstance(error, ImportError | NameError):
+                print(f"Warning: {problem}", file=sys.stderr)
+        for name in _HARDWARE_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(variables)  # The task's own and the runner's win.
+
+    if is_for_children or not call_file.is_in_child():
+        after_import(waits_for or "builtins", run)
+
+
+def set_state(module: str, setter: str, state: Any) -> None:
+    """Take the step ``SetState``. Where several processes run, each has only its own seed."""
+
+    def run(imported: Any) -> None:
+        value = imported.ByteTensor(state) if module == "torch" else state
+        getattr(imported, setter)(value)
+
+    if Ranks.own().world_size == 1 and not call_file.is_in_child():
+        after_import(module, run)
+
+
 def import_object(module: str, name: str) -> Any:
     """Return what ``from module import name`` gives."""
     return getattr(__import__(module, fromlist=[name]), name)
-
-
-def import_if_present(modules: Iterable[str]) -> None:
-    """Import submodules that the code may use. The job's version of a library may lack one."""
-    for module in modules:
-        with suppress(ImportError):
-            importlib.import_module(module)
 
 
 def set_attributes(
@@ -67,14 +114,12 @@ def set_attributes(
 
 
 def refill(target: Any, contents: Any) -> None:
-    """Give a list, set, dict or plain object the worker's contents, and keep its identity."""
+    """Give a list, set or dict the worker's contents, and keep its identity."""
+    target.clear()
     if isinstance(target, list):
-        target[:] = contents
-    elif isinstance(target, set | dict):
-        target.clear()
-        target.update(contents)
+        target.extend(contents)
     else:
-        vars(target).update(contents)
+        target.update(contents)
 
 
 def change_module(module: str, path: Iterable[str], name: str, value: object) -> None:
@@ -88,7 +133,7 @@ def change_module(module: str, path: Iterable[str], name: str, value: object) ->
     current = vars(owner).get(name)
     if isinstance(current, list | set | dict) and type(current) is type(value):
         # Other modules may have imported it by name.
-        refill(current, value)
+        refill(current, copy.copy(value))
     elif isinstance(owner, type):
         setattr(owner, name, value)
     else:  # The object's own __setattr__ has already run, on the worker.

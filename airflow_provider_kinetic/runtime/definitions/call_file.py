@@ -21,6 +21,7 @@ from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 _has_started = False
+_is_in_child = False
 
 
 def load() -> Call:
@@ -34,8 +35,10 @@ def load() -> Call:
 
 def rebuild_modules() -> None:
     """In a job's child process, rebuild the modules that its parent has. Elsewhere do nothing."""
+    global _is_in_child
     scratch = Scratch.current()
     if scratch and scratch.call.exists() and not _has_started:
+        _is_in_child = True
         with _open(scratch) as file:
             _start(file).load()
 
@@ -49,6 +52,11 @@ def _open(scratch: Scratch) -> IO[bytes]:
     for name in sorted(names, reverse=True):  # The worker took them out in their names' order.
         payload = payload.replace(name.encode(), os.environb[name.encode()])
     return io.BytesIO(payload)
+
+
+def is_in_child() -> bool:
+    """Return whether the modules are rebuilt for a process that the function has started."""
+    return _is_in_child
 
 
 def _start(file: IO[bytes]) -> pickle.Unpickler:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import ast
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
-from airflow_provider_kinetic.runtime.definitions.statements import Statement, names_in
+from airflow_provider_kinetic.runtime.definitions.source_file import AIRFLOW_PACKAGES, SourceFile
+from airflow_provider_kinetic.runtime.definitions.statements import Statement, dotted
+
+_NOT_LIBRARIES = {*AIRFLOW_PACKAGES, *sys.stdlib_module_names} - {"collections", "copyreg"}
+_FILLS_CONTAINER = ("add", "append", "extend", "insert", "setdefault", "update")
 
 
 @dataclass(frozen=True)
@@ -51,28 +56,43 @@ def needs_of(
 def _statements_for(source: SourceFile, name: str) -> list[Statement]:
     """Return the statements that bind a name, fill in its object, or register it."""
     bindings = source.bindings(name)
-    if bindings and all(each.is_import for each in bindings):
+    if all(each.is_import for each in bindings):
         return bindings  # As for `import a.b` and `import a.c`, or alternatives under `try`.
-    if len(bindings) == 1 and bindings[0].is_definition and not bindings[0].is_in_loop:
-        return [*bindings, *_follow_ups(source, name)]
-    if not bindings:
+
+    def can_run(statement: Statement) -> bool:
+        # Only the worker knows which way a condition went.
+        return not statement.is_conditional and not _starts_job(source, statement)
+
+    last = bindings[-1]
+    is_sole_definition = len(bindings) == 1 and last.is_definition and not last.is_in_loop
+    are_simple = all(each.is_definition or each.is_import or each.assigned for each in bindings)
+    if not is_sole_definition and not (are_simple and all(map(can_run, bindings))):
         return []
-    # Only the worker knows which way a condition went.
-    if any(each.is_conditional or _starts_job(source, each) for each in bindings):
-        return []
-    if all(each.is_definition or each.is_import or each.assigned for each in bindings):
-        return [*bindings, *_follow_ups(source, name)]
-    return []
+    later = source.statements[last.index + 1 :] if last.is_definition else []
+    follow_ups = [each for each in source.statements if _fills_in(each, name)]
+    follow_ups += [each for each in later if registers(source, each, name)]
+    return [*bindings, *filter(can_run, follow_ups)]
 
 
-def _follow_ups(source: SourceFile, name: str) -> list[Statement]:
-    follow_ups = list(source.changes_to(name))
-    if source.bindings(name)[-1].is_definition:
-        for statement in source.statements:
-            is_call_about_it = statement.call and name in names_in(statement.call)
-            if name in statement.registrars or (statement.registrars and is_call_about_it):
-                follow_ups.append(statement)
-    return [each for each in follow_ups if not (each.is_conditional or _starts_job(source, each))]
+def _fills_in(statement: Statement, name: str) -> bool:
+    if statement.changed_path[:1] != [name]:
+        return False
+    return not statement.call or dotted(statement.call)[-1] in _FILLS_CONTAINER
+
+
+def registers(source: SourceFile, statement: Statement, name: str) -> bool:
+    """Return whether a statement hands a definition to a library, or another one to it."""
+    if any(dotted(each)[:-1] == [name] for each in statement.decorators):
+        return True
+    if not (call := statement.call) or not (path := dotted(call)):
+        return False
+    arguments = [*call.args, *(each.value for each in call.keywords)]
+    items = (item for each in arguments for item in getattr(each, "elts", [each]))
+    given = {item.id for item in items if isinstance(item, ast.Name)}
+    if path[0] == name:
+        return len(path) > 1 and any(b.is_definition for g in given for b in source.bindings(g))
+    is_imported = any(each.is_import for each in source.bindings(path[0]))
+    return name in given and is_imported and path[0] not in source.imported_as(*_NOT_LIBRARIES)
 
 
 def _starts_job(source: SourceFile, statement: Statement) -> bool:

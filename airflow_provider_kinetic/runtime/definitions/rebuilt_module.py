@@ -81,8 +81,16 @@ class RebuiltModule:
     def bind(self, name: str, value: object) -> None:
         self.namespace[name] = value
 
-    def run(self, index: int, values: Mapping[rewriting.Position, object]) -> None:
-        """Run one statement, with the worker's values in place of some of its expressions."""
+    def run(
+        self, index: int, values: Mapping[rewriting.Position, object], imports: Iterable[str] = ()
+    ) -> None:
+        """Run one statement, with the worker's values in place of some of its expressions.
+
+        :param imports: Submodules that it may reach. The job's version of a library may lack one.
+        """
+        for submodule in imports:
+            with suppress(ImportError):
+                importlib.import_module(submodule)
         statement = self.source.statements[index]
         temporary = {rewriting.placeholder(position): value for position, value in values.items()}
         temporary[rewriting.TASK_DECORATOR] = InPlaceFunction
@@ -94,11 +102,28 @@ class RebuiltModule:
                 self.namespace.pop(name, None)
         self.products[index] = self.namespace.get(min(statement.names, default=""))
 
+    def repeat(
+        self, statement: Statement, values: Mapping[str, object], local: Mapping[str, object]
+    ) -> None:
+        """Run a statement for its effect, with the worker's values of globals and of locals."""
+        self.products[statement.index] = None  # Or defining what it registers would run it too.
+        before, problems = dict(self.namespace), []
+        self.namespace.update(values)
+        try:
+            problems = self.define(self.source.names_read(statement) - local.keys(), quiet=True)
+            exec(self.source.compile(statement), {**self.namespace, **local})
+        except NameError as error:
+            raise NameError("; ".join(problems) or error) from None
+        finally:
+            self.namespace.update(before)
+
     def product(self, index: int, path: Iterable[str]) -> object:
         """Return what a statement made, or an attribute of that."""
         return functools.reduce(getattr, path, self.products[index])
 
-    def define(self, names: Iterable[str] = (), indices: Iterable[int] = ()) -> list[str]:
+    def define(
+        self, names: Iterable[str] = (), indices: Iterable[int] = (), *, quiet: bool = False
+    ) -> list[str]:
         """Define names and run statements that are not in the plan, with all that they use.
 
         The job may never use them, so a failure is only logged. Return the messages.
@@ -115,7 +140,7 @@ class RebuiltModule:
         for statement in needs.statements:
             if statement.index not in self.products and (problem := self._try(statement)):
                 problems.append(problem)
-        for problem in problems:
+        for problem in () if quiet else problems:
             print(f"{self.source.filename}: {problem}", file=sys.stderr)
         return problems
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from types import CodeType
 
 from airflow_provider_kinetic.runtime.definitions import code_objects, rewriting, statements
@@ -25,7 +26,7 @@ class SourceFile:
     def __init__(self, filename: str, text: str) -> None:
         self.filename = filename
         self.text = text
-        self._compiled: dict[tuple[int, frozenset[rewriting.Position]], CodeType] = {}
+        self._compiled: dict[tuple[ast.stmt, frozenset[rewriting.Position]], CodeType] = {}
 
     def __reduce__(self) -> tuple[type[SourceFile], tuple[str, str]]:
         return SourceFile, (self.filename, self.text)
@@ -38,25 +39,33 @@ class SourceFile:
 
     @functools.cached_property
     def statements(self) -> list[Statement]:
-        return statements.of_module(self.tree)
+        return statements.of_body(self.tree.body)
 
     def bindings(self, name: str) -> list[Statement]:
         """Return the statements that bind or delete a name, in order. Star imports bind ``*``."""
         return self._bindings.get(name, [])
 
-    def changes_to(self, name: str) -> list[Statement]:
-        """Return the statements that set an attribute or an item of a name's object."""
-        return self._changes.get(name, [])
-
     def stored_attributes(self, owner: str) -> set[str]:
         """Return each ``x`` of ``owner.x = ...`` or ``module.owner.x = ...``, in any scope."""
         return self._stored.get(owner, set())
+
+    def changed_objects(self, owner: str = "") -> set[str]:
+        """Return each ``x`` of ``owner.x[0] = ...``, ``owner.x.update()`` and such, in any scope.
+
+        :param owner: Empty for an ``x`` that is a plain name.
+        """
+        return self._changed.get(owner, set())
 
     @functools.cached_property
     def rebound_by_functions(self) -> set[str]:
         """The names in ``global`` statements."""
         declarations = (node for node in ast.walk(self.tree) if isinstance(node, ast.Global))
         return {name for node in declarations for name in node.names}
+
+    @functools.cached_property
+    def names_used(self) -> set[str]:
+        """Every plain name that occurs in the file, apart from its imports."""
+        return statements.names_in(self.tree)
 
     def imported_as(self, *packages: str) -> set[str]:
         """Return the names that are bound by importing from one of these top-level packages."""
@@ -80,7 +89,7 @@ class SourceFile:
 
         :param replaced: The expressions for which the worker sends values.
         """
-        key = (statement.index, frozenset(replaced))
+        key = (statement.node, frozenset(replaced))
         if key not in self._compiled:
             futures = [node for node in self.tree.body if _is_future_import(node)]
             body = [*futures, self._editor.rewrite(statement.node, replaced)]
@@ -99,6 +108,16 @@ class SourceFile:
         """Return the code of the functions with this name that start on a line, in order."""
         return self._functions.get((line, name), [])
 
+    def body_of(self, function: CodeType) -> list[Statement]:
+        """Return the statements of one of the file's functions."""
+        return self._bodies.get((function.co_firstlineno, function.co_name), [])
+
+    @functools.cached_property
+    def _bodies(self) -> dict[tuple[int, str], list[Statement]]:
+        found = (node for node in ast.walk(self.tree) if isinstance(node, statements.Function))
+        starts = (((*each.decorator_list, each)[0].lineno, each) for each in found)
+        return {(line, each.name): statements.of_body(each.body) for line, each in starts}
+
     @functools.cached_property
     def _functions(self) -> dict[tuple[int, str], list[CodeType]]:
         functions = defaultdict(list)
@@ -108,11 +127,20 @@ class SourceFile:
 
     @functools.cached_property
     def _bindings(self) -> dict[str, list[Statement]]:
-        return _by_name((each.names, each) for each in self.statements)
+        bindings = defaultdict(list)
+        for statement in self.statements:
+            for name in statement.names:
+                bindings[name].append(statement)
+        return bindings
 
     @functools.cached_property
-    def _changes(self) -> dict[str, list[Statement]]:
-        return _by_name((each.changed_names, each) for each in self.statements)
+    def _changed(self) -> dict[str, set[str]]:
+        changed = defaultdict(set)
+        for node in ast.walk(self.tree):
+            path = Statement(0, node).changed_path if isinstance(node, ast.stmt) else []
+            for owner, name in itertools.pairwise(["", *path]):
+                changed[owner].add(name)
+        return changed
 
     @functools.cached_property
     def _stored(self) -> dict[str, set[str]]:
@@ -135,11 +163,3 @@ class SourceFile:
 
 def _is_future_import(node: ast.stmt) -> bool:
     return isinstance(node, ast.ImportFrom) and node.module == "__future__"
-
-
-def _by_name(pairs: Iterable[tuple[set[str], Statement]]) -> dict[str, list[Statement]]:
-    table = defaultdict(list)
-    for names, statement in pairs:
-        for name in names:
-            table[name].append(statement)
-    return table

@@ -5,17 +5,12 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
 _Scope = Definition | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-
-# How libraries name the calls that tell them about a class or a function.
-_REGISTERS = re.compile(r"(?i)regist|def_?[jv][jv]p|def_vmap|safe_globals")
-_CHANGES_CONTAINER = ("add", "append", "extend", "insert", "setdefault", "update")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +20,17 @@ class Statement:
     # Its place among the file's statements, which is the same on every Python.
     index: int
     node: ast.stmt
-    # Whether it is under an ``if``, a ``try``, a ``match`` or a loop. A ``with`` does not count.
-    is_conditional: bool
-    is_in_loop: bool
+    # The statements that it is under, such as an ``if``, from the outermost in.
+    blocks: tuple[ast.stmt, ...] = ()
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it is under an ``if``, a ``try``, a ``match`` or a loop."""
+        return not all(isinstance(block, ast.With) for block in self.blocks)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return any(isinstance(block, ast.For | ast.While) for block in self.blocks)
 
     @functools.cached_property
     def names(self) -> set[str]:
@@ -65,39 +68,46 @@ class Statement:
 
     @property
     def call(self) -> ast.Call | None:
-        """The call, if it consists of one."""
-        is_call = isinstance(self.node, ast.Expr) and isinstance(self.node.value, ast.Call)
-        return vars(self.node)["value"] if is_call else None
+        """The call, if it consists of one whose result is dropped or assigned to ``_``."""
+        is_dropped = isinstance(self.node, ast.Expr) or (self.assigned and self.names == {"_"})
+        value = vars(self.node)["value"] if is_dropped else None
+        return value if isinstance(value, ast.Call) else None
 
     @property
-    def registrars(self) -> list[str]:
-        """The first name of each call or decorator with which it registers something.
-
-        That is ``keras`` for ``@keras.saving.register_keras_serializable()``.
-        """
-        paths = map(dotted, [self.call] if self.call else self.decorators)
-        return [p[0] for p in paths if p and p[0] != "atexit" and _REGISTERS.search(".".join(p))]
-
-    @property
-    def changed_names(self) -> set[str]:
-        """The names whose objects it changes, as ``TABLE["a"] = 1`` and ``TABLE.update()`` do."""
+    def target(self) -> ast.expr | None:
+        """What it calls, or the attribute or item that it assigns to."""
         if self.call:
-            path = dotted(self.call)
-            return {path[0]} if len(path) > 1 and path[-1] in _CHANGES_CONTAINER else set()
+            return self.call.func
         if not isinstance(self.node, ast.Assign | ast.AugAssign):
-            return set()
-        parts = (p for p in _own_nodes(self.node) if isinstance(p, ast.Attribute | ast.Subscript))
-        return {name for p in parts if isinstance(p.ctx, ast.Store) for name in dotted(p)[:1]}
+            return None
+        first = self.node.targets[0] if isinstance(self.node, ast.Assign) else self.node.target
+        return first if isinstance(first, ast.Attribute | ast.Subscript) else None
+
+    @functools.cached_property
+    def parts(self) -> list[ast.AST]:
+        """The nodes that run when it does: all but function bodies and the statements under it."""
+        parts: list[ast.AST] = [self.node]
+        for part in parts:
+            is_class = isinstance(part, ast.ClassDef)
+            parts += (
+                c for c in ast.iter_child_nodes(part) if is_class or not isinstance(c, ast.stmt)
+            )
+        return parts
+
+    @property
+    def changed_path(self) -> list[str]:
+        """The object that it may change: ``a.b`` for ``a.b.c = 1``, ``a.b[0] = 1``, ``a.b.c()``."""
+        path = dotted(self.target) if self.target else []
+        return path if isinstance(self.target, ast.Subscript) else path[:-1]
 
     def has_line(self, line: int) -> bool:
         first = self.decorators[0].lineno if self.decorators else self.node.lineno
         return first <= line <= (self.node.end_lineno or first)
 
 
-def of_module(tree: ast.Module) -> list[Statement]:
-    """Return a file's statements in order, with those under ``if``, ``with`` and such."""
-    found = _flatten(tree.body, is_conditional=False, is_in_loop=False)
-    return [Statement(index, *fields) for index, fields in enumerate(found)]
+def of_body(body: Iterable[ast.stmt]) -> list[Statement]:
+    """Return a file's or a function's statements in order, with those under ``if`` and such."""
+    return [Statement(index, *fields) for index, fields in enumerate(_flatten(body, ()))]
 
 
 def dotted(node: ast.expr) -> list[str]:
@@ -118,22 +128,18 @@ def names_in(node: ast.AST) -> set[str]:
 
 
 def _flatten(
-    body: Iterable[ast.stmt], is_conditional: bool, is_in_loop: bool
-) -> Iterator[tuple[ast.stmt, bool, bool]]:
+    body: Iterable[ast.stmt], blocks: tuple[ast.stmt, ...]
+) -> Iterator[tuple[ast.stmt, tuple[ast.stmt, ...]]]:
     for node in body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 single = copy.copy(node)
                 single.names = [alias]
-                yield single, is_conditional, is_in_loop
+                yield single, blocks
             continue
-        yield node, is_conditional, is_in_loop
+        yield node, blocks
         if not isinstance(node, Definition):
-            yield from _flatten(
-                _inner_statements(node),
-                is_conditional or not isinstance(node, ast.With),
-                is_in_loop or isinstance(node, ast.For | ast.While),
-            )
+            yield from _flatten(_inner_statements(node), (*blocks, node))
 
 
 def _inner_statements(node: ast.AST) -> Iterator[ast.stmt]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.core.packaging import imports
-from airflow_provider_kinetic.core.packaging.pickling.pickler import NeedsWorkersPython
+from airflow_provider_kinetic.core.packaging.pickling.pickler import NeedsWorkersPython, TooLarge
 from airflow_provider_kinetic.core.packaging.pickling.references import NeedsAirflow
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.definitions import code_objects
@@ -38,9 +38,15 @@ def explain(
         step, culprit, error = failure
         trail.append(step)
         visited.add(id(culprit))
-        candidates = () if _is_from_airflow(culprit) else _parts(culprit, names_in_code)
+        is_whole = _is_from_airflow(culprit) or (_is_too_large(error) and not callable(culprit))
+        candidates = () if is_whole else _parts(culprit, names_in_code)
     route = "".join(step if step[0] in ".[" else f" -> {step}" for step in trail)
     route = route.removeprefix(" -> ") or "The call"
+    if _is_too_large(error):
+        return PackagingError(
+            f"{route} is too large: a function and its arguments may have 1 GiB, and must fit in "
+            "the worker's memory twice. Save it to a file and pass it as Data."
+        )
     if isinstance(error, NeedsWorkersPython):
         return PackagingError(
             f"{route} has no source that Python {error} could run; define it, or its class, at the "
@@ -78,9 +84,15 @@ def _first_failure(
     for step, part in itertools.islice(parts, _MAX_PARTS):
         try:
             dump(part)
+        except PackagingError:  # That is about a top-level statement, and not about this part.
+            continue
         except Exception as error:
             return step, part, error
     return None
+
+
+def _is_too_large(error: Exception) -> bool:
+    return isinstance(error, TooLarge | MemoryError)
 
 
 def _is_from_airflow(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import linecache
 import logging
 import marshal
@@ -32,14 +33,37 @@ from airflow_provider_kinetic.core.packaging.pickling.steps import Step
 from airflow_provider_kinetic.runtime.definitions import actions, code_objects
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
+from airflow_provider_kinetic.runtime.definitions.statements import Statement
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
 from airflow_provider_kinetic.runtime.user.report import pickled_results
 
+MAX_CALL_BYTES = 2**30
 _WORKER_ONLY_ANNOTATION = re.compile(r"\b(airflow|airflow_provider_kinetic|pendulum)\.")
 
 
 class NeedsWorkersPython(Exception):
     """Raised for code that has no source, if the job has another Python than the worker."""
+
+
+class TooLarge(Exception):
+    """Raised as soon as a pickle is over the limit, before it fills the worker's memory."""
+
+
+class LimitedFile(io.BytesIO):
+    """A file for a pickle of up to ``MAX_CALL_BYTES``.
+
+    :param keep: False to count the bytes only.
+    """
+
+    def __init__(self, *, keep: bool = True) -> None:
+        self._keep, self._size = keep, 0
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self._size += size
+        if self._size > MAX_CALL_BYTES:
+            raise TooLarge
+        return super().write(data) if self._keep else size
 
 
 @dataclass
@@ -87,6 +111,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is Data:
             return self._reduce_data(obj)
+        if kind is Statement:
+            return int, (obj.index,)
         if kind is SourceModule:
             return self._reduce_source_module(obj)
         if kind is SourceFile and self._context.for_debugger:
@@ -101,6 +127,13 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         may_be_defined = callable(obj) or kind.__module__ == "typing"
         if may_be_defined and (reference := self._reduce_to_statement(obj)):
             return reference
+        # NumPy copies all of an array that is only a view before it writes any of it.
+        if (
+            kind.__module__ == "numpy"
+            and kind.__name__ == "ndarray"
+            and obj.nbytes > MAX_CALL_BYTES
+        ):
+            raise TooLarge
         if (special := self._reduce_special(obj)) is not None:
             return special
         is_definition = issubclass(kind, type | types.FunctionType)
@@ -174,7 +207,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (module.__name__,)
         rebuilt = self._note_module(module.__name__) or self._context.modules.stand_in_for(module)
         if rebuilt is None:
-            return NotImplemented
+            # cloudpickle refuses a module that has its own class, as `torch.backends.cudnn` has.
+            is_loaded = sys.modules.get(module.__name__) is module
+            is_special = is_loaded and type(module) is not types.ModuleType
+            return (importlib.import_module, (module.__name__,)) if is_special else NotImplemented
         self.references.modules.add(rebuilt)
         return getattr, (rebuilt, "module")
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
@@ -25,6 +26,19 @@ class InJob:
         return self.function, self.args
 
 
+class Order(NamedTuple):
+    """The place of a step in the plan."""
+
+    module: int
+    statement: int
+    # What a statement made can be bound only once it has run.
+    is_after: bool = False
+
+
+FIRST = Order(-1, 0)
+LAST = Order(sys.maxsize, 0)
+
+
 @dataclass(frozen=True)
 class Global:
     """A name that the job binds in one of its rebuilt modules."""
@@ -36,6 +50,12 @@ class Global:
     def value(self) -> Any:
         return self.module.namespace[self.name]
 
+    @property
+    def order(self) -> Order:
+        """When the file first binds it."""
+        bindings = self.module.source.bindings(self.name) or self.module.source.bindings("*")
+        return Order(self.module.order, bindings[0].index if bindings else -1, is_after=True)
+
 
 @dataclass(frozen=True)
 class Rerun:
@@ -43,6 +63,10 @@ class Rerun:
 
     module: SourceModule
     statement: Statement
+
+    @property
+    def order(self) -> Order:
+        return Order(self.module.order, self.statement.index)
 
 
 @dataclass
@@ -61,6 +85,9 @@ class References:
     # Every name and string that occurs in the code.
     words: set[str] = field(default_factory=set)
 
-    def update(self, other: References) -> None:
-        for each in fields(self):
-            getattr(self, each.name).update(getattr(other, each.name))
+    def update(self, other: References) -> bool:
+        """Add the references of another pickle, and return whether any is new."""
+        before = sum(map(len, vars(self).values()))
+        for name, found in vars(other).items():
+            getattr(self, name).update(found)
+        return sum(map(len, vars(self).values())) > before

@@ -11,10 +11,11 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import PurePosixPath
 from typing import Any
 
+from airflow_provider_kinetic.core.packaging import imports
 from airflow_provider_kinetic.core.packaging.pickling import reducers
 from airflow_provider_kinetic.core.packaging.sources import Sources
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, module_name
@@ -41,6 +42,9 @@ class SourceModule:
         loaded = list(sys.modules)
         is_listed = self.worker_name in loaded and not is_main
         self.order = loaded.index(self.worker_name) if is_listed else len(loaded)
+
+    def sort_key(self) -> tuple[int, str]:
+        return self.order, self.job_name
 
     @functools.cached_property
     def made_by(self) -> dict[int, tuple[Statement, list[str]]]:
@@ -102,6 +106,13 @@ class SourceModule:
         except ImportError:
             return ""
 
+    def imported_name(self, statement: Statement) -> str:
+        """Return the full name of what an import statement binds."""
+        [alias] = vars(statement.node)["names"]
+        if isinstance(statement.node, ast.ImportFrom):
+            return f"{self.imported_module(statement)}.{alias.name}"
+        return str(alias.name) if alias.asname else min(statement.names)
+
     def _statement_of(self, name: str, value: Any) -> Statement | None:
         """Return the statement that made a name's value, if that is certain."""
         bindings = self.source.bindings(name)
@@ -129,7 +140,7 @@ class SourceModule:
             return callable(value) and (is_own or bool(statement.decorators))
         if _is_defined_by(value, statement):
             # A library that registers a function must be given the job's own copy.
-            return bool(statement.registrars)
+            return bool(statement.decorators)
         # A dispatcher's table is pickled, as anyone may have added to it.
         return bool(statement.decorators) and callable(value) and not reducers.is_dispatcher(value)
 
@@ -165,6 +176,7 @@ class SourceModules:
         # By their ids, the objects that the job imports, each with its module and its name.
         self.imported: dict[int, tuple[str, str]] = {}
         self._modules: dict[str, SourceModule | None] = {}
+        self._users: dict[str, SourceModule | None] = {}
         self._stand_ins: dict[str, SourceModule | None] = {}
         self._files: dict[str, SourceFile] = {}
 
@@ -184,6 +196,54 @@ class SourceModules:
                 self._modules[name] = rebuilt
                 self._note_library_objects(rebuilt)
         return self._modules[name]
+
+    def users(self, name: str) -> SourceModule | None:
+        """Return a loaded module of the user's own, whether the job rebuilds or imports it."""
+        if name not in self._users:
+            found = self.get(name)
+            if not found and name in sys.modules and self.sources.file_of(name):
+                namespace = vars(sys.modules[name])
+                source = self.file(namespace.get("__file__") or f"<{name}>", namespace)
+                found = SourceModule(namespace, f"{PACKAGE}.{name}", source)
+            self._users[name] = found
+        return self._users[name]
+
+    def is_imported(self, name: str) -> bool:
+        """Return whether a name is that of a loaded module, which the job can import too."""
+        return name in sys.modules and not imports.needs_airflow(name) and not self.get(name)
+
+    def imported_among(self, names: Iterable[str]) -> list[SourceModule]:
+        """Return those of some modules that are the user's own, and that the job imports."""
+        own = [name for name in sorted(names) if self.sources.file_of(name)]
+        return [module for name in own if not self.get(name) and (module := self.users(name))]
+
+    def files_that_ran(self, rebuilt: Iterable[SourceModule]) -> list[SourceModule]:
+        """Return the main file, some rebuilt ones, and the user's modules that they import."""
+        found = list(filter(None, {self.main, *rebuilt}))
+        for module in found:
+            for each in (each for each in module.source.statements if each.is_import):
+                for name in {module.imported_module(each), module.imported_name(each)}:
+                    own = self.users(name) if self.sources.file_of(name) else None
+                    found += [own] if own and own not in found else []
+        return sorted(found, key=SourceModule.sort_key)
+
+    def submodules(self, values: Iterable[object], words: Set[str]) -> list[str]:
+        """Return the loaded submodules that code may reach, as ``xml.dom`` is through ``xml``."""
+        parents = [each.__name__ for each in values if type(each) is types.ModuleType]
+        count = len(parents)
+        for parent in parents:
+            parents += filter(self.is_imported, (f"{parent}.{word}" for word in words))
+        return sorted(set(parents[count:]))
+
+    @functools.cached_property
+    def main(self) -> SourceModule | None:
+        """The script or the DAG file that makes the call, wherever its function is."""
+        loaded = [name for name in list(sys.modules) if name.startswith(DAG_FILE_PREFIX)]
+        files = {name: getattr(sys.modules[name], "__file__", None) for name in loaded}
+        if self._is_script:
+            files = {"__main__": getattr(sys.modules["__main__"], "__file__", None)}
+        names = [name for name, file in files.items() if file and self.sources.in_bundle(file)]
+        return self.get(names[0]) if len(names) == 1 else None
 
     def stand_in_for(self, package: types.ModuleType) -> SourceModule | None:
         """Return a module to take a package's place, if one of its submodules is rebuilt."""

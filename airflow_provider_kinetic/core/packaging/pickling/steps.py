@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import ast
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +16,24 @@ from airflow_provider_kinetic.runtime.user import airflow_exceptions
 
 
 class Step:
-    """One thing that a job does before it loads the call."""
+    """A call of ``action`` with the step's fields. A statement arrives as its index."""
 
-
-class InstallAirflowExceptions(Step):
-    """Make the stand-ins for Airflow's exceptions importable."""
+    def __init_subclass__(cls, action: Callable[..., object]) -> None:
+        _ACTIONS[cls] = action
 
     def __reduce__(self) -> Any:
-        return airflow_exceptions.install, ()
+        return _ACTIONS[type(self)], tuple(vars(self).values())
+
+
+_ACTIONS: dict[type[Step], Callable[..., object]] = {}
+
+
+class InstallAirflowExceptions(Step, action=airflow_exceptions.install):
+    """Make the stand-ins for Airflow's exceptions importable."""
 
 
 @dataclass
-class Prepare(Step):
+class Prepare(Step, action=RebuiltModule.prepare):
     """Tell a module how to define the names that the plan leaves out."""
 
     module: SourceModule
@@ -36,69 +43,69 @@ class Prepare(Step):
     # The names whose statements must not run in the job.
     worker_only: list[str]
 
-    def __reduce__(self) -> Any:
-        return RebuiltModule.prepare, (self.module, self.planned, self.values, self.worker_only)
-
 
 @dataclass
-class Bind(Step):
+class Bind(Step, action=RebuiltModule.bind):
     """Bind a global to the worker's value."""
 
     module: SourceModule
     name: str
     value: object
 
-    def __reduce__(self) -> Any:
-        return RebuiltModule.bind, (self.module, self.name, self.value)
-
 
 @dataclass
-class ImportSubmodules(Step):
-    """Import the submodules that the worker has loaded and a statement may reach."""
-
-    names: list[str]
-
-    def __reduce__(self) -> Any:
-        return actions.import_if_present, (self.names,)
-
-
-@dataclass
-class Run(Step):
+class Run(Step, action=RebuiltModule.run):
     """Run a definition, with the worker's values for its computed defaults and attributes."""
 
     module: SourceModule
     statement: Statement
     values: Mapping[Position, object]
-
-    def __reduce__(self) -> Any:
-        return RebuiltModule.run, (self.module, self.statement.index, self.values)
+    # The submodules that the worker has loaded and the definition may reach.
+    imports: list[str]
 
 
 @dataclass
-class Define(Step):
+class Define(Step, action=RebuiltModule.define):
     """Define what the call may use without naming it, from the source alone."""
 
     module: SourceModule
     names: list[str]
     statements: list[Statement]
 
-    def __reduce__(self) -> Any:
-        indices = [statement.index for statement in self.statements]
-        return RebuiltModule.define, (self.module, self.names, indices)
-
 
 @dataclass
-class Repeat(Step):
-    """Run a top-level statement again for its effect, with the definitions that it uses."""
+class Repeat(Step, action=actions.repeat):
+    """Run a statement again for its effect, with the definitions that it uses."""
 
     module: SourceModule
     statement: Statement
-    # The worker's values of the variables that it reads.
+    # The worker's values of the globals that it reads, and of the locals in a script's `main`.
     values: Mapping[str, object]
+    local: Mapping[str, object]
+    # The library whose import it waits for, if the job may never import that.
+    waits_for: str | None
+    # Whether the job fails if the statement does.
+    is_needed: bool
+    # Whether a process that `spawn` starts runs it too.
+    is_for_children: bool
+
+    def __reduce__(self) -> Any:
+        action, (module, statement, *rest) = super().__reduce__()
+        place = statement.index, statement.node.lineno, ast.unparse(statement.node)
+        return action, (module, place, *rest)
 
 
 @dataclass
-class SetAttributes(Step):
+class SetState(Step, action=actions.set_state):
+    """Have a module's global generator or context go on from where the worker's stands."""
+
+    module: str
+    setter: str
+    state: object
+
+
+@dataclass
+class SetAttributes(Step, action=actions.set_attributes):
     """Give what a definition made the attributes that were set or deleted afterwards."""
 
     module: SourceModule
@@ -108,25 +115,17 @@ class SetAttributes(Step):
     values: Mapping[str, object]
     deleted: list[str]
 
-    def __reduce__(self) -> Any:
-        owner = (self.module, self.statement.index, self.path)
-        return actions.set_attributes, (*owner, self.values, self.deleted)
-
 
 @dataclass
-class Refill(Step):
-    """Give a global's object the worker's contents, and keep its identity."""
+class Refill(Step, action=actions.refill):
+    """Give a global's list, set or dict the worker's contents, and keep its identity."""
 
-    name: str
     target: object
     contents: object
 
-    def __reduce__(self) -> Any:
-        return actions.refill, (self.target, self.contents)
-
 
 @dataclass
-class ChangeModule(Step):
+class ChangeModule(Step, action=actions.change_module):
     """Give a name in a module that the job imports the worker's value."""
 
     module: str
@@ -134,6 +133,3 @@ class ChangeModule(Step):
     path: tuple[str, ...]
     name: str
     value: object
-
-    def __reduce__(self) -> Any:
-        return actions.change_module, (self.module, self.path, self.name, self.value)

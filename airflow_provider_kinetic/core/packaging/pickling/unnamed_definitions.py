@@ -6,17 +6,31 @@ A library may know a class by its registered name, and a saved model names its o
 from __future__ import annotations
 
 import ast
-import builtins
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Set
 
-from airflow_provider_kinetic.core.packaging.pickling import plain_data
-from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.runtime.contract.secrets import SENSITIVE_NAME, holds_credentials
+from airflow_provider_kinetic.core.packaging.pickling import effects, plain_data, steps
+from airflow_provider_kinetic.core.packaging.pickling.references import (
+    FIRST,
+    Global,
+    Order,
+    References,
+    Rerun,
+)
+from airflow_provider_kinetic.core.packaging.pickling.source_modules import (
+    SourceModule,
+    inner_function,
+)
+from airflow_provider_kinetic.runtime.contract import secrets
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES, SourceFile
-from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, names_in
+from airflow_provider_kinetic.runtime.definitions.statements import (
+    Function,
+    Statement,
+    dotted,
+)
 
 # Code that has one of these names may give another result in a job than on the worker.
 READS_WORKER = frozenset(("environ", "getenv", "argv", "open", "read_text", "read_bytes"))
@@ -25,30 +39,47 @@ _MAX_CHARACTERS = 2**20
 _WORD = re.compile(r"\w+")
 
 
-def registrations(
-    module: SourceModule, planned: Set[str], reruns: Iterable[Statement], imports: Set[str]
-) -> Iterator[Statement]:
-    """Yield the statements that register something with a module or a definition of the job's.
+def steps_for(
+    module: SourceModule, has_run: Iterable[Statement], needed: References, used: Set[str]
+) -> Iterator[tuple[Order, steps.Step]]:
+    """Yield the steps for a module's names outside the plan.
 
-    :param planned: The module's names that the call needs.
-    :param reruns: The module's statements that the job runs again.
-    :param imports: All the modules that the job may import.
+    :param used: All the modules that the job may import.
     """
+    reruns = {each.statement for each in needed.reruns if each.module is module}
+    planned = {item.name for item in needed.globals if item.module is module}
+    planned = planned.union(*(each.names for each in reruns))
+    yield FIRST, _prepare(module, planned)
+    others = (each for each in has_run if not each.names & planned)
+    for statement in _registrations(module, others, reruns, used):
+        yield Rerun(module, statement).order, steps.Define(module, [], [statement])
+    for name in sorted(_named_in_strings(module, reruns, needed.words) - planned):
+        yield Global(module, name).order, steps.Define(module, [name], [])
+
+
+def _registrations(
+    module: SourceModule, has_run: Iterable[Statement], reruns: Set[Statement], used: Set[str]
+) -> Iterator[Statement]:
+    """Yield the statements that hand a definition to a module or a definition of the job's."""
     defined = {name for statement in reruns for name in statement.names}
-    for statement in module.source.statements:
-        call, has_run = statement.call, statement.names <= module.namespace.keys()
-        if not statement.registrars or statement.is_in_loop or statement.names & planned:
+    for statement in has_run:
+        if statement.is_in_loop or module.source.is_task(statement):
             continue
-        if not has_run or (call and (statement.is_conditional or not _passes_code(call, module))):
-            continue
-        bindings = (each for name in statement.registrars for each in module.source.bindings(name))
-        packages = {module.imported_module(b).partition(".")[0] for b in bindings if b.is_import}
-        is_about_defined = bool(packages and call and names_in(call) & defined)
-        if packages & imports or defined & {*statement.registrars} or is_about_defined:
-            yield statement
+        if statement.call and not statement.is_conditional:
+            owner = "".join(dotted(statement.call)[:1])
+            if owner in defined and on_demand.registers(module.source, statement, owner):
+                yield statement
+        elif statement.decorators and statement.names <= module.namespace.keys():
+            code = effects.Code(module, [statement])
+            packages = {code.full_name(each).partition(".")[0] for each in statement.decorators}
+            owners = {name for each in statement.decorators for name in dotted(each)[:-1][:1]}
+            # A wrapper does nothing until it is called.
+            is_wrapper = inner_function(product := module.product_of(statement)) is not product
+            if owners & defined or (packages & used - sys.stdlib_module_names and not is_wrapper):
+                yield statement
 
 
-def named_in_strings(
+def _named_in_strings(
     module: SourceModule, reruns: Iterable[Statement], words: Set[str]
 ) -> set[str]:
     """Return the names that code may look up by their text, which no ``__getattr__`` would see.
@@ -62,7 +93,7 @@ def named_in_strings(
         for annotation in _annotations(statement.node):
             names.update(_WORD.findall(ast.unparse(annotation)))
     # As an attribute, `eval` is more likely PyTorch's.
-    lists_all = bool(words & ({"globals", "getmembers"} | {"eval", "exec"} & names_in(source.tree)))
+    lists_all = bool(words & ({"globals", "getmembers"} | {"eval", "exec"} & source.names_used))
     for definition in _definitions(source):
         if lists_all or ("__subclasses__" in words and not _is_function(definition)):
             names |= definition.names
@@ -70,14 +101,15 @@ def named_in_strings(
     return {name for name in names & module.namespace.keys() if _is_code_or_type(module, name)}
 
 
-def on_demand_values(module: SourceModule, planned: Set[str]) -> tuple[dict[str, object], set[str]]:
+def _prepare(module: SourceModule, planned: Set[str]) -> steps.Prepare:
     """Return the plain values that other definitions use, and the names not to define in the job.
 
-    The call is not known to need these values, so one that may be a secret stays on the worker.
+    The call is not known to need these values, so text from elsewhere than the file is sent
+    only for what a saved model may be made of.
     """
     source, definitions = module.source, _definitions(module.source)
     # What a model is made of, as opposed to a callback that knows a webhook's address.
-    model_parts = [each for each in definitions if each.registrars or not _is_function(each)]
+    model_parts = [each for each in definitions if each.decorators or not _is_function(each)]
     used = on_demand.needs_of(source, (), definitions, planned.__contains__).names
     used_by_models = on_demand.needs_of(source, (), model_parts, planned.__contains__).names
     values, withheld = {}, set()
@@ -86,15 +118,15 @@ def on_demand_values(module: SourceModule, planned: Set[str]) -> tuple[dict[str,
         if all(each.is_definition or each.is_import for each in bindings):
             continue
         value = module.namespace.get(name, module)
-        words = {word for each in bindings for word in _WORD.findall(_text_of(each))}
-        is_sensitive = any(SENSITIVE_NAME.search(word) for word in (name, *words))
+        texts = (ast.unparse(each.assigned) for each in bindings if each.assigned)
+        words = {word for text in texts for word in _WORD.findall(text)}
         is_from_airflow = bool(words & source.imported_as("airflow"))
-        may_be_private = is_sensitive or is_from_airflow or name not in used_by_models
-        if _can_be_sent(value, source.text if may_be_private else None):
+        may_be_private = is_from_airflow or name not in used_by_models
+        if _can_be_sent(name, value, source.text if may_be_private else None):
             values[name] = value
         elif words & READS_WORKER or is_from_airflow or name not in module.namespace:
             withheld.add(name)
-    return values, withheld
+    return steps.Prepare(module, sorted(planned), values, sorted(withheld))
 
 
 def _definitions(source: SourceFile) -> list[Statement]:
@@ -103,10 +135,6 @@ def _definitions(source: SourceFile) -> list[Statement]:
 
 def _is_function(statement: Statement) -> bool:
     return isinstance(statement.node, Function)
-
-
-def _text_of(statement: Statement) -> str:
-    return ast.unparse(statement.assigned) if statement.assigned else ""
 
 
 def _annotations(node: ast.stmt) -> Iterator[ast.expr]:
@@ -127,8 +155,8 @@ def _is_code_or_type(module: SourceModule, name: str) -> bool:
     return all(each.is_definition or each.is_import for each in module.source.bindings(name))
 
 
-def _can_be_sent(value: object, public_text: str | None) -> bool:
-    """Return whether a value is small and plain, and holds no credentials.
+def _can_be_sent(name: str, value: object, public_text: str | None) -> bool:
+    """Return whether a value is small, plain and no secret.
 
     :param public_text: If given, each string in the value must occur in it.
     """
@@ -138,17 +166,10 @@ def _can_be_sent(value: object, public_text: str | None) -> bool:
     texts = [str(leaf) for leaf in leaves if not isinstance(leaf, int | float | None)]
     if sum(map(len, texts)) > _MAX_CHARACTERS:
         return False
-    if public_text is not None:
-        return all(text in public_text for text in texts)
-    return not any(holds_credentials(text.encode(errors="replace")) for text in texts)
-
-
-def _passes_code(call: ast.Call, module: SourceModule) -> bool:
-    """Return whether a call is given a class or a function, and not, say, a trained model."""
-    for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
-        items = argument.elts if isinstance(argument, ast.List | ast.Tuple) else [argument]
-        names = [item.id for item in items if isinstance(item, ast.Name)]
-        values = [module.namespace.get(name, getattr(builtins, name, None)) for name in names]
-        if isinstance(argument, ast.Lambda) or any(hasattr(v, "__qualname__") for v in values):
-            return True
-    return False
+    fields = [(name, text) for text in texts]
+    if isinstance(value, dict):
+        fields += ((str(key), item) for key, item in value.items() if isinstance(item, str))
+    joined = "\n".join(texts).encode(errors="replace")
+    if secrets.secrets_among(fields) or secrets.holds_credentials(joined):
+        return False
+    return public_text is None or all(text in public_text for text in texts)

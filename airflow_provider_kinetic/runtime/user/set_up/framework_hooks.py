@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import inspect
 import os
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group, Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.definitions.import_hook import after_import
 
 _DAY_SECONDS = 24 * 3600
 # How long a finished host waits for the others before it prints the hint.
@@ -27,37 +26,6 @@ _WAIT_HINT = (
 )
 
 
-class _ImportHook:
-    """A ``sys.meta_path`` finder that calls ``action`` right after a module is imported.
-
-    Importing the framework up front instead would freeze settings that the function may still set.
-    """
-
-    def __init__(self, module: str, action: Callable[[Any], None]) -> None:
-        self._module = module
-        self._action = action
-        self._is_finding_spec = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._module or self._is_finding_spec:
-            return None
-        self._is_finding_spec = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_finding_spec = False
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_with_action(module: Any) -> None:
-            execute(module)
-            self._action(sys.modules[name])
-
-        spec.loader.exec_module = execute_with_action  # type: ignore[method-assign]
-        return spec
-
-
 class FrameworkHooks:
     """Installs the import hooks for JAX and Orbax in a group, and TensorFlow's virtual devices."""
 
@@ -65,11 +33,11 @@ class FrameworkHooks:
         self._process_id = os.getpid()
         self._shutdown_jax: Callable[[], None] | None = None
         if group := Group.of(os.environ):
-            sys.meta_path.insert(0, _ImportHook("jax", functools.partial(self._patch_jax, group)))
+            after_import("jax", functools.partial(self._patch_jax, group))
         if Ranks.own().hosts > 1:
-            sys.meta_path.insert(0, _ImportHook("orbax.checkpoint", _guard_orbax))
+            after_import("orbax.checkpoint", _guard_orbax)
         if protocol.VIRTUAL_DEVICES_VARIABLE in os.environ:
-            sys.meta_path.insert(0, _ImportHook("tensorflow", _create_virtual_cpus))
+            after_import("tensorflow", _create_virtual_cpus)
 
     def wait_for_other_hosts(self) -> None:
         """Shut down distributed JAX, if it was started. This blocks until all hosts do the same.

@@ -1,0 +1,8 @@
+import catalogue
+
+
+class Tree:
+    pass
+
+
+catalogue.MODELS["tree"] = Tree

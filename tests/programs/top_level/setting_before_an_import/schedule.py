@@ -1,0 +1,3 @@
+import limits
+
+STEPS = 800 // limits.BATCH

@@ -1,0 +1,5 @@
+import options
+
+
+def rate():
+    return options.current.rate
