@@ -1,21 +1,28 @@
 """Rejects a path of the worker's that an upstream job returned from a cluster.
 
-Otherwise code on the cluster could choose which of the worker's files the next task reads.
+Otherwise code on the cluster could choose which of the worker's files the next task reads. From a
+local job, it rejects a relative path that meant a file of the job's own.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
+from pathlib import PurePosixPath
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 
 from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.backends.registry import capabilities
+from airflow_provider_kinetic.core.client import Client
+from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.exceptions import ConfigurationError
+from airflow_provider_kinetic.runtime.contract.source_folder import PARENT_FOLDER, WORK_FOLDER
 
 # The operator's arguments that can contain a Data.
 _DATA_ARGUMENTS = ("op_args", "op_kwargs", "command", "volumes")
@@ -49,12 +56,21 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
         chosen = [f"Data({path[:200]!r})" for path in paths if _comes_from(path, returned)]
         for text in filter(_PARENT_FOLDER.search, returned):
             chosen += [f"The command's word {word[:200]!r}" for word in words if text in word]
-        if chosen and _ran_on_a_cluster(task.task_id, context):
+        if not chosen:
+            continue
+        jobs = _jobs_of(task.task_id, context)
+        if not jobs or not all(capabilities(site).shares_worker_files for site in jobs.values()):
             raise ConfigurationError(
                 f"{chosen[0]} comes from {task.task_id}, whose job ran on a cluster, so it is no "
                 "path of this worker's; make that task save its files under kinetic.output_dir() "
                 "and return their path there."
             )
+        for path in paths & returned:
+            if any(_has_saved(job_id, site, path) for job_id, site in jobs.items()):
+                raise ConfigurationError(
+                    f"Data({path[:200]!r}) would be read on the worker, while {task.task_id} wrote "
+                    "that file in its job; make that task return it as a pathlib.Path."
+                )
 
 
 def _declared_arguments(task: Any) -> list[Any]:
@@ -80,15 +96,24 @@ def _comes_from(path: str, returned: set[str]) -> bool:
     return path in returned or any(path.startswith(f"{text.rstrip('/')}/") for text in folders)
 
 
-def _ran_on_a_cluster(task_id: str, context: Context) -> bool:
-    """Return whether any job of the task ran on a cluster, or True if that is unknown."""
-    saved = context["ti"].xcom_pull(task_ids=task_id, key=POINTER_KEY)
-    if saved is None:
-        return True
+def _jobs_of(task_id: str, context: Context) -> dict[str, Site]:
+    """Return where each job of a task ran, by its id."""
+    saved = context["ti"].xcom_pull(task_ids=task_id, key=POINTER_KEY) or []
+    read = functools.cache(lambda conn_id, fields: connections.read(conn_id, dict(fields)).site)
     pointers = map(JobPointer.from_xcom, [saved] if isinstance(saved, dict | str) else saved)
-    places = {(pointer.conn_id, tuple(pointer.overrides.items())) for pointer in pointers}
-    sites = (connections.read(conn_id, dict(overrides)).site for conn_id, overrides in places)
-    return not all(capabilities(site).shares_worker_files for site in sites)
+    return {each.job_id: read(each.conn_id, tuple(each.overrides.items())) for each in pointers}
+
+
+def _has_saved(job_id: str, site: Site, path: str) -> bool:
+    """Return whether a job made or changed what a relative path names in its working directory."""
+    if path.startswith(("/", "~", "file://")):
+        return False
+    client = Client.connect(site, ConnectionCredentials())
+    if (record := client.job(job_id).files.latest_record()) is None:
+        return False
+    parts = (PARENT_FOLDER if part == ".." else part for part in PurePosixPath(path).parts)
+    name, outputs = "/".join([WORK_FOLDER, *parts]), client.stores.open(record.output_uri)
+    return outputs.exists(name) or bool(outputs.list(name, 1))
 
 
 def _data_sources(value: object) -> Iterator[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import RemoteError
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
@@ -103,6 +104,67 @@ def test_restart_has_the_working_directory_of_the_last_commit(jobs, tmp_path, mo
     monkeypatch.chdir(tmp_path / "plain")
     assert result == runpy.run_path(str(jobs.bundle / "dag_file.py"))["main"]()
     assert contents(Path(job.files.default_output_uri, "working-directory")) == contents(".")
+
+
+INBOX = """
+    import os, pathlib, signal, time
+    import airflow_provider_kinetic as kinetic
+    def main():
+        for file in sorted(pathlib.Path("inbox").glob("*.txt")):
+            if file.stem == "3" and os.environ.get("KINETIC_ATTEMPT") in ("1", "2"):
+                kinetic.commit()
+                os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(60)
+            with open("done.txt", "a") as done:
+                done.write(file.read_text())
+            file.unlink()
+            if os.path.isdir("new"):
+                os.rename("new", "old")
+        return [open("done.txt").read(), os.path.exists("new"), os.listdir("old")]
+"""
+
+
+@pytest.mark.slow
+def test_sent_files_that_the_job_deleted_stay_deleted_after_restarts(jobs, monkeypatch):
+    for name in ("inbox/1.txt", "inbox/2.txt", "inbox/3.txt", "new/a.txt"):
+        jobs.write(name, Path(name).stem)
+    job = jobs.start(INBOX)
+    result = jobs.result(job)
+    assert job.files.latest_record().preemptions == 2
+    monkeypatch.chdir(jobs.bundle)
+    assert result == runpy.run_path("dag_file.py")["main"]() == ["123", False, ["a.txt"]]
+
+
+@pytest.mark.slow
+def test_files_written_above_the_bundle_and_into_an_input_are_saved(jobs, tmp_path):
+    (data := tmp_path / "base").mkdir()
+    for name in ("config", "weights"):
+        (data / name).write_text("as given")
+    jobs.write(".kineticignore", "*.arrow")
+    source = """
+        import os, pathlib
+        def main(base):
+            os.makedirs("../models")
+            for name in ("../models/a", "../../b", f"{base}/weights", f"{base}/cache.arrow"):
+                pathlib.Path(name).write_text("trained")
+    """
+    jobs.result(job := jobs.start(source, Data(data)))
+    assert contents(Path(job.files.default_output_uri, "working-directory")) == dict.fromkeys(
+        ["_parent_/models/a", "_parent_/_parent_/b", "_inputs_/1/base/weights"], "trained"
+    )
+    assert contents(data) == {"config": "as given", "weights": "as given"}
+
+
+@pytest.mark.slow
+def test_path_that_host_1_returns_leads_to_its_own_file(jobs):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        def main():
+            (best := kinetic.output_dir() / "best").write_text(str(kinetic.host_index()))
+            return best if kinetic.host_index() else None
+    """
+    best = Path(jobs.run(source, hosts=2))
+    assert contents(best.parent) == {"best": "1", "hosts/0/best": "0"}
 
 
 @pytest.fixture

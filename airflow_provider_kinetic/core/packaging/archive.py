@@ -28,7 +28,7 @@ _SELDOM_IMPORTED = {
 }
 _SELDOM = 3
 # More than any module's compressed bytecode, and than the headers of a zip's entry.
-_MAX_MODULE_BYTES = 25_000
+_MAX_MODULE_BYTES = 30_000
 _ZIP_ENTRY_BYTES = 80
 # The large modules of ``packaging`` that reading a requirement does not need.
 _UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}

@@ -27,8 +27,10 @@ class Scratch:
         self.reserve = root / "reserve"
         # The folder that output_dir() returns.
         self.outputs = root / "outputs"
-        # The user's source files, extracted from source_zip.
-        self.source = root / "source"
+        # The user's source files, extracted from source_zip. They lie deep in a folder that is all
+        # the job's, so that what it writes to "../models" is found and saved.
+        self.files = root / "files"
+        self.source = self.files / "2" / "1" / "source"
         self.source_zip = root / "source.zip"
         # Where the links for files that were not sent lead. The module user.startup has this name.
         self.left_behind = root / "left-behind"
@@ -106,7 +108,7 @@ class Scratch:
     def output_stamps(self) -> set[tuple[str, int, int]]:
         """Return the path, size and mtime of every file where the job may save one."""
         stamps = set()
-        for parent, _, names in itertools.chain(os.walk(self.outputs), os.walk(self.source)):
+        for parent, _, names in itertools.chain(os.walk(self.outputs), os.walk(self.files)):
             for name in names:
                 with suppress(OSError):
                     status = Path(parent, name).stat()
@@ -120,7 +122,7 @@ class Scratch:
 
     def free_space(self) -> None:
         """Delete everything that may be large, but keep the files that record how the job ended."""
-        source = (self.source, self.left_behind)
+        source = (self.files, self.left_behind)
         for folder in (self.outputs, self.snapshot, self.inputs, *source, self.packages):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.reserve, self.source_zip, self.call):

@@ -96,6 +96,8 @@ class Commits:
         parts = manifests.read_parts(files, chosen)
         if not chosen.id.solo:
             self._check_shape(parts)
+        if folder.work:
+            folder.work.delete(parts[folder.host % len(parts)].deleted)
         folder.restore([part.files for part in parts], self._download_file, self._log)
         self._restored_keys = {entry.key for part in parts for entry in part.files.values()}
         self.number = parts[0].number
@@ -143,6 +145,7 @@ class Commits:
         capture.check_unchanged()
         manifest = Manifest(
             files=snapshot.owned if all_hosts else snapshot.present,
+            deleted=capture.deleted,
             number=self.number,
             code=self._code,
             processes=self._processes,

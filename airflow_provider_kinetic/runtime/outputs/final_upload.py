@@ -78,11 +78,11 @@ class FinalUpload:
         elif len(states) == self.folder.hosts:
             saved = [self._read_manifest(host, states[host]) for host in sorted(states)]
             parts = [manifest.files for manifest in saved]
-            of_result = next((manifest.returned for manifest in saved if manifest.returned), [])
-            if missing := self._missing(of_result, parts):
+            returner = next((host for host, each in enumerate(saved) if each.returned), 0)
+            if missing := self._missing(saved[returner].returned, parts):
                 self._publish_failed(states)
                 raise NoSuchOutput.of(missing)
-            self._publish(parts)
+            self._publish(parts, returner)
         elif count := len(files_of(owned)):
             location.log(f"Kept {count} output file(s) in {self._kept_uri} until all hosts finish")
 
@@ -166,10 +166,13 @@ class FinalUpload:
         matches = [_MANIFEST_KEY.fullmatch(key) for key in keys]
         return {int(match[1]): match[2] for match in matches if match}
 
-    def _publish(self, parts: list[Tree]) -> None:
-        """Publish the files of a successful attempt, unless another host is doing so."""
+    def _publish(self, parts: list[Tree], returner: int = 0) -> None:
+        """Publish the files of a successful attempt, unless another host is doing so.
+
+        :param returner: The host whose result has paths, which must lead to its own files.
+        """
         location = self.location
-        merged, moved = manifests.merge_keeping_all(parts)
+        merged, moved = manifests.merge_keeping_all(parts, returner)
         tree = manifests.without_links(merged)
         if not tree and self.folder.attempt == 1 and not location.predecessors:
             return
@@ -181,7 +184,7 @@ class FinalUpload:
         if moved:
             location.log(
                 "Several hosts wrote different files of one name. The one committed last, or else "
-                f"the lowest host's, has that name, and the others are {format_names(moved)}"
+                f"host {returner}'s, has that name, and the others are {format_names(moved)}"
             )
         location.publish(tree)
         self._log_saved(tree)

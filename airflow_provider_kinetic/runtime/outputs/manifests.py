@@ -109,6 +109,8 @@ class Manifest(Document):
     values: dict[str, float | str] = field(default_factory=dict)
     # The metrics among them that this host has not logged since it restored them.
     carried: list[str] = field(default_factory=list)
+    # The files that were sent with the job, and that this host had deleted.
+    deleted: list[RelativePath] = field(default_factory=list)
     # At the end of an attempt: the names that the host's result refers to.
     returned: list[str] = field(default_factory=list)
 
@@ -144,12 +146,12 @@ def merge(parts: Iterable[Tree], reader: int = 0) -> Tree:
     return merged
 
 
-def merge_keeping_all(parts: Sequence[Tree]) -> tuple[Tree, list[str]]:
+def merge_keeping_all(parts: Sequence[Tree], reader: int = 0) -> tuple[Tree, list[str]]:
     """Merge the hosts' trees, and put each file that loses its name under ``hosts/{host}/``.
 
     :return: The tree, and the new names of those files.
     """
-    merged = merge(parts)
+    merged = merge(parts, reader)
     top = free_name("hosts", merged.__contains__)
     moved = {}
     for name, entries in _group_by_name(parts).items():

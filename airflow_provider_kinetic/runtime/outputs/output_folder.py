@@ -59,6 +59,8 @@ class Capture:
     # commit has these as the one before had them.
     optional: set[str]
     passed_over: set[str] = field(default_factory=set)
+    # The files that were sent with the job, and that it has deleted.
+    deleted: list[str] = field(default_factory=list)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[ListedFile]:
@@ -178,8 +180,9 @@ class OutputFolder:
             n for n in files if entries[n].is_from_work or entries[n].size <= optional_up_to
         }
         passed_over = files.keys() & unfinished
+        deleted = self.work.deleted() if self.work else []
         capture = Capture(
-            entries, files, stamps, digests, made_at, optional | passed_over, passed_over
+            entries, files, stamps, digests, made_at, optional | passed_over, passed_over, deleted
         )
         return self._copied(capture, copies) if copies else capture
 

@@ -1,10 +1,11 @@
-"""Finds the files that a job has made or changed in its working directory."""
+"""Finds the files that a job has made, changed or deleted in its working directory."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentia
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree, files_of, format_names
 
+# The folder, among the saved files, for what the job wrote into its inputs.
+_INPUTS = "_inputs_"
 # A larger file is a model or data, whatever it is called and whichever bytes it happens to hold.
 _MAX_CREDENTIALS_BYTES = 64 * 2**10
 _KEY_STORE_SUFFIXES = (".p12", ".pfx", ".keytab")
@@ -36,25 +39,56 @@ class WorkingDirectory:
         secrets: Iterable[str] = (),
     ) -> None:
         self._scratch = scratch
-        self.root = scratch.source.resolve()
+        self.root, source = scratch.files.resolve(), scratch.source.resolve()
         self._ignores = [
-            (self.root / folder, pattern) for folder in ignores for pattern in ignores[folder]
+            (source / folder, pattern) for folder in ignores for pattern in ignores[folder]
         ]
         self._secrets = {os.fsencode(secret.strip()) for secret in secrets} - {b""}
         self._sent: dict[str, tuple[int, int, int]] = {}
+        # The folders that hold the job's copies of its inputs, by their names in the outputs.
+        self._inputs: dict[str, Path] = {}
         # What the last listing left out that a user may miss, by the reason.
         self._left_out: dict[str, list[str]] = {}
 
     def mark_as_sent(self) -> None:
         """Note the files that are there now, none of which the job has made."""
-        for parent, _, names in os.walk(self.root):
-            for path in (f"{parent}/{name}" for name in names):
+        for parent, folders, names in os.walk(self.root):
+            for path in (f"{parent}/{name}" for name in (*folders, *names)):
                 self._sent[path] = _version(os.lstat(path))
+
+    def deleted(self) -> list[str]:
+        """Return what was sent and is gone. A restart needs its code, so Python does not count."""
+        gone = (path for path in self._sent if not os.path.lexists(path))
+        return [self.name_of(Path(path)) for path in gone if not path.endswith(".py")]
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete again what ``deleted`` returned in an earlier attempt."""
+        for path in sorted(map(self.path_of, names), reverse=True):
+            if str(path) in self._sent:
+                with suppress(OSError):  # A folder may still have Python files.
+                    if path.is_dir() and not path.is_symlink():
+                        path.rmdir()
+                    else:
+                        path.unlink()
+
+    def add_inputs(self, folders: Iterable[Path]) -> None:
+        """From now on, also list what the job has written into its copies of inputs."""
+        self._inputs = {f"{_INPUTS}/{n}": path.resolve() for n, path in enumerate(folders, 1)}
+        self._ignores[:0] = [
+            (folder, pattern)
+            for folder in self._inputs.values()
+            for base, pattern in self._ignores
+            if self._scratch.work.resolve().is_relative_to(base)
+        ]
 
     def new_files(self) -> dict[str, Path]:
         """Return the files and links to save, by their names in the outputs' folder for them."""
         self._left_out = {}
-        found = self._walk(self.root, self._scratch.outputs.resolve())
+        found = list(self._walk(self.root, self._is_changed))
+        for folder in self._inputs.values():
+            # The runner writes its instructions just before it starts the function.
+            began = self._scratch.instructions.stat().st_ctime_ns
+            found += self._walk(folder, functools.partial(_is_newer, began))
         return {self.name_of(path): path for path in found}
 
     def is_placeholder(self, path: Path) -> bool:
@@ -77,16 +111,21 @@ class WorkingDirectory:
             )
 
     def name_of(self, path: Path) -> str:
+        for name, folder in self._inputs.items():
+            if path.is_relative_to(folder):
+                return f"{name}/{path.relative_to(folder)}"
         return source_folder.work_name(self._scratch, path)
 
     def path_of(self, name: str) -> Path:
         """Return where a file belongs. This is the reverse of ``name_of``."""
         folder, parts = self._scratch.work.resolve(), name.split("/")
+        if self._inputs and parts[0] == _INPUTS:
+            return self._inputs.get("/".join(parts[:2]), self.root).joinpath(*parts[2:])
         while parts[:1] == [source_folder.PARENT_FOLDER] and folder != self.root:
             folder, parts = folder.parent, parts[1:]
         return folder.joinpath(*parts)
 
-    def _walk(self, folder: Path, outputs: Path) -> Iterator[Path]:
+    def _walk(self, folder: Path, is_new: Callable[[os.DirEntry[str]], bool]) -> Iterator[Path]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except FileNotFoundError:  # Another process of the job has just removed it.
@@ -94,18 +133,20 @@ class WorkingDirectory:
         except PermissionError:
             self._leave_out(folder, "they cannot be read")
             return
+        outputs = self._scratch.outputs.resolve()
         for entry in entries:
             with suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
                     # A command's outputs are a folder of its working directory.
                     if (path := Path(entry.path)) != outputs and not is_skipped(path):
-                        yield from self._walk(path, outputs)
-                    continue
-                is_new = self._sent.get(entry.path) != _version(entry.stat(follow_symlinks=False))
-                if entry.is_symlink() and self.is_placeholder(Path(entry.path)):
-                    is_new = entry.is_file()
-                if is_new and self._is_kept(path := Path(entry.path)):
+                        yield from self._walk(path, is_new)
+                elif is_new(entry) and self._is_kept(path := Path(entry.path)):
                     yield path
+
+    def _is_changed(self, entry: os.DirEntry[str]) -> bool:
+        if entry.is_symlink() and self.is_placeholder(Path(entry.path)):
+            return entry.is_file()
+        return self._sent.get(entry.path) != _version(entry.stat(follow_symlinks=False))
 
     def _is_kept(self, path: Path) -> bool:
         if path.name.startswith(".") or not (path.is_symlink() or path.is_file()):
@@ -123,8 +164,7 @@ class WorkingDirectory:
         return True
 
     def _leave_out(self, path: Path, reason: str) -> bool:
-        name = os.path.relpath(path, self._scratch.work.resolve())
-        self._left_out.setdefault(reason, []).append(repr(name)[1:-1])
+        self._left_out.setdefault(reason, []).append(repr(self.name_of(path))[1:-1])
         return False
 
     def _is_ignored(self, file: Path) -> bool:
@@ -147,6 +187,10 @@ class WorkingDirectory:
         if b"\0" in content:
             return path.suffix in _KEY_STORE_SUFFIXES
         return content.strip() in self._secrets or may_hold_credentials(path)
+
+
+def _is_newer(time_ns: int, entry: os.DirEntry[str]) -> bool:
+    return entry.stat(follow_symlinks=False).st_ctime_ns > time_ns
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:

@@ -68,6 +68,18 @@ class InputDownloader:
                 local.mounts[source.volume + suffix] = str(path)
         return local
 
+    def own_folders(self) -> list[Path]:
+        """Return the folder of each input that has been copied or downloaded for the job."""
+        folders = []
+        for source, path in self._fetched.items():
+            if hub.is_data_set(source.uri):  # The function's process writes it.
+                continue
+            if self._folder in path.parents:
+                folders.append(self._folder / path.relative_to(self._folder).parts[0])
+            elif source.volume and source.is_volume_ready:
+                folders.append(Path(source.volume))
+        return folders
+
     def _fetch_once(self, source: Input) -> Path:
         """Return an input's local path, which is recorded once its download is complete."""
         if not is_bucket_uri(source.uri):

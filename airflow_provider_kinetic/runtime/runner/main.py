@@ -123,6 +123,7 @@ class Runner:
         self.prefetch = Prefetch(self.supervisor)
         self._connect_error: KineticError | None = None
         self._has_called_function = False
+        self._input_folders: list[Path] = []
         self._given_up_checked_at = 0.0
 
     def run(self) -> Result:
@@ -215,6 +216,7 @@ class Runner:
         self.metrics.enter(Stage.RUN)
         self.committer.start()
         self._has_called_function = True
+        self._input_folders = downloader.own_folders()
         if launch.is_resumable:
             return self._call_and_commit(environment, inputs)
         return self.processes.run(environment, inputs)
@@ -360,7 +362,9 @@ class Runner:
         upload = FinalUpload(self.folder, location)
         try:
             self.committer.stop()
-            if any(self.scratch.outputs.glob("*")) or self.work.new_files():
+            # Only now, as an input may have too many files to look through at each commit.
+            self.work.add_inputs(self._input_folders)
+            if any(self.scratch.outputs.glob("*")) or self._input_folders or self.work.new_files():
                 self.metrics.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
             self.work.log_saved(owned, self.log.info)

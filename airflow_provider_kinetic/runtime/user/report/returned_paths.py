@@ -55,15 +55,17 @@ class ReturnedPaths:
         if original := self.original_of(path):  # The copy goes with the job.
             is_changed = path.exists() and not is_same(path, original)
             return self._uri(self._link(path, path.name)) if is_changed else str(original)
-        source, work = self.scratch.source.resolve(), self.scratch.work.resolve()
-        if source not in path.parents:
+        work = self.scratch.work.resolve()
+        if self.scratch.files.resolve() not in path.parents:
             return self._uri(self._link(path, path.name)) if self._would_be_lost(path) else text
         if work.is_relative_to(path) or source_folder.is_as_shipped(self.scratch, path):
             return text
         if not os.access(path, os.F_OK):  # It may be how the names of a checkpoint's files start.
             name = source_folder.work_name(self.scratch, path)
             return self._uri(self.scratch.outputs / self._work_folder() / name)
-        inner = path.relative_to(work if work in path.parents else source)
+        inner = path.relative_to(
+            next(each for each in (work, *work.parents) if each in path.parents)
+        )
         return self._uri(self._link(path, inner))
 
     def original_of(self, path: PurePath) -> Path | None:
