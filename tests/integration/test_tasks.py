@@ -73,6 +73,12 @@ def test_data_from_beside_the_dag_file_and_from_upstream(airflow, tmp_path):
     assert run.xcom("read_all") == ["a corpus!", "a corpus?"]
 
 
+def test_relative_text_of_a_file_that_a_job_rewrote_is_refused_as_data(airflow):
+    run = Run.trigger(airflow, "stale_path")
+    assert run.wait() == "failed"
+    assert "return it as a pathlib.Path" in run.error("read")
+
+
 def test_long_non_ascii_and_mapped_task_ids_get_valid_distinct_jobs(airflow):
     run = Run.trigger(airflow, "names")
     assert run.wait() == "success"

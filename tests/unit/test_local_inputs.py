@@ -48,7 +48,9 @@ def test_job_changes_only_its_copy_and_what_it_returns_or_links_is_right(jobs, c
         source, Data(corpus), Data(corpus / "sparse"), volumes=volumes
     )
     assert (untouched, kept) == (str(corpus / "sparse"), str(corpus / "kept"))
-    assert contents(Path(changed).parent) == {"linked": "new", "rewritten": "new"}
+    assert contents(Path(changed).parent) == dict.fromkeys(
+        ["linked", "rewritten", "working-directory/_inputs_/3/corpus/rewritten"], "new"
+    )
 
 
 def test_processes_of_a_host_share_a_copy_and_hosts_do_not(jobs, corpus):

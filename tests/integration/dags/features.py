@@ -13,6 +13,16 @@ def whereabouts():
     return [os.environ["KINETIC_OUTPUT_DIR"], os.environ.get("XLA_FLAGS")]
 
 
+with DAG("stale_path"):
+
+    @task.kinetic
+    def rewrite():
+        Path("features.py").write_text("new")
+        return "features.py"
+
+    KineticOperator(task_id="read", python_callable=open, op_args=[kinetic.Data(rewrite())])
+
+
 with DAG("inputs"):
 
     @task.kinetic(output_dir="{{ params.out }}/{{ ti.map_index }}")

@@ -63,10 +63,7 @@ class ReturnedPaths:
         if not os.access(path, os.F_OK):  # It may be how the names of a checkpoint's files start.
             name = source_folder.work_name(self.scratch, path)
             return self._uri(self.scratch.outputs / self._work_folder() / name)
-        inner = path.relative_to(
-            next(each for each in (work, *work.parents) if each in path.parents)
-        )
-        return self._uri(self._link(path, inner))
+        return self._uri(self._link(path, path.relative_to(os.path.commonpath([work, path]))))
 
     def original_of(self, path: PurePath) -> Path | None:
         """Return what a path in the job's copy of a local input stands for."""
