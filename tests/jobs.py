@@ -20,11 +20,11 @@ from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.packaging.call import FunctionCall
+from airflow_provider_kinetic.core.payload.build import build_payload
+from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.reports.report import report, save_final_summary
-from airflow_provider_kinetic.core.submit.payload import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
-from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.process.log import SETUP_PREFIX

@@ -3,8 +3,8 @@
 import os
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.packaging.call import FunctionCall
-from airflow_provider_kinetic.core.packaging.selection import Selector
+from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.payload.files.selection import Selector
 
 
 def selection_of(sources, imported=(), installed=(), data=(), **fields):

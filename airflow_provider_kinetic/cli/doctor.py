@@ -34,8 +34,8 @@ from airflow_provider_kinetic.core.images.choice import PYTHON, default_image, p
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.packaging.call import FunctionCall
-from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn

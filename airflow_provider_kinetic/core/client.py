@@ -33,10 +33,9 @@ from airflow_provider_kinetic.core.images.builds import Builder, ensure_image
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import STORE_PATIENCE, Job
 from airflow_provider_kinetic.core.monitor.outcome import CLEARED
-from airflow_provider_kinetic.core.submit.payload import Payload, build_payload
-from airflow_provider_kinetic.core.submit.prepare import prepare
-from airflow_provider_kinetic.core.submit.request import Request
-from airflow_provider_kinetic.core.submit.start_messages import start_messages
+from airflow_provider_kinetic.core.payload.build import Payload, build_payload
+from airflow_provider_kinetic.core.payload.request import Request
+from airflow_provider_kinetic.core.submit.prepare import prepare, start_messages
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Cause,

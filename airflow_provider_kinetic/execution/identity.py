@@ -11,7 +11,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import Context
 
 from airflow_provider_kinetic.core.config.identity import Identity, digest
-from airflow_provider_kinetic.core.packaging.sources import zip_holding
+from airflow_provider_kinetic.core.payload.sources import zip_holding
 
 # The key of the task instance's last slot in Airflow's task state store.
 _SLOT_KEY = "kinetic_slot"

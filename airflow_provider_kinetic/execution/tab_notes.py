@@ -20,10 +20,10 @@ from airflow_provider_kinetic.airflow_support.job_pointer import (
     JobPointer,
 )
 from airflow_provider_kinetic.core.config.data import Data, location_text
-from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall
+from airflow_provider_kinetic.core.payload.call.packing import Call, CommandCall, FunctionCall
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.reports import tries
 from airflow_provider_kinetic.core.reports.tries import Try
-from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.execution.context_values import PLAIN_KEYS
 from airflow_provider_kinetic.execution.task_try import TaskTry
 from airflow_provider_kinetic.runtime.contract.secrets import may_be_secret

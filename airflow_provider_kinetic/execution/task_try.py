@@ -15,8 +15,8 @@ from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core.config.connection import OVERRIDABLE_FIELDS, ConnectionConfig
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
-from airflow_provider_kinetic.core.packaging.call import Call
-from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.core.payload.call.packing import Call
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.execution import identity
 
 

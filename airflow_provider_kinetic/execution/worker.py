@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.quick_finish import succeeds_soon
-from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.execution import identity, reporting
 from airflow_provider_kinetic.execution.tab_notes import TabNotes

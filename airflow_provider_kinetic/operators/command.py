@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
     from jinja2 import Environment
 
-    from airflow_provider_kinetic.core.packaging.call import Call
+    from airflow_provider_kinetic.core.payload.call.packing import Call
 
 
 class KineticCommandOperator(KineticOperator):
@@ -94,7 +94,7 @@ class KineticCommandOperator(KineticOperator):
         return [render_word(word) for word in content]
 
     def _call(self, context: Context, **common: Any) -> Call:
-        from airflow_provider_kinetic.core.packaging.call import CommandCall
+        from airflow_provider_kinetic.core.payload.call.packing import CommandCall
 
         words = parse_words(self.command)
         outputs = None if self.outputs is None else parse_outputs(self.outputs)

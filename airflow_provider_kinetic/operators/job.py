@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
-    from airflow_provider_kinetic.core.packaging.call import Call
+    from airflow_provider_kinetic.core.payload.call.packing import Call
     from airflow_provider_kinetic.execution.task_try import TaskTry
     from airflow_provider_kinetic.execution.worker import Execution
 
@@ -230,7 +230,7 @@ class KineticOperator(BaseOperator):
 
     def _call(self, context: Context, **common: Any) -> Call:
         """Return what the job runs, given the fields that every kind of call has."""
-        from airflow_provider_kinetic.core.packaging.call import FunctionCall
+        from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
 
         function, args = self.python_callable, tuple(self.op_args)
         values = context_values.for_function(function, len(args), self.op_kwargs, context)

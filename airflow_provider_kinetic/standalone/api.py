@@ -24,8 +24,8 @@ from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOption
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.packaging.call import FunctionCall
-from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.execution import validation
 from airflow_provider_kinetic.runtime.contract import values

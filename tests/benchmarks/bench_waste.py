@@ -13,7 +13,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.core.payload.inputs import input_upload
 from dev.stack import wait_for
 from tests.jobs import Jobs, build_wheel
 from tests.testbed.bucket import Bucket, Handler

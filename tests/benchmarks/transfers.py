@@ -19,7 +19,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
-from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.core.payload.inputs import input_upload
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.stores import Stores

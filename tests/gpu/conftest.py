@@ -15,9 +15,9 @@ from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.monitor.listener import Listener
-from airflow_provider_kinetic.core.packaging.call import FunctionCall
+from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.reports import resources
-from airflow_provider_kinetic.core.submit.request import Request
 from airflow_provider_kinetic.runtime.contract import values
 
 

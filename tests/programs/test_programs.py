@@ -24,7 +24,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
+from airflow_provider_kinetic.core.archive import compiled_bootstrap_zip
 from tests.pythons import OTHER, offer_other_python
 
 HERE = Path(__file__).parent

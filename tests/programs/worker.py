@@ -26,7 +26,7 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext
 from airflow.utils.file import get_unique_dag_module_name
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.core.payload.build import build_payload
 from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import SCRATCH_VARIABLE, Result
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, LocalInputs, Scratch

@@ -12,7 +12,7 @@ from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import RefreshError
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.core.payload.build import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, Unavailable

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
+from airflow_provider_kinetic.core.archive import compiled_bootstrap_zip, zip_contents
 from airflow_provider_kinetic.core.backends.kubernetes import manifest
 from airflow_provider_kinetic.core.backends.local import backend
-from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip, zip_contents
 from airflow_provider_kinetic.exceptions import ConfigurationError
 
 LOADED = """

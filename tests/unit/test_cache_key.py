@@ -16,7 +16,7 @@ import pytest
 from airflow_provider_kinetic import Data, SecretRef
 from airflow_provider_kinetic.core.cache.inputs import NoReliableKey
 from airflow_provider_kinetic.core.cache.key import key_of
-from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.core.payload.build import build_payload
 from airflow_provider_kinetic.runtime.stores import attributes
 from tests.jobs import Jobs
 

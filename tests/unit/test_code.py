@@ -18,8 +18,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.packaging.call import pack
-from airflow_provider_kinetic.core.packaging.sources import Sources
+from airflow_provider_kinetic.core.payload.call.packing import pack
+from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError, RemoteError
 from airflow_provider_kinetic.runtime.contract.scratch import SCRATCH_VARIABLE
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import REBUILT

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from airflow_provider_kinetic.core.config.prices import Prices
-from airflow_provider_kinetic.core.packaging.call import CommandCall, FunctionCall
+from airflow_provider_kinetic.core.payload.call.packing import CommandCall, FunctionCall
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.reports.report import report
 from airflow_provider_kinetic.execution import summary, tab_notes

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.backends.base import Mount
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.submit import input_scan, input_upload, inputs
+from airflow_provider_kinetic.core.payload.inputs import input_scan, input_upload, staging
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import Unavailable
@@ -287,7 +287,7 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
     store.write("set/a.txt", b"")
     arguments = [Data(f"{store.uri}/{name}", fuse=True) for name in ("set/", "set/a.txt")]
     volumes = {"/data": Data(folder, fuse=True), "/set": Data(f"{store.uri}/set", fuse=True)}
-    staged = inputs.stage(arguments, volumes, folder, Stores(gs=store.client), store, print)
+    staged = staging.stage(arguments, volumes, folder, Stores(gs=store.client), store, print)
     shared, uploaded, prefix = staged.mounts
     assert [each.uri for each in staged.inputs] == [shared.path, f"{shared.path}/a.txt"]
     assert (shared.folder, prefix) == ("a prefix/set", Mount("/set", "jobs", "a prefix/set"))
@@ -297,7 +297,7 @@ def test_fuse_mounts_a_prefix_an_objects_folder_and_an_uploaded_copy(store, fold
 def test_name_cannot_add_a_mount_option(store, folder):
     store.write("a,uid=0/file", b"")
     with pytest.raises(ConfigurationError, match="cannot be mounted"):
-        inputs.stage(
+        staging.stage(
             [Data(f"{store.uri}/a,uid=0/", True)], {}, folder, Stores(gs=store.client), store, print
         )
 

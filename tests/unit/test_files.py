@@ -20,10 +20,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import airflow_provider_kinetic as kinetic
-from airflow_provider_kinetic.core.packaging import selection
-from airflow_provider_kinetic.core.packaging.archive import zip_files
-from airflow_provider_kinetic.core.packaging.sources import Sources
-from airflow_provider_kinetic.core.submit import inputs
+from airflow_provider_kinetic.core.archive import zip_files
+from airflow_provider_kinetic.core.payload.files import selection
+from airflow_provider_kinetic.core.payload.inputs import staging
+from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from airflow_provider_kinetic.execution import identity
 from airflow_provider_kinetic.runtime.contract.left_behind import Reason
@@ -415,7 +415,7 @@ def test_tutorial_refuses_points_that_it_cannot_read(tmp_path, text):
 def test_missing_data_names_the_folder_where_its_path_starts(tmp_path):
     def refusal(path):
         with pytest.raises(ConfigurationError) as error:
-            inputs.stage([kinetic.Data(path)], {}, tmp_path, Stores(), None, print)
+            staging.stage([kinetic.Data(path)], {}, tmp_path, Stores(), None, print)
         return str(error.value)
 
     assert refusal("absent").endswith(f"correct the path, which is relative to {tmp_path}.")

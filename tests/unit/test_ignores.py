@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from airflow_provider_kinetic.core.packaging.sources import Sources
+from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.exceptions import PackagingError
 from tests.selections import sent
 

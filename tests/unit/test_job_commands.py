@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from airflow_provider_kinetic.core.packaging.call import CommandCall
+from airflow_provider_kinetic.core.payload.call.packing import CommandCall
 from airflow_provider_kinetic.core.submit import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 from dev.stack import wait_for

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.core.packaging import selection
+from airflow_provider_kinetic.core.payload.files import selection
 from airflow_provider_kinetic.exceptions import RemoteError
 from airflow_provider_kinetic.runtime.contract import left_behind
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch

@@ -8,7 +8,8 @@ import pendulum
 import pytest
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.packaging import selection, sources
+from airflow_provider_kinetic.core.payload import sources
+from airflow_provider_kinetic.core.payload.files import selection
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError, PackagingError
 from tests.selections import sent
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_provider_kinetic.core.submit.environment import frameworks, requirements
+from airflow_provider_kinetic.core.payload.environment import frameworks, requirements
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime.contract.protocol import Packages
 from airflow_provider_kinetic.runtime.install import uv_settings

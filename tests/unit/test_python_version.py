@@ -7,7 +7,7 @@ import pytest
 
 from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.images.choice import PYTHON
-from airflow_provider_kinetic.core.submit.payload import build_payload
+from airflow_provider_kinetic.core.payload.build import build_payload
 from airflow_provider_kinetic.core.submit.prepare import prepare
 from airflow_provider_kinetic.exceptions import ConfigurationError, EnvironmentSetupError
 from airflow_provider_kinetic.runtime import bootstrap

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_kinetic.core import text_files
-from airflow_provider_kinetic.core.submit.environment import (
+from airflow_provider_kinetic.core.payload.environment import (
     frameworks,
     requirement_files,
     requirements,

@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 
 from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.core.config.connection import Site
-from airflow_provider_kinetic.core.submit import input_upload
+from airflow_provider_kinetic.core.payload.inputs import input_upload
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.runtime.contract.protocol import Input

@@ -7,7 +7,7 @@ import pytest
 from airflow.sdk import ObjectStoragePath
 
 from airflow_provider_kinetic import Data
-from airflow_provider_kinetic.core.submit import inputs
+from airflow_provider_kinetic.core.payload.inputs import staging
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.links import OutputsLink
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -95,7 +95,7 @@ def test_mounting_is_refused_before_anything_is_uploaded(s3_jobs, minio, prefix)
     with pytest.raises(ConfigurationError, match=refusal):
         s3_jobs.prepare(UPPER_CASE, Data("corpus", fuse=True))
     with pytest.raises(ConfigurationError, match=refusal):
-        inputs.likely_mounts([Data("corpus", fuse=True)], {}, "s3://jobs")
+        staging.likely_mounts([Data("corpus", fuse=True)], {}, "s3://jobs")
     assert "Contents" not in minio.boto().list_objects_v2(Bucket="jobs", Prefix=prefix)
 
 

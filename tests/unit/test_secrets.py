@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
-from airflow_provider_kinetic.core.packaging import call_secrets
-from airflow_provider_kinetic.core.packaging.call import CommandCall
+from airflow_provider_kinetic.core.payload.call import call_secrets
+from airflow_provider_kinetic.core.payload.call.packing import CommandCall
 from airflow_provider_kinetic.exceptions import RemoteError
 from airflow_provider_kinetic.provider_info import CONNECTION_FIELDS
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch

@@ -11,9 +11,14 @@ from pathlib import PurePath
 
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.packaging.call import Call, CommandCall, FunctionCall, PackedCall
-from airflow_provider_kinetic.core.packaging.pickling import steps
-from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
+from airflow_provider_kinetic.core.payload.call import steps
+from airflow_provider_kinetic.core.payload.call.packing import (
+    Call,
+    CommandCall,
+    FunctionCall,
+    PackedCall,
+)
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 

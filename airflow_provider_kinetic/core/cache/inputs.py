@@ -22,8 +22,8 @@ from pathlib import Path
 from airflow_provider_kinetic.core.backends.kubernetes import override
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.submit import input_scan, inputs
-from airflow_provider_kinetic.core.submit.payload import Payload
+from airflow_provider_kinetic.core.payload.build import Payload
+from airflow_provider_kinetic.core.payload.inputs import input_scan, staging
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
@@ -59,7 +59,7 @@ class Inputs:
         """Return the version of a ``Data``. Where it lies is no part of that."""
         if data.source is None:
             return ""
-        origin = inputs.locate(data, self._payload.request.call.base_dir, self._stores)
+        origin = staging.locate(data, self._payload.request.call.base_dir, self._stores)
         if hub.is_data_set(origin):
             if not _COMMIT_HASH.fullmatch(hub.arguments(origin).get("revision", "")):
                 raise NoReliableKey(f"{origin} may change, as its revision= is no commit's hash")

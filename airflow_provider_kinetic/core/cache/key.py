@@ -21,7 +21,7 @@ from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.submit.payload import Payload
+from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.runtime.contract import left_behind
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.cache.inputs import NoReliableKey
 from airflow_provider_kinetic.core.cache.key import CacheKey, key_of
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
 from airflow_provider_kinetic.core.config.identity import task_digest
-from airflow_provider_kinetic.core.submit.payload import Payload
+from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result

@@ -15,9 +15,9 @@ from typing import Any
 
 from airflow_provider_kinetic.core.cache.inputs import Inputs, NoReliableKey
 from airflow_provider_kinetic.core.config.data import Data
-from airflow_provider_kinetic.core.packaging.pickling.pickler import JobPickler
-from airflow_provider_kinetic.core.packaging.pickling.source_modules import SourceModule
-from airflow_provider_kinetic.core.submit.payload import Payload
+from airflow_provider_kinetic.core.payload.build import Payload
+from airflow_provider_kinetic.core.payload.call.pickler import JobPickler
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
 

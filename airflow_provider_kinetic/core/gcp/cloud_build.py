@@ -18,6 +18,7 @@ from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildC
 from google.cloud.secretmanager_v1 import Secret, SecretManagerServiceClient, SecretPayload
 
 from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.archive import zip_contents
 from airflow_provider_kinetic.core.config import gcp_names
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.gcp_names import BUILD_SECRET_PREFIX
@@ -30,7 +31,6 @@ from airflow_provider_kinetic.core.images.recipe import (
     Recipe,
     parse_build_failure,
 )
-from airflow_provider_kinetic.core.packaging.archive import zip_contents
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from airflow_provider_kinetic.core.archive import bootstrap_zip
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.identity import digest
-from airflow_provider_kinetic.core.packaging.archive import bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.bootstrap import BUILD_REPORT
 from airflow_provider_kinetic.runtime.contract.protocol import (

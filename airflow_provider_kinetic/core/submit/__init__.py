@@ -1,1 +1,1 @@
-"""Turning a call into a submission: its code, inputs and requirements."""
+"""Turning a payload into an attempt: its record, its launch and what the store must hold."""

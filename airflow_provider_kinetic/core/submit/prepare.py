@@ -12,21 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.core import sizing
-from airflow_provider_kinetic.core.backends.base import Mount, Submission
+from airflow_provider_kinetic.core.backends.base import Backend, Mount, Submission
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.config.data import location_text
+from airflow_provider_kinetic.core.config.env_vars import sensitive, short_secrets
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.recipe import Recipe
-from airflow_provider_kinetic.core.packaging.call import CommandCall
-from airflow_provider_kinetic.core.submit import (
-    earlier_jobs,
-    input_upload,
-    inputs,
-)
-from airflow_provider_kinetic.core.submit.environment import import_advice, project_metadata
-from airflow_provider_kinetic.core.submit.payload import Payload
-from airflow_provider_kinetic.core.submit.request import Request
+from airflow_provider_kinetic.core.payload.build import Payload
+from airflow_provider_kinetic.core.payload.call.packing import CommandCall
+from airflow_provider_kinetic.core.payload.environment import import_advice, projects
+from airflow_provider_kinetic.core.payload.inputs import input_upload, staging
+from airflow_provider_kinetic.core.payload.request import Request
+from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     OWN_PACKAGES_VARIABLE,
@@ -60,7 +58,7 @@ def prepare(
     call, listed, env = request.call, payload.environment.listed, payload.variables
     output_uri, owner = _output_uri(request, files), request.identity.owner
     source, stored = payload.source, payload.stored_call
-    staged = inputs.stage(
+    staged = staging.stage(
         packed.inputs,
         request.options.volumes or {},
         call.base_dir,
@@ -98,7 +96,7 @@ def prepare(
         source_digest=source_digest,
         import_roots=[
             *sources.import_roots,
-            *([project_metadata.FOLDER] if listed.projects else []),
+            *([projects.METADATA_FOLDER] if listed.projects else []),
         ],
         working_dir=sources.working_dir,
         ignores=payload.selection.ignores,
@@ -262,3 +260,28 @@ def _output_uri(request: Request, files: JobFiles) -> str:
             "output_dir, or another store in the connection."
         ) from None
     return str(directory)
+
+
+def start_messages(submission: Submission, backend: Backend) -> list[str]:
+    """Return the lines that say where the job starts, and any warnings about its variables."""
+    record = submission.record
+    attempt = f", attempt {record.attempt}," if record.attempt > 1 else ""
+    where, notes = backend.describe(submission)
+    messages = [f"Starting {record.job_id}{attempt} on {where}; outputs: {record.output_uri}"]
+    messages += notes
+    for pattern in submission.variables.unmatched:
+        messages.append(f"capture_env_vars: nothing on this worker matches {pattern}")
+    launch = submission.launch
+    messages += [
+        f"Warning: {name} is masked as a secret, and is so short that it may hide ordinary words "
+        "of the log. Give it a longer value or, if it is not a secret, another name."
+        for name in short_secrets(launch.runner_env | launch.function_env, launch.masked_names)
+    ]
+    if problem := submission.conn.prices.problem:
+        messages.append(f"Warning: {problem}")
+    if submission.conn.is_env_text and (names := sensitive(submission.conn.env)):
+        messages.append(
+            f"Warning: the connection's env is stored as text, so Airflow's API shows "
+            f"{', '.join(names)} in clear. Save it as a JSON object, with no quotes around it."
+        )
+    return messages

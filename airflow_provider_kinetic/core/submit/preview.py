@@ -13,7 +13,7 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
-from airflow_provider_kinetic.core.submit.inputs import likely_mounts
+from airflow_provider_kinetic.core.payload.inputs.staging import likely_mounts
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Launch
 
 _BLANK_SECRETS = env_vars.SecretReaders(lambda _: "", lambda *_: "")

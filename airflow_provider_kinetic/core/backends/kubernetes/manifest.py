@@ -7,6 +7,7 @@ import json
 import math
 from typing import Any
 
+from airflow_provider_kinetic.core.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.core.backends.base import Mount, Owner, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
@@ -18,7 +19,6 @@ from airflow_provider_kinetic.core.backends.kubernetes.node_affinity import REQU
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NodeLabels, NodeRequest
 from airflow_provider_kinetic.core.config.accelerators import RESOURCES, Accelerator
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_reserved_thread, in_thread
+from airflow_provider_kinetic.core.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.core.backends.base import (
     Capabilities,
     Credentials,
@@ -34,7 +35,6 @@ from airflow_provider_kinetic.core.config.connection import ConnectionConfig, Si
 from airflow_provider_kinetic.core.config.env_vars import matches_any
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.config.options import JobOptions
-from airflow_provider_kinetic.core.packaging.archive import compiled_bootstrap_zip
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord, Packages

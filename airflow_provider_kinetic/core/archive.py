@@ -1,0 +1,126 @@
+"""Building reproducible zip files, including the bootstrap zip that starts a job."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import io
+import json
+import marshal
+import math
+import stat
+import zipfile
+from collections.abc import Mapping, Set
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType
+
+import cloudpickle
+import packaging
+
+import airflow_provider_kinetic
+from airflow_provider_kinetic.runtime.contract.left_behind import TABLE, Reason
+from airflow_provider_kinetic.runtime.install.environments import VENDOR_FOLDER
+
+# The modules of this package that are shipped with every job.
+JOB_MODULES = ("dag_files", "exceptions", "integrations", "keras_callbacks", "runtime")
+# Folders and modules that get no bytecode.
+_SELDOM_IMPORTED = {
+    *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),
+    *("checkpoint_settings", "command", "dag_files", "image_build", "probe", "__main__"),
+}
+_SELDOM = 3
+# More than any module's compressed bytecode, and than the headers of a zip's entry.
+_MAX_MODULE_BYTES = 30_000
+_ZIP_ENTRY_BYTES = 80
+# The large modules of ``packaging`` that reading a requirement does not need.
+_UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}
+# The flags of a .pyc that is never compared with its source (PEP 552), and its unused hash.
+_UNCHECKED = (1).to_bytes(4, "little") + bytes(8)
+
+
+def zip_files(files: Mapping[str, Path], left_behind: Mapping[str, Reason]) -> bytes:
+    """Return a zip of files and empty folders, given by their names in the archive.
+
+    Of a file's permissions it keeps only whether the file is executable.
+
+    :param left_behind: The reason for each file that the job gets only a link for.
+    """
+    folders = {name for name, path in files.items() if path.is_dir()}
+    contents = {name: path.read_bytes() for name, path in files.items() if name not in folders}
+    executable = {name for name in contents if files[name].stat().st_mode & stat.S_IXUSR}
+    if left_behind:
+        contents[TABLE] = json.dumps({name: why.name for name, why in left_behind.items()}).encode()
+    return zip_contents(contents | {f"{name}/": b"" for name in folders}, executable)
+
+
+def zip_contents(files: Mapping[str, bytes], executable: Set[str] = frozenset()) -> bytes:
+    """Return a zip whose bytes depend only on the names, the contents and which are executable."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in sorted(files.items()):
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o755 if name in executable or entry.is_dir() else 0o644) << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+@functools.cache
+def bootstrap_zip() -> bytes:
+    """Return the runner and the libraries that it needs, as a zip that Python can run."""
+    return zip_contents({name: path.read_bytes() for name, path in _bootstrap_files().items()})
+
+
+def compiled_bootstrap_zip(max_bytes: float = math.inf) -> bytes:
+    """Return the bootstrap zip with as much of this Python's bytecode as fits, to start sooner."""
+    sources = bootstrap_zip()
+    buffer, room = io.BytesIO(sources), max_bytes - len(sources)
+    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as archive:
+        for name, path in sorted(_bootstrap_files().items(), key=lambda item: _urgency(item[0])):
+            if room < _MAX_MODULE_BYTES or _urgency(name) == _SELDOM:
+                break
+            archive.writestr(f"{name}c", _bytecode(path, f"bootstrap.zip/{name}"))
+            room -= archive.filelist[-1].compress_size + 2 * len(name) + _ZIP_ENTRY_BYTES
+    return buffer.getvalue()
+
+
+def _urgency(name: str) -> int:
+    """Rank a module: 0 if both of a job's processes import it, and higher if fewer jobs do."""
+    parts = set(name.removesuffix(".py").split("/"))
+    if parts & _SELDOM_IMPORTED:
+        return _SELDOM
+    if parts & {"gcs", "s3", "install"}:
+        return 2
+    return 0 if parts & {"contract", "__init__"} else 1
+
+
+def _bootstrap_files() -> dict[str, Path]:
+    package = Path(airflow_provider_kinetic.__file__).parent
+    files = {}
+    for module in ("__init__", *JOB_MODULES):
+        for path in (*package.glob(f"{module}.py"), *package.glob(f"{module}/**/*.py")):
+            files[path.relative_to(package.parent).as_posix()] = path
+    for name, module in (("__main__", "bootstrap"), ("sitecustomize", "user/startup")):
+        files[f"{name}.py"] = files.pop(f"{package.name}/runtime/{module}.py")
+    for path in Path(cloudpickle.__file__).parent.glob("*.py"):
+        files[f"cloudpickle/{path.name}"] = path
+    for path in Path(packaging.__file__).parent.glob("*.py"):
+        if path.stem not in _UNUSED_IN_PACKAGING:
+            files[f"{VENDOR_FOLDER}/packaging/{path.name}"] = path
+    return files
+
+
+def _bytecode(source: Path, shown_as: str) -> bytes:
+    """Return a module's .pyc file. Another version of Python ignores it and reads the source.
+
+    :param shown_as: The file's name in tracebacks, in place of its path on this machine.
+    """
+    # The loader reads __pycache__ if that is current.
+    code = SourceFileLoader(source.stem, str(source)).get_code(source.stem)
+    assert code is not None
+    return importlib.util.MAGIC_NUMBER + _UNCHECKED + marshal.dumps(_renamed(code, shown_as))
+
+
+def _renamed(code: CodeType, filename: str) -> CodeType:
+    constants = (_renamed(c, filename) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=tuple(constants))

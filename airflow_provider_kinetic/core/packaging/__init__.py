@@ -1,1 +1,0 @@
-"""Packaging a function, its arguments and the DAG bundle's files for a job."""

@@ -1,1 +1,0 @@
-"""Packing a call: definitions travel as source, and values as pickles."""

@@ -1,0 +1,1 @@
+"""What a job gets: its environment, files, call and inputs."""

@@ -1,0 +1,1 @@
+"""Choosing the files that are sent with a job."""

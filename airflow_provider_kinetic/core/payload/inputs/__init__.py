@@ -1,0 +1,1 @@
+"""Checking, hashing and uploading a job's inputs."""
