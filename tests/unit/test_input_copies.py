@@ -19,7 +19,7 @@ from tests.folders import looks, make_checkpoints
 NOBODY = 65534
 RUNNER = """
 import ctypes, json, os, pathlib, shutil, subprocess, sys
-from airflow_provider_kinetic.runtime.contract import namespaces
+from airflow_provider_kinetic.runtime.contract import mounts
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.runner import input_copies
@@ -28,7 +28,7 @@ if way != "small":
     input_copies.LARGE_BYTES = 0
 if way == "no overlays":
     def refuse(*_, **__): raise PermissionError
-    namespaces.mount = refuse
+    mounts.mount = refuse
 if way == "overlay without root" and os.getuid() == 0:
     os.setgroups([]), os.setgid(65534), os.setuid(65534)
     ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which a process that was never root has.
