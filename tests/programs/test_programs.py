@@ -147,6 +147,7 @@ def worker(site_packages, tmp_path_factory):
         "OPENBLAS_NUM_THREADS": "1",
         # A job gets no such variable, so a program that reads it shows where that code ran.
         "WORKER_REGION": "europe-west4",
+        "APP_EPOCHS": "7",
     }
     command = [sys.executable, "-m", "tests.programs.worker"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

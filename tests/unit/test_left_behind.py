@@ -37,6 +37,7 @@ READS = """
         yield lambda: [path for path in Path(folder).iterdir() if path.is_file()]
         yield lambda: filter(isfile, glob.glob(f"{folder}/*"))
         yield lambda: filter(os.path.exists, glob.glob(f"{folder}/*"))
+        yield lambda: [entry for entry in os.scandir(folder) if entry.is_file()]
 
     def count(paths):
         try:
@@ -60,9 +61,9 @@ def test_every_way_to_read_a_folder_gets_all_of_it_or_fails(jobs):
     write(jobs.bundle, {".kineticignore": "ignored/"})
     found, child_code, *exist = jobs.run(READS)
     assert found == {
-        "all": [2] * 6,
-        "part": ["FileNotFoundError"] * 6,
-        "many": ["RuntimeError"] * 6,
+        "all": [2] * 7,
+        "part": ["RuntimeError"] * 7,
+        "many": ["RuntimeError"] * 7,
         "ignored": ["FileNotFoundError"] * 3,
     }
     assert (child_code, exist) == (1, [False, False])
@@ -74,6 +75,7 @@ def test_every_way_to_read_a_folder_gets_all_of_it_or_fails(jobs):
     ("code", "expected"),
     [
         ("open('february.csv')", r"february\.csv is not sent .* over the limit .* pass it as Data"),
+        ("__import__('configparser').ConfigParser().read('february.csv')", "february.csv is not"),
         ("list(os.walk('many'))", r"many/ is not sent .* too many files; pass it as Data"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -404,3 +405,26 @@ def test_result_whose_pickle_does_not_load_still_has_its_types(jobs):
     handle.result()
     jobs.client.store.write(jobs.client.job(handle.job_id).files.value_key(1), b"damaged")
     assert handle.result() == (Decimal("9.5"), {2})
+
+
+LOGS = """
+import logging, sys
+import airflow_provider_kinetic as kinetic
+logging.basicConfig(filename=LOG, filemode="w", level=logging.INFO, format="%(message)s")
+@kinetic.run()
+def main(): logging.info("job")
+logging.info("a line before the job")
+main()
+logging.info("a line after the job")
+"""
+
+
+@pytest.mark.slow
+def test_scripts_own_log_file_keeps_its_lines(tmp_path):
+    log = tmp_path / "train.log"
+    (script := tmp_path / "project" / "train.py").parent.mkdir()
+    script.write_text(LOGS.replace("LOG", repr(str(log))))
+    env = os.environ | {"AIRFLOW_HOME": str(tmp_path / "home")}
+    subprocess.run([sys.executable, script], cwd=script.parent, env=env, check=True)
+    lines = [line for line in log.read_text().splitlines() if line != "job"]
+    assert lines == ["a line before the job", "a line after the job"]

@@ -200,3 +200,14 @@ def test_file_with_a_literal_credential(tmp_path, name, text):
 def test_ordinary_file_is_no_credential(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert not may_hold_credentials(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_dotenv_reaches_a_job_that_reads_it_and_is_masked_and_never_stored(jobs):
+    jobs.write(".env", "export HUB_TOKEN='dotenv-hush0123'\nDB=postgres://me:url-hush0123@db\n")
+    reads = "def main():\n import dotenv\n print(found := dotenv.dotenv_values('.env'))\n"
+    assert jobs.run(f"{reads} return len(found['HUB_TOKEN'])") == 15
+    assert b"hush0123" not in bytes_under(jobs.folder / "store")
+    assert jobs.run("def main():\n import os\n return os.path.exists('.env')") is False
+    jobs.write(".kineticignore", ".env")
+    assert jobs.run(f"{reads} return found") == {}

@@ -22,7 +22,7 @@ from airflow_provider_kinetic.core.config.env_vars import JobVariables
 from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.choice import PYTHON
-from airflow_provider_kinetic.core.payload import command_files
+from airflow_provider_kinetic.core.payload import command_files, settings_libraries
 from airflow_provider_kinetic.core.payload.call import call_secrets
 from airflow_provider_kinetic.core.payload.call.packing import CommandCall, PackedCall, pack
 from airflow_provider_kinetic.core.payload.environment import (
@@ -105,7 +105,9 @@ def build_payload(request: Request, log: LogFn) -> Payload:
         other_python=None if environment.python == choice.PYTHON else environment.python,
     )
     # The task's variables win, and then the connection's, which describe where the job runs.
-    of_code = {name: value for name, value in packed.variables.items() if name not in conn.env}
+    imports = sources.reachable(packed.imports)
+    of_code = settings_libraries.variables(call, sources, imports)
+    of_code = {n: value for n, value in (of_code | packed.variables).items() if n not in conn.env}
     variables = env_vars.gather(
         of_code | dict(options.env_vars or {}),
         options.capture_env_vars or (),
@@ -119,7 +121,6 @@ def build_payload(request: Request, log: LogFn) -> Payload:
     if isinstance(call, CommandCall):
         outputs = call.outputs or DEFAULT_OUTPUTS
         command_files.check(call.command, outputs, sources.work, selection.sent.values())
-    imports = sources.reachable(packed.imports)
     if any(hub.is_data_set(str(each.source)) for each in inputs):
         imports.add(frameworks.HF_INPUT_MARKER)
     _note_other_connections(request, inputs, log)

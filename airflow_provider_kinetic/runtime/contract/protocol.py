@@ -35,6 +35,8 @@ ACCELERATOR_VARIABLE = "KINETIC_ACCELERATOR"
 CHOICE_VARIABLE = "_KINETIC_CHOICE"
 # A JSON object with the advice to give when one of the user's own packages cannot be imported.
 OWN_PACKAGES_VARIABLE = "_KINETIC_OWN_PACKAGES"
+# A JSON object with the text of each .env file that the job reads, which must not enter the store.
+DOTENV_VARIABLE = "_KINETIC_DOTENV"
 # Starts the name of each variable that holds a secret of the pickled call.
 CALL_SECRET_PREFIX = "_KINETIC_CALL_"
 # Makes a command's Python wait for a debugger. The module user.startup has this name too.

@@ -102,6 +102,13 @@ def is_safe_to_mask(name: str, value: str) -> bool:
     )
 
 
+def secrets_in_dotenv(text: str) -> list[str]:
+    """Return the values of a ``.env`` file that are to be masked."""
+    fields = re.findall(r"""(?m)^\s*(?:export\s+)?(\w+)\s*=\s*["']?([^\s"']+)""", text)
+    named = [value for name, value in secrets_among(fields) if is_safe_to_mask(name, value)]
+    return [*named, *url_credentials([text])]
+
+
 def secrets_among(fields: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """Return the names and values that may be secrets, the sure ones first."""
     groups = defaultdict(set)

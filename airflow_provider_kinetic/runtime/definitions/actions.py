@@ -7,7 +7,8 @@ import copy
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -63,7 +64,8 @@ def repeat(
     def run(_: object = None) -> None:
         variables = dict(os.environ)
         try:
-            module.repeat(Statement(index, node), values, local)
+            with _log_files_kept():
+                module.repeat(Statement(index, node), values, local)
         except (Exception, SystemExit) as error:
             problem = f"Line {line} of {module.source.filename} fails in the job ({error!r})"
             if is_needed:
@@ -79,6 +81,24 @@ def repeat(
 
     if is_for_children or not call_file.is_in_child():
         after_import(waits_for or "builtins", run)
+
+
+@contextmanager
+def _log_files_kept() -> Iterator[None]:
+    """Have new file handlers append. In a local job, "w" would empty the script's own log."""
+    import logging
+
+    def appending(
+        handler: logging.FileHandler, filename: str, mode: str = "a", *args: Any, **kwargs: Any
+    ) -> None:
+        original(handler, filename, "a", *args, **kwargs)
+
+    original = logging.FileHandler.__init__
+    logging.FileHandler.__init__ = appending  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        logging.FileHandler.__init__ = original  # type: ignore[method-assign]
 
 
 def set_state(module: str, setter: str, state: Any) -> None:

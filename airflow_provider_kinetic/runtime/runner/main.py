@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import hashlib
+import json
 import os
 import signal
 import sys
@@ -37,7 +38,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     stop_retrying_at,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs, Scratch
-from airflow_provider_kinetic.runtime.contract.secrets import url_credentials
+from airflow_provider_kinetic.runtime.contract.secrets import secrets_in_dotenv, url_credentials
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
@@ -92,7 +93,9 @@ class Runner:
         process_env.ensure_home(scratch.home)
         self.ranks = ranks = Ranks(host, launch.hosts, 0, launch.processes)
         self.env = process_env.of_process(launch, ranks)
+        self._dotenv: dict[str, str] = json.loads(self.env.pop(protocol.DOTENV_VARIABLE, "{}"))
         secrets = [self.env.get(name, "") for name in launch.masked_names]
+        secrets += (secret for text in self._dotenv.values() for secret in secrets_in_dotenv(text))
         lines = [*launch.requirements, *launch.constraints, *texts(launch.uv_settings)]
         mask = Masker([*secrets, *url_credentials([*self.env.values(), *lines])])
         self.log = JobLog(sys.stdout.buffer, mask, scratch.root)
@@ -320,6 +323,9 @@ class Runner:
         self._fetch(source_key(launch.source_digest), launch.source_digest, scratch.source_zip)
         self._fetch(self.files.call_key(launch.call_digest), launch.call_digest, scratch.call)
         source_folder.extract(scratch, launch.working_dir)
+        for name, text in self._dotenv.items():
+            (scratch.source / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch.source / name).write_text(text, "utf-8")
         self.work.mark_as_sent()
 
     def _fetch(self, key: str, digest: str, target: Path) -> None:

@@ -10,6 +10,9 @@ import faulthandler
 import os
 import sys
 
+# The reasons for which a file of the job's own folders stays behind without the user's asking.
+_OF_OWN_FILES = ("CREDENTIALS", "OVER_LIMIT", "UNREADABLE")
+
 
 def _handle_stack_requests(folder: str) -> None:
     """Dump the stacks at two signals that are ignored by default. Forks inherit the handlers."""
@@ -61,6 +64,66 @@ def _let_links_exist(folder: str) -> None:
         widen(name, pathlib.Path)
 
 
+def _keep_links_from_being_skipped(folder: str) -> None:
+    """Make code notice the links for files that are missing from the job's own folders.
+
+    ``ConfigParser.read`` and the like take an ``OSError`` for a file that was never there.
+    """
+    folders = tuple(f"{folder}/{reason}/" for reason in _OF_OWN_FILES)
+    if not any(map(os.path.isdir, folders)):
+        return
+
+    def is_missing(path: "str | os.PathLike[str]") -> bool:
+        try:
+            target = os.fsdecode(os.readlink(path))  # noqa: PTH115
+        except (OSError, TypeError, ValueError):
+            return False
+        return target.startswith(folders) and not os.access(target, os.F_OK)
+
+    def refuse_reading(event: str, arguments: "tuple[str, object, int]") -> None:
+        if event == "open" and not arguments[2] & os.O_CREAT and is_missing(arguments[0]):
+            raise RuntimeError(f"The job cannot read {os.path.abspath(arguments[0])!r}")  # noqa: PTH100
+
+    class Link(os.PathLike):  # type: ignore[type-arg]
+        """A ``DirEntry`` that says it is a file."""
+
+        def __init__(self, entry: "os.DirEntry[str]") -> None:
+            self._entry = entry
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(self._entry, name)
+
+        def __fspath__(self) -> str:
+            return self._entry.path
+
+        def is_file(self, *, follow_symlinks: bool = True) -> bool:
+            return follow_symlinks
+
+    class Entries:
+        """What ``os.scandir`` returns, with a ``Link`` for each of these links."""
+
+        def __init__(self, path: "str | None" = None) -> None:
+            self._entries = scandir(path)
+            self.close = self._entries.close
+
+        def __next__(self) -> object:
+            entry = next(self._entries)
+            return Link(entry) if entry.is_symlink() and is_missing(entry.path) else entry
+
+        def __iter__(self) -> "Entries":
+            return self
+
+        __enter__ = __iter__
+
+        def __exit__(self, *_: object) -> None:
+            self.close()
+
+    scandir, os.scandir = os.scandir, Entries  # type: ignore[assignment]
+    os.supports_fd.add(Entries)
+    if hasattr(sys, "addaudithook"):
+        sys.addaudithook(refuse_reading)
+
+
 def _refuse_partial_listing(event: str, arguments: "tuple[str | int | None, ...]") -> None:
     """An audit hook that fails the listing of a folder for whose files there are no links."""
     if event not in ("os.listdir", "os.scandir") or isinstance(arguments[0], int):
@@ -94,6 +157,7 @@ if __name__ == "sitecustomize":
     _folder = f"{os.environ.get('KINETIC_SCRATCH_DIR')}/left-behind"
     if os.access(_folder, os.F_OK):
         _let_links_exist(_folder)
+        _keep_links_from_being_skipped(_folder)
     if os.access(f"{_folder}/has-unlisted", os.F_OK) and hasattr(sys, "addaudithook"):
         sys.addaudithook(_refuse_partial_listing)
     _run_hidden_sitecustomize()

@@ -30,6 +30,7 @@ _PROCESS_SETTINGS = (
     *("csv.field_size_limit", "csv.register_dialect", "mimetypes.add_type", "codecs.register"),
     *("copyreg", "collections.abc", "numbers"),
 )
+_READ_VARIABLES = ("os.environ", "os.getenv", "os.path.expandvars", "dotenv", "decouple")
 # The parts of it that act outside the process.
 _OUTSIDE = (
     *("subprocess", "shutil", "smtplib", "urllib.request", "os.system", "os.popen", "os.kill"),
@@ -140,9 +141,14 @@ class Code:
 
 def variables_read(code: list[Code]) -> set[str]:
     """Return the worker's variables that a statement and the functions that it calls may read."""
-    if not any(each.uses("os.environ", "os.getenv", "dotenv") for each in code):
+    if not any(each.uses(*_READ_VARIABLES) for each in code):
         return set()
-    return variables_set(code) | _fit_for_job(text for each in code for text in each.strings)
+    texts = {text for each in code for text in each.strings}
+    # A name may be put together, as in f"{PREFIX}RATE", or be a part of a text, as in "$DATA/x".
+    prefixes = tuple(text for text in texts if text.endswith("_") and text.strip("_"))
+    texts.update(re.findall(r"\$\{?(\w+)", " ".join(texts)))
+    texts.update(name for name in os.environ if name.startswith(prefixes))
+    return variables_set(code) | _fit_for_job(texts)
 
 
 def variables_set(code: list[Code]) -> set[str]:
