@@ -16,7 +16,7 @@ PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui docs test local minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
+.PHONY: demo ui docs test local integration minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -27,12 +27,15 @@ ui: $(INSTALLED)  ## Open the example DAGs in a real Airflow on loopback
 docs: $(INSTALLED)  ## Serve the manual, with its search, on loopback
 	$(BIN)/mkdocs serve
 
-# The cluster suite mostly waits, so the other checks run beside it.
+# Each suite waits for much of its time, so they run side by side.
 test:  ## Every check; with CLUSTER=1, also those on a cluster
-	@$(MAKE) --no-print-directory $(if $(CLUSTER),-j3 cluster) local
+	@$(MAKE) --no-print-directory -j3 $(if $(CLUSTER),cluster) integration local
 
 local: $(if $(AIRFLOW),$(INSTALLED),lint) minio
-	$(BIN)/pytest tests/unit tests/programs tests/integration tests/gpu
+	$(BIN)/pytest tests/unit tests/programs tests/gpu
+
+integration: minio
+	$(BIN)/pytest tests/integration
 
 # The release of 2023 ignores conditional writes. Without micromamba, tests use a minio on the PATH.
 minio: $(INSTALLED)  ## Install the S3 server that the tests start
