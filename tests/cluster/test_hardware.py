@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import aclosing
 
 import pytest
 
@@ -118,9 +119,14 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
     }
     namespace.stage_events(pod, **staged)
     record = job.files.latest_record()
-    with jobs.watching(job):
-        wait_for("the reason", lambda: "for lack of Google Cloud quota" in jobs.notes[-1])
-        advice = capacity_failure(record, run_blocking(job.observer.status(record))).message
+
+    async def explained():
+        async with aclosing(job.backend.watch(record)) as statuses, asyncio.timeout(60):
+            async for status in statuses:
+                if "for lack of Google Cloud quota" in status.reason:
+                    return status
+
+    advice = capacity_failure(record, run_blocking(explained())).message
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)
 
 
