@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowNotFoundException
+from airflow.sdk import BaseHook
 
 from airflow_provider_kinetic.airflow_support import secrets
 from airflow_provider_kinetic.core.config.connection import Site
@@ -81,23 +82,53 @@ class ConnectionCredentials:
 
             return Gke(site, credentials).endpoint()
 
-        from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
-        from kubernetes.client import Configuration
-        from kubernetes.config import load_incluster_config
-
         from airflow_provider_kinetic.core.backends.kubernetes.api import endpoint_from
 
-        # A separate configuration, as all triggers in a triggerer share the default one.
-        configuration = Configuration()
+        conn_id = site.kubernetes_conn_id
         try:
-            hook = KubernetesHook(
-                kubernetes_conn_id=site.kubernetes_conn_id, client_configuration=configuration
-            )
-            if hook.is_in_cluster:  # The hook loads in-cluster settings only into the default.
-                load_incluster_config(client_configuration=configuration)
-            return endpoint_from(hook.api_client.configuration)
+            return endpoint_from(_kubernetes_configuration(conn_id))
         except Exception as error:
-            raise _connection_error("kubernetes_conn_id", site.kubernetes_conn_id, error) from None
+            raise _connection_error("kubernetes_conn_id", conn_id, error) from None
+
+
+def _kubernetes_configuration(conn_id: str | None) -> Any:
+    """Return the official client's configuration for a connection of the Kubernetes provider.
+
+    That provider's hook would add a third of a second to each task, for its imports. It also loads
+    some settings into the default configuration, which all triggers of a triggerer share.
+    """
+    import yaml
+    from kubernetes import client, config
+
+    extra: dict[str, Any] = {}
+    try:
+        extra = BaseHook.get_connection(conn_id).extra_dejson if conn_id else {}
+    except AirflowNotFoundException:
+        if conn_id != "kubernetes_default":
+            raise
+    # Connections from before Airflow 2.3 have a prefix on their fields.
+    fields = {name.removeprefix("extra__kubernetes__"): value for name, value in extra.items()}
+    fields |= extra
+    in_cluster, path, text = map(fields.get, ("in_cluster", "kube_config_path", "kube_config"))
+    if sum(map(bool, (in_cluster, path, text))) > 1:
+        raise ValueError("it may have only one of in_cluster, kube_config_path and kube_config")
+    loaded = client.Configuration()
+    options = {"client_configuration": loaded, "context": fields.get("cluster_context") or None}
+    if text:
+        document = yaml.safe_load(text) if isinstance(text, str) else text
+        config.load_kube_config_from_dict(document, **options)
+    elif path:
+        config.load_kube_config(path, **options)
+    else:
+        try:
+            config.load_incluster_config(client_configuration=loaded)
+        except config.ConfigException:
+            if in_cluster:
+                raise
+            config.load_kube_config(**options)
+    if str(fields.get("disable_verify_ssl")).strip().lower() == "true":
+        loaded.verify_ssl = False
+    return loaded
 
 
 def _connection_error(field: str, conn_id: str | None, error: Exception) -> ConfigurationError:

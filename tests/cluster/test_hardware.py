@@ -1,5 +1,6 @@
 """A job runs on the hardware that it asked for, and on no other."""
 
+import asyncio
 import hashlib
 import json
 from contextlib import aclosing
@@ -122,9 +123,9 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
 
     async def explained():
         async with aclosing(job.backend.watch(record)) as statuses, asyncio.timeout(60):
-            async for status in statuses:
-                if "for lack of Google Cloud quota" in status.reason:
-                    return status
+            while "for lack of Google Cloud quota" not in (status := await anext(statuses)).reason:
+                pass
+            return status
 
     advice = capacity_failure(record, run_blocking(explained())).message
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)

@@ -17,7 +17,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 # Seconds that the worker waits before it defers.
 QUICK_FINISH_TIMEOUT = 5.0
 # How often to poll the store, which has a result a second or two before Kubernetes reports it.
-_POLL_SECONDS = 0.15
+_POLL_SECONDS = 0.05
 
 
 async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader: str) -> bool:
