@@ -132,7 +132,7 @@ class JobHandle:
             return record
         raise KineticError(f"The files of {self.job_id} are no longer in the store.")
 
-    def _wait_for_result(self, timeout: float | None) -> Any:
+    def _wait_for_result(self, timeout: float | None, *, is_plain_call: bool = False) -> Any:
         try:
             outcome = run_blocking(asyncio.wait_for(self._job.wait(_PRINT_LISTENER, None), timeout))
         except TimeoutError:
@@ -148,7 +148,7 @@ class JobHandle:
         if not (data := key and files.store.read(key)):
             return values.rebuild(outcome.value)
         try:
-            return pickled_results.load(data)
+            return pickled_results.load(data, takes_generators=is_plain_call)
         except Exception as error:
             # Fall back to the JSON form, as for an array of a library that only the job has.
             if outcome.value is not None:
@@ -200,7 +200,7 @@ class RemoteFunction(Generic[P]):
         """
         handle = self.run_async(*args, **kwargs)
         try:
-            return handle._wait_for_result(None)
+            return handle._wait_for_result(None, is_plain_call=True)
         except KeyboardInterrupt:
             _stop_for_interrupt(handle)
             raise

@@ -117,8 +117,9 @@ def site_packages(pytestconfig):
     They stay out of the development environment, where other tests need a worker without them.
     """
     requirements, constraints = HERE / "requirements.txt", ROOT / "constraints.txt"
-    key = hashlib.sha256(requirements.read_bytes() + constraints.read_bytes()).hexdigest()[:12]
-    home = pytestconfig.cache.mkdir("programs")
+    inputs = requirements.read_bytes() + constraints.read_bytes()
+    key = hashlib.sha256(inputs).hexdigest()[:12]
+    home = pytestconfig.cache.mkdir(f"programs-{sys.implementation.cache_tag}")
     folder, complete = home / "site-packages", home / key
     with (home / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

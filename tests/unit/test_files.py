@@ -103,7 +103,7 @@ def test_only_the_packages_of_a_project_are_sent(tmp_path):
         "../acme/model.py",
         "../acme/data/a.csv",
     }
-    assert left(found) == {"../acme/key.pem": "credentials", "../acme/old/a.py": "ignored"}
+    assert left(found) == {"../acme/key.pem": "credentials", "../acme/old": "ignored"}
     assert "jax" in found.reachable({"acme.model"})
     assert found.file_of("other") is None
     with pytest.raises(PackagingError, match=r"module acme\.old\.a, which .*kineticignore line 1"):

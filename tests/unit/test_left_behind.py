@@ -64,7 +64,7 @@ def test_every_way_to_read_a_folder_gets_all_of_it_or_fails(jobs):
         "all": [2] * 7,
         "part": ["RuntimeError"] * 7,
         "many": ["RuntimeError"] * 7,
-        "ignored": ["FileNotFoundError"] * 3,
+        "ignored": [0] * 3,
     }
     assert (child_code, exist) == (1, [False, False])
     assert not [line for line in jobs.notes + jobs.lines if "not sent" in line]
@@ -99,11 +99,13 @@ def test_error_has_the_reason_and_the_remedy(jobs, code, expected):
         ("written.csv has no header", ""),
     ],
 )
-def test_file_is_found_in_any_librarys_message(tmp_path, error, expected):
+@pytest.mark.parametrize("reason", ["IGNORED", "OVER_LIMIT"])
+def test_file_is_found_in_any_librarys_message(tmp_path, error, expected, reason):
     scratch = Scratch(tmp_path)
     names = ["a b.h5", "rows.csv", "images/", "token", "written.csv"]
-    table = dict.fromkeys([*(f"team/{name}" for name in names), "other/rows.csv"], "IGNORED")
+    table = dict.fromkeys([*(f"team/{name}" for name in names), "other/rows.csv"], reason)
     left_behind.make_links(scratch, table)
+    (scratch.source / "team").mkdir(parents=True, exist_ok=True)
     scratch.work.symlink_to(scratch.source / "team")
     (scratch.work / "written.csv").write_text("")
     explanation = left_behind.explain(scratch, error)

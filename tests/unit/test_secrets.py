@@ -5,6 +5,7 @@ import pickle
 import sys
 from dataclasses import replace
 
+import airflow
 import pytest
 from airflow.providers.common.compat.sdk import redact
 from hypothesis import given
@@ -145,6 +146,7 @@ def test_pickle_is_whole_again_whatever_is_taken_for_a_secret(tmp_path_factory, 
         assert call_file.load() == value
 
 
+@pytest.mark.skipif(airflow.__version__.startswith("3.1."), reason="It masks no nested value.")
 def test_flag_that_is_written_as_the_forms_help_says_is_not_masked(monkeypatch):
     env = json.loads(CONNECTION_FIELDS["env"][1].rpartition("bare: ")[2].rstrip("."))
     extra = {"target": "local", "env": env | {"HF_TOKEN": "hush-0123"}}

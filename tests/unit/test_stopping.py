@@ -143,6 +143,7 @@ def test_trigger_asks_again_for_its_tasks_state(jobs, monkeypatch):
     monkeypatch.setattr(KineticJobTrigger, "task_instance", TASK, raising=False)
     site = jobs.client.site.to_dict()
     trigger = KineticJobTrigger(job_id=job.files.job_id, site=site, reader="test")
+    vars(trigger).pop("task_instance", None)  # Airflow 3.1 gives each trigger its own.
 
     async def run_and_kill():
         with pytest.raises(TimeoutError):

@@ -78,7 +78,7 @@ class CallParts:
                 self._add(f"`{'.'.join([module_name, *path, name])}`", value)
             case steps.SetAttributes(_, statement, path, values, deleted):
                 self._add(_title(statement), (path, values, deleted))
-            case steps.SetState(module_name, _, state):
+            case steps.SetState(module_name, state):
                 self._add(f"the state of `{module_name}`", state)
             case steps.Refill():
                 pass  # The step that binds the global has the same value.

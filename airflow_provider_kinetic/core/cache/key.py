@@ -69,9 +69,10 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     for path, data in (request.options.volumes or {}).items():
         parts[f"the volume {path}"] = hasher.digest(path, data)
     files, dag_files = _file_digests(payload.source)
-    # A job sees the names of the files that stay behind.
-    if names := files.pop(left_behind.TABLE, None):
-        parts["the list of files that stay behind"] = names
+    files.pop(left_behind.TABLE, None)
+    behind = payload.selection.left_behind.items()
+    if links := [name for name, reason in behind if left_behind.has_link(reason.name)]:
+        parts["the list of files that stay behind"] = digest(links)  # A job sees their names.
     for module, whole in definitions.whole_modules().items():
         name = payload.sources.relative(module.source.filename) or module.job_name
         # A job can tell that it used more of a file only if it has that file.

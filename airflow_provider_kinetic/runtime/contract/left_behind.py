@@ -48,9 +48,16 @@ class Reason(Enum):
         return f"{name} is not sent with the job, as {self.value.format(name=last_part)}."
 
 
+def has_link(reason: str) -> bool:
+    """Return False for the reason that the user has asked for a file to be absent."""
+    return reason != Reason.IGNORED.name
+
+
 def make_links(scratch: Scratch, table: Mapping[str, str]) -> None:
     """Put a link in the source folder for each name of a table, which has the reasons' names."""
-    for name, reason in table.items():
+    scratch.left_behind.mkdir(parents=True, exist_ok=True)
+    linked = {name: reason for name, reason in table.items() if has_link(reason)}
+    for name, reason in linked.items():
         name += MARKER if name.endswith("/") else ""
         link, target = scratch.source / name, scratch.left_behind.absolute() / reason / name
         for path in (link, target):
@@ -58,7 +65,7 @@ def make_links(scratch: Scratch, table: Mapping[str, str]) -> None:
         link.unlink(missing_ok=True)
         link.symlink_to(target)
     (scratch.left_behind / TABLE).write_text(json.dumps(table))
-    if any(name.endswith("/") for name in table):
+    if any(name.endswith("/") for name in linked):
         (scratch.left_behind / "has-unlisted").touch()
 
 
@@ -83,7 +90,8 @@ def explain(scratch: Scratch, error: str) -> str:
     for name in table:
         path = source / name
         link = path / MARKER if name.endswith("/") else path
-        if path.name in error and is_dangling(scratch, link) and (parts := _named(path, error)):
+        is_missing = is_dangling(scratch, link) if has_link(table[name]) else not path.exists()
+        if path.name in error and is_missing and (parts := _named(path, error)):
             shown = os.path.relpath(path, scratch.work.resolve()) + "/" * name.endswith("/")
             named[parts, -len(shown)] = Reason[table[name]].describe(shown)
     if named:

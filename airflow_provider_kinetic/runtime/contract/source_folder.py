@@ -90,5 +90,6 @@ def _shipped(source_zip: Path) -> tuple[dict[Path, zipfile.ZipInfo], set[Path]]:
         files = {Path(entry.filename): entry for entry in archive.infolist() if not entry.is_dir()}
         table = files.pop(Path(left_behind.TABLE), None)
         links = json.loads(archive.read(table)) if table else {}
-    names = [*files, *(Path(name, left_behind.MARKER) for name in links)]
+    linked = (name for name, reason in links.items() if left_behind.has_link(reason))
+    names = [*files, *(Path(name, left_behind.MARKER) for name in linked)]
     return files, {folder for name in names for folder in name.parents}

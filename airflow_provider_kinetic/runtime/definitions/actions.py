@@ -14,7 +14,7 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
 from airflow_provider_kinetic.runtime.contract.group import Ranks
-from airflow_provider_kinetic.runtime.definitions import call_file
+from airflow_provider_kinetic.runtime.definitions import call_file, generators
 from airflow_provider_kinetic.runtime.definitions.import_hook import after_import
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX, SourceFile
@@ -101,15 +101,11 @@ def _log_files_kept() -> Iterator[None]:
         logging.FileHandler.__init__ = original  # type: ignore[method-assign]
 
 
-def set_state(module: str, setter: str, state: Any) -> None:
+def set_state(module: str, state: Any) -> None:
     """Take the step ``SetState``. Where several processes run, each has only its own seed."""
-
-    def run(imported: Any) -> None:
-        value = imported.ByteTensor(state) if module == "torch" else state
-        getattr(imported, setter)(value)
-
     if Ranks.own().world_size == 1 and not call_file.is_in_child():
-        after_import(module, run)
+        generators.SHARED.append(module)
+        after_import(module, lambda _: generators.set_state(module, state))
 
 
 def import_object(module: str, name: str) -> Any:

@@ -23,7 +23,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Result,
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
-from airflow_provider_kinetic.runtime.definitions import call_file
+from airflow_provider_kinetic.runtime.definitions import call_file, generators
 from airflow_provider_kinetic.runtime.user.report import pickled_results
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
@@ -125,7 +125,8 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     except BaseException as error:
         return Result(failure=failure_from(error, instructions.requirements_origin))
     is_fork = os.getpid() != process_id
-    if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork or value is None:
+    has_result = value is not None or (instructions.pickles_value and generators.SHARED)
+    if not instructions.keep_value or Ranks.own().local_rank > 0 or is_fork or not has_result:
         return Result()
     paths = ReturnedPaths(
         scratch, instructions.output_uri, instructions.has_container, instructions.inputs.originals

@@ -45,8 +45,7 @@ def _let_links_exist(folder: str) -> None:
             target = os.fsdecode(os.readlink(path))  # noqa: PTH115 - it may be bytes
         except (OSError, TypeError, ValueError):
             return False
-        # The user has chosen that the job does without an ignored file.
-        return target.startswith(f"{folder}/") and not target.startswith(f"{folder}/IGNORED/")
+        return target.startswith(f"{folder}/")
 
     def widen(name: str, *owners: object) -> None:
         test = getattr(owners[0], name)

@@ -100,7 +100,6 @@ class SetState(Step, action=actions.set_state):
     """Have a module's global generator or context go on from where the worker's stands."""
 
     module: str
-    setter: str
     state: object
 
 

@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.payload.call.source_modules import (
     SourceModules,
 )
 from airflow_provider_kinetic.exceptions import PackagingError
-from airflow_provider_kinetic.runtime.definitions import on_demand
+from airflow_provider_kinetic.runtime.definitions import generators, on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES
 from airflow_provider_kinetic.runtime.definitions.statements import Statement, of_body
 
@@ -37,11 +37,11 @@ _SETS = re.compile(r"(^|_)(set|use|enable|disable|register|update|config)|seed")
 _HARDWARE_OPTIONS = {"jax_platforms", "jax_platform_name", "set_visible_devices"}
 # Arrays, tables and models have one of these.
 _DATA_ATTRIBUTES = ("__array__", "fit", "state_dict")
-# The modules with a global generator: the calls that seed it, and that get and set its state.
-_GENERATORS = {
-    "random": (r"random\.seed", "getstate", "setstate"),
-    "numpy.random": (r"numpy\.random\.seed", "get_state", "set_state"),
-    "torch": (r"torch(\.random)?\.manual_seed", "get_rng_state", "set_rng_state"),
+# The modules with a global generator, and the calls that seed it.
+_SEEDS = {
+    "random": r"random\.seed",
+    "numpy.random": r"numpy\.random\.seed",
+    "torch": r"torch(\.random)?\.manual_seed",
 }
 _SEEDS_ALL = r".*\.utils\.set_random_seed|.*lightning.*\.seed_everything|transformers\.set_seed"
 
@@ -255,14 +255,11 @@ class TopLevel:
 def states(code: list[Code]) -> Iterator[steps.SetState]:
     """Yield the generators that some code has seeded, as it may have drawn from them since."""
     called = {each.full_name(call) for each in code for call in each.calls}
-    for name, (seeds, getter, setter) in _GENERATORS.items():
+    for name, seeds in _SEEDS.items():
         if name in sys.modules and any(re.fullmatch(f"{seeds}|{_SEEDS_ALL}", c) for c in called):
-            state = getattr(sys.modules[name], getter)()
-            if name == "numpy.random":
-                state = state[0], state[1].tolist(), *state[2:]
-            yield steps.SetState(name, setter, state.tolist() if name == "torch" else state)
+            yield steps.SetState(name, generators.get_state(name))
     if "decimal.getcontext" in called:
-        yield steps.SetState("decimal", "setcontext", sys.modules["decimal"].getcontext())
+        yield steps.SetState("decimal", generators.get_state("decimal"))
 
 
 def _is_under_main_guard(statement: Statement) -> bool:

@@ -42,7 +42,7 @@ class Selection:
 
     # The files and empty folders that travel.
     sent: dict[str, Path]
-    # What the job has dangling links for. A folder that was not looked into ends with a slash.
+    # What the job lacks, and why. A folder that was not looked into ends with a slash.
     left_behind: dict[str, Reason]
     # The patterns of each .kineticignore, by its folder, outermost first.
     ignores: dict[str, list[IgnorePattern]]
@@ -107,8 +107,7 @@ class Selector:
             if reason is None:
                 sent[sources.name_of(path)] = path
             else:
-                is_unlisted = os.path.isdir(path) and reason is not Reason.IGNORED  # noqa: PTH112
-                left[sources.name_of(path) + "/" * is_unlisted] = reason
+                left[sources.name_of(path) + "/" * os.path.isdir(path)] = reason  # noqa: PTH112
         work = Path(sources.working_dir)
         folders = sorted({work, *work.parents, *(p for name in sent for p in Path(name).parents)})
         patterns = {each.as_posix(): kinetic_patterns(sources.top / each) for each in folders}
@@ -137,8 +136,8 @@ class Selector:
             return {}
         rule = self._ignores.rule_for(path)
         is_ignored = rule and rule.excludes and rule.reason is Reason.IGNORED
-        if is_ignored and _is_python(path) and not self._sources.work.is_relative_to(path):
-            return {path: Reason.IGNORED}  # A folder of links would import as an empty package.
+        if is_ignored and not self._sources.work.is_relative_to(path):
+            return {path: Reason.IGNORED}
 
         limit = MAX_FILES * (10 if is_used or self._ignores.adds(path) else 1)
         try:

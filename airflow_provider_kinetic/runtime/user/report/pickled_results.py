@@ -16,7 +16,7 @@ from pathlib import PurePath
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.definitions import portable_classes
+from airflow_provider_kinetic.runtime.definitions import generators, portable_classes
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import PACKAGE, REBUILT
 from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
@@ -69,12 +69,18 @@ def save(value: object, scratch: Scratch, paths: ReturnedPaths) -> None:
     try:
         with scratch.value.open("wb") as file:
             ByName(file).dump(value)
+            loaded = filter(sys.modules.__contains__, generators.SHARED)
+            pickle.dump({name: generators.get_state(name) for name in loaded}, file)
     except Exception:
         scratch.value.unlink(missing_ok=True)
 
 
-def load(data: bytes) -> Any:
-    """Unpickle a result that ``save`` wrote. Output paths come back as URI strings."""
+def load(data: bytes, *, takes_generators: bool = False) -> Any:
+    """Unpickle a result that ``save`` wrote. Output paths come back as URI strings.
+
+    :param takes_generators: Whether this process's seeded generators go on from the job's, as after
+        a plain call. Otherwise the next job would draw the same numbers.
+    """
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, uri: bytes) -> str:
@@ -86,7 +92,11 @@ def load(data: bytes) -> Any:
                 return lambda cls, state: cls if cls in classes_sent_by_value else found(cls, state)
             return found
 
-    return Unpickler(io.BytesIO(data)).load()
+    value = Unpickler(file := io.BytesIO(data)).load()
+    if takes_generators and (rest := file.read()):
+        for name, state in pickle.loads(rest).items():
+            generators.set_state(name, state)
+    return value
 
 
 def load_definition(module: str, name: str, copy: bytes) -> object:
