@@ -16,7 +16,7 @@ PINS_newest := --upgrade
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui docs test local integration minio testbed cluster matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
+.PHONY: demo ui docs test local integration minio testbed cluster cluster-alone cluster-airflow cluster-core matrix soak bench bench-transfers bench-commits fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -50,10 +50,20 @@ cluster: $(INSTALLED) minio testbed  ## The cluster suite, on the testbed or whe
 ifdef KINETIC_TEST_KUBECONFIG
 	$(BIN)/pytest tests/cluster
 else
-	@tests/testbed/testbed run $(BIN)/pytest tests/cluster --no-skips; status=$$?; \
+	@tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory cluster-airflow cluster-core; status=$$?; \
 	[ $$status != 3 ] && exit $$status; \
 	printf '\n%s\n\n' "!!!!!!!! NO CLUSTER TEST RAN: THIS MACHINE CANNOT HOST THE TESTBED !!!!!!!!"
 endif
+
+# First the tests that need the cluster to themselves, and then the others in two parts at once.
+cluster-alone:
+	$(BIN)/pytest tests/cluster --no-skips -m whole_cluster
+
+cluster-airflow: cluster-alone
+	$(BIN)/pytest tests/cluster --no-skips -m 'not whole_cluster and under_airflow'
+
+cluster-core: cluster-alone
+	$(BIN)/pytest tests/cluster --no-skips -m 'not whole_cluster and not under_airflow'
 
 matrix:  ## `make test` on each Python and Airflow, each in an environment of its own
 	@set -e; for python in $(PYTHONS); do for airflow in $(AIRFLOWS); do \
@@ -67,7 +77,7 @@ soak: $(INSTALLED)  ## 60 tasks on the testbed under random faults, chosen by SE
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
-		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or waits_long or lost_node or full_size' -s --no-skips
+		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or for_a_while or waits_long or lost_node or full_size' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or test_resuming'
 

@@ -40,6 +40,10 @@ HARDWARE = {
 }
 
 
+# Whether another part of the suite is running on the same nodes.
+is_shared = False
+
+
 def testbed_home():
     if "KINETIC_TESTBED" not in os.environ:
         pytest.skip("Only the testbed can have this fault or device.")
@@ -88,6 +92,8 @@ class Namespace:
         self.authority = base64.b64decode(self.cluster["certificate-authority-data"]).decode()
 
     def kubectl(self, *arguments, body=None, check=True):
+        changes_a_node = arguments[0] in ("cordon", "drain") or arguments[1:2] == ("node",)
+        assert not (changes_a_node and is_shared), "Mark this test whole_cluster."
         own = ["--kubeconfig", os.environ["KINETIC_TEST_KUBECONFIG"], "--namespace", self.name]
         command = ["kubectl", *own, "--cache-dir", self.folder, *map(str, arguments)]
         given = None if body is None else json.dumps(body)

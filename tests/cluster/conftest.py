@@ -22,9 +22,17 @@ from tests.sizes import TINY_MODEL_ENV
 from tests.testbed.cloud_build import REPOSITORY, CloudBuild
 from tests.testbed.minio import Minio
 
+# Two parts of the suite run at once, each with servers of its own.
+MINIO = f"minio-{os.getpid()}"
 
-def pytest_collection_modifyitems(items):
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
     """Tests under Airflow need the cores that the other suites use at first, and some need all."""
+    cluster.is_shared = "not whole_cluster" in config.option.markexpr
+    for item in items:
+        if "stack" in item.fixturenames:
+            item.add_marker("under_airflow")
     items.sort(key=lambda item: ("stack" in item.fixturenames, "cpu_bound" in item.keywords))
 
 
@@ -36,7 +44,7 @@ def _cluster():
 
 @pytest.fixture(scope="session", autouse=True)
 def _device_plugin(_cluster):
-    if not (home := os.environ.get("KINETIC_TESTBED")):
+    if not (home := os.environ.get("KINETIC_TESTBED")) or cluster.is_shared:
         yield
         return
     script = cluster.ROOT / "tests" / "testbed" / "device_plugin.py"
@@ -49,6 +57,7 @@ def _device_plugin(_cluster):
 def serving(name, command):
     """Run a server where both the pods and this machine reach it, and yield its URL."""
     host, port = os.environ["KINETIC_TEST_HOST"], free_port()
+    name = f"{name}-{port}"
     command = [sys.executable, *(str(part).format(host=host, port=port) for part in command)]
 
     def is_listening():
@@ -84,13 +93,13 @@ class TestbedMinio(Minio):
     __test__ = False
 
     def _spawn(self, command):
-        cluster.testbed("serve", "minio", *command)
+        cluster.testbed("serve", MINIO, *command)
 
     def _signal(self, number):
-        os.killpg(int(Path(cluster.testbed_home(), "run/pid/minio").read_text()), number)
+        os.killpg(int(Path(cluster.testbed_home(), "run/pid", MINIO).read_text()), number)
 
     def stop(self):
-        cluster.testbed("stop", "minio")
+        cluster.testbed("stop", MINIO)
 
 
 @pytest.fixture(scope="session")

@@ -58,6 +58,7 @@ def test_api_server_accepts_every_accelerator_and_option(jobs, namespace):
     assert said.count("job.batch/") == len(variants)
 
 
+@pytest.mark.whole_cluster
 def test_pod_is_placed_on_the_node_with_its_accelerator_and_no_other(jobs, namespace):
     first, second = namespace.nodes()[:2]
     with (
@@ -79,6 +80,7 @@ def test_pod_is_placed_on_the_node_with_its_accelerator_and_no_other(jobs, names
                 jobs.result(job)
 
 
+@pytest.mark.whole_cluster
 def test_slice_that_is_partly_placed_waits_and_runs_nothing(jobs, namespace):
     with namespace.accelerator(namespace.nodes()[0], "gpu-a100x4"):  # It has room for two hosts.
         job = jobs.start(

@@ -120,6 +120,7 @@ def test_doctor_names_what_is_missing_with_its_remedy(connect, kinetic_cli, name
         assert remedy in said
 
 
+@pytest.mark.whole_cluster
 def test_live_accelerators_outside_gke_are_those_of_the_nodes(
     connect, kinetic_cli, namespace, monkeypatch
 ):
@@ -147,6 +148,7 @@ def test_rendered_manifest_is_accepted_and_names_no_secret(airflow, namespace):
     assert "job.batch/" in namespace.kubectl("create", "--dry-run=server", "-f", "-", body=items)
 
 
+@pytest.mark.whole_cluster
 def test_pool_is_made_for_a_run_and_removed_after_it(airflow, google, namespace):
     with (
         default_connection_changed(airflow, target="gke", namespace=namespace.name, **PLACE),

@@ -33,6 +33,7 @@ def test_choices_go_round_one_at_a_time_until_the_timeout(jobs, namespace):
     assert most_pending == 1
 
 
+@pytest.mark.whole_cluster
 def test_job_stays_while_a_node_is_coming_and_moves_at_once_when_it_is_refused(jobs, namespace):
     with namespace.accelerator(namespace.nodes()[0], "gpu-a100x4"):
         job = jobs.start(ACCELERATOR, accelerator=["gpu-l4", "gpu-a100"], fallback_after=1)
@@ -60,6 +61,7 @@ def test_next_run_starts_at_the_size_that_worked(jobs):
     )
 
 
+@pytest.mark.whole_cluster
 def test_jobs_fall_back_and_grow_from_their_commits_across_a_triggerer_restart(
     airflow, namespace, storage
 ):

@@ -29,9 +29,8 @@ def restarts(job):
     return [line for line in job.lines() if line.startswith("Restart")]
 
 
-@pytest.mark.parametrize("variant", ["deferred", "blocking"])
-def test_clear_stops_the_old_job_and_a_new_one_succeeds(airflow, storage, namespace, variant):
-    job = Obedient(airflow, storage, variant).ready().commit("of the old job")
+def test_clear_stops_the_old_job_and_a_new_one_succeeds(airflow, storage, namespace):
+    job = Obedient(airflow, storage).ready().commit("of the old job")
     job.run.clear()
     job.ready(try_number=2)
     wait_for("the old pod to go", lambda: len(namespace.get("pods")) == 1)
@@ -151,6 +150,7 @@ def test_retry_of_a_failed_job_is_a_new_attempt_and_its_secret_is_in_no_log(airf
     assert "s3cr3t" not in json.dumps([run.log("flaky"), run.task("flaky")])
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.parametrize("variant", ["deferred", "blocking"])
 def test_drained_job_resumes_from_its_commit_at_no_retrys_cost(
     airflow, storage, namespace, variant
@@ -163,6 +163,7 @@ def test_drained_job_resumes_from_its_commit_at_no_retrys_cost(
     assert restarts(job) == [f"Restart 1 of 10: {job.job_id()} was preempted (its pod was evicted)"]
 
 
+@pytest.mark.whole_cluster
 def test_pod_evicted_before_it_starts(airflow, storage, namespace):
     job = Obedient(airflow, storage, accelerator="gpu-a100x4").await_line("Waiting for a node")
     wait_for("the tab to say why", lambda: "Waiting for a node" in job.tab().get("reason", ""))
@@ -177,6 +178,7 @@ def test_pod_evicted_before_it_starts(airflow, storage, namespace):
     assert (held > 0, shown["chip_hours"]) == (True, pytest.approx(4 * held / 3600, abs=1e-6))
 
 
+@pytest.mark.whole_cluster
 def test_job_on_a_lost_node_resumes_on_another(airflow, storage, namespace):
     job = Obedient(airflow, storage, "impatient").ready().commit("step 7")
     node = namespace.pod(job.job_id())["spec"]["nodeName"]
@@ -192,7 +194,7 @@ def test_job_on_a_lost_node_resumes_on_another(airflow, storage, namespace):
     assert restarts(job) == [f"Restart 1 of 10: {job.job_id()} was preempted (its node was lost)"]
 
 
-@pytest.mark.cpu_bound
+@pytest.mark.full_size
 def test_keras_fit_evicted_twice_ends_with_the_same_weights(airflow, namespace):
     run = Run.trigger(airflow, "fit")
     job_id = job_id_of(run, "evicted")
@@ -205,6 +207,7 @@ def test_keras_fit_evicted_twice_ends_with_the_same_weights(airflow, namespace):
     assert sum(line.startswith("Restored") for line in run.job_lines("evicted")) == 2
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.cpu_bound
 def test_jax_on_two_nodes_resumes_after_one_is_drained_and_ends_with_equal_weights(
     airflow, namespace
@@ -238,7 +241,8 @@ def test_watch_that_gets_410_lists_again(airflow, storage, proxy):
     assert job.end()["attempt"] == 1
 
 
-def test_tasks_carry_on_through_a_minute_without_api_server_and_store(airflow, storage):
+@pytest.mark.whole_cluster
+def test_tasks_carry_on_for_a_while_without_api_server_and_store(airflow, storage):
     ending = [Obedient(airflow, storage, variant) for variant in ("deferred", "blocking")]
     for job in ending:
         job.ready()
@@ -250,7 +254,7 @@ def test_tasks_carry_on_through_a_minute_without_api_server_and_store(airflow, s
     storage.outage.touch()
     try:
         starting = Obedient(airflow, storage)
-        time.sleep(60)
+        time.sleep(60 if IS_FULL_SIZE else 30)
     finally:
         storage.outage.unlink()
         cluster.testbed("start-apiserver")

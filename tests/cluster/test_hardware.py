@@ -32,6 +32,7 @@ def urgent(namespace):
     namespace.kubectl("delete", "priorityclass", namespace.name)
 
 
+@pytest.mark.whole_cluster
 def test_two_jobs_that_compete_for_one_slice_run_one_after_the_other(jobs, namespace, urgent):
     source = "import time\ndef main(): return time.time()"
     options = {"accelerator": "tpu-v6e-16", "capacity_timeout": 150}
@@ -46,6 +47,7 @@ def test_two_jobs_that_compete_for_one_slice_run_one_after_the_other(jobs, names
             assert jobs.result(first) < jobs.result(second)
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.parametrize(
     ("labels", "option"),
     [
@@ -68,6 +70,7 @@ def test_job_stays_off_spot_and_reserved_nodes_unless_it_asks(jobs, namespace, l
         assert [jobs.result(by_option), jobs.result(by_override)] == [1, 1]
 
 
+@pytest.mark.whole_cluster
 def test_pool_of_one_run_takes_only_that_runs_jobs(gke_jobs, namespace):
     def start(run_id):
         identity = new_identity(owner={"dag_id": "d", "run_id": run_id})
@@ -80,6 +83,7 @@ def test_pool_of_one_run_takes_only_that_runs_jobs(gke_jobs, namespace):
         gke_jobs.stop_all()
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.parametrize(
     ("name", "found", "platforms", "problem"),
     [
@@ -131,6 +135,7 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)
 
 
+@pytest.mark.whole_cluster
 def test_doctor_reports_from_inside_a_pod(jobs, namespace, kinetic_cli, monkeypatch):
     def doctor(flags="", fails=True, env=(), **changes):
         extra = jobs.connection | changes | {"env": jobs.connection["env"] | dict(env)}

@@ -50,6 +50,7 @@ def one_pod_on_each_node(group):
     return {"metadata": {"labels": {"group": group}}, "spec": spec}
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.parametrize("name", CLUSTERS)
 def test_pod_goes_to_the_right_node_and_no_other(jobs, namespace, name):
     jobs.connection["node_labels"] = setting(name)

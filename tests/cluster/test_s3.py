@@ -78,6 +78,7 @@ def test_missing_override_and_missing_keys_are_each_explained(s3_jobs, minio):
         s3_jobs.run("def main(): pass")
 
 
+@pytest.mark.whole_cluster
 @pytest.mark.cpu_bound
 @pytest.mark.full_size
 def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(

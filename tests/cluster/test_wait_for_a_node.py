@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 
+import pytest
+
 from airflow_provider_kinetic.core.backends.kubernetes import diagnosis, watch
 from dev.stack import wait_for
 from tests.sizes import IS_FULL_SIZE
@@ -32,6 +34,7 @@ def schedulers_verdict(namespace):
     return [condition.get("message") for condition in pod["status"].get("conditions", ())]
 
 
+@pytest.mark.whole_cluster
 def test_job_waits_long_for_a_node_and_says_why_once(jobs, namespace, proxy, monkeypatch):
     if not IS_FULL_SIZE:
         monkeypatch.setattr(watch, "WATCH_SECONDS", 2)
