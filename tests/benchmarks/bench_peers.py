@@ -110,7 +110,7 @@ def test_no_op(airflow, record):
     plain, peer, ours, hit = (statistics.median(taken[1:]) for taken in times.values())
     peers = f"@task.kubernetes {peer:.1f} s; @task {plain:.1f} s"
     record(
-        "A no-op run", peers, f"{ours:.1f} s, {ours / peer:.2f} of it", "0.52", ours / peer <= 0.52
+        "A no-op run", peers, f"{ours:.1f} s, {ours / peer:.2f} of it", "0.40", ours / peer <= 0.40
     )
     figures = f"@task {plain:.1f} s", f"{hit:.1f} s, {hit / plain:.2f} of it"
     record("A cache hit", *figures, "1.5", hit / plain <= 1.5)
