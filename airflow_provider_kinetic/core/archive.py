@@ -7,7 +7,6 @@ import importlib.util
 import io
 import json
 import marshal
-import math
 import stat
 import zipfile
 from collections.abc import Mapping, Set
@@ -29,10 +28,6 @@ _SELDOM_IMPORTED = {
     *(VENDOR_FOLDER, "accelerators", "debugging", "integrations", "keras_callbacks", "stacks"),
     *("checkpoint_settings", "command", "dag_files", "image_build", "probe", "__main__"),
 }
-_SELDOM = 3
-# More than any module's compressed bytecode, and than the headers of a zip's entry.
-_MAX_MODULE_BYTES = 30_000
-_ZIP_ENTRY_BYTES = 80
 # The large modules of ``packaging`` that reading a requirement does not need.
 _UNUSED_IN_PACKAGING = {"dependency_groups", "direct_url", "metadata", "pylock", "ranges"}
 # The flags of a .pyc that is never compared with its source (PEP 552), and its unused hash.
@@ -71,27 +66,21 @@ def bootstrap_zip() -> bytes:
     return zip_contents({name: path.read_bytes() for name, path in _bootstrap_files().items()})
 
 
-def compiled_bootstrap_zip(max_bytes: float = math.inf) -> bytes:
-    """Return the bootstrap zip with as much of this Python's bytecode as fits, to start sooner."""
-    sources = bootstrap_zip()
-    buffer, room = io.BytesIO(sources), max_bytes - len(sources)
-    with zipfile.ZipFile(buffer, "a", zipfile.ZIP_DEFLATED) as archive:
-        for name, path in sorted(_bootstrap_files().items(), key=lambda item: _urgency(item[0])):
-            if room < _MAX_MODULE_BYTES or _urgency(name) == _SELDOM:
-                break
-            archive.writestr(f"{name}c", _bytecode(path, f"bootstrap.zip/{name}"))
-            room -= archive.filelist[-1].compress_size + 2 * len(name) + _ZIP_ENTRY_BYTES
-    return buffer.getvalue()
+@functools.cache
+def compiled_bootstrap_zip(*, with_all_source: bool = True) -> bytes:
+    """Return the bootstrap zip with this Python's bytecode, which makes a job start sooner.
 
-
-def _urgency(name: str) -> int:
-    """Rank a module: 0 if both of a job's processes import it, and higher if fewer jobs do."""
-    parts = set(name.removesuffix(".py").split("/"))
-    if parts & _SELDOM_IMPORTED:
-        return _SELDOM
-    if parts & {"gcs", "s3", "install"}:
-        return 2
-    return 0 if parts & {"contract", "__init__"} else 1
+    :param with_all_source: False saves room, if the job is sure to have this Python. Of the compiled
+        modules, only those that users call then keep their source.
+    """
+    files = {}
+    for name, path in _bootstrap_files().items():
+        parts = name.removesuffix(".py").split("/")
+        if is_compiled := _SELDOM_IMPORTED.isdisjoint(parts):
+            files[f"{name}c"] = _bytecode(path, f"bootstrap.zip/{name}")
+        if with_all_source or not is_compiled or "user" in parts:
+            files[name] = path.read_bytes()
+    return zip_contents(files)
 
 
 def _bootstrap_files() -> dict[str, Path]:

@@ -41,8 +41,6 @@ from airflow_provider_kinetic.runtime.contract.retry import (
     retry,
 )
 from airflow_provider_kinetic.runtime.user import airflow_exceptions
-from airflow_provider_kinetic.triggers.duplicate_call import DuplicateCallTrigger
-from airflow_provider_kinetic.triggers.job import KineticJobTrigger
 
 # Seconds between the deadline, which the trigger enforces, and Airflow's own deferral timeout,
 # which is the fallback for when no triggerer runs.
@@ -187,6 +185,8 @@ class Execution:
             return not self._run_or_time_out(quick_finish)
 
     def _defer(self, worker_seconds: float) -> None:
+        from airflow_provider_kinetic.triggers.job import KineticJobTrigger
+
         deadline, timeout = self.task.deadline, None
         if deadline is not None:
             timeout = timedelta(seconds=max(0, deadline - time.time()) + _TRIGGER_TIMEOUT_MARGIN)
@@ -200,6 +200,8 @@ class Execution:
         self.task.operator.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
 
     def _defer_for(self, duplicate: DuplicateCall) -> None:
+        from airflow_provider_kinetic.triggers.duplicate_call import DuplicateCallTrigger
+
         deadline = self.task.deadline
         if deadline is not None and time.time() >= deadline:
             message = f"The task ran out of time as it waited for {duplicate.job_id}."

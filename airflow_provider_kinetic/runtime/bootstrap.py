@@ -9,6 +9,7 @@ the rest of the package.
 """
 
 import errno
+import gc
 import json
 import signal
 import sys
@@ -61,6 +62,7 @@ def main(*arguments: str) -> int:
         message = f"The image has Python {actual} and the job needs Python {needed}; {remedy}."
         return report_failure("environment", message, False, building)
 
+    gc.set_threshold(20_000)  # The runner's imports would spend a sixth of their time on garbage.
     from airflow_provider_kinetic.exceptions import KineticError
     from airflow_provider_kinetic.runtime.contract.protocol import Failure, Launch
 

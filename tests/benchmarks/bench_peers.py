@@ -103,9 +103,12 @@ def deferred_crowd(airflow, jobs, job_ids, way):
 
 def test_no_op(airflow, record):
     times = {kind: [] for kind in ("plain", "peer", "ours", "cached")}
+    # A run ends at a tick of the scheduler, up to a second after its task.
+    of_tasks = {kind: [] for kind in times}
     for _ in range(1 + ROUNDS):
         for kind, taken in times.items():
-            taken.append(duration(Run.trigger(airflow, f"no_op_{kind}")))
+            taken.append(duration(run := Run.trigger(airflow, f"no_op_{kind}")))
+            of_tasks[kind].append(run.task("echo")["duration"])
     print(json.dumps(times))
     plain, peer, ours, hit = (statistics.median(taken[1:]) for taken in times.values())
     peers = f"@task.kubernetes {peer:.1f} s; @task {plain:.1f} s"
@@ -114,6 +117,9 @@ def test_no_op(airflow, record):
     )
     figures = f"@task {plain:.1f} s", f"{hit:.1f} s, {hit / plain:.2f} of it"
     record("A cache hit", *figures, "1.5", hit / plain <= 1.5)
+    _, peer, ours, _ = (statistics.median(taken[1:]) for taken in of_tasks.values())
+    figures = f"@task.kubernetes {peer:.1f} s", f"{ours:.1f} s, {ours / peer:.2f} of it"
+    record("A no-op run's task alone", *figures, "0.40", ours / peer <= 0.40)
 
 
 def test_hundred_no_ops(airflow, record):

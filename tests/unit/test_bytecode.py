@@ -52,8 +52,8 @@ def test_bytecode_gives_way_to_variables_in_a_secret(jobs):
         assert sum(map(len, data.values() if size < 400_000 else files.values())) <= 2**20
         return {name.rpartition(".")[2] for name in contents(files["bootstrap.zip"])}
 
-    for size in range(0, 300_000, 60_000):
-        assert kinds_of_file(size) == {"py", "pyc"}
+    assert kinds_of_file(30_000) == {"py", "pyc"}
+    assert kinds_of_file(100_000) == {"py"}
     assert kinds_of_file(600_000) == {"py"}
     with pytest.raises(ConfigurationError, match="over the 1 MiB"):
         kinds_of_file(2**20)

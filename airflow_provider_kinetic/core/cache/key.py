@@ -116,10 +116,15 @@ def _variable_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
     request = payload.request
     given = (request.options.env_vars or {}).items()
     references = {name: repr(value) for name, value in given if isinstance(value, SecretRef)}
-    return {
+    own = payload.variables.values | references
+    parts = {
         f"the variable {name}": hasher.digest(name, value, is_private=name not in references)
-        for name, value in (request.conn.env | payload.variables.values | references).items()
+        for name, value in own.items()
     }
+    # One part for all, as each private digest takes a twentieth of a second.
+    if shared := sorted(item for item in request.conn.env.items() if item[0] not in own):
+        parts["the connection's env"] = hasher.digest("env", repr(shared), is_private=True)
+    return parts
 
 
 def _setting_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:

@@ -7,7 +7,7 @@ import json
 import math
 from typing import Any
 
-from airflow_provider_kinetic.core.archive import compiled_bootstrap_zip
+from airflow_provider_kinetic.core.archive import bootstrap_zip, compiled_bootstrap_zip
 from airflow_provider_kinetic.core.backends.base import Mount, Owner, Submission
 from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
@@ -19,6 +19,7 @@ from airflow_provider_kinetic.core.backends.kubernetes.node_affinity import REQU
 from airflow_provider_kinetic.core.backends.kubernetes.node_labels import NodeLabels, NodeRequest
 from airflow_provider_kinetic.core.config.accelerators import RESOURCES, Accelerator
 from airflow_provider_kinetic.core.config.options import JobOptions
+from airflow_provider_kinetic.core.images.choice import PYTHON
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Group
@@ -54,7 +55,11 @@ NODE_LOSS_SECONDS = 60
 def secret(submission: Submission) -> Manifest:
     """Return the Secret that holds the bootstrap zip and the launch document."""
     launch = submission.launch.to_json()
-    bootstrap = compiled_bootstrap_zip(_MAX_BYTES_WITH_BYTECODE - len(launch))
+    bootstrap = compiled_bootstrap_zip(with_all_source=False)
+    # The job can do without the bytecode, and another Python has no use for it.
+    is_too_large = len(bootstrap) + len(launch) > _MAX_BYTES_WITH_BYTECODE
+    if is_too_large or submission.launch.python != PYTHON:
+        bootstrap = bootstrap_zip()
     files = {"bootstrap.zip": bootstrap, "launch.json": launch}
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
