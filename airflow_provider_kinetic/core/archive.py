@@ -70,8 +70,8 @@ def bootstrap_zip() -> bytes:
 def compiled_bootstrap_zip(*, with_all_source: bool = True) -> bytes:
     """Return the bootstrap zip with this Python's bytecode, which makes a job start sooner.
 
-    :param with_all_source: False saves room, if the job is sure to have this Python. Of the compiled
-        modules, only those that users call then keep their source.
+    :param with_all_source: False saves room, if the job is sure to have this Python. Of the
+        compiled modules, only those that users call then keep their source.
     """
     files = {}
     for name, path in _bootstrap_files().items():
