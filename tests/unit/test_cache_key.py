@@ -427,11 +427,13 @@ def test_file_that_is_not_sent_counts_if_the_call_has_its_path(jobs):
     assert key(jobs, ECHO, jobs.write("table.csv", "2")) != before
 
 
-def test_name_of_a_file_that_stays_behind_counts(jobs):
-    jobs.write(".kineticignore", "*.csv")
-    jobs.write("january.csv", "")
+def test_name_of_a_file_that_stays_behind_counts_unless_it_is_ignored(jobs):
+    jobs.write(".kineticignore", "*.log")
+    jobs.write("january.pem", "")
     before = key(jobs, ECHO, 1)
-    jobs.write("february.csv", "")
+    jobs.write("train.log", "")
+    assert key(jobs, ECHO, 1) == before
+    jobs.write("february.pem", "")
     assert (
         key(jobs, ECHO, 1).differences_from(before) == "the list of files that stay behind changed"
     )
