@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import functools
+import importlib
 import itertools
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -50,7 +52,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 )
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.stores import Stores
+from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
 
@@ -58,6 +60,7 @@ from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
 _STILL_SUBMITTING_SECONDS = 60
 # More jobs than a task instance ever has between two clears.
 _MAX_RETIRED_IDS = 1000
+_IMPORTING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Client:
 
     @classmethod
     def connect(cls, site: Site, credentials: Credentials) -> Client:
+        if is_bucket_uri(site.store):
+            _import_shared_libraries()
         gcs = GcsClient(functools.partial(credentials.google, site), site.storage_emulator)
         s3 = S3Client(functools.partial(credentials.s3, site), site.s3_endpoint)
         stores = Stores(gs=gcs, s3=s3)
@@ -373,3 +378,13 @@ def _needs_new_id(files: JobFiles, identity: Identity) -> bool:
         return outcome.failure.cause is Cause.STOPPED
     # Running the same try again, as `airflow tasks test` does, must produce a new result.
     return record.try_number >= identity.try_number
+
+
+def _import_shared_libraries() -> None:
+    """Import what the store's and the cluster's clients both need, before their threads do.
+
+    Two threads that import different parts of a package at once can leave it broken for good.
+    """
+    with _IMPORTING:
+        for name in ("urllib3", "requests", "google.auth", "google.auth.transport.requests"):
+            importlib.import_module(name)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -172,3 +174,18 @@ def test_what_airflow_does_by_itself_is_not_blamed_on_a_person(
     answer_with(monkeypatch, state)
     why = task_state.why_abandoned(TASK, is_deferred=is_deferred)
     assert (why and why.message) == (reason and f"The job was stopped because its task {reason}.")
+
+
+CONNECTS = """
+import sys
+from airflow_provider_kinetic.core.client import Client
+from airflow_provider_kinetic.core.config.connection import Site
+from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+Client.connect(Site(target="kubernetes", store="gs://jobs"), ConnectionCredentials())
+assert {"requests.exceptions", "google.auth.transport.requests"} <= sys.modules.keys()
+"""
+
+
+@pytest.mark.slow
+def test_store_and_cluster_cannot_race_to_import_what_they_share():
+    subprocess.run([sys.executable, "-c", CONNECTS], check=True)
