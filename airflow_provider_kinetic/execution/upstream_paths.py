@@ -15,10 +15,9 @@ from typing import Any
 from airflow.sdk import BaseOperator, Context
 
 from airflow_provider_kinetic.airflow_support import connections
-from airflow_provider_kinetic.airflow_support.credentials import ConnectionCredentials
+from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.airflow_support.job_pointer import POINTER_KEY, JobPointer
 from airflow_provider_kinetic.core.backends.registry import capabilities
-from airflow_provider_kinetic.core.client import Client
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.exceptions import ConfigurationError
@@ -34,6 +33,7 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
     """Raise ``ConfigurationError`` if a ``Data`` has a local path from a job on a cluster.
 
     The same goes for a command's word with ``..`` in it, as the files that words name are sent.
+    From a local job, a relative path is refused if the job wrote a file of that name.
 
     Paths are compared by value, as a result can arrive through a template, a mapping or another
     task. Paths written in the DAG file or given in the run's params are allowed.
@@ -108,7 +108,7 @@ def _has_saved(job_id: str, site: Site, path: str) -> bool:
     """Return whether a job made or changed what a relative path names in its working directory."""
     if path.startswith(("/", "~", "file://")):
         return False
-    client = Client.connect(site, ConnectionCredentials())
+    client = connect(site)
     if (record := client.job(job_id).files.latest_record()) is None:
         return False
     parts = (PARENT_FOLDER if part == ".." else part for part in PurePosixPath(path).parts)

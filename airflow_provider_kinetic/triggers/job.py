@@ -14,12 +14,8 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_kinetic.airflow_support import task_log, task_state
-from airflow_provider_kinetic.core.aio import (
-    RateLimiter,
-    in_background,
-    in_reserved_thread,
-    retry_async,
-)
+from airflow_provider_kinetic.core.aio import in_background, in_reserved_thread, retry_async
+from airflow_provider_kinetic.core.rate_limit import RateLimiter
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.triggers.log_writer import TriggerLog

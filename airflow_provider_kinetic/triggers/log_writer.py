@@ -18,7 +18,8 @@ from typing import Any
 
 import structlog
 
-from airflow_provider_kinetic.core.aio import LogPacer, RateLimiter, threads
+from airflow_provider_kinetic.core.aio import threads
+from airflow_provider_kinetic.core.rate_limit import LogPacer, RateLimiter
 from airflow_provider_kinetic.runtime.process.terminal import MAX_LINE_LENGTH
 
 # The rate limit for all jobs together: about half of what Airflow can read, which leaves room for

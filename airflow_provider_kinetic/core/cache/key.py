@@ -7,9 +7,7 @@ import hashlib
 import io
 import json
 import sys
-import warnings
 import zipfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from airflow_provider_kinetic.core.config.data import location_text
 from airflow_provider_kinetic.core.config.env_vars import SecretRef
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.payload.build import Payload
+from airflow_provider_kinetic.core.payload.imports import parse
 from airflow_provider_kinetic.runtime.contract import left_behind
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -89,7 +88,7 @@ def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
     with zipfile.ZipFile(io.BytesIO(source)) as archive:
         for entry in archive.infolist():
             name, content = entry.filename, archive.read(entry)
-            tree = _parse(content) if name.endswith(".py") else None
+            tree = parse(content) if name.endswith(".py") else None
             if tree:  # Of its comments, only the line that names an interpreter has an effect.
                 interpreter = content.partition(b"\n")[0] if content.startswith(b"#!") else b""
                 content = interpreter + ast.dump(tree).encode()
@@ -97,12 +96,6 @@ def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
             if tree and any(map(_imports_dag, tree.body)):
                 dag_files[name] = files[name]
     return files, dag_files
-
-
-def _parse(content: bytes) -> ast.Module | None:
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        return ast.parse(content)
-    return None  # It may be for a later Python than the worker's.
 
 
 def _imports_dag(node: ast.stmt) -> bool:

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from airflow_provider_kinetic.core.aio import UNPACED, LogPacer, in_thread
+from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Backend
 from airflow_provider_kinetic.core.images.builds import Builder, BuildProgress
+from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor, JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn

@@ -57,17 +57,27 @@ def of_code(outermost: types.CodeType, package: str) -> Iterator[Import]:
                     yield Import(module, certain=not guarded)
 
 
-def parse(path: Path) -> ast.Module | None:
-    """Return a file's syntax tree, or None if it cannot be read or is not valid on this Python."""
-    with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        return ast.parse(path.read_bytes())
+def parse(source: bytes) -> ast.Module | None:
+    """Return the syntax tree of a file's content, or None if it is not valid on this Python."""
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
     return None
+
+
+def parse_file(path: Path | None) -> ast.Module:
+    """Return a file's syntax tree, which is empty if the file is unreadable or not valid.
+
+    The job reports such a file, with the line, if it ever imports it.
+    """
+    with suppress(OSError):
+        if path and (tree := parse(path.read_bytes())):
+            return tree
+    return ast.parse("")
 
 
 def of_file(path: Path, package: str) -> Iterator[Import]:
     """Yield the imports in a source file. Only top-level statements are certain."""
-    if (tree := parse(path)) is None:
-        return  # The job reports it, with the line, if the module is ever imported.
+    tree = parse_file(path)
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             modules = [alias.name for alias in node.names]

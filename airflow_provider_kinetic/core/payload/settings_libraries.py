@@ -16,7 +16,7 @@ from airflow_provider_kinetic.core import text_files
 from airflow_provider_kinetic.core.config import env_vars
 from airflow_provider_kinetic.core.payload.call.packing import Call, FunctionCall
 from airflow_provider_kinetic.core.payload.files.ignores import Ignores
-from airflow_provider_kinetic.core.payload.imports import parse
+from airflow_provider_kinetic.core.payload.imports import parse_file
 from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.runtime.contract.protocol import DOTENV_VARIABLE
 
@@ -34,7 +34,7 @@ def variables(call: Call, sources: Sources, imports: Set[str]) -> dict[str, str]
     folders = {sources.work, sources.bundle}
     reads_dotenv = bool(imports & _READ_DOTENV)
     for file in files:
-        nodes = list(ast.walk(parse(file) or ast.parse("")))
+        nodes = list(ast.walk(parse_file(file)))
         modules = {getattr(node, "module", None) or getattr(node, "name", None) for node in nodes}
         if "pydantic_settings" in modules:
             found |= _for_fields(nodes)

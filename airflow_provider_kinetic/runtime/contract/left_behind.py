@@ -65,6 +65,8 @@ def make_links(scratch: Scratch, table: Mapping[str, str]) -> None:
         link.unlink(missing_ok=True)
         link.symlink_to(target)
     (scratch.left_behind / TABLE).write_text(json.dumps(table))
+    if linked:
+        (scratch.left_behind / "has-links").touch()
     if any(name.endswith("/") for name in linked):
         (scratch.left_behind / "has-unlisted").touch()
 

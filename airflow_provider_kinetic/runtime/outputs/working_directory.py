@@ -84,11 +84,12 @@ class WorkingDirectory:
     def new_files(self) -> dict[str, Path]:
         """Return the files and links to save, by their names in the outputs' folder for them."""
         self._left_out = {}
-        found = list(self._walk(self.root, self._is_changed))
+        outputs = self._scratch.outputs.resolve()
+        found = list(self._walk(self.root, outputs, self._is_changed))
         for folder in self._inputs.values():
             # The runner writes its instructions just before it starts the function.
             began = self._scratch.instructions.stat().st_ctime_ns
-            found += self._walk(folder, functools.partial(_is_newer, began))
+            found += self._walk(folder, outputs, functools.partial(_is_newer, began))
         return {self.name_of(path): path for path in found}
 
     def is_placeholder(self, path: Path) -> bool:
@@ -125,7 +126,9 @@ class WorkingDirectory:
             folder, parts = folder.parent, parts[1:]
         return folder.joinpath(*parts)
 
-    def _walk(self, folder: Path, is_new: Callable[[os.DirEntry[str]], bool]) -> Iterator[Path]:
+    def _walk(
+        self, folder: Path, outputs: Path, is_new: Callable[[os.DirEntry[str]], bool]
+    ) -> Iterator[Path]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except FileNotFoundError:  # Another process of the job has just removed it.
@@ -133,13 +136,12 @@ class WorkingDirectory:
         except PermissionError:
             self._leave_out(folder, "they cannot be read")
             return
-        outputs = self._scratch.outputs.resolve()
         for entry in entries:
             with suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
                     # A command's outputs are a folder of its working directory.
                     if (path := Path(entry.path)) != outputs and not is_skipped(path):
-                        yield from self._walk(path, is_new)
+                        yield from self._walk(path, outputs, is_new)
                 elif is_new(entry) and self._is_kept(path := Path(entry.path)):
                     yield path
 

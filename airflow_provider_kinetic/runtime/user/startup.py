@@ -31,6 +31,14 @@ def _handle_stack_requests(folder: str) -> None:
     _signal.siginterrupt(_signal.SIGWINCH, False)
 
 
+def _link_target(path: "str | os.PathLike[str]") -> str:
+    """Return where a link leads, or "" for anything else."""
+    try:
+        return os.fsdecode(os.readlink(path))  # noqa: PTH115 - it may be bytes
+    except (OSError, TypeError, ValueError):
+        return ""
+
+
 def _let_links_exist(folder: str) -> None:
     """Make ``exists`` and ``is_file`` answer as on the worker for a link that leads into a folder.
 
@@ -40,19 +48,12 @@ def _let_links_exist(folder: str) -> None:
     import genericpath
     import pathlib
 
-    def is_left_behind(path: "str | os.PathLike[str]") -> bool:
-        try:
-            target = os.fsdecode(os.readlink(path))  # noqa: PTH115 - it may be bytes
-        except (OSError, TypeError, ValueError):
-            return False
-        return target.startswith(f"{folder}/")
-
     def widen(name: str, *owners: object) -> None:
         test = getattr(owners[0], name)
 
         @functools.wraps(test)
         def widened(path: str, **options: bool) -> bool:
-            return test(path, **options) or is_left_behind(path)
+            return test(path, **options) or _link_target(path).startswith(f"{folder}/")
 
         for owner in owners:
             setattr(owner, name, widened)
@@ -73,10 +74,7 @@ def _keep_links_from_being_skipped(folder: str) -> None:
         return
 
     def is_missing(path: "str | os.PathLike[str]") -> bool:
-        try:
-            target = os.fsdecode(os.readlink(path))  # noqa: PTH115
-        except (OSError, TypeError, ValueError):
-            return False
+        target = _link_target(path)
         return target.startswith(folders) and not os.access(target, os.F_OK)
 
     def refuse_reading(event: str, arguments: "tuple[str, object, int]") -> None:
@@ -154,7 +152,7 @@ if __name__ == "sitecustomize":
     if os.access(f"{_folder}/shared", os.W_OK):
         _handle_stack_requests(_folder)
     _folder = f"{os.environ.get('KINETIC_SCRATCH_DIR')}/left-behind"
-    if os.access(_folder, os.F_OK):
+    if os.access(f"{_folder}/has-links", os.F_OK):
         _let_links_exist(_folder)
         _keep_links_from_being_skipped(_folder)
     if os.access(f"{_folder}/has-unlisted", os.F_OK) and hasattr(sys, "addaudithook"):

@@ -19,7 +19,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from airflow_provider_kinetic.core.payload.call.packing import Call, CommandCall, FunctionCall
-from airflow_provider_kinetic.core.payload.imports import of_code, parse
+from airflow_provider_kinetic.core.payload.imports import of_code, parse_file
 from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.runtime.definitions.code_objects import nested
 
@@ -55,19 +55,19 @@ def of_call(call: Call, sources: Sources) -> set[str]:
     trees: dict[str, ast.Module] = {}
     if isinstance(call, CommandCall):
         for script in (word for word in call.command if word.endswith(".py")):
-            trees[f"/{script}"] = tree = _parse(call.base_dir / script)
+            trees[f"/{script}"] = tree = parse_file(call.base_dir / script)
             used |= {node.id for node in _outside_functions(tree) if isinstance(node, ast.Name)}
     else:
         modules, used = _referred_to(call)
         if code := getattr(inspect.unwrap(call.function), "__code__", None):
-            trees[""] = own = _parse(Path(code.co_filename))
+            trees[""] = own = parse_file(Path(code.co_filename))
             if not own.body:  # It has no source file, as in a notebook.
                 modules |= {each.module for each in of_code(code, "") if each.certain}
             elif not sources.relative(code.co_filename):  # The job imports its whole module.
                 modules.add(call.function.__module__)
     while True:
         modules = sources.reachable(modules, only_certain=True)
-        trees |= {name: _parse(sources.file_of(name)) for name in modules - trees.keys()}
+        trees |= {name: parse_file(sources.file_of(name)) for name in modules - trees.keys()}
         if (called := _imports_when_called(trees.values(), used)) <= modules:
             break
         modules |= called
@@ -178,7 +178,3 @@ def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
         yield node
         for child in ast.iter_child_nodes(node):
             yield from _outside_functions(child)
-
-
-def _parse(file: Path | None) -> ast.Module:
-    return (parse(file) if file else None) or ast.parse("")
