@@ -1,13 +1,16 @@
 """Stalled jobs, and the stacks that show where their processes are."""
 
+import asyncio
 import dataclasses
 import functools
 import re
 import textwrap
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.submit import prepare
 from airflow_provider_kinetic.exceptions import KineticError, Stalled
 from airflow_provider_kinetic.runtime.diagnostics.stacks import describe
@@ -189,6 +192,38 @@ def test_long_silence_logs_the_stacks_and_leaves_the_job_running(jobs, monkeypat
     # On a busy machine, the first notices come before the function has begun.
     first, second, *_ = silences()
     assert second == 2 * first
+
+
+@pytest.mark.slow
+def test_store_has_the_last_progress_of_any_host_and_tells_output_from_work(jobs, monkeypatch):
+    source = """
+        import os, time
+        import airflow_provider_kinetic as kinetic
+        def main(signal_file):
+            if os.environ["KINETIC_HOST_INDEX"] == "0":
+                kinetic.log_metrics(loss=1)
+            while not os.access(signal_file, os.F_OK):
+                time.sleep(0.2)
+                if os.environ["KINETIC_HOST_INDEX"] == "1":
+                    print("still here")
+    """
+    began_at = time.time()
+    job = jobs.start(source, str(jobs.folder / "end"), hosts=2)
+    record = job.files.latest_record()
+
+    def progress(record=record):
+        return asyncio.run(resources.read(job.files, [record])).progress(record)
+
+    wait_for("output", lambda: (now := progress()) and now.worked_at and now.at > now.worked_at + 1)
+    assert began_at < progress().worked_at < progress().at < time.time()
+    assert not progress().is_stalled
+    with monkeypatch.context() as patch:
+        patch.setattr(resources, "time", SimpleNamespace(time=lambda: time.time() + 600))
+        assert progress().is_stalled
+        assert not progress(dataclasses.replace(record, debug=True)).is_stalled
+    (jobs.folder / "end").touch()
+    jobs.result(job)
+    assert progress() is None
 
 
 @pytest.mark.slow

@@ -194,7 +194,8 @@ def test_sampling_eight_gpus_takes_under_a_hundredth_of_a_core_and_survives_the_
     files = JobFiles(DirectoryStore(tmp_path / "store"), "job-1")
     launch = SimpleNamespace(device="gpu", has_container=True)
     host = ThisHost(launch, files, 1, 0, Scratch(tmp_path), None)
-    monitor, threads_before = UsageMonitor(host, driver | {"STAND_IN_GPUS": "8"}), set(_tasks())
+    monitor = UsageMonitor(host, driver | {"STAND_IN_GPUS": "8"}, lambda: (0, 0))
+    threads_before = set(_tasks())
     monitor.start()
     time.sleep(2.5)  # The helper process starts once.
     own = set(_tasks()) - threads_before

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import math
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import SILENCE_NOTICE, JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.diagnostics import usage
 from airflow_provider_kinetic.runtime.diagnostics.usage import Series, Usage
@@ -40,6 +41,16 @@ class Figures(NamedTuple):
     limit: float | None
 
 
+class Progress(NamedTuple):
+    """When a running job last showed that it works. Its hosts report that at least each minute."""
+
+    # The last metric, commit or output of any host, or else the start of the function.
+    at: float
+    # The last metric or commit, or None if the attempt has made none.
+    worked_at: float | None
+    is_stalled: bool
+
+
 class Chart(NamedTuple):
     """One measure's lines by their labels, over the seconds that the function has run."""
 
@@ -66,6 +77,15 @@ class Resources:
         links = (link for _, each in sorted(self.usages.items()) for link in each.links)
         named = {link: name for link in links if (name := usage.tracker_of(link))}
         return dict(list(named.items())[: usage.MAX_LINKS])
+
+    def progress(self, record: JobRecord) -> Progress | None:
+        """Return the progress of an attempt that has not ended, if its function is running."""
+        hosts = [each for (attempt, _), each in self.usages.items() if attempt == record.attempt]
+        if not (at := max((each.progress_at for each in hosts), default=0)):
+            return None
+        # A person at a breakpoint makes no progress.
+        is_stalled = not record.debug and time.time() - at >= SILENCE_NOTICE
+        return Progress(at, max(each.worked_at for each in hosts) or None, is_stalled)
 
     def figures(self, measure: str) -> Figures | None:
         found = [series for _, _, series in self._series(measure) if series.seconds > 0]

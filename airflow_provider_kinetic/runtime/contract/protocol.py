@@ -57,6 +57,8 @@ STOP_NOTICE = 5
 
 # Seconds between saves of an unchanged Activity. The last save shows when a runner died.
 HEARTBEAT_INTERVAL = 60.0
+# Seconds without progress after which a job counts as stalled, and its stacks are logged.
+SILENCE_NOTICE = 600.0
 
 
 def _read_timestamp(value: Any) -> float:
@@ -209,7 +211,7 @@ class Launch(Variant, CallSettings):
     # When the task's execution_timeout expires, in seconds since the epoch.
     deadline: float | None
     # The seconds without progress after which the stacks are logged, and the attempt fails.
-    silence_notice: float = 600.0
+    silence_notice: float = SILENCE_NOTICE
     stall_timeout: float | None = None
     # Whether the runner commits for a command that resumes from its own files.
     is_resumable: bool = False

@@ -44,6 +44,7 @@ class StallWatch:
         self._writes = 0
         self._last_signs: list[object] = []
         self._progress_at = time.monotonic()
+        self._worked_at = 0.0
         self._stopped = threading.Event()
         self._dump_lock = threading.Lock()
         # A person at a breakpoint makes no progress.
@@ -67,6 +68,12 @@ class StallWatch:
     def note_output(self) -> None:
         self._writes += 1
 
+    def progress(self) -> tuple[float, float]:
+        """Return this host's ``Usage.progress_at`` and ``Usage.worked_at``."""
+        if self._stopped.is_set():
+            return 0.0, self._worked_at
+        return time.time() - (time.monotonic() - self._progress_at), self._worked_at
+
     def _own_silence(self) -> float:
         """Return the seconds since a call last found output, a metric or a commit. Call often."""
         signs: list[object] = [self._writes, self._committed_at()]
@@ -76,6 +83,8 @@ class StallWatch:
         # A thread may still be saving the model. Earlier, a logger's files would hide a stall.
         if self._scratch.process(0).returned.exists():
             signs.append(self._scratch.output_stamps())
+        if self._last_signs and signs[1:] != self._last_signs[1:]:
+            self._worked_at = time.time()
         if signs != self._last_signs:
             self._last_signs, self._progress_at = signs, time.monotonic()
         return time.monotonic() - self._progress_at

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.protocol import Timestamp
 
 # The most values of a series. When it is full, each pair of them becomes one.
 MAX_VALUES = 240
@@ -66,6 +67,10 @@ class Usage(Document):
     device: str | None = None
     series: dict[str, Series] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)
+    # When it last showed a metric, a commit or output. 0 once its function has ended.
+    progress_at: Timestamp = 0.0
+    # The same without output, which a thread may print while the work hangs. 0 if there was none.
+    worked_at: Timestamp = 0.0
 
 
 def measure_of(name: str) -> str:

@@ -75,9 +75,13 @@ class UsageMonitor:
     """Records what a host uses while the function runs. Nothing that fails here fails the job.
 
     :param env: The function's environment variables.
+    :param progress: Returns the host's ``Usage.progress_at`` and ``Usage.worked_at``.
     """
 
-    def __init__(self, host: ThisHost, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, host: ThisHost, env: Mapping[str, str], progress: Callable[[], tuple[float, float]]
+    ) -> None:
+        self._progress = progress
         self._host = host
         self._launch = host.launch
         self._env = env
@@ -108,12 +112,15 @@ class UsageMonitor:
     def save(self) -> None:
         """Try once to upload what has been recorded."""
         with self._upload_lock, suppress(Exception):
+            progress_at, worked_at = self._progress()
             with self._lock:
                 usage = Usage(
                     period=self._recorder.period,
                     device=self._launch.device,
                     series=self._recorder.series(),
                     links=list(self._links),
+                    progress_at=progress_at,
+                    worked_at=worked_at,
                 )
             if usage.series or usage.links:
                 files = self._host.files
@@ -140,7 +147,9 @@ class UsageMonitor:
             interval = max(affordable, _clamp(elapsed / 100, *_SAMPLE_INTERVALS))
 
     def _save_periodically(self) -> None:
-        while not self._stopped.wait(_clamp(self._elapsed() / 10, *_UPLOAD_INTERVALS)):
+        # There is one more upload after the stop, or saving large outputs would look like a stall.
+        while not self._stopped.is_set():
+            time.sleep(_clamp(self._elapsed() / 10, *_UPLOAD_INTERVALS))
             self.save()
 
     def _accelerator_samplers(self) -> list[Sampler]:

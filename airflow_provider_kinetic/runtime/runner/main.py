@@ -136,9 +136,9 @@ class Runner:
         self.packages = PinnedPackages(self.this_host, self.installer, self._connect)
         self.notice = Notice(self.this_host, self.supervisor, self.metrics.timekeeper)
         self.committer.after_commit = self.notice.note_commit
-        self.usage = UsageMonitor(self.this_host, self.env)
         movers = (self.committer, self.folder.placeholders)
         stalls = StallWatch(self.this_host, lambda: max(each.last_active_at for each in movers))
+        self.usage = UsageMonitor(self.this_host, self.env, stalls.progress)
         self.processes = UserProcesses(self.this_host, self.supervisor, self.usage, stalls)
         self.input_prefetch = Prefetch(self.supervisor)
         self.commit_prefetch = Prefetch(self.supervisor)
