@@ -32,6 +32,10 @@ SCRATCH_VARIABLE = "KINETIC_SCRATCH_DIR"
 OUTPUTS_NAME_VARIABLE = "_KINETIC_OUTPUTS_NAME"
 OUTPUT_URI_VARIABLE = "KINETIC_OUTPUT_DIR"
 ACCELERATOR_VARIABLE = "KINETIC_ACCELERATOR"
+# How many pods of a job with Shards have had this pod's index before it.
+REPLACED_VARIABLE = "_KINETIC_REPLACED"
+# The file descriptor through which a process of such a job gets its shards.
+SHARDS_VARIABLE = "_KINETIC_SHARDS"
 # Which of the task's accelerators a pod has, counted from 0.
 CHOICE_VARIABLE = "_KINETIC_CHOICE"
 # A JSON object with the advice to give when one of the user's own packages cannot be imported.
@@ -128,6 +132,26 @@ class EarlierOutputs:
     inner: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShardPlan:
+    """A job's ``Shards``, and how its workers share them."""
+
+    count: int
+    workers: int
+    # What the task gave: a URI, a path, or "" for a list.
+    source: str
+    pattern: str
+    # Where the job reads the files.
+    uri: str
+    # The SHA-256 digest of the stored list.
+    listing: str
+    # With ``cache=``: the call's key without its shards, and the digest of each DAG file.
+    cache_key: str = ""
+    dag_files: dict[str, str] = field(default_factory=dict)
+    # Only the shards of jobs that began after this time are reused.
+    reuses_since: float = 0.0
+
+
 def no_such_input(uri: str) -> ConfigurationError:
     """Return the error for a ``Data`` URI that matches no object."""
     return ConfigurationError(f"Data({uri!r}) matches no object; create it or correct the URI.")
@@ -217,6 +241,8 @@ class Launch(Variant, CallSettings):
     is_resumable: bool = False
     # Whether ``resume_from=`` has given the job a commit, which even its first attempt restores.
     is_resumed: bool = False
+    # Set if the job's hosts are independent workers. Each is then a job of one host.
+    shards: ShardPlan | None = None
     # If the job may move between accelerators, the variant for each.
     variants: list[Variant] = field(default_factory=list, repr=False)
 
@@ -231,7 +257,8 @@ class Launch(Variant, CallSettings):
     @property
     def uris(self) -> list[str]:
         """Every place that the runner reads or writes."""
-        return [self.store, self.output_uri, *(source.uri for source in self.inputs)]
+        sources = [*self.inputs, *([self.shards] if self.shards else [])]
+        return [self.store, self.output_uri, *(source.uri for source in sources)]
 
 
 # What is stored when an attempt is submitted.
@@ -375,6 +402,10 @@ class JobRecord(Document):
     # Set if nothing ran, as the cache had the result.
     origin: Origin | None = None
     resumed_from: ResumePoint | None = None
+    # How many shards the job has. With any, its hosts are independent workers.
+    shards: int = 0
+    # With ``cache=``, the key under which its shards are entered.
+    shards_key: str = ""
 
     def __post_init__(self) -> None:
         for index, items in ((self.choice, self.choices), (self.memory_step, self.memory_sizes)):

@@ -1,0 +1,44 @@
+"""The progress of a job with ``Shards``, from its workers' heartbeats."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.runtime.contract import shards
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.shards import Progress, WorkerState
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
+
+# Seconds after its last heartbeat for which a worker counts towards the rate.
+_SILENCE_SECONDS = 60.0
+
+
+async def workers(files: JobFiles, attempt: int) -> dict[int, WorkerState]:
+    """Return the last heartbeat of each of an attempt's workers, by its number."""
+    numbers = await in_thread(shards.worker_numbers, files, attempt)
+    keys = (shards.worker_key(files, attempt, number) for number in numbers)
+    found = await asyncio.gather(
+        *(in_thread(read_or_none, files.store, WorkerState, k) for k in keys)
+    )
+    return {number: state for number, state in zip(numbers, found, strict=True) if state}
+
+
+async def read(files: JobFiles, record: JobRecord) -> Progress:
+    """Return the progress up to an attempt. Until the end it lacks a lost worker's last shards."""
+    key = shards.progress_key(files, record.attempt)
+    if final := await in_thread(read_or_none, files.store, Progress, key):
+        return final
+    attempts = await asyncio.gather(*(workers(files, n + 1) for n in range(record.attempt)))
+    states = [state for attempt in attempts for state in attempt.values()]
+    own, oldest = attempts[-1].values(), time.time() - _SILENCE_SECONDS
+    busy = [each for each in own if each.is_mapping and each.saved_at > max(oldest, each.ready_at)]
+    return Progress(
+        total=record.shards,
+        done=min(record.shards, sum(each.done for each in states)),
+        reused=min(record.shards, sum(each.reused for each in states)),
+        failed=sum(each.failed for each in own),
+        workers=len(busy),
+        rate=sum((each.done + each.failed) / (each.saved_at - each.ready_at) for each in busy),
+    )
