@@ -13,7 +13,7 @@ from packaging.version import Version
 from playwright.sync_api import expect
 
 from dev.runs import Run
-from tests.browser import logged_in, open_tab, open_task
+from tests.browser import logged_in, open_tab, open_task, watch_for_problems
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # How far to the right the first chart's ink of one colour reaches, as a share of its width.
@@ -33,13 +33,9 @@ CURVE, RESTART = [0x1F, 0x6F, 0xEB], [0x8B, 0x46, 0xD1]
 @pytest.fixture
 def page(airflow):
     with logged_in(airflow) as page:
-        problems, fetched = [], []
-        page.on("dialog", lambda dialog: problems.append(dialog.message))
-        page.on("pageerror", lambda error: "/kinetic/" in error.stack and problems.append(error))
-        page.on("request", lambda r: r.frame.parent_frame and fetched.append(r.url))
+        problems = watch_for_problems(page, airflow)
         yield page
     assert problems == []
-    assert [url for url in fetched if not url.startswith(f"{airflow.url}/kinetic/")] == []
 
 
 @pytest.fixture(scope="module")

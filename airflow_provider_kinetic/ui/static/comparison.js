@@ -3,8 +3,9 @@
 import { taskPage } from "./api.js";
 import { drawCharts, seriesColour } from "./charts.js";
 import { badge, button, element, fill, link, part } from "./dom.js";
-import { count, duration, moment, number } from "./format.js";
+import { count, duration, number } from "./format.js";
 import { AXES } from "./metrics.js";
+import { moment } from "./time.js";
 
 // A label names at most this many of the arguments that differ. The table has them all.
 const ARGUMENTS_IN_LABEL = 3;

@@ -53,8 +53,3 @@ export function ticks(values) {
 export function count(amount, noun) {
   return `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 }
-
-export function moment(seconds) {
-  const style = { dateStyle: "medium", timeStyle: "short" };
-  return new Date(seconds * 1000).toLocaleString(undefined, style);
-}

@@ -1,13 +1,13 @@
 // Chooses the page and the try to show, and keeps them up to date.
 
 import { Refused, get, isMapped } from "./api.js";
-import { repaintCharts } from "./charts.js";
 import { drawComparison } from "./comparison.js";
 import { button, fill, part, showText } from "./dom.js";
 import { drawMetrics } from "./metrics.js";
 import { drawProvenance } from "./provenance.js";
 import { drawResources } from "./resources.js";
 import * as sections from "./sections.js";
+import { followTheme } from "./theme.js";
 
 // Milliseconds between requests. A task that has ended may still be cleared or marked.
 const LIVE = 2000;
@@ -28,20 +28,6 @@ let provenance = { job: null, stage: null };
 function choose(changes) {
   choice = { ...choice, ...changes };
   wake();
-}
-
-function followTheme() {
-  const host = parent === window ? null : parent.document.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const apply = () => {
-    const isDark = host ? host.classList.contains("dark") : system.matches;
-    document.documentElement.className = isDark ? "dark" : "";
-    repaintCharts();
-  };
-  if (host) document.body.style.fontFamily = parent.getComputedStyle(host).fontFamily;
-  if (host) new MutationObserver(apply).observe(host, { attributeFilter: ["class"] });
-  system.addEventListener("change", apply);
-  apply();
 }
 
 function option(label, className, isChosen, changes) {

@@ -58,7 +58,9 @@ class Deployment(Stack):
             self.url = enter(servers.nginx(self.home / "nginx", PREFIX, self._server_url))
             self._api = enter(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
             self.run("api-server", "airflow", "db", "migrate")
-            self.run("api-server", "python", Path(__file__).with_name("users.py"), self.password)
+            users = Path(__file__).with_name("users.py")
+            dag_ids = [file.stem for file in self.repository.glob("dags/*.py")]
+            self.run("api-server", "python", users, self.password, *dag_ids)
             for name in COMMANDS:
                 self.start(name)
             wait_for("Airflow to start", self._is_healthy, timeout=600)

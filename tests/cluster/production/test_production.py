@@ -14,14 +14,11 @@ from playwright.sync_api import expect
 
 from dev.runs import Run
 from dev.stack import wait_for
-from tests.browser import logged_in, open_tab, open_task
+from tests.browser import open_tab, open_task
 from tests.cluster import images
-from tests.cluster.production.deployment import COMMANDS, Deployment
+from tests.cluster.production.deployment import COMMANDS
 from tests.examples import DAGS, TINY_GEMMA_PARAMS, assert_learned
 from tests.sizes import TINY_MODEL_ENV
-
-# It starts seven components, so it waits for the other suites to free the cores.
-pytestmark = pytest.mark.cpu_bound
 
 PRINTED = [*(f"epoch {number}" for number in range(100)), "waiting"]
 
@@ -32,24 +29,15 @@ def acme():
     return importlib.import_module("tests.cluster.production.repository.src.acme")
 
 
-@pytest.fixture(scope="module")
-def deployment(tmp_path_factory, namespace, minio, acme):
-    folder = tmp_path_factory.mktemp("production")
-    repository = shutil.copytree(Path(__file__).with_name("repository"), folder / "repository")
-    minio.boto().put_object(Bucket="models", Key="base.pkl", Body=pickle.dumps(acme.new_model()))
-    with Deployment(folder, repository, minio) as airflow:
-        airflow.set_connection("cluster", **json.loads(namespace.connection()))
-        airflow.set_connection("minio", **minio.connection())
-        yield airflow
-
-
 @pytest.fixture
 def extra(fields, s3_fields):
     return {**fields, **s3_fields, "kubernetes_conn_id": "cluster"}
 
 
 @pytest.fixture
-def production(deployment, namespace, extra):
+def production(deployment, namespace, extra, minio, acme):
+    minio.boto().put_object(Bucket="models", Key="base.pkl", Body=pickle.dumps(acme.new_model()))
+    deployment.set_connection("cluster", **json.loads(namespace.connection()))
     for name in COMMANDS.keys() - deployment.processes.keys():
         deployment.start(name)
     deployment.set_connection("kinetic_default", conn_type="kinetic", extra=extra)
@@ -116,7 +104,7 @@ def lineage(run, task_id, kind):
     )
 
 
-def test_pair_loses_nothing_with_a_worker_and_a_triggerer(production, acme):
+def test_pair_loses_nothing_with_a_worker_and_a_triggerer(production, acme, browse):
     run = Run.trigger(production, "pair")
     destroy_worker_and_triggerer(run, after_line="waiting")
     allow(run, "end")
@@ -149,13 +137,13 @@ def test_pair_loses_nothing_with_a_worker_and_a_triggerer(production, acme):
 
     downloads = [from_tab(run, user, "output", name="model.pkl") for user in (None, "viewer")]
     assert [response.status_code for response in downloads] == [401, 403]
-    with logged_in(production) as page:
-        open_task(page, run, "fine_tune")
-        tab = open_tab(page)
-        expect(tab.locator("h1 .badge")).to_have_text("success")
-        with page.expect_download() as download:
-            tab.get_by_role("link", name="model.pkl").click()
-        assert Path(download.value.path()).read_bytes() == production.minio.read(model)
+    page = browse()
+    open_task(page, run, "fine_tune")
+    tab = open_tab(page)
+    expect(tab.locator("h1 .badge")).to_have_text("success")
+    with page.expect_download() as download:
+        tab.get_by_role("link", name="model.pkl").click()
+    assert Path(download.value.path()).read_bytes() == production.minio.read(model)
 
 
 @pytest.mark.full_size
