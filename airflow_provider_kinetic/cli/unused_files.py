@@ -12,7 +12,7 @@ from contextlib import suppress
 from airflow_provider_kinetic.cli.console import echo
 from airflow_provider_kinetic.core.gcp.provision.plan import Step
 from airflow_provider_kinetic.core.monitor.outcome import should_restart
-from airflow_provider_kinetic.core.reports import tries
+from airflow_provider_kinetic.core.reports import job_index, tries
 from airflow_provider_kinetic.core.reports.outputs import size_text
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -44,6 +44,11 @@ def steps(store: Store, cutoff: float, *, unrecorded: Set[str], gone: Set[str]) 
         for job_id in empty:
             store.remove_empty_folders(JobFiles(store, job_id).prefix)
 
+    def remove_entries(log: LogFn) -> None:
+        # Only these, and only if their jobs did go: a job may have been kept or started since.
+        keys = set(entries).intersection(job_index.unused(store, job_ids(store)))
+        delete_all(store, keys, log)
+
     steps = []
     if unused := _unused_files(store, older_than=cutoff, ignoring=gone, log=echo):
         size = size_text(sum(sum(sizes.values()) for sizes in unused.values()))
@@ -52,6 +57,9 @@ def steps(store: Store, cutoff: float, *, unrecorded: Set[str], gone: Set[str]) 
     if notes := tries.unused(store, cutoff, job_ids(store) - unrecorded):
         title = f"Remove the notes of {len(notes)} tries whose jobs are gone"
         steps.append(Step(title, functools.partial(delete_all, store, notes)))
+    if entries := job_index.unused(store, job_ids(store) - unrecorded):
+        title = f"Remove {len(entries)} attempt(s) of jobs that are gone from the store's index"
+        steps.append(Step(title, remove_entries))
     if empty := store.folders("jobs", with_empty=True) - job_ids(store):
         steps.append(Step(f"Remove the empty folders of {len(empty)} job(s)", remove_empty))
     return steps

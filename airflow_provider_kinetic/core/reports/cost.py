@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.reports import account
-from airflow_provider_kinetic.core.reports.report import Attempt, read_attempt
-from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+from airflow_provider_kinetic.core.reports.period import PeriodReader
+from airflow_provider_kinetic.core.reports.report import Attempt
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
-from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
 
 
 class Estimate(NamedTuple):
@@ -50,6 +48,28 @@ class Total:
     cost: float | None = None
     parts: account.Account = field(default_factory=dict)
 
+    def add(
+        self,
+        attempt: Attempt,
+        parts: account.Account,
+        prices: Prices,
+        since: float,
+        until: float = math.inf,
+    ) -> None:
+        """Add the share of an attempt, and of each of its parts, that is between two times."""
+        record = attempt.record
+        seconds = min(attempt.held_until, until) - max(attempt.held_from, since)
+        if seconds <= 0 or not attempt.held_hours:
+            return
+        share = seconds / (attempt.held_until - attempt.held_from)
+        hours = share * attempt.held_hours
+        self.job_ids.add(record.job_id)
+        self.hours += hours
+        self.chip_hours += hours * record.chips
+        self.parts = account.total([self.parts, {part: parts[part] * share for part in parts}])
+        if (price := _price_per_hour(record, prices)) is not None:
+            self.cost = (self.cost or 0) + hours * price
+
 
 def estimate(attempts: Iterable[Attempt], prices: Prices) -> Estimate | None:
     """Return what the attempts cost, or None if none of them held hardware with a price."""
@@ -66,38 +86,10 @@ def estimate(attempts: Iterable[Attempt], prices: Prices) -> Estimate | None:
 async def totals(store: Store, prices: Prices, since: float, warn: LogFn) -> dict[Spender, Total]:
     """Return what the store's jobs have used since a time, in seconds since the epoch."""
     by_spender: dict[Spender, Total] = defaultdict(Total)
-
-    def add(attempt: Attempt, parts: account.Account) -> None:
-        record = attempt.record
-        if (hours := min(attempt.held_hours, (attempt.held_until - since) / 3600)) <= 0:
-            return
-        total = by_spender[_spender(record)]
-        total.job_ids.add(record.job_id)
-        total.hours += hours
-        total.chip_hours += hours * record.chips
-        share = hours / attempt.held_hours
-        within = {part: seconds * share for part, seconds in parts.items()}
-        total.parts = account.total([total.parts, within])
-        if (price := _price_per_hour(record, prices)) is not None:
-            total.cost = (total.cost or 0) + hours * price
-
-    async def add_job(files: JobFiles) -> None:
-        attempts: list[Attempt] = []
-        try:
-            record = await in_thread(files.latest_record)
-            while record:
-                attempts.insert(0, await read_attempt(files, record))
-                if record.submitted_at < since:  # The attempts before it had ended by then.
-                    break
-                record = await in_thread(files.record, record.attempt - 1)
-        except UnreadableDocument as error:
-            warn(f"Skipping {files.job_id}: {error}")
+    for attempts in await PeriodReader(store, warn).read(since):
         for attempt, parts in zip(attempts, account.of_each(attempts), strict=True):
-            add(attempt, parts)
-
-    ids = await in_thread(job_ids, store)
-    await asyncio.gather(*(add_job(JobFiles(store, job_id)) for job_id in ids))
-    return dict(by_spender)
+            by_spender[spender(attempt.record)].add(attempt, parts, prices, since)
+    return {each: total for each, total in by_spender.items() if total.hours}
 
 
 def _price_per_hour(record: JobRecord, prices: Prices) -> float | None:
@@ -105,7 +97,7 @@ def _price_per_hour(record: JobRecord, prices: Prices) -> float | None:
     return None if price is None else price * (record.chips or record.hosts)
 
 
-def _spender(record: JobRecord) -> Spender:
+def spender(record: JobRecord) -> Spender:
     owner = record.owner
     return Spender(
         owner.get("dag_id") or owner.get("script", ""),

@@ -70,6 +70,10 @@ class Attempt:
     final_summary: FinalSummary
 
     @property
+    def is_settled(self) -> bool:
+        return self.state not in ("waiting", "running", "finishing")
+
+    @property
     def held_hours(self) -> float:
         """For how long it held a cluster's nodes."""
         is_free = self.record.is_local or self.record.origin

@@ -655,6 +655,10 @@ class Result(ValueDocument):
     # For a whole attempt: when it ended by its hosts' results, or 0 if those do not show it.
     hosts_ended_at: float = 0.0
 
+    @property
+    def last_moment(self) -> float:
+        return max(self.ended_at, self.hosts_ended_at)
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         result = super().from_dict(fields)

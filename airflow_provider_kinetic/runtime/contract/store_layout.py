@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.documents import Document, UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Activity,
@@ -28,6 +30,7 @@ _LOG_KEY = re.compile(r".*/\d+\.log")
 
 
 TRIES_PREFIX = "tries"
+INDEX_PREFIX = "job-index"
 
 
 def try_key(try_id: str) -> str:
@@ -37,6 +40,12 @@ def try_key(try_id: str) -> str:
 
 def job_ids(store: Store) -> set[str]:
     return store.folders("jobs")
+
+
+def index_folder(ended_at: float | None) -> str:
+    """Return the index's folder for the attempts that ended on a time's day, or are still open."""
+    name = "open" if ended_at is None else time.strftime("%Y-%m-%d", time.gmtime(ended_at))
+    return f"{INDEX_PREFIX}/{name}"
 
 
 def source_key(digest: str) -> str:
@@ -180,7 +189,20 @@ class JobFiles:
 
     def write_record(self, record: JobRecord) -> None:
         """Store an attempt's record, unless the attempt already has one."""
+        self.index(record.attempt, None)
         self.store.create(self._record_key(record.attempt), record.to_json())
+
+    def index(self, attempt: int, ended_at: float | None) -> None:
+        """List an attempt in the store's index, as open or under the time of its end."""
+        name = f"{self.job_id}.{attempt}"
+        open_key = f"{index_folder(None)}/{name}"
+        if ended_at is None:
+            self.store.write(open_key, b"")
+            return
+        if not 0 < ended_at < time.time():  # The job reported it, by its own clock.
+            ended_at = time.time()
+        self.store.write(f"{index_folder(ended_at)}/{int(ended_at)}.{name}", b"")
+        self.store.delete(open_key)
 
     def latest_record(self) -> JobRecord | None:
         keys = list(filter(_RECORD_KEY.fullmatch, self.store.list(self._key("attempts"))))
@@ -202,6 +224,8 @@ class JobFiles:
     def settle(self, attempt: int, outcome: Result) -> Result:
         """Store an attempt's outcome and return the stored one. The first writer wins."""
         if self.store.create(self.outcome_key(attempt), outcome.to_json()):
+            with suppress(KineticError):  # The index's next reader then closes the entry.
+                self.index(attempt, outcome.last_moment)
             return outcome
         return self.outcome(attempt) or outcome
 

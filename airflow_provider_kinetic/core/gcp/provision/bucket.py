@@ -38,6 +38,7 @@ _HOUSEKEEPING = re.compile(
     r"|(sources|data|data-manifests|cache|tasks|images|instances|probes)/[0-9a-f]{16,}"
     r"(/|\.zip$|\.json$|$)"
     r"|tries/[0-9a-f-]+\.json$"
+    r"|job-index/(checked\.json|(open/|[\d-]+/\d+\.)job-[0-9a-f]{16}\.\d+)$"
 )
 
 
