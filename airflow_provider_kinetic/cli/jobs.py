@@ -13,7 +13,11 @@ from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES, Summary
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
-from airflow_provider_kinetic.core.reports.report import rehearsal_note
+from airflow_provider_kinetic.core.reports.report import (
+    progress_json,
+    rehearsal_note,
+    shard_progress,
+)
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
@@ -32,10 +36,13 @@ def status(args: Namespace) -> None:
     reason = summary.reason
     if export := last_commit.exported(job.files, record):
         reason = f"{reason} {export}"
-    elif summary.state == "failed" and job.files.has_commits():
+    elif summary.state == "failed" and not record.shards and job.files.has_commits():
         reason = f"{reason} To copy its last commit to its outputs, run: jobs cancel {args.job_id}"
     reason = f"{reason} {rehearsal_note(record)}".strip()
     row = _row(summary) | {"outputs": record.output_uri, "reason": reason}
+    if shards := run_blocking(shard_progress(job.files, record, summary.state)):
+        text = str(shards).removeprefix("Shards: ")
+        row["shards"] = text if args.output == "table" else progress_json(shards)
     row_per_field = [{"field": name, "value": value} for name, value in row.items()]
     show(row_per_field if args.output == "table" else [row], args.output)
 

@@ -9,7 +9,7 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping
 
-from airflow_provider_kinetic.cli import removal, retention, unused_files
+from airflow_provider_kinetic.cli import removal, retention, unused_files, unused_shards
 from airflow_provider_kinetic.cli.airflow_runs import UNKNOWN_RUN, why_abandoned
 from airflow_provider_kinetic.cli.console import confirm_and_carry_out, echo, settings, warn
 from airflow_provider_kinetic.core import queries
@@ -166,4 +166,5 @@ def _removal_steps(
         title = f"Remove the provenance of the jobs that have no output files: {names}"
         steps.append(Step(title, forget))
     gone = planned.forgotten | planned.deleted.keys()
+    steps += unused_shards.steps(client, cutoff, gone)
     return steps + unused_files.steps(client.store, cutoff, unrecorded=unrecorded, gone=gone)

@@ -29,6 +29,8 @@ def lines(report: Report, used: Resources, prices: Prices) -> Iterator[str]:
         yield _headline(report, prices)
         if note := rehearsal_note(record):
             yield note
+        if report.shards:
+            yield str(report.shards)
         times = seconds_by_stage(report.attempts).items()
         yield "Time: " + ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in times)
         yield from _account_line(report)

@@ -42,3 +42,16 @@ async def read(files: JobFiles, record: JobRecord) -> Progress:
         workers=len(busy),
         rate=sum((each.done + each.failed) / (each.saved_at - each.ready_at) for each in busy),
     )
+
+
+def host_numbers(files: JobFiles, record: JobRecord) -> list[int]:
+    """Return the numbers under which an attempt's hosts or workers store their logs and use."""
+    if record.shards:
+        return shards.worker_numbers(files, record.attempt)
+    return list(range(record.hosts))
+
+
+def live_workers(states: dict[int, WorkerState]) -> list[int]:
+    """Return the workers that have neither left nor fallen silent."""
+    oldest = time.time() - _SILENCE_SECONDS
+    return [n for n, each in states.items() if not each.has_ended and each.saved_at > oldest]

@@ -166,7 +166,7 @@ def hardware_of(record: JobRecord) -> str:
     is_rehearsal = record.device == "cpu" and not record.accelerator.startswith("cpu")
     parts = (
         f"cpu, rehearsing {record.accelerator}" if is_rehearsal else record.accelerator,
-        f"{record.hosts} hosts" if record.hosts > 1 else None,
+        f"{record.hosts} {'workers' if record.shards else 'hosts'}" if record.hosts > 1 else None,
         "spot" if record.is_spot and record.chips else None,
         record.memory,
     )

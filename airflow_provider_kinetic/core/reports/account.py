@@ -1,4 +1,4 @@
-"""Divides the time for which a job held its nodes into parts, by host 0's timesheet."""
+"""Divides the time for which a job held its nodes into parts, by its own timekeeping."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
-from airflow_provider_kinetic.core.reports.report import Attempt
+from airflow_provider_kinetic.core.reports.report import Attempt, lifetime
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Stage, Timesheet
 
 
@@ -16,6 +16,8 @@ class Part(StrEnum):
     SET_UP = "set_up"
     RESTORING = "restoring"
     SAVING = "saving"
+    # A worker's time in ``map`` that no finished call of the function accounts for.
+    WAITING = "waiting"
     PREEMPTED = "preempted"
     FAILED = "failed"
     # The function's time under a release that kept no timesheet.
@@ -30,10 +32,11 @@ LABELS = {
     Part.SET_UP: "set-up",
     Part.RESTORING: "restoring",
     Part.SAVING: "blocked in saves",
+    Part.WAITING: "between shards or on unfinished ones",
     Part.PREEMPTED: "lost to preemptions",
     Part.FAILED: "lost to failures and stops",
     Part.UNRECORDED: "not recorded",
-    Part.USEFUL: "useful training",
+    Part.USEFUL: "useful work",
 }
 
 
@@ -56,7 +59,7 @@ def total(accounts: Iterable[Account]) -> Account:
 
 def shown(account: Account) -> Account:
     """Return an account without the parts that few jobs have, unless it has them."""
-    rare = (Part.FAILED, Part.UNRECORDED)
+    rare = (Part.WAITING, Part.FAILED, Part.UNRECORDED)
     return {part: seconds for part, seconds in account.items() if seconds or part not in rare}
 
 
@@ -67,6 +70,8 @@ def title(attempt: Attempt) -> str:
 def _of_attempt(attempt: Attempt, later: Sequence[Attempt]) -> Account:
     if attempt.record.origin:
         return {}
+    if attempt.record.shards:
+        return _of_workers(attempt)
     start, end, stages = attempt.held_from, attempt.held_until, attempt.activity.stages
     sheet = attempt.activity.timesheet or Timesheet()
     has_run = Stage.RUN in stages
@@ -100,6 +105,19 @@ def _of_attempt(attempt: Attempt, later: Sequence[Attempt]) -> Account:
         lost = min(max(0.0, trains_until - kept_until - saving_since), training)
     loss = Part.PREEMPTED if attempt.cause is Cause.PREEMPTED else Part.FAILED
     return account | {loss: lost, Part.USEFUL: training - lost}
+
+
+def _of_workers(attempt: Attempt) -> Account:
+    """Return the average worker's account. A finished shard is kept however the attempt ends."""
+    whole = mapping = useful = 0.0
+    for worker in attempt.workers:
+        since_ready = worker.saved_at - worker.ready_at if worker.ready_at else 0.0
+        in_map = min(max(0.0, since_ready), lifetime(worker))
+        whole += lifetime(worker)
+        mapping += in_map
+        useful += min(max(0.0, worker.busy_seconds), in_map)
+    parts = {Part.SET_UP: whole - mapping, Part.WAITING: mapping - useful, Part.USEFUL: useful}
+    return {part: seconds / attempt.record.hosts for part, seconds in parts.items()}
 
 
 def _kept_until(sheet: Timesheet, later: Sequence[Attempt]) -> float:

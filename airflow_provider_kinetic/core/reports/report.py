@@ -8,10 +8,11 @@ import itertools
 import time
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.monitor import progress
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.outcome import hosts_ended_at, state_of
 from airflow_provider_kinetic.core.reports.outputs import without_folders
@@ -29,6 +30,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     SchedulingStatus,
     Stage,
 )
+from airflow_provider_kinetic.runtime.contract.shards import Progress, WorkerState
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 # The most output files and attempts that a report lists.
@@ -68,6 +70,8 @@ class Attempt:
     held_until: float
     activity: Activity
     final_summary: FinalSummary
+    # With ``Shards``, each worker's last heartbeat.
+    workers: list[WorkerState] = field(default_factory=list)
 
     @property
     def is_settled(self) -> bool:
@@ -75,9 +79,12 @@ class Attempt:
 
     @property
     def held_hours(self) -> float:
-        """For how long it held a cluster's nodes."""
-        is_free = self.record.is_local or self.record.origin
-        return 0.0 if is_free else (self.held_until - self.held_from) / 3600
+        """For how long it held a cluster's nodes, on average if its workers came and went."""
+        if self.record.is_local or self.record.origin:
+            return 0.0
+        if self.record.shards:
+            return sum(map(lifetime, self.workers)) / self.record.hosts / 3600
+        return (self.held_until - self.held_from) / 3600
 
     @property
     def chip_hours(self) -> float:
@@ -91,6 +98,7 @@ class Report:
     # Oldest first.
     attempts: list[Attempt]
     metrics: dict[str, Line]
+    shards: Progress | None = None
 
     @property
     def last(self) -> Attempt:
@@ -103,6 +111,10 @@ class Report:
     @property
     def last_values(self) -> dict[str, float]:
         return {name: line.points[-1][1] for name, line in self.metrics.items()}
+
+
+def lifetime(worker: WorkerState) -> float:
+    return max(0.0, worker.saved_at - worker.started_at)
 
 
 def seconds_by_stage(attempts: list[Attempt]) -> dict[Stage, float]:
@@ -131,7 +143,20 @@ async def report(files: JobFiles, latest: JobRecord) -> Report:
     """Read the report of a job's last ``MAX_ATTEMPTS`` attempts, up to ``latest``."""
     records = await records_up_to(files, latest)
     attempts = await asyncio.gather(*(read_attempt(files, record) for record in records))
-    return Report(attempts, await in_thread(_metric_lines, attempts))
+    shards = await shard_progress(files, latest, attempts[-1].state)
+    return Report(attempts, await in_thread(_metric_lines, attempts), shards)
+
+
+async def shard_progress(files: JobFiles, record: JobRecord, state: str) -> Progress | None:
+    """Return how far a job's shards are, if it has any. Only a running job has a rate."""
+    if not record.shards:
+        return None
+    found = await progress.read(files, record)
+    return found if state == "running" else dataclasses.replace(found, workers=0, rate=0.0)
+
+
+def progress_json(shards: Progress) -> dict[str, Any]:
+    return dataclasses.asdict(shards) | {"seconds_left": shards.seconds_left}
 
 
 async def records_up_to(files: JobFiles, latest: JobRecord) -> list[JobRecord]:
@@ -142,12 +167,17 @@ async def records_up_to(files: JobFiles, latest: JobRecord) -> list[JobRecord]:
 
 
 async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
+    # Even a lone worker's replacement stores its metrics as another host does.
+    hosts = max(record.hosts, 2) if record.shards else record.hosts
     outcome, scheduling_status, activity, final_summary = await asyncio.gather(
         in_thread(files.outcome, record.attempt),
         in_thread(files.scheduling_status, record.attempt),
-        in_thread(files.activity, record.attempt, record.hosts),
+        in_thread(files.activity, record.attempt, hosts),
         in_thread(files.final_summary, record.attempt),
     )
+    if record.shards:
+        attempt = await _read_workers(files, record, outcome, scheduling_status, activity)
+        return dataclasses.replace(attempt, final_summary=final_summary)
     now = time.time()
     if outcome is None and record.hosts > 1 and Stage.OVER in activity.stages:
         # Nobody may be watching a job that has ended, and its time must not run on.
@@ -155,6 +185,33 @@ async def read_attempt(files: JobFiles, record: JobRecord) -> Attempt:
         now = hosts_ended_at(await asyncio.gather(*reads)) or now
     attempt = describe(record, outcome, scheduling_status, activity, now)
     return dataclasses.replace(attempt, final_summary=final_summary)
+
+
+async def _read_workers(
+    files: JobFiles,
+    record: JobRecord,
+    outcome: Result | None,
+    scheduling: SchedulingStatus,
+    activity: Activity,
+) -> Attempt:
+    """Describe an attempt with ``Shards`` as one host that does whatever any worker does."""
+    states = await progress.workers(files, record.attempt)
+    verdict = outcome or await in_thread(files.result, record.attempt, 0)
+    workers = list(states.values())
+    times = {
+        Stage.INSTALL: min((each.started_at for each in workers), default=0.0),
+        Stage.RUN: min((each.ready_at for each in workers if each.ready_at), default=0.0),
+        Stage.OVER: verdict.ended_at if verdict else 0.0,
+    }
+    stages = {stage: at for stage, at in times.items() if at}
+    saved_at = max((each.saved_at for each in workers), default=0.0)
+    activity = dataclasses.replace(activity, stages=stages, saved_at=saved_at, timesheet=None)
+    as_one = dataclasses.replace(record, hosts=1)
+    attempt = describe(as_one, outcome, scheduling, activity, time.time())
+    if workers and not verdict and not progress.live_workers(states):
+        reason = attempt.reason or "None of its workers is running"
+        attempt = dataclasses.replace(attempt, state="waiting", reason=reason)
+    return dataclasses.replace(attempt, record=record, workers=workers)
 
 
 def describe(

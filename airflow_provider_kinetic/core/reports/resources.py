@@ -8,10 +8,11 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.core.monitor.progress import workers
 from airflow_provider_kinetic.runtime.contract.protocol import SILENCE_NOTICE, JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.diagnostics import usage
@@ -64,6 +65,8 @@ class Resources:
     """The stored resource use of a job, by attempt and host."""
 
     usages: dict[tuple[int, int], Usage]
+    # With ``Shards``, how many seconds after its attempt's first worker each one started.
+    delays: dict[tuple[int, int], float] = field(default_factory=dict)
 
     @property
     def device(self) -> str:
@@ -125,9 +128,10 @@ class Resources:
         cells: dict[Source, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for (attempt, host), source, series in self._series(measure):
             period = self.usages[attempt, host].period
+            start = starts[attempt] + self.delays.get((attempt, host), 0.0)
             for index, value in enumerate(series.values):
                 if value is not None:
-                    cells[source][int((starts[attempt] + index * period) / step)].append(value)
+                    cells[source][int((start + index * period) / step)].append(value)
         combine = statistics.fmean if measure in usage.RATES else max
         grid = range(math.ceil(end / step))
         lines = {
@@ -149,9 +153,10 @@ class Resources:
     def _attempt_starts(self) -> tuple[dict[int, float], float]:
         """Return the seconds that had been run when each attempt began, and in all."""
         lengths: dict[int, float] = defaultdict(float)
-        for (attempt, _), each in sorted(self.usages.items()):
+        for (attempt, host), each in sorted(self.usages.items()):
+            delay = self.delays.get((attempt, host), 0.0)
             for series in each.series.values():
-                lengths[attempt] = max(lengths[attempt], len(series.values) * each.period)
+                lengths[attempt] = max(lengths[attempt], delay + len(series.values) * each.period)
         starts, elapsed = {}, 0.0
         for attempt, length in lengths.items():
             starts[attempt] = elapsed
@@ -159,10 +164,11 @@ class Resources:
         return starts, elapsed
 
     def _label(self, source: Source) -> str:
+        host = f"{'worker' if self.delays else 'host'} {source.host}"
         if source.chip is None:
-            return f"host {source.host}"
-        has_hosts = any(host for _, host in self.usages)
-        return f"{self.device} {source.chip}" + (f" on host {source.host}" if has_hosts else "")
+            return host
+        has_hosts = any(number for _, number in self.usages)
+        return f"{self.device} {source.chip}" + (f" on {host}" if has_hosts else "")
 
 
 async def read(files: JobFiles, records: list[JobRecord]) -> Resources:
@@ -173,13 +179,19 @@ async def read(files: JobFiles, records: list[JobRecord]) -> Resources:
         found = read_or_none(files.store, Usage, files.usage_key(attempt, host))
         return found if found and found.period >= 1 else None
 
-    hosts = [
-        (record.attempt, host)
-        for record in reversed(records)
-        for host in range(min(record.hosts, MAX_DOCUMENTS))
-    ][:MAX_DOCUMENTS]
+    hosts, delays = [], {}
+    for record in reversed(records):
+        numbers = list(range(min(record.hosts, MAX_DOCUMENTS)))
+        if record.shards:
+            states = await workers(files, record.attempt)
+            first = min((each.started_at for each in states.values()), default=0.0)
+            delays |= {(record.attempt, n): each.started_at - first for n, each in states.items()}
+            # Of too many, those that still run matter most.
+            numbers = sorted(states, key=lambda number: -states[number].saved_at)
+        hosts += [(record.attempt, number) for number in numbers]
+    del hosts[MAX_DOCUMENTS:]
     found = await asyncio.gather(*(in_thread(read_one, *pair) for pair in hosts))
-    return Resources({pair: each for pair, each in zip(hosts, found, strict=True) if each})
+    return Resources({pair: each for pair, each in zip(hosts, found, strict=True) if each}, delays)
 
 
 def _spread(lines: list[list[float | None]]) -> dict[str, list[float | None]]:

@@ -20,7 +20,8 @@ export function headline({ id, state, reason, place, is_cached, cache_note, rehe
 }
 
 export function facts(job) {
-  const hardware = job.accelerator + (job.hosts > 1 ? `, ${job.hosts} hosts` : "");
+  const hosts = count(job.hosts, job.shards ? "worker" : "host");
+  const hardware = job.accelerator + (job.hosts > 1 ? `, ${hosts}` : "");
   return [
     fact(job.rehearsal ? "Rehearsed" : "Accelerator", hardware),
     fact("Time", duration(total(Object.values(job.seconds)))),
@@ -44,6 +45,31 @@ export function stages(seconds) {
   return Object.entries(seconds).map(([stage, amount]) =>
     element("li", `key ${stage}`, stage, element("b", "", duration(amount))),
   );
+}
+
+export function shards(progress) {
+  if (!progress) return [];
+  const { total: all, done, reused, failed, workers, rate, seconds_left } = progress;
+  const parts = Object.entries({ computed: done - reused, reused, failed, left: all - done - failed });
+  const key = ([name, amount]) =>
+    element("li", `key ${name}`, name, element("b", "", Math.max(0, amount).toLocaleString("en")));
+  const share = ([name, amount]) => {
+    const node = element("span", name);
+    node.style.flexGrow = amount;
+    return node;
+  };
+  const pace = rate >= 1 ? `${rate.toFixed(1)} a second` : `${Math.round(rate * 3600)} an hour`;
+  const status = [
+    `${done.toLocaleString("en")} of ${all.toLocaleString("en")} done`,
+    seconds_left && `${pace} on ${count(workers, "worker")}`,
+    seconds_left && `about ${duration(seconds_left)} left`,
+  ];
+  const summary = element("span", "amount", status.filter(Boolean).join(" · "));
+  return [
+    element("div", "titled", element("h2", "", "Shards"), summary),
+    element("div", "bar", ...parts.filter(([, amount]) => amount > 0).map(share)),
+    element("ul", "", ...parts.map(key)),
+  ];
 }
 
 export function attempts(all) {

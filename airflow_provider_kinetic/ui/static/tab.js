@@ -65,12 +65,13 @@ function drawJob(view) {
   document.querySelector("header").hidden = part("details").hidden = !job;
   if (!job) return;
   // What changes at each refresh is kept apart, so that the rest is not drawn again.
-  const { account, attempts, metrics, seconds, chip_hours, cost, ...steady } = job;
+  const { account, attempts, metrics, seconds, chip_hours, cost, shards, ...steady } = job;
   fill(part("headline"), steady, sections.headline);
   part("facts").replaceChildren(...sections.facts(job));
   drawMetrics(metrics);
   fill(part("log"), { try_number, is_cached: job.is_cached }, sections.log);
   fill(part("stages"), seconds, sections.stages);
+  fill(part("shards"), shards, sections.shards);
   fill(part("attempts"), attempts, sections.attempts);
   fill(part("account"), account, sections.account);
   fill(part("outputs"), { ...steady, try_number, download_refusal }, sections.outputs);
