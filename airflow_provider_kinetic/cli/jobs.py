@@ -92,7 +92,7 @@ def cancel(args: Namespace) -> None:
 def preempt(args: Namespace) -> None:
     """Give a running job the notice that it gets when it loses its node."""
     job, record = find_job(args)
-    run_blocking(job.observer.store_missed_image(record, may_restart=True))
+    run_blocking(job.pin_image_once_seen(record))
     state = job_state(job, record)
     if state != "running" or not run_blocking(job.backend.preempt(record)):
         raise KineticError(f"Only a running job can be preempted, and this one's state is {state}.")

@@ -170,6 +170,19 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+def run_detached(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Start a coroutine on a loop that runs until the process exits. Its errors are ignored."""
+    _detached_loop(os.getpid()).call_soon_threadsafe(in_background, coroutine)
+
+
+@functools.cache
+def _detached_loop(_process_id: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # An exit shuts the thread pools down under it.
+    threading.Thread(target=loop.run_forever, name="kinetic-detached", daemon=True).start()
+    return loop
+
+
 def set_deadline(timeout: asyncio.Timeout, deadline: float) -> None:
     """Make a timeout expire at a wall-clock time, or never for infinity."""
     if not timeout.expired():

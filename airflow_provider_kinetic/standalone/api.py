@@ -10,15 +10,18 @@ import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+from weakref import WeakValueDictionary
 
 from airflow_provider_kinetic.airflow_support.connections import DEFAULT_ID
 from airflow_provider_kinetic.airflow_support.secrets import SECRET_READERS
 from airflow_provider_kinetic.core import queries
-from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.aio import run_blocking, run_detached
+from airflow_provider_kinetic.core.backends.base import Backend
+from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.config.options import OPTION_NAMES, JobOptions
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -37,6 +40,9 @@ from airflow_provider_kinetic.standalone.settings import load_settings
 P = ParamSpec("P")
 Options = ParamSpec("Options")
 T = TypeVar("T")
+
+# The jobs that wait for their first pod at one site share a backend, and so one watch.
+_backends: WeakValueDictionary[Site, Backend] = WeakValueDictionary()
 
 
 def _print_note(text: str) -> None:
@@ -80,9 +86,9 @@ class JobHandle:
             if job.status() == "failed":
                 print(job.logs())
         """
-        observer, record = self._job.observer, self._latest_record()
-        if (state := run_blocking(observer.summarise(record)).state) == "running":
-            run_blocking(observer.store_missed_image(record, may_restart=True))
+        job, record = self._job, self._latest_record()
+        if (state := run_blocking(job.observer.summarise(record)).state) == "running":
+            run_blocking(job.pin_image_once_seen(record))
         return state
 
     def logs(self) -> str:
@@ -251,6 +257,9 @@ class RemoteFunction(Generic[P]):
             if status.failure:
                 await job.stop(status.failure)
                 raise status.failure.to_error()
+            # Only a pod knows its image's digest, and it may be gone before anyone waits for it.
+            watched = replace(job, backend=_backends.setdefault(client.site, job.backend))
+            run_detached(watched.pin_image_once_seen(record, None))
 
         try:
             run_blocking(start())

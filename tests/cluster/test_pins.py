@@ -5,6 +5,7 @@ import hashlib
 
 import pytest
 
+import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, RemoteError
 from airflow_provider_kinetic.runtime.contract.pins import ImagePin, PackagePins
 from airflow_provider_kinetic.standalone.api import JobHandle
@@ -15,6 +16,7 @@ from tests.cluster.tags import Tag
 from tests.contracts.backends import await_commit, next_try
 from tests.jobs import build_wheel, new_identity
 from tests.releases import FAILS_ONCE, PREEMPTED_ONCE, release
+from tests.retention import connect
 
 ALWAYS_PULL = {"containers": [{"imagePullPolicy": "Always"}]}
 WITH_RELEASE = ("return versions()", 'return os.environ["RELEASE"], versions()')
@@ -94,6 +96,32 @@ def test_restart_keeps_the_image_and_packages_though_both_have_moved_on(
     recorded = PackagePins.latest(job.files)
     assert recorded.locked_requirements == "layers==1.0\nmodel==1.0\n"
     assert recorded.versions["baked"] == "1.0"
+
+
+@pytest.mark.full_size
+def test_job_that_its_script_leaves_alone_keeps_its_image(jobs, namespace, tag, monkeypatch):
+    tag.move("first")
+    connect(jobs, monkeypatch)
+    handle = kinetic.run(jobs.load(PREEMPTED_ONCE.replace(*WITH_RELEASE))).run_async()
+    jobs.started.append(job := jobs.client.job(handle.job_id))
+    await_commit(job)
+    wait_for("the image's record", lambda: ImagePin.latest(job.files))
+    tag.move("second")
+    namespace.evict(namespace.pod(job.files.job_id))
+    wait_for("its pod to go", lambda: not namespace.get("pods"))
+    assert jobs.result(job) == ["first", {}]
+
+
+@pytest.mark.full_size
+def test_commit_is_not_resumed_on_an_image_that_moved_unseen(jobs, namespace, tag):
+    tag.move("first")
+    await_commit(job := jobs.start(PREEMPTED_ONCE))
+    tag.move("second", package="2.0")
+    namespace.evict(namespace.pod(job.files.job_id))
+    wait_for("its pod to go", lambda: not namespace.get("pods"))
+    with pytest.raises(EnvironmentSetupError, match=r"baked 1\.0 -> 2\.0.*resume_from="):
+        jobs.result(job)
+    assert jobs.run("def main(): return 7", resume_from=job.files.job_id) == 7
 
 
 @pytest.mark.full_size

@@ -12,7 +12,7 @@ import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ from airflow_provider_kinetic.core.provenance import documents, producers
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import retry
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.pins import ImagePin
 from airflow_provider_kinetic.runtime.contract.protocol import TIMED_OUT, Failure, JobRecord, Result
 from airflow_provider_kinetic.runtime.contract.retry import LogFn, RetryPolicy, Unavailable
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
@@ -48,6 +49,8 @@ STORE_PATIENCE = 10.0
 # The longest that a result waits for its job's objects to be deleted. Kubernetes or the sweeper
 # deletes any that are left.
 RELEASE_TIMEOUT = 30.0
+# A node reports a container about a second after its start, by when a short job has ended.
+_IMAGE_PATIENCE = 3.0
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,33 @@ class Job:
             return Status(Phase.ENDED, failure=build.failure)
         await self.backend.unsuspend(record)
         return Status(Phase.WAITING, since=max(record.submitted_at, build.ended_at))
+
+    async def pin_image(self, record: JobRecord, image: ImagePin) -> None:
+        """Keep an attempt's image for a restart in the backend, and for a retry in the store."""
+        key = ImagePin.key(self.files, record.attempt)
+        steps: list[Callable[[], Awaitable[object]]] = [
+            lambda: self.backend.pin_image(record, image),
+            lambda: in_thread(self.files.store.create, key, image.to_json()),
+        ]
+        writes = (retry_async(step, ignore, retry.REQUEST_POLICY) for step in steps)
+        await asyncio.gather(*writes, return_exceptions=True)
+
+    async def pin_image_once_seen(
+        self, record: JobRecord, patience: float | None = _IMAGE_PATIENCE
+    ) -> None:
+        """Pin the image of an attempt that may have had no watcher, within some seconds."""
+        if not self.backend.capabilities.runs_images:
+            return
+        key = ImagePin.key(self.files, record.attempt)
+        with suppress(KineticError, TimeoutError):
+            async with asyncio.timeout(patience), aclosing(self.backend.watch(record)) as statuses:
+                if await in_thread(self.files.store.exists, key):
+                    return
+                async for status in statuses:
+                    if status.image:
+                        await self.pin_image(record, status.image)
+                    if status.image or (patience and status.phase is Phase.UNKNOWN):
+                        return
 
     async def settle(self, record: JobRecord, status: Status) -> Result:
         """Record an ended attempt's outcome and return it. The first watcher to do so decides."""
@@ -214,7 +244,7 @@ class Job:
                 )
                 if status.phase is not Phase.ENDED:
                     status = await self.observer.wait_until_ended(
-                        record, status.since, relay, log, deadline
+                        record, status.since, relay, log, deadline, self.pin_image
                     )
                 outcome, output_uri = await self._settle_or_remove(record, status, log)
                 if outcome.failure and outcome.failure == status.failure and status.has_log:
@@ -311,7 +341,7 @@ class Job:
         """Free what a settled job holds. Return its output location, if an export needs that."""
         output_uri = None
         if outcome.hosts_ended_at:
-            await self.observer.store_missed_image(record)
+            await self.pin_image_once_seen(record)
 
         async def release() -> None:
             nonlocal output_uri

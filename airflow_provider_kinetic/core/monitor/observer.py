@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import functools
 import math
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 
-from airflow_provider_kinetic.core.aio import in_thread, retry_async, set_deadline
+from airflow_provider_kinetic.core.aio import in_thread, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Outlook, Phase, Status
 from airflow_provider_kinetic.core.monitor import fallback
-from airflow_provider_kinetic.core.monitor.listener import ignore
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.outcome import capacity_failure, decide_outcome, state_of
 from airflow_provider_kinetic.exceptions import KineticError
@@ -26,12 +26,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Result,
     SchedulingStatus,
 )
-from airflow_provider_kinetic.runtime.contract.retry import (
-    REQUEST_POLICY,
-    LogFn,
-    Unavailable,
-    backoff_delays,
-)
+from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable, backoff_delays
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 _SUBMISSION_POLL_INTERVAL = 2.0
@@ -42,8 +37,9 @@ _BACKEND_PATIENCE = 3.0
 EVENT_DELAY = 3.0
 
 _FINAL_WRITE_TIMEOUT = 2.0
-# A node reports a container about a second after its start, by when a short job has ended.
-_IMAGE_PATIENCE = 3.0
+
+# Is told the image that an attempt's pods run, once that is known.
+OnImage = Callable[[JobRecord, ImagePin], Coroutine[Any, Any, None]]
 
 FINAL_STATES = ("success", "failed", "stopped")
 
@@ -147,7 +143,13 @@ class Observer:
             await asyncio.sleep(_SUBMISSION_POLL_INTERVAL)
 
     async def wait_until_ended(
-        self, record: JobRecord, since: float, relay: LogRelay, log: LogFn, deadline: float
+        self,
+        record: JobRecord,
+        since: float,
+        relay: LogRelay,
+        log: LogFn,
+        deadline: float,
+        on_image: OnImage | None = None,
     ) -> Status:
         """Stream an attempt's log and its reasons for waiting, and return its final status.
 
@@ -158,7 +160,7 @@ class Observer:
         reason = ""
         timeout_failure: Failure | None = TIMED_OUT
         limits = WaitLimits(record, since, deadline, await self._has_run(record))
-        recorder = StatusRecorder(self, record, since)
+        recorder = StatusRecorder(self.files, record, since, on_image)
         statuses = self.backend.watch(record)
         polling: asyncio.Task[None] | None = None
 
@@ -196,32 +198,6 @@ class Observer:
             if polling:
                 polling.cancel()
         return Status(Phase.ENDED)
-
-    async def store_image(self, record: JobRecord, image: ImagePin) -> None:
-        key = ImagePin.key(self.files, record.attempt)
-        await in_thread(self.files.store.create, key, image.to_json())
-
-    async def store_missed_image(self, record: JobRecord, *, may_restart: bool = False) -> None:
-        """Store the image of an attempt that has run, if no watcher has seen it.
-
-        :param may_restart: Whether to keep it in the backend too, where a restart finds it.
-        """
-        if not self.backend.capabilities.runs_images:
-            return
-        with suppress(KineticError, TimeoutError):
-            async with asyncio.timeout(_IMAGE_PATIENCE):
-                if await in_thread(
-                    self.files.store.exists, ImagePin.key(self.files, record.attempt)
-                ):
-                    return
-                async with aclosing(self.backend.watch(record)) as statuses:
-                    async for status in statuses:
-                        if status.image and may_restart:
-                            await self.backend.pin_image(record, status.image)
-                        if status.image:
-                            await self.store_image(record, status.image)
-                        if status.image or status.phase is Phase.UNKNOWN:
-                            return
 
     async def _wait_for_results(self, record: JobRecord) -> None:
         await asyncio.sleep(_BACKEND_PATIENCE)
@@ -295,15 +271,16 @@ class WaitLimits:
 
 
 class StatusRecorder:
-    """Stores why an attempt waits, when it was placed and started, and which image it runs.
+    """Stores why an attempt waits, and when it was placed and started.
 
     Writes run in the background and their errors are ignored, so that a slow store cannot delay the
     watcher.
     """
 
-    def __init__(self, observer: Observer, record: JobRecord, waiting_since: float) -> None:
-        self._observer, self._record = observer, record
-        self._files = observer.files
+    def __init__(
+        self, files: JobFiles, record: JobRecord, waiting_since: float, on_image: OnImage | None
+    ) -> None:
+        self._files, self._record, self._on_image = files, record, on_image
         self._attempt = record.attempt
         self._written = SchedulingStatus()
         self._first_running_at: float | None = None
@@ -323,22 +300,13 @@ class StatusRecorder:
         )
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write())
-        if status.image and self._image_writer is None:
-            self._image_writer = asyncio.create_task(self._pin(status.image))
+        if status.image and self._on_image and self._image_writer is None:
+            self._image_writer = asyncio.create_task(self._on_image(self._record, status.image))
 
     async def finish(self) -> None:
         """Wait briefly for the writes in progress."""
         if writers := list(filter(None, [self._writer, self._image_writer])):
             await asyncio.wait(writers, timeout=_FINAL_WRITE_TIMEOUT)
-
-    async def _pin(self, image: ImagePin) -> None:
-        """Keep the image for a restart in the backend, and for a retry in the store."""
-        steps = (self._observer.backend.pin_image, self._observer.store_image)
-        writes = (
-            retry_async(functools.partial(step, self._record, image), ignore, REQUEST_POLICY)
-            for step in steps
-        )
-        await asyncio.gather(*writes, return_exceptions=True)
 
     async def _write(self) -> None:
         with suppress(KineticError):

@@ -28,7 +28,7 @@ async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader:
     if record.build or record.hosts > 1:
         return False
     relay = LogRelay(job.backend, job.files, record, reader, listener.line)
-    recorder = StatusRecorder(job.observer, record, record.submitted_at)
+    recorder = StatusRecorder(job.files, record, record.submitted_at, job.pin_image)
     watching = asyncio.create_task(_watch(job, record, relay, recorder))
     try:
         with suppress(KineticError, TimeoutError):  # The trigger takes over, and retries errors.

@@ -341,6 +341,11 @@ def list_commits(files: JobFiles, hosts: int) -> list[Commit]:
     return [Commit(commit, needed, parts[commit, needed]) for commit, needed in sorted(parts)]
 
 
+def has_own_commit(files: JobFiles) -> bool:
+    """Return whether a job has made a commit. Attempt 0 has what ``resume_from=`` gave it."""
+    return any(commit.is_complete and commit.id.attempt for commit in list_commits(files, 1))
+
+
 def last_complete(commits: list[Commit]) -> Commit | None:
     """Return the newest complete commit in a list that is sorted oldest first, or None."""
     return next((commit for commit in reversed(commits) if commit.is_complete), None)

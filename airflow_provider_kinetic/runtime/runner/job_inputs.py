@@ -30,7 +30,7 @@ from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs
 from airflow_provider_kinetic.runtime.contract.store import ObjectChanged
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
-from airflow_provider_kinetic.runtime.outputs import manifests
+from airflow_provider_kinetic.runtime.outputs.manifests import has_own_commit
 from airflow_provider_kinetic.runtime.runner.input_copies import LARGE_BYTES, MANY_FILES
 from airflow_provider_kinetic.runtime.runner.input_download import InputDownloader
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri, listings
@@ -111,7 +111,7 @@ class JobInputs:
             try:
                 return self._fetch(source, pin)
             except ObjectChanged as error:
-                if self._has_commit():
+                if has_own_commit(self.files):
                     raise ConfigurationError(
                         f"{error}, and the job's last commit was made from it as it was. Put it "
                         f"back, {_WAY_ON}."
@@ -133,16 +133,11 @@ class JobInputs:
         """Raise if a retry with other arguments would resume a commit on other data."""
         known = {pin.version for pin in earlier.inputs} - {""}
         new = [pin for pin in pins if not earlier.of(pin.source) and pin.version not in known]
-        if new and self._has_commit():
+        if new and has_own_commit(self.files):
             raise ConfigurationError(
                 f"{new[0].source} is not among the inputs that the job's last commit was made "
                 f"from. Give the task its earlier inputs, {_WAY_ON}."
             )
-
-    def _has_commit(self) -> bool:
-        commits = manifests.list_commits(self.files, 1)
-        # Attempt 0 has what resume_from= took from another job.
-        return any(commit.is_complete and commit.id.attempt for commit in commits)
 
     def _fetch(self, source: Input, pin: InputPin | None) -> _Placed:
         """Put an input in place as a pin has it, or with None as it is now."""

@@ -17,7 +17,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
-from airflow_provider_kinetic.runtime.contract.pins import Distribution, PackagePins, differences
+from airflow_provider_kinetic.runtime.contract.pins import (
+    Distribution,
+    ImagePin,
+    PackagePins,
+    differences,
+)
 from airflow_provider_kinetic.runtime.contract.protocol import Packages
 from airflow_provider_kinetic.runtime.contract.retry import SET_UP_POLICY, retry
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
@@ -27,6 +32,7 @@ from airflow_provider_kinetic.runtime.install import distributions, environments
 from airflow_provider_kinetic.runtime.install.constraints import narrow
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.install.installer import Installer
+from airflow_provider_kinetic.runtime.outputs.manifests import has_own_commit
 from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, schemes_of
 
 T = TypeVar("T")
@@ -73,6 +79,8 @@ class PinnedPackages:
             earlier = self._fetch_earlier()
         environment = self._install(earlier, before_install)
         self._connect()
+        if launch.has_container and self._earlier_attempts:
+            self._retry(lambda: self._check_unpinned_image(environment))
         if not installs and launch.hosts == 1:  # Nothing depends on it, so nothing waits for it.
             self._recorder = threading.Thread(target=self._record, args=[environment], daemon=True)
             self._recorder.start()
@@ -81,8 +89,9 @@ class PinnedPackages:
             environment = self._match(earlier or self._retry(self._read_earlier), environment)
         if (agreed := self._retry(lambda: self._propose(environment))) is None:
             return environment
-        if launch.has_container and launch.hosts > 1 and agreed.hardware == self._hardware:
-            self._check_image(agreed, environment)
+        is_group = launch.has_container and launch.hosts > 1
+        if is_group and (changes := self._image_changes(agreed, environment)):
+            raise MixedImages(changes)  # A watcher may see it too late.
         return self._match(agreed, environment) if installs else environment
 
     def wait(self) -> None:
@@ -132,14 +141,29 @@ class PinnedPackages:
             raise self._lost(f"The job's packages have changed ({changes}).", False)
         return environment
 
-    def _check_image(self, agreed: PackagePins, environment: Environment) -> None:
-        """Raise if another host's image has other packages, which a watcher may see too late."""
+    def _image_changes(self, pins: PackagePins, environment: Environment) -> str:
+        """Return how this image differs from the one that gave pins on the same hardware, or ''."""
+        if pins.hardware != self._hardware:
+            return ""
+        if pins.python != environment.version:
+            return f"Python {pins.python} -> {environment.version}"
         own = [each for each in self._find(environment) if not each.is_installed]
-        theirs = [each for each in agreed.distributions if not each.is_installed]
-        if changes := _changes(theirs, own, of_all=True):
-            raise MixedImages(changes)
-        if agreed.python != environment.version:
-            raise MixedImages(f"Python {agreed.python} and {environment.version}")
+        theirs = [each for each in pins.distributions if not each.is_installed]
+        return _changes(theirs, own, of_all=True)
+
+    def _check_unpinned_image(self, environment: Environment) -> None:
+        """Raise if a commit would resume on a tag that moved before anyone saw its digest."""
+        files = self._host.files
+        if any(ImagePin.newest_first(files, self._earlier_attempts)) or not has_own_commit(files):
+            return
+        if (pins := self._read_earlier()) and (changes := self._image_changes(pins, environment)):
+            error = EnvironmentSetupError(
+                f"The image's tag has moved since the job's last commit ({changes}), and no "
+                "watcher saw its first digest. To go on with the new image, give a new job "
+                f"resume_from={files.job_id!r}."
+            )
+            error.retryable = False
+            raise error
 
     def _lost(self, problem: str, retryable: bool) -> EnvironmentSetupError:
         self._connect()
