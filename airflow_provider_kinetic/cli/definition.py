@@ -169,7 +169,7 @@ _JOBS = (
         _flag(
             "--outputs",
             action="store_true",
-            help="Also delete those jobs' outputs in the store, unless they are kept or needed",
+            help="Also delete their last commits, and their outputs in the store unless needed",
         ),
         _flag(
             "--include-unknown",

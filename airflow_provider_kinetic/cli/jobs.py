@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import time
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 from airflow_provider_kinetic.cli.console import echo, find_job, job_state, settings, show, warn
 from airflow_provider_kinetic.core import queries
-from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.aio import run_blocking, threads
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES, Summary
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
+from airflow_provider_kinetic.core.provenance import documents
 from airflow_provider_kinetic.core.reports.report import (
     progress_json,
     rehearsal_note,
@@ -20,13 +22,18 @@ from airflow_provider_kinetic.core.reports.report import (
 )
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 
 def list_jobs(args: Namespace) -> None:
     """Print the live jobs or, with ``--all``, every job in the store."""
-    jobs = run_blocking(queries.summaries(settings(args).connect(), warn, with_finished=args.all))
+    client = settings(args).connect()
+    rows = list(map(_row, run_blocking(queries.summaries(client, warn, with_finished=args.all))))
+    if args.all:
+        found = filter(None, threads("kinetic").map(_pruned_row, queries.pruned(client.store)))
+        rows += [row for _, row in sorted(found, key=lambda each: -each[0])]
     empty = "There are no jobs." if args.all else "No job is live; --all lists the finished ones."
-    show([_row(summary) for summary in jobs], args.output, empty)
+    show(rows, args.output, empty)
 
 
 def status(args: Namespace) -> None:
@@ -104,15 +111,38 @@ def preempt(args: Namespace) -> None:
 
 
 def _row(summary: Summary) -> dict[str, Any]:
-    record, owner = summary.record, summary.record.owner
-    task = owner.get("task_id") or owner.get("function", "")
-    map_index = owner.get("map_index", "-1")
+    record = summary.record
     return {
         "job_id": record.job_id,
         "accelerator": record.accelerator,
         "state": summary.state,
         "age": _age(time.time() - record.first_submitted_at),
         "restarts": record.restarts,
+        **_owner_cells(record.owner),
+    }
+
+
+def _pruned_row(files: JobFiles) -> tuple[float, dict[str, Any]] | None:
+    """Return when a job with no records was submitted, and its row. None if it is yet to be."""
+    given, ending = None, documents.read_ending(files)
+    with suppress(UnreadableDocument):
+        given = documents.read(files)
+    if not given and not files.store.list(files.outputs_prefix, 1):
+        return None
+    return given.submitted_at if given else 0, {
+        "job_id": files.job_id,
+        "accelerator": ending and ending.accelerator,
+        "state": f"{ending.state}, pruned" if ending else "pruned",
+        "age": given and _age(time.time() - given.submitted_at),
+        "restarts": None,
+        **_owner_cells(given.owner if given else {}),
+    }
+
+
+def _owner_cells(owner: dict[str, str]) -> dict[str, str | None]:
+    task = owner.get("task_id") or owner.get("function", "")
+    map_index = owner.get("map_index", "-1")
+    return {
         "dag": owner.get("dag_id") or owner.get("script"),
         "task": task if map_index == "-1" else f"{task}[{map_index}]",
         "run": owner.get("run_id"),

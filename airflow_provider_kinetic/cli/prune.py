@@ -31,8 +31,8 @@ _INCLUDE_UNKNOWN = "If it is no other Airflow's, add --include-unknown."
 def prune(args: Namespace) -> None:
     """Stop the jobs whose Airflow task no longer waits for them.
 
-    With ``--older-than``, also delete old jobs' logs, records and commits, and with ``--outputs``
-    their outputs in the store.
+    With ``--older-than``, also delete old jobs' logs and records, and with ``--outputs`` their last
+    commits and their outputs in the store.
     """
     deletes_files = args.older_than is not None
     if deletes_files and not 0 <= args.older_than < math.inf:
@@ -48,7 +48,7 @@ def prune(args: Namespace) -> None:
         return
     cutoff = time.time() - args.older_than * 86400 if deletes_files else 0
     live = run_blocking(client.backend.find(None))
-    steps, old = [], {}
+    steps, old, resumable = [], {}, []
     for summary in run_blocking(queries.summaries(client, warn, with_finished=deletes_files)):
         record, job = summary.record, client.job(summary.record.job_id)
         is_script = "dag_id" not in record.owner
@@ -62,7 +62,16 @@ def prune(args: Namespace) -> None:
             if why:
                 steps.append(Step(f"Stop {title}: {why}", functools.partial(_stop, job, record)))
         elif is_old and (is_script or why):
-            old[record.job_id] = record
+            if args.outputs or summary.state == "success" or not job.files.has_commits():
+                old[record.job_id] = record
+                continue
+            resumable.append(record.job_id)
+            if record.job_id in live:
+                collect = functools.partial(removal.collect, job, record, is_live=True)
+                steps.append(Step(f"Free what {title} still holds", collect))
+    if resumable:
+        names = format_names(resumable)
+        echo(f"Leaving {names}, which can be resumed. Only --outputs removes a last commit.")
     if deletes_files:
         steps += _removal_steps(client, cutoff, old, live, args)
     confirm_and_carry_out(steps, args, "There is nothing to prune.")

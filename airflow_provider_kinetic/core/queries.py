@@ -20,6 +20,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, job_ids
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
@@ -39,10 +40,10 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
                     "KINETIC_CLUSTER or KINETIC_NAMESPACE."
                 )
             return job, record
-        if pruned := await in_thread(documents.read, job.files):
+        if provenance := await in_thread(documents.read, job.files):
             raise ConfigurationError(
                 f"The log and the result of {job_id} have been pruned. Its outputs are in "
-                f"{pruned.output_uri}, and `jobs provenance` says what made them."
+                f"{provenance.output_uri}, and `jobs provenance` says what made them."
             )
     raise _no_such_job(client, job_id)
 
@@ -85,6 +86,12 @@ async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list
 
     results = await asyncio.gather(*(summary_of(client.job(job_id)) for job_id in ids))
     return sorted(filter(None, results), key=lambda summary: -summary.record.submitted_at)
+
+
+def pruned(store: Store) -> list[JobFiles]:
+    """Return the files of each job that has provenance or outputs left, and no records."""
+    names = (store.folders("outputs") | store.folders("provenance")) - job_ids(store)
+    return [JobFiles(store, name) for name in sorted(names) if re.fullmatch(JOB_ID, name)]
 
 
 async def _runs_elsewhere(client: Client, job: Job, record: JobRecord) -> bool:

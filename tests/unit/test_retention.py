@@ -11,9 +11,11 @@ import pytest
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.provenance import documents
 from airflow_provider_kinetic.core.provenance.documents import Ending, InputSource, Provenance
-from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
+from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.protocol import Origin, Result, ResumePoint
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
+from airflow_provider_kinetic.standalone.api import JobHandle
+from dev.stack import wait_for
 from tests.jobs import new_record
 from tests.retention import add_asset_event, connect, tables  # noqa: F401
 
@@ -263,8 +265,25 @@ def test_pruned_job_is_downloaded_and_its_status_says_where_the_outputs_are(
     assert f"have been pruned. Its outputs are in {store.store.uri}/outputs/{job_id}" in said
 
 
-def test_failed_job_is_not_resumed_from_half_written_files_once_its_commit_is_pruned(
-    store, jobs, kinetic_cli
+def test_pruned_jobs_are_listed_while_their_outputs_last(store, kinetic_cli):
+    saved, young = store.add(owner={"script": "a.py", "function": "train"}), store.add(days=1)
+    store.add(saves=False)
+    kinetic_cli(PRUNE)
+    store.store.write(f"outputs/{(legacy := 'job-' + 'f' * 16)}/model", b"")
+    store.store.write("outputs/mine/model", b"")
+    rows = kinetic_cli("jobs list --all -o json")
+    assert [(row["job_id"], row["state"], row["age"]) for row in rows] == [
+        (young, "success", "24h"),
+        (saved, "success, pruned", "30d"),
+        (legacy, "pruned", None),
+    ]
+    assert (rows[1]["dag"], rows[1]["task"]) == ("a.py", "train")
+    assert saved in kinetic_cli("jobs list --all")
+    assert saved not in kinetic_cli("jobs list")
+
+
+def test_failed_job_keeps_its_last_commit_until_outputs_are_pruned(
+    store, jobs, kinetic_cli, tmp_path
 ):
     source = """
         import airflow_provider_kinetic as kinetic
@@ -274,10 +293,19 @@ def test_failed_job_is_not_resumed_from_half_written_files_once_its_commit_is_pr
             (kinetic.output_dir() / "step").write_text("3")
             raise ValueError
     """
-    job = jobs.start(source, identity=Identity(slot="s", owner={"script": "a.py"}))
-    with pytest.raises(RemoteError):
-        jobs.result(job)
-    assert "can then not be resumed" in kinetic_cli("jobs prune --older-than 0 --yes")
+    reads = """
+        import airflow_provider_kinetic as kinetic
+        def main(): return (kinetic.output_dir() / "step").read_text()
+    """
+    identity = Identity(slot="s", owner={"script": "a.py"})
+    job = jobs.start(source, identity=identity, output_dir=str(tmp_path / "own"))
+    wait_for("its end", lambda: JobHandle(job).status() == "failed")
+    assert f"{job.files.job_id}, which can be" in kinetic_cli("jobs prune --older-than 0 --yes")
+    assert "No job is live" in kinetic_cli("jobs list")
+    identity = Identity(slot="r", owner={"script": "a.py"})
+    assert jobs.run(reads, identity=identity, resume_from=job.files.job_id) == "200"
+
+    assert "can then not be resumed" in kinetic_cli("jobs prune --older-than 0 --yes --outputs")
     with pytest.raises(ConfigurationError, match="a prune has removed its commits"):
         jobs.run(source, resume_from=job.files.job_id)
     script = Identity(slot="t", owner={"script": "a.py"})
