@@ -19,12 +19,14 @@ if TYPE_CHECKING:
         preempted,
     )
     from airflow_provider_kinetic.runtime.user.metrics import log_metrics
+    from airflow_provider_kinetic.runtime.user.shards import Shards
     from airflow_provider_kinetic.standalone.api import attach, list_jobs, run
 
 __version__ = "0.1.0"
 __all__ = [
     "Data",
     "SecretRef",
+    "Shards",
     "attach",
     "commit",
     "host_count",
@@ -40,6 +42,7 @@ __all__ = [
 _LAZY_EXPORTS = {
     "Data": "core.config.data",
     "SecretRef": "core.config.env_vars",
+    "Shards": "runtime.user.shards",
     "attach": "standalone.api",
     "commit": "runtime.user.api",
     "host_count": "runtime.user.api",

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
@@ -97,7 +98,8 @@ class Client:
         """Return a handle for the job with this id, which need not exist."""
         files = JobFiles(self.store, job_id)
         cache_value = functools.partial(entry.save, files, self.stores, self.backend.capabilities)
-        return Job(files, self.backend, self.builder, self.stores, cache_value)
+        cache_shards = functools.partial(entry.vouch, files, self.stores, self.backend.capabilities)
+        return Job(files, self.backend, self.builder, self.stores, cache_value, cache_shards)
 
     def leases(self, cache_key: str) -> Leases:
         """Return the leases that say which job is computing a key's result."""
@@ -210,6 +212,9 @@ class Client:
             request = dataclasses.replace(request, resumed_from=point)
         while True:
             payload = await in_thread(build_payload, request, log)
+            if payload.packed.shards:
+                plan = await _retried(log, shard_listing.plan, payload, job.files, self.stores, log)
+                payload = dataclasses.replace(payload, shards=plan)
             if not request.options.uses_cache:
                 return await self._submit_next(job, payload, log, seed)
             try:
@@ -229,6 +234,7 @@ class Client:
             log(f"Cache hit: {found.cache_note}; outputs: {found.output_uri}")
             return found
         log(f"Cache miss; {found.note}")
+        payload = dataclasses.replace(payload, shards=found.shards or payload.shards)
         try:
             return await self._submit_next(
                 job, payload, log, seed, cache_key=found.key, cache_note=found.note

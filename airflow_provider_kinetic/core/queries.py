@@ -145,5 +145,5 @@ def tail(job: Job, record: JobRecord, count: int, emit: Callable[[str], None]) -
             if len(lines) < count:
                 lines[:0] = job.files.last_log_lines(attempt, host, count - len(lines))[0]
         for line in lines:
-            emit(host_prefix(host, record.hosts) + line)
+            emit(host_prefix(host, record) + line)
     return totals

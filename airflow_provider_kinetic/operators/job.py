@@ -61,6 +61,7 @@ class KineticOperator(BaseOperator):
         two, which of them to use.
     :param processes: How many processes call the function on each host, each with the variables
         that torchrun sets. ``"auto"`` is one for each GPU. The result is rank 0's.
+    :param workers: How many independent hosts share the work of a ``Shards`` argument.
     :param backend: ``"pathways"`` gives even one host the Service of a multi-host job.
     :param spot: Whether to run on spot nodes.
     :param reservation: A reservation to run in: its name or path on GKE, or its id on EC2.
@@ -121,6 +122,7 @@ class KineticOperator(BaseOperator):
         accelerator: str | Sequence[str] = "cpu",
         hosts: int | None = None,
         processes: int | str = 1,
+        workers: int | None = None,
         backend: str | None = None,
         spot: bool = False,
         reservation: str | None = None,

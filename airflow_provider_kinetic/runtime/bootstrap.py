@@ -87,7 +87,12 @@ def main(*arguments: str) -> int:
 
         from airflow_provider_kinetic.runtime.runner.main import Runner
 
-        runner = Runner(Launch.from_dict(fields))
+        launch, kind = Launch.from_dict(fields), Runner
+        if launch.shards:
+            from airflow_provider_kinetic.runtime.runner.worker import Worker
+
+            kind = Worker
+        runner = kind(launch)
         return 1 if runner.run().failure else 0
     except OSError as error:
         if error.errno != errno.ENOSPC:

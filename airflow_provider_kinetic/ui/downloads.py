@@ -82,8 +82,8 @@ def stored_log(found: FoundJob) -> Iterator[str]:
     for attempt in range(1, found.record.attempt + 1):
         if found.record.attempt > 1:
             yield f"--- Attempt {attempt} ---\n"
-        hosts = (files.record(attempt) or found.record).hosts
-        for host in range(hosts):
+        record = files.record(attempt) or found.record
+        for host in range(record.hosts):
             # A local job could put a link to any file of the machine among its chunks.
             if not is_bucket_uri(store.uri) and not all(
                 _is_inside(f"{store.uri}/{key}", store.uri)
@@ -91,7 +91,7 @@ def stored_log(found: FoundJob) -> Iterator[str]:
             ):
                 continue
             for _, lines in files.read_log(attempt, host, 0):
-                yield "".join(f"{host_prefix(host, hosts)}{line}\n" for line in lines)
+                yield "".join(f"{host_prefix(host, record)}{line}\n" for line in lines)
 
 
 def _own_outputs(found: FoundJob) -> JobOutputs | None:

@@ -52,6 +52,8 @@ class Submission:
     @property
     def is_group(self) -> bool:
         """Return whether the job's processes need addresses by which to find each other."""
+        if self.record.shards:
+            return False
         processes = self.record.hosts * self.options.hardware.processes
         return processes > 1 or self.options.backend == "pathways"
 
@@ -123,6 +125,11 @@ class Status:
     outlook: Outlook = Outlook.COMING
     # The image that its hosts run, once they have started.
     image: ImagePin | None = None
+    # For independent workers: the numbers of those that have started, how many have yet to leave,
+    # and why any have crashed.
+    started: frozenset[int] = frozenset()
+    workers_left: int = 0
+    crashes: Mapping[int, Failure] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,12 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Origin,
 )
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.shards import (
+    Progress,
+    Voucher,
+    progress_key,
+    voucher_key,
+)
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import (
     JobFiles,
@@ -62,6 +69,9 @@ class CacheEntry(ValueDocument):
     activity: Activity
     # The path and digest of each DAG file that counts as a whole.
     modules: list[tuple[str, str]]
+    # For a job with ``Shards``, whose files are too many to name: a digest of them all. It is '' in
+    # a location of the user's own, where only the entry of each shard can tell what is the job's.
+    listing: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"activity": self.activity.to_dict()}
@@ -82,6 +92,25 @@ def what_changed(versions: Mapping[str, str | None], outputs: Store, job_id: str
     if changed := [name for name, version in versions.items() if now[name] != version]:
         return f"{format_names(changed)} of {job_id}'s outputs was overwritten"
     return ""
+
+
+def listing_digest(outputs: Store) -> str:
+    hasher = hashlib.sha256()
+    for info in outputs.scan(""):
+        hasher.update(f"{(info.key, info.version)!a}".encode())
+    return hasher.hexdigest()
+
+
+def vouch(files: JobFiles, stores: Stores, capabilities: Capabilities, record: JobRecord) -> None:
+    """Let later jobs reuse the shards of one that has ended, in whatever way."""
+    premises = read_or_none(files.store, Premises, files.premises_key)
+    if premises is None or not all(map(capabilities.may_open, premises.input_stamps)):
+        return
+    if not first_changed(premises.input_stamps, stores):
+        modules = dict(_imported_dag_files(files, premises))
+        began_at = (files.record(1) or record).submitted_at
+        voucher = Voucher(last_attempt=record.attempt, began_at=began_at, modules=modules)
+        files.store.write(voucher_key(record.shards_key, record.job_id), voucher.to_json())
 
 
 def save(
@@ -106,12 +135,16 @@ def save(
         log(f"The result is not cached, as {changed} has changed since the job was submitted")
     elif problem := what_changed(versions, outputs, record.job_id):
         log(f"The result is not cached, as {problem}")
+    elif record.shards and _has_failed_shards(files, record):
+        log("Only the shards that are done are cached, so the next run tries the others again")
     else:
-        ended_at = _ended_at(files, record)
-        if record.output_uri == files.default_output_uri:  # The function may write there itself.
+        ended_at, listing = _ended_at(files, record), None
+        is_own = record.output_uri == files.default_output_uri
+        if record.shards:
+            listing = listing_digest(outputs) if is_own else ""
+        elif is_own:  # The function may write there itself.
             own = (i for i in outputs.scan("") if i.created_at <= ended_at + _CLOCK_RESOLUTION)
             versions = {info.key: info.version for info in own} | versions
-        imported = _imported_files(files)
         entry = CacheEntry(
             origin=Origin(job_id=record.job_id, owner=record.owner, ended_at=ended_at),
             attempt=record.attempt,
@@ -124,18 +157,25 @@ def save(
             inputs=record.inputs,
             outputs={name: version for name, version in versions.items() if version},
             activity=replace(files.activity(record.attempt, record.hosts), stages={}, saved_at=0.0),
-            modules=[each for each in premises.dag_files.items() if each[0] in imported],
+            modules=_imported_dag_files(files, premises),
+            listing=listing,
         )
         files.store.write(entry_key(record.cache_key), entry.to_json())
     files.store.write(marker, b"")
 
 
 def _ended_at(files: JobFiles, record: JobRecord) -> float:
-    results = (files.result_key(record.attempt, host) for host in range(record.hosts))
+    results = (files.result_key(record.attempt, host) for host in record.result_hosts)
     written = [info.created_at for info in map(files.store.describe, results) if info]
     return max(written, default=time.time())
 
 
-def _imported_files(files: JobFiles) -> set[str]:
+def _has_failed_shards(files: JobFiles, record: JobRecord) -> bool:
+    progress = read_or_none(files.store, Progress, progress_key(files, record.attempt))
+    return progress is None or progress.failed > 0
+
+
+def _imported_dag_files(files: JobFiles, premises: Premises) -> list[tuple[str, str]]:
     lists = (files.read(ImportedModules, key) for key in files.store.list(files.imports_prefix))
-    return {name for each in lists if each for name in each.names}
+    imported = {name for each in lists if each for name in each.names}
+    return [each for each in premises.dag_files.items() if each[0] in imported]

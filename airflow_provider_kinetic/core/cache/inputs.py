@@ -49,7 +49,7 @@ class Inputs:
 
     def __init__(self, payload: Payload, stores: Stores, log: LogFn) -> None:
         # By path or URI.
-        self.stamps: dict[str, str] = {}
+        self.stamps = payload.stamps
         self._versions: dict[str, str] = {}
         self._payload, self._stores, self._log = payload, stores, log
         pods = payload.request.conn.pod_override, payload.request.options.pod_override

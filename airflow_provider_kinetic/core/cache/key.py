@@ -31,6 +31,7 @@ _RULES = 2
 # These parts change along with others, and are named only if nothing else did.
 _ORDERS = "the order of"
 _NAMES_SHOWN = 5
+_SHARDS = "the list of shards"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,12 @@ class CacheKey(Document):
     @property
     def digest(self) -> str:
         return digest(self.rules, sorted(self.parts.items()))
+
+    @property
+    def digest_for_shards(self) -> str:
+        """The digest of all that one shard's result depends on, besides the shard."""
+        parts = {n: part for n, part in self.parts.items() if n not in (_SHARDS, "output_dir")}
+        return digest("shards", self.rules, sorted(parts.items()))
 
     def differences_from(self, earlier: CacheKey) -> str:
         """Return a phrase such as "`tokenize` changed", or '' if the keys are equal."""
@@ -67,6 +74,8 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     parts = definitions.parts | _variable_parts(payload, hasher) | _setting_parts(payload, hasher)
     for path, data in (request.options.volumes or {}).items():
         parts[f"the volume {path}"] = hasher.digest(path, data)
+    if payload.shards:
+        parts[_SHARDS] = payload.shards.contents
     if request.resumed_from:
         parts["what it resumes from"] = request.resumed_from.digest
     files, dag_files = _file_digests(payload.source)
@@ -125,10 +134,10 @@ def _variable_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
 def _setting_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
     request, environment = payload.request, payload.environment
     options, conn, capabilities = request.options, request.conn, request.capabilities
-    hardware = {
-        (each.hardware.name, each.hardware.hosts, each.hardware.processes)
-        for each in options.per_accelerator
-    }
+    shapes = (each.hardware for each in options.per_accelerator)
+    hardware = {(each.name, each.hosts, each.processes) for each in shapes}
+    if payload.shards:  # How many share the work does not change what becomes of a shard.
+        hardware = {(name, 1, 1) for name, _, _ in hardware}
     lines, listed = sorted(payload.requirements(payload.variants[0])), environment.listed
     settings: dict[str, object] = {
         "the requirements": [lines, listed.lines.constraints, listed.uv_settings],

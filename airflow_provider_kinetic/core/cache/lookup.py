@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from airflow_provider_kinetic.core.aio import in_thread
-from airflow_provider_kinetic.core.cache.entry import CacheEntry, Premises, entry_key, what_changed
+from airflow_provider_kinetic.core.cache.entry import (
+    CacheEntry,
+    Premises,
+    entry_key,
+    listing_digest,
+    what_changed,
+)
 from airflow_provider_kinetic.core.cache.inputs import NoReliableKey
 from airflow_provider_kinetic.core.cache.key import CacheKey, key_of
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
@@ -17,7 +23,7 @@ from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.core.provenance import documents
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result, ShardPlan
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none, task_key
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -32,6 +38,8 @@ class Miss:
     reason: str
     key: str | None = None
     lease: int = 0
+    # For a call with ``Shards``, their plan with what it takes to reuse some.
+    shards: ShardPlan | None = None
 
     @property
     def note(self) -> str:
@@ -77,7 +85,19 @@ class Lookup:
             await leases.give_up(number + 1)
             return Miss(f"{reason}; it resumes another call's checkpoint, so it is not cached")
         await in_thread(files.store.write, files.premises_key, premises.to_json())
-        return Miss(reason, key.digest, number + 1)
+        return Miss(reason, key.digest, number + 1, await in_thread(self._shards, key, premises))
+
+    def _shards(self, key: CacheKey, premises: Premises) -> ShardPlan | None:
+        request, plan = self.payload.request, self.payload.shards
+        limit, since = request.options.cache, 0.0
+        # A clear after a failure, or with other shards, is no wish to repeat what went well.
+        if request.refreshes_cache and self.files.store.exists(entry_key(key.digest)):
+            since = time.time()
+        elif isinstance(limit, timedelta):
+            since = time.time() - limit.total_seconds()
+        return plan and replace(
+            plan, cache_key=key.digest_for_shards, dag_files=premises.dag_files, reuses_since=since
+        )
 
     def _resumes_other_call(
         self, earlier: JobRecord | None, key: CacheKey, premises: Premises
@@ -110,7 +130,10 @@ class Lookup:
         if not request.capabilities.may_open(entry.output_uri):
             return "the cache's entry cannot be read"
         try:
-            return what_changed(entry.outputs, self.stores.open(entry.output_uri), origin.job_id)
+            outputs = self.stores.open(entry.output_uri)
+            if entry.listing is not None and entry.listing != listing_digest(outputs):
+                return f"the outputs of {origin.job_id} may have changed"
+            return what_changed(entry.outputs, outputs, origin.job_id)
         except ConfigurationError as error:
             return f"the outputs of {origin.job_id} cannot be checked ({str(error).rstrip('.')})"
 

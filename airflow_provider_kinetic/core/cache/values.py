@@ -20,6 +20,7 @@ from airflow_provider_kinetic.core.payload.call.pickler import JobPickler
 from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule
 from airflow_provider_kinetic.runtime.definitions.source_file import DAG_FILE_PREFIX
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 _NUMBERS = {type(None), bool, int, float}
 # Airflow's name for a DAG file holds a hash of its path.
@@ -41,7 +42,7 @@ class ValueHasher:
         # By id, where each object was first met. It is kept, so that its id is not used again.
         self._seen: dict[int, tuple[str, object]] = {}
         self._part, self._count = "", 0
-        self._is_argument = self._is_private = False
+        self._is_argument = self._is_private = self._is_item = False
 
     def digest(
         self, part: str, value: object, *, is_argument: bool = False, is_private: bool = False
@@ -63,6 +64,16 @@ class ValueHasher:
         if self._is_private:
             found = hashlib.scrypt(found, salt=f"{self._salt} {part}".encode(), n=2**14, r=8, p=1)
         return found[:32].hex()
+
+    def of_items(self, items: list[Any], *, is_argument: bool = False) -> Iterator[str | None]:
+        """Yield the digest of each item of ``Shards`` by itself, or None if it has no sure one."""
+        for item in items:
+            self._seen.clear()
+            self._is_item = True
+            try:
+                yield self.digest("an item", item, is_argument=is_argument)
+            except NoReliableKey:
+                yield None
 
     def _digest(self, value: object) -> bytes:
         hasher = hashlib.sha256()
@@ -87,6 +98,8 @@ class ValueHasher:
             yield value.raw()
         elif kind is Data:
             yield self._inputs.of_data(value)
+        elif kind is Shards:
+            pass  # They are a part of their own.
         elif kind is SourceModule:
             yield value.job_name
         elif kind is types.CodeType:
@@ -106,7 +119,8 @@ class ValueHasher:
         is_in_bundle = text.startswith(self._bundle + os.sep) and not text.endswith(".py")
         is_input = self._is_argument or (is_in_bundle and os.path.isfile(text))  # noqa: PTH113
         if is_input and (version := self._inputs.of_text(text)):
-            self._is_private = True  # The file may hold a password.
+            # The file may hold a password, unless it is one of so many.
+            self._is_private |= not self._is_item
             yield version
 
     def _contents(self, value: Any) -> Iterator[str | bytes]:

@@ -14,6 +14,7 @@ from airflow_provider_kinetic.core.config.identity import JOB_ID
 
 MAX_HOSTS = 4096
 MAX_PROCESSES = 64
+MAX_WORKERS = 256
 # The most accelerators or memory sizes in a list.
 MAX_CHOICES = 8
 
@@ -157,4 +158,7 @@ VARIABLE_NAMES = Rule(
     "a list of names or prefixes, such as ['HF_TOKEN', 'KAGGLE_*']",
 )
 VOLUMES = Rule(_is_volumes, "a dict such as {'/data': Data('./data/')}")
+WORKERS = Rule(
+    lambda n: type(n) is int and 0 < n <= MAX_WORKERS, f"a whole number from 1 to {MAX_WORKERS}"
+)
 ZONE = Rule(_matching(_DNS_LABEL), "a zone or region such as 'us-central1-a'")

@@ -42,6 +42,7 @@ class JobOptions:
     accelerator: str | Sequence[str] = _option(rules.ACCELERATOR, "cpu", templated=True)
     hosts: int | None = _option(rules.HOSTS)
     processes: int | str = _option(rules.PROCESSES, 1)
+    workers: int | None = _option(rules.WORKERS)
     backend: str | None = _option(rules.BACKEND)
     spot: bool = _option(rules.FLAG, False)
     reservation: str | None = _option(rules.RESERVATION)
@@ -94,7 +95,8 @@ class JobOptions:
         processes = self.processes
         if isinstance(processes, str):
             processes = hardware.chips_per_host if hardware.kind == "gpu" else 1
-        return dataclasses.replace(hardware, spot=hardware.spot or self.spot, processes=processes)
+        hosts, spot = self.workers or hardware.hosts, hardware.spot or self.spot
+        return dataclasses.replace(hardware, hosts=hosts, spot=spot, processes=processes)
 
     @property
     def capacity_seconds(self) -> float:
@@ -158,6 +160,11 @@ def _check_hardware(accelerator: str | None, options: Mapping[str, Any]) -> None
     sources = [name for name in ("spot", "reservation", "flex_start") if options.get(name)]
     if accelerator is not None:
         hardware = accelerators.parse(accelerator, options.get("hosts"))
+        if hardware.hosts > 1 and options.get("workers"):
+            raise ConfigurationError(
+                f"Each of the workers that share Shards is one host, and {hardware} has several; "
+                "leave out hosts=, or choose a smaller accelerator."
+            )
         if hardware.spot and "spot" not in sources:
             sources.insert(0, "spot")
         if hardware.kind == "tpu" and options.get("processes", 1) not in (1, "auto"):

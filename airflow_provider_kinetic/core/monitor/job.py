@@ -65,6 +65,8 @@ class Job:
     stores: Stores = field(default_factory=Stores)
     # Enters an attempt's value in the cache.
     cache_value: Callable[[JobRecord, object, LogFn], None] | None = None
+    # Lets later jobs reuse an ended job's shards.
+    cache_shards: Callable[[JobRecord], None] | None = None
 
     @property
     def observer(self) -> Observer:
@@ -278,6 +280,8 @@ class Job:
             in_thread(documents.write_if_missing, self.files, record),
             in_thread(producers.register, self.files, record),
         )
+        if record.shards_key and self.cache_shards:
+            await in_thread(self.cache_shards, record)
 
     async def _end_pause(self, record: JobRecord, log: LogFn) -> None:
         """If the previous attempt let go of its nodes, ask for them again when it is time."""

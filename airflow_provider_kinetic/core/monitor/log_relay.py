@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing, suppress
 
 from airflow_provider_kinetic.core.aio import in_thread
@@ -14,6 +14,7 @@ from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor, JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.shards import worker_numbers
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_cursor
 from airflow_provider_kinetic.runtime.process.log import SAVE_INTERVAL, SETUP_PREFIX, parse_line
@@ -26,10 +27,14 @@ CURSOR_INTERVAL = 3.0
 GAP_TIMEOUT = 3 * SAVE_INTERVAL
 _GAP_POLL_SECONDS = 1.0
 BUILD_POLL_SECONDS = 1.0
+# No worker has a higher number, whatever a pod may have written to the store.
+_MOST_HOSTS = 300_000
 
 
-def host_prefix(host: int, hosts: int) -> str:
-    return f"[host {host}] " if hosts > 1 else ""
+def host_prefix(host: int, record: JobRecord) -> str:
+    if record.shards:
+        return f"[worker {host}] " if host or record.hosts > 1 else ""
+    return f"[host {host}] " if record.hosts > 1 else ""
 
 
 class LogRelay:
@@ -59,7 +64,7 @@ class LogRelay:
         self._shown = [0] * record.hosts
         self._saved = list(self._shown)
         self._writes_in_progress = 0
-        self._followers: list[asyncio.Task[None]] = []
+        self._followers: dict[int, asyncio.Task[None]] = {}
         self._saver: asyncio.Task[None] | None = None
 
     async def load_cursor(self) -> None:
@@ -73,12 +78,15 @@ class LogRelay:
         """Leave out each host's first lines."""
         self._shown = list(lines)
 
-    def follow(self) -> None:
-        """Start streaming in the background, unless already started."""
-        if not self._followers:
-            hosts = range(self._record.hosts)
-            self._followers = [asyncio.create_task(self._follow(host)) for host in hosts]
-            self._saver = asyncio.create_task(self._save_periodically())
+    def follow(self, more: Iterable[int] = ()) -> None:
+        """Start streaming in the background, unless already started.
+
+        :param more: Workers that may have replaced the first hosts.
+        """
+        for host in self._with_hosts(more):
+            if host not in self._followers:
+                self._followers[host] = asyncio.create_task(self._follow(host))
+        self._saver = self._saver or asyncio.create_task(self._save_periodically())
 
     async def drain(self, idle_seconds: float) -> None:
         """Wait until an ended attempt's streams close, or bring no lines for ``idle_seconds``."""
@@ -86,14 +94,17 @@ class LogRelay:
         before = None
         while self._shown != before or self._writes_in_progress:
             before = list(self._shown)
-            _, unfinished = await asyncio.wait(self._followers, timeout=idle_seconds)
+            _, unfinished = await asyncio.wait(self._followers.values(), timeout=idle_seconds)
             if not unfinished:
                 return
 
     async def finish(self) -> None:
         """Stop streaming, and emit the rest of an ended attempt's log from the store."""
         await self._stop_following()
-        for host in range(self._record.hosts):
+        more = []
+        if self._record.shards:
+            more = await in_thread(worker_numbers, self._files, self._record.attempt)
+        for host in self._with_hosts(more):
             await self._catch_up(host)
 
     async def close(self) -> None:
@@ -103,13 +114,19 @@ class LogRelay:
             self._saver.cancel()
         await asyncio.shield(self._save_cursor())
 
+    def _with_hosts(self, more: Iterable[int]) -> list[int]:
+        """Return the attempt's hosts and these, with a count of lines for each."""
+        hosts = sorted({*range(self._record.hosts), *(n for n in more if n < _MOST_HOSTS)})
+        self._shown += [0] * (hosts[-1] + 1 - len(self._shown))
+        return hosts
+
     async def _stop_following(self) -> None:
-        for follower in self._followers:
+        for follower in self._followers.values():
             follower.cancel()
-        for result in await asyncio.gather(*self._followers, return_exceptions=True):
+        for result in await asyncio.gather(*self._followers.values(), return_exceptions=True):
             if isinstance(result, Exception):
                 log.warning("Following the log of %s failed: %r", self._record.job_id, result)
-        self._followers = []
+        self._followers = {}
 
     async def _follow(self, host: int) -> None:
         async with aclosing(self._backend.logs(self._record, host)) as stream:
@@ -137,7 +154,7 @@ class LogRelay:
 
     async def _show(self, host: int, first: int, lines: list[str]) -> None:
         """Emit those of ``lines`` not yet shown. ``first`` is the number of the first line."""
-        prefix = host_prefix(host, self._record.hosts)
+        prefix = host_prefix(host, self._record)
         if (missing := first - self._shown[host] - 1) > 0:
             where = f"{self._files.store.uri}/{self._files.log_prefix(self._record.attempt, host)}"
             self._emit(f"{prefix}[{missing} line(s) did not arrive; see {where}]")
@@ -180,7 +197,7 @@ async def follow_build(
 
     The number of lines logged is saved under ``cursor_key``, so the next watcher resumes there.
     """
-    (shown,) = await in_thread(read_cursor, store, cursor_key, 1, log)
+    shown = (await in_thread(read_cursor, store, cursor_key, 1, log))[0]
     while True:
         progress = await builder.progress(build)
         if new_lines := progress.log[shown:]:

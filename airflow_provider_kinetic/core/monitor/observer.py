@@ -13,7 +13,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.aio import in_thread, set_deadline
 from airflow_provider_kinetic.core.backends.base import Backend, Outlook, Phase, Status
-from airflow_provider_kinetic.core.monitor import fallback
+from airflow_provider_kinetic.core.monitor import fallback, progress
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.core.monitor.outcome import capacity_failure, decide_outcome, state_of
 from airflow_provider_kinetic.exceptions import KineticError
@@ -82,7 +82,7 @@ class Observer:
 
     async def results(self, record: JobRecord) -> list[Result | None]:
         """Return each host's result, or None for a host that has written none."""
-        reads = (in_thread(self.files.result, record.attempt, host) for host in range(record.hosts))
+        reads = (in_thread(self.files.result, record.attempt, host) for host in record.result_hosts)
         return await asyncio.gather(*reads)
 
     async def stored_outcome(self, record: JobRecord) -> Result | None:
@@ -98,7 +98,7 @@ class Observer:
         if not await in_thread(self.files.result, record.attempt, 0):
             return False
         results = list(filter(None, await self.results(record)))
-        if len(results) < record.hosts:
+        if len(results) < len(record.result_hosts):
             return False
         failures = (r.failure for r in sorted(results, key=lambda r: r.ended_at) if r.failure)
         first = next(failures, None)
@@ -164,13 +164,15 @@ class Observer:
         statuses = self.backend.watch(record)
         polling: asyncio.Task[None] | None = None
 
-        async def poll_store(wait: asyncio.Timeout) -> None:
-            """End the wait once the results are in, for a backend that may never answer again."""
+        async def poll_store(wait: asyncio.Timeout, status: Status | None = None) -> None:
+            """End the wait once the store says so, which the backend may never do."""
             nonlocal timeout_failure
-            await self._wait_for_results(record)
-            timeout_failure = None
+            timeout_failure = await self._wait_for_store(record, status)
             set_deadline(wait, time.time())
 
+        reporting = None
+        if record.shards:
+            reporting = asyncio.create_task(progress.log_periodically(self.files, record, log))
         try:
             async with asyncio.timeout(None) as timeout, aclosing(statuses):
                 set_deadline(timeout, deadline)
@@ -182,30 +184,37 @@ class Observer:
                         set_deadline(timeout, math.inf)
                         await recorder.finish()
                         return status
+                    if status.phase is Phase.UNKNOWN or record.shards:
+                        polling = asyncio.create_task(poll_store(timeout, status))
                     if status.phase is Phase.UNKNOWN:
                         log(status.reason)
-                        polling = asyncio.create_task(poll_store(timeout))
                     elif status.reason and status.reason != reason:
                         reason = status.reason
                         log(reason)
                     if status.phase is Phase.RUNNING:
-                        relay.follow()
+                        relay.follow(status.started)
                     limit, timeout_failure = limits.limit(status)
                     set_deadline(timeout, limit)
         except TimeoutError:
             return Status(Phase.ENDED, failure=timeout_failure)
         finally:
-            if polling:
-                polling.cancel()
+            for task in filter(None, (polling, reporting)):
+                task.cancel()
         return Status(Phase.ENDED)
 
-    async def _wait_for_results(self, record: JobRecord) -> None:
-        await asyncio.sleep(_BACKEND_PATIENCE)
-        for delay in backoff_delays():
+    async def _wait_for_store(self, record: JobRecord, status: Status | None) -> Failure | None:
+        """Wait for the attempt's results, or return the crash of a worker that ends it."""
+        if status is None or status.phase is Phase.UNKNOWN:
+            await asyncio.sleep(_BACKEND_PATIENCE)
+        crashes, delays = status.crashes if status else {}, backoff_delays()
+        while True:
             with suppress(KineticError):
                 if await self.has_results(record):
-                    return
-            await asyncio.sleep(delay)
+                    return None
+                if failure := await progress.fatal_crash(self.files, record.attempt, crashes):
+                    return failure
+                crashes = {}
+            await asyncio.sleep(next(delays))
 
     async def _has_run(self, record: JobRecord) -> bool:
         """Return whether an attempt that goes on with an earlier one's wait has had its nodes."""

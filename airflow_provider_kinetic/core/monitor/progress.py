@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 
 from airflow_provider_kinetic.core.aio import in_thread
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import shards
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
+from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.shards import Progress, WorkerState
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 
+LOG_INTERVAL = 30.0
 # Seconds after its last heartbeat for which a worker counts towards the rate.
 _SILENCE_SECONDS = 60.0
 
@@ -55,3 +60,26 @@ def live_workers(states: dict[int, WorkerState]) -> list[int]:
     """Return the workers that have neither left nor fallen silent."""
     oldest = time.time() - _SILENCE_SECONDS
     return [n for n, each in states.items() if not each.has_ended and each.saved_at > oldest]
+
+
+async def log_periodically(files: JobFiles, record: JobRecord, log: LogFn) -> None:
+    """Log the progress whenever more shards are finished, but seldom."""
+    last, delay = (0, 0), LOG_INTERVAL / 6
+    while True:
+        await asyncio.sleep(delay)
+        with suppress(KineticError):
+            progress = await read(files, record)
+            if (progress.done, progress.failed) != last and progress.seconds_left is not None:
+                last, delay = (progress.done, progress.failed), LOG_INTERVAL
+                log(str(progress))
+
+
+async def fatal_crash(
+    files: JobFiles, attempt: int, crashes: Mapping[int, Failure]
+) -> Failure | None:
+    """Return the failure of a worker that crashed outside ``map``, as its replacement would too."""
+    for number, failure in crashes.items():
+        state = await in_thread(files.read, WorkerState, shards.worker_key(files, attempt, number))
+        if state is None or not (state.is_mapping or state.has_ended):
+            return failure
+    return None

@@ -23,9 +23,9 @@ _POLL_SECONDS = 0.05
 async def succeeds_soon(job: Job, record: JobRecord, listener: Listener, reader: str) -> bool:
     """Return whether the job succeeds within a few seconds, and if so store its outcome.
 
-    Return False at once if the job has several hosts, or must wait for an image, a node or a queue.
+    Return False at once for several hosts or shards, or a wait for an image, a node or a queue.
     """
-    if record.build or record.hosts > 1:
+    if record.build or record.hosts > 1 or record.shards:
         return False
     relay = LogRelay(job.backend, job.files, record, reader, listener.line)
     recorder = StatusRecorder(job.files, record, record.submitted_at, job.pin_image)

@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.config.options import JobOptions
 from airflow_provider_kinetic.core.images import choice
 from airflow_provider_kinetic.core.images.choice import PYTHON
 from airflow_provider_kinetic.core.payload import command_files, settings_libraries
-from airflow_provider_kinetic.core.payload.call import call_secrets
+from airflow_provider_kinetic.core.payload.call import call_secrets, shard_checks
 from airflow_provider_kinetic.core.payload.call.packing import CommandCall, PackedCall, pack
 from airflow_provider_kinetic.core.payload.environment import (
     frameworks,
@@ -38,7 +38,7 @@ from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.payload.sources import Sources
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import hub
-from airflow_provider_kinetic.runtime.contract.protocol import Variant
+from airflow_provider_kinetic.runtime.contract.protocol import ShardPlan, Variant
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.user.command import DEFAULT_OUTPUTS
 
@@ -63,6 +63,10 @@ class Payload:
     selection: Selection
     # The local inputs that have been hashed, so that none is read twice.
     scans: Scans = field(default_factory=dict)
+    # With ``cache=``, the stamp of each path or URI that has been read for a key.
+    stamps: dict[str, str] = field(default_factory=dict)
+    # For a call with ``Shards``. ``Client.start`` fills it in.
+    shards: ShardPlan | None = None
 
     @functools.cached_property
     def source(self) -> bytes:
@@ -106,6 +110,7 @@ def build_payload(request: Request, log: LogFn) -> Payload:
         job_has_airflow="apache-airflow" in environment.listed.names,
         other_python=None if environment.python == choice.PYTHON else environment.python,
     )
+    shard_checks.check_options(options, has_shards=packed.shards is not None)
     # The task's variables win, and then the connection's, which describe where the job runs.
     imports = sources.reachable(packed.imports)
     of_code = settings_libraries.variables(call, sources, imports)
@@ -118,6 +123,8 @@ def build_payload(request: Request, log: LogFn) -> Payload:
     )
     keras_backend = (conn.env | variables.values).get("KERAS_BACKEND", "jax")
     inputs = [*packed.inputs, *(options.volumes or {}).values()]
+    if packed.shards and not isinstance(packed.shards.source, list):
+        inputs.append(Data(packed.shards.source))
     selection = Selector(call, sources, packed.imports, inputs).select(environment.listed.names)
     sources.check_unmoved(call.loaded_after)
     if isinstance(call, CommandCall):
@@ -204,7 +211,7 @@ def _variants(
         has_own_jax = bool(environment.lines or added) or request.capabilities.runs_images
         variant = Variant(
             accelerator=options.accelerator_name,
-            hosts=options.hardware.hosts,
+            hosts=1 if options.workers else options.hardware.hosts,
             processes=options.hardware.processes,
             device=None if actual.kind == "cpu" else actual.kind,
             chips_per_host=actual.chips_per_host,

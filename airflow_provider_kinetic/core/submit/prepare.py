@@ -59,7 +59,7 @@ def prepare(
     request, sources, packed = payload.request, payload.sources, payload.packed
     call, listed, env = request.call, payload.environment.listed, payload.variables
     output_uri, owner = _output_uri(request, files), request.identity.owner
-    source, stored = payload.source, payload.stored_call
+    source, stored, shards = payload.source, payload.stored_call, payload.shards
     staged = staging.stage(
         packed.inputs,
         request.options.volumes or {},
@@ -73,16 +73,19 @@ def prepare(
         (sources.root, sources.bundle),
     )
     source_digest, call_digest = _store_code(files, attempt, source, stored.payload)
+    origins = [*([shards.uri] if shards and shards.uri else []), *staged.origins]
     record = request.new_record(
         job_id=files.job_id,
         attempt=attempt,
         output_uri=output_uri,
-        inputs=staged.origins[:_LINEAGE_INPUTS],
+        inputs=origins[:_LINEAGE_INPUTS],
+        shards=shards.count if shards else 0,
+        shards_key=shards.cache_key if shards else "",
         has_console=all(client.has_console() for client in stores.clients_for([output_uri])),
         **_fallback_fields(request, files, attempt, log),
         **facts,
     )
-    uris = [files.store.uri, output_uri, *staged.origins]
+    uris = [files.store.uri, output_uri, *origins]
     runner_env = runner_variables(request.conn, stores, uris)
     advice = import_advice.advice(request.requirements_folder, listed, sources, packed.imports)
     # A bundled image has the requirements, so the runner gets none.
@@ -105,6 +108,7 @@ def prepare(
         working_dir=sources.working_dir,
         ignores=payload.selection.ignores,
         inputs=staged.inputs,
+        shards=shards,
         earlier_outputs=earlier_outputs.find(staged.inputs, record, files, stores),
         packages=_packages(payload),
         listed=[*listed.lines.options, *payload.environment.lines] if installs else [],

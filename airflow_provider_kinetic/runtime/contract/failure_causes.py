@@ -44,6 +44,11 @@ def _is_own_error(failure: Failure) -> bool:
     return failure.cause is not Cause.PREEMPTED and not _PEER_ERROR.search(failure.message)
 
 
+def breaks_device(error: str) -> bool:
+    """Return whether an exception may have left its process unable to use the GPU again."""
+    return bool(re.search("CUDA error|CUDA_ERROR", error)) and not is_out_of_device_memory(error)
+
+
 def is_out_of_device_memory(error: str) -> bool:
     """Return whether an exception, given as ``"Name: message"``, says that a device is full."""
     return bool(_DEVICE_MEMORY_ERROR.match(error))

@@ -138,13 +138,14 @@ class ShardPlan:
 
     count: int
     workers: int
-    # What the task gave: a URI, a path, or "" for a list.
+    # What the task gave: a URI, a path, or a list's digest.
     source: str
     pattern: str
-    # Where the job reads the files.
+    # Where the job reads the files, or '' for a list.
     uri: str
-    # The SHA-256 digest of the stored list.
+    # The SHA-256 digests of the stored list, and of its shards' keys alone.
     listing: str
+    contents: str
     # With ``cache=``: the call's key without its shards, and the digest of each DAG file.
     cache_key: str = ""
     dag_files: dict[str, str] = field(default_factory=dict)
@@ -248,6 +249,10 @@ class Launch(Variant, CallSettings):
 
     def of_choice(self, index: int) -> Launch:
         return dataclasses.replace(self, **vars(self.variants[index])) if self.variants else self
+
+    def rank_of(self, host: int) -> int:
+        """Return the rank that a host's processes are told."""
+        return 0 if self.shards else host
 
     @property
     def requirements(self) -> list[str]:
@@ -426,6 +431,11 @@ class JobRecord(Document):
     def restarts(self) -> int:
         """How many attempts have come before this one since a worker last submitted the job."""
         return self.preemptions + self.moves
+
+    @property
+    def result_hosts(self) -> range:
+        """The hosts that write a result. Independent workers write one between them."""
+        return range(1 if self.shards else self.hosts)
 
     @property
     def choice_name(self) -> str:

@@ -61,6 +61,8 @@ class Scratch:
         # The home directory, if the image's cannot be written.
         self.home = root / "home"
         self.inputs = root / "inputs"
+        # The list of a job's shards, and a folder for each that this worker holds.
+        self.shards = root / "shards"
         # A link to the working directory of the user process, which is in the source folder.
         self.work = root / "work"
         # The pickled function and its arguments.
@@ -128,10 +130,11 @@ class Scratch:
             directory.mkdir(parents=True, exist_ok=True)
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
-    def output_stamps(self) -> set[tuple[str, int, int]]:
+    def output_stamps(self, *, with_work: bool = True) -> set[tuple[str, int, int]]:
         """Return the path, size and mtime of every file where the job may save one."""
         stamps = set()
-        for parent, _, names in itertools.chain(os.walk(self.outputs), os.walk(self.files)):
+        folders = (self.outputs, self.files) if with_work else (self.outputs,)
+        for parent, _, names in itertools.chain(*map(os.walk, folders)):
             for name in names:
                 with suppress(OSError):
                     status = Path(parent, name).stat()
@@ -146,7 +149,7 @@ class Scratch:
     def free_space(self) -> None:
         """Delete everything that may be large, but keep the files that record how the job ended."""
         source, copies = (self.files, self.left_behind), (self.snapshot, self.prefetched)
-        for folder in (self.outputs, *copies, self.inputs, *source, self.packages):
+        for folder in (self.outputs, *copies, self.inputs, self.shards, *source, self.packages):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self.reserve, self.source_zip, self.call):
             file.unlink(missing_ok=True)

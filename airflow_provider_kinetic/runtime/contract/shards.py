@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -22,7 +24,7 @@ class Shard(NamedTuple):
 
     # A file's path in its folder, or an item's position in its list.
     name: str
-    # The same for any two shards that the function cannot tell apart. Empty if that is unknown.
+    # The same for any two shards that the function cannot tell apart.
     key: str
     size: int = 0
     # The only version of the file to accept, as its store names it. Empty for any.
@@ -36,7 +38,7 @@ class ShardResult(Document):
 
     value: Any = None
     failure: Failure | None = None
-    # The folder that has its files: a key of the store, or in the cache a URI.
+    # The folder with its files: a key of the store, in the cache a URI, or '' if they are in place.
     folder: str = ""
     # Each file's size and, in the cache, its version.
     sizes: dict[str, int] = field(default_factory=dict)
@@ -129,3 +131,26 @@ class Progress(Document):
 
 def progress_key(files: JobFiles, attempt: int) -> str:
     return files.attempt_key(attempt, "progress.json")
+
+
+def index_line(name: str, value: Any, error: str | None, files: Iterable[str]) -> str:
+    fields = {"name": name, "value": value, "error": error, "files": sorted(files)}
+    return json.dumps(fields, ensure_ascii=False) + "\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order(Document):
+    """What a runner sends a process for each shard. An empty line says that none is left."""
+
+    number: int
+    # The path of its file, or '' for an item of a list.
+    file: str
+    out: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Document):
+    """A process's answer to an ``Order``."""
+
+    value: Any = None
+    failure: Failure | None = None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import glob
 import itertools
 import json
 import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,6 +64,14 @@ def imported_modules(scratch: Scratch) -> list[str]:
     return [
         str(cache.parent.parent.relative_to(scratch.source) / f"{cache.name.partition('.')[0]}.py")
         for cache in scratch.source.glob("**/__pycache__/*.pyc")
+    ]
+
+
+def imported_among(scratch: Scratch, names: Iterable[str]) -> list[str]:
+    """Return those of some modules' paths that Python has compiled. It walks no other folder."""
+    paths = {name: scratch.source / name for name in names}
+    return [
+        n for n, p in paths.items() if any(p.parent.glob(f"__pycache__/{glob.escape(p.stem)}.*"))
     ]
 
 

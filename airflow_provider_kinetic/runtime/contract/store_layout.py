@@ -112,6 +112,11 @@ class JobFiles:
         return self._key("commits")
 
     @property
+    def shards_prefix(self) -> str:
+        """The state of a job's shards. A retry resumes from it, as from a commit."""
+        return f"{self.commits_prefix}/shards"
+
+    @property
     def prefix(self) -> str:
         return f"jobs/{self.job_id}"
 
@@ -164,6 +169,9 @@ class JobFiles:
 
     def has_commits(self) -> bool:
         return bool(self.store.list(self.commits_prefix, 1))
+
+    def has_begun_shards(self) -> bool:
+        return bool(self.store.list(f"{self.shards_prefix}/blocks", 1))
 
     def mark_used(self, shared_key: str) -> None:
         """Record that the job needs a source zip or an input, which other jobs may share."""
@@ -362,13 +370,13 @@ def _first_line(log_key: str) -> int:
 
 
 def read_cursor(store: Store, key: str, hosts: int, log: Callable[[str], None]) -> list[int]:
-    """Return the number of the last line shown for each host.
+    """Return the number of the last line shown for each host, and for any that replaced one.
 
     A cursor is only a bookmark, so a damaged one is treated as the start of the log.
     """
     if (stored := store.read(key)) is not None:
         with suppress(UnreadableDocument):
-            if len(lines := Cursor.from_json(stored).lines) == hosts:
+            if len(lines := Cursor.from_json(stored).lines) >= hosts:
                 return lines
         log(f"[{store.uri}/{key} is damaged, so the log is shown from its start]")
     return [0] * hosts

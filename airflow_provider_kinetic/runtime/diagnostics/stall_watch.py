@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from typing import Protocol
 
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.diagnostics import survey
@@ -22,25 +23,32 @@ _GROUP_TIMEOUT_NOTICE = 15.0
 _RECHECK_INTERVAL = 10.0
 
 
+class Mover(Protocol):
+    """Something whose work counts as progress, as a commit's does."""
+
+    @property
+    def last_active_at(self) -> float: ...
+
+
 class StallWatch:
     """Answers questions about this host, and acts when the whole job has been silent.
 
     A host's silence proves nothing, as often only rank 0 prints. So the first host that still
-    runs asks all others before it logs the stacks or ends the attempt.
+    runs asks all others before it logs the stacks or ends the attempt. An independent worker
+    looks only at itself.
 
-    :param committed_at: Returns when a commit was last under way.
     :ivar failure: Set once the job has been silent for its ``stall_timeout``.
     """
 
-    def __init__(self, host: ThisHost, committed_at: Callable[[], float]) -> None:
+    def __init__(self, host: ThisHost, movers: Sequence[Mover]) -> None:
         self.failure: Failure | None = None
         self._launch = launch = host.launch
         self._files = host.files
         self._attempt = host.attempt
-        self._host = host.number
+        self._host, self._rank = host.number, launch.rank_of(host.number)
         self._scratch = host.scratch
         self._log = host.log
-        self._committed_at = committed_at
+        self._movers = movers
         self._writes = 0
         self._last_signs: list[object] = []
         self._progress_at = time.monotonic()
@@ -65,6 +73,10 @@ class StallWatch:
         """Stop acting on silence. Questions are answered until the runner exits."""
         self._stopped.set()
 
+    def reset(self) -> None:
+        """Forget a stall, as the processes start again."""
+        self._progress_at, self.failure = time.monotonic(), None
+
     def note_output(self) -> None:
         self._writes += 1
 
@@ -76,7 +88,7 @@ class StallWatch:
 
     def _own_silence(self) -> float:
         """Return the seconds since a call last found output, a metric or a commit. Call often."""
-        signs: list[object] = [self._writes, self._committed_at()]
+        signs: list[object] = [self._writes, *(each.last_active_at for each in self._movers)]
         for file in (self._scratch.metrics, self._scratch.unkept_metrics):
             with suppress(OSError):
                 signs.append(file.stat().st_mtime_ns)
@@ -106,17 +118,17 @@ class StallWatch:
             # Imported here, as it comes without bytecode and most jobs never need it.
             from airflow_provider_kinetic.runtime.diagnostics.stacks import collect
 
-            first_rank = self._host * self._launch.processes if self._launch.processes > 1 else None
+            first_rank = self._rank * self._launch.processes if self._launch.processes > 1 else None
             with self._dump_lock:
                 processes = collect.all_processes(self._scratch, first_rank, self._log.mask)
         return Answer(id=question.id, silence=self._own_silence(), processes=processes)
 
     def _watch(self) -> None:
         due_at = 0.0
-        while not self._stopped.wait(_CHECK_INTERVAL) and not self.failure:
+        while not self._stopped.wait(_CHECK_INTERVAL):
             silence = self._own_silence()
             self._restart_notices_after_progress(silence)
-            if silence >= self._limit and time.monotonic() >= due_at:
+            if silence >= self._limit and time.monotonic() >= due_at and not self.failure:
                 wait = _RECHECK_INTERVAL
                 with suppress(Exception):
                     if self._is_first_running_host():
@@ -163,16 +175,16 @@ class StallWatch:
                 self._log.save()
 
     def _is_first_running_host(self) -> bool:
-        keys = (self._files.result_key(self._attempt, host) for host in range(self._host))
+        keys = (self._files.result_key(self._attempt, host) for host in range(self._rank))
         return all(map(self._files.store.exists, keys))
 
     def _ask(self, *, wants_stacks: bool, timeout: float = survey.TIMEOUT) -> Replies:
-        later_hosts = range(self._host + 1, self._launch.hosts)
+        later_hosts = range(self._rank + 1, self._launch.hosts)
         replies = survey.ask(
             self._files, self._attempt, later_hosts, wants_stacks=wants_stacks, timeout=timeout
         )
         replies.answers[self._host] = self._answer(Question(id="", wants_stacks=wants_stacks))
-        replies.ended.extend(range(self._host))
+        replies.ended.extend(range(self._rank))
         return replies
 
     def _log_stacks(self, reason: str, replies: Replies) -> str:

@@ -342,8 +342,10 @@ def list_commits(files: JobFiles, hosts: int) -> list[Commit]:
 
 
 def has_own_commit(files: JobFiles) -> bool:
-    """Return whether a job has made a commit. Attempt 0 has what ``resume_from=`` gave it."""
-    return any(commit.is_complete and commit.id.attempt for commit in list_commits(files, 1))
+    """Return whether a job has made a commit, or has begun on its shards."""
+    # Attempt 0 has what resume_from= gave it.
+    own = (commit.is_complete and commit.id.attempt for commit in list_commits(files, 1))
+    return any(own) or files.has_begun_shards()
 
 
 def last_complete(commits: list[Commit]) -> Commit | None:

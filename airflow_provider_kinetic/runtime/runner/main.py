@@ -41,7 +41,7 @@ from airflow_provider_kinetic.runtime.contract.retry import (
 from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs, Scratch, pod_outputs_name
 from airflow_provider_kinetic.runtime.contract.secrets import secrets_in_dotenv, url_credentials
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
-from airflow_provider_kinetic.runtime.diagnostics.stall_watch import StallWatch
+from airflow_provider_kinetic.runtime.diagnostics.stall_watch import Mover, StallWatch
 from airflow_provider_kinetic.runtime.diagnostics.this_host import ThisHost
 from airflow_provider_kinetic.runtime.diagnostics.usage_monitor import UsageMonitor
 from airflow_provider_kinetic.runtime.install import environments
@@ -93,13 +93,15 @@ class Runner:
         self.attempt = attempt = int(os.environ[protocol.ATTEMPT_VARIABLE])
         self._may_have_commit = attempt > 1 or launch.is_resumed
         self.host = host = int(os.environ[protocol.HOST_INDEX_VARIABLE])
+        # Under which name it publishes its outputs.
+        self._writer = f"host-{host}"
         if launch.has_container:
             os.environ[protocol.OUTPUTS_NAME_VARIABLE] = pod_outputs_name(launch.job_id)
         self.scratch = scratch = Scratch.own()
         scratch.create()
         self.paths = LastingPaths(launch, scratch)
         process_env.ensure_home(scratch.home)
-        self.ranks = ranks = Ranks(host, launch.hosts, 0, launch.processes)
+        self.ranks = ranks = Ranks(launch.rank_of(host), launch.hosts, 0, launch.processes)
         self.env = process_env.of_process(launch, ranks)
         self._dotenv: dict[str, str] = json.loads(self.env.pop(protocol.DOTENV_VARIABLE, "{}"))
         secrets = [self.env.get(name, "") for name in launch.masked_names]
@@ -136,8 +138,8 @@ class Runner:
         self.packages = PinnedPackages(self.this_host, self.installer, self._connect)
         self.notice = Notice(self.this_host, self.supervisor, self.metrics.timekeeper)
         self.committer.after_commit = self.notice.note_commit
-        movers = (self.committer, self.folder.placeholders)
-        stalls = StallWatch(self.this_host, lambda: max(each.last_active_at for each in movers))
+        self._movers: list[Mover] = [self.committer, self.folder.placeholders]
+        stalls = StallWatch(self.this_host, self._movers)
         self.usage = UsageMonitor(self.this_host, self.env, stalls.progress)
         self.processes = UserProcesses(self.this_host, self.supervisor, self.usage, stalls)
         self.input_prefetch = Prefetch(self.supervisor)
@@ -349,22 +351,24 @@ class Runner:
             raise self._connect_error
         if self.log.is_uploading:
             return
-        read_result = functools.partial(self.files.result, self.attempt, self.host)
         try:
             spec, folder = environments.install_spec(self.launch), self.scratch.storage_client
             for kind in (STORE_KINDS[scheme] for scheme in schemes_of(self.launch.uris)):
                 environments.provide_storage_client(kind, spec, self.installer, folder)
-            # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
-            if result := self._retry(read_result, FIRST_CONTACT_POLICY):
-                sys.exit(1 if result.failure else 0)
-            # A container's first process never gets a SIGTERM that comes before it has a handler.
-            if self._retry(lambda: self.files.outcome(self.attempt), FIRST_CONTACT_POLICY):
-                sys.exit(1)
+            self._retry(self._join_attempt, FIRST_CONTACT_POLICY)
         except KineticError as error:
             self._connect_error = error
             raise
         self.log.start_uploading(functools.partial(self.files.write_log, self.attempt, self.host))
         self.metrics.start()
+
+    def _join_attempt(self) -> None:
+        # Kubernetes may start a host twice, as when a queue suspends and resumes its Job.
+        if result := self.files.result(self.attempt, self.host):
+            sys.exit(1 if result.failure else 0)
+        # A container's first process never gets a SIGTERM that comes before it has a handler.
+        if self.files.outcome(self.attempt):
+            sys.exit(1)
 
     def _check_output_uri(self) -> None:
         """Check that a custom output bucket is writable, before the function runs."""
@@ -416,7 +420,7 @@ class Runner:
             self.files,
             self.stores.open(self.launch.output_uri),
             self.attempt,
-            f"host-{self.host}",
+            self._writer,
             self.log.info,
             local_path=self.folder.path_of,
             raise_if_settled=self._raise_if_settled_throttled,
@@ -433,14 +437,7 @@ class Runner:
                 self.metrics.enter(Stage.UPLOAD)
             owned = self.folder.final_files(self.commits.round + 1)
             self.work.log_saved(owned, self.log.info)
-
-            def save() -> None:
-                if result.failure:
-                    upload.after_failure(owned, may_publish=self._may_publish())
-                else:
-                    upload.after_success(owned, result.outputs)
-
-            self._retry(save, SAVE_POLICY)
+            self._retry(lambda: self._upload(upload, owned, result), SAVE_POLICY)
         except NoSuchOutput as error:
             return replace(result, failure=Failure.of(error))
         except (KineticError, OSError, UnicodeError) as error:
@@ -452,6 +449,12 @@ class Runner:
             self.log.info(message)
             return replace(result, failure=result.failure or Failure(Cause.LOST, message))
         return result
+
+    def _upload(self, upload: FinalUpload, owned: manifests.Tree, result: Result) -> None:
+        if result.failure:
+            upload.after_failure(owned, may_publish=self._may_publish())
+        else:
+            upload.after_success(owned, result.outputs)
 
     def _may_publish(self) -> bool:
         """Return whether a failed function's files may go to the output location.
@@ -476,14 +479,9 @@ class Runner:
             self.usage.save()
 
         def write_result() -> None:
-            if not result.failure and self.scratch.value.exists():
-                key = self.files.value_key(self.attempt, self.host)
-                self.files.store.upload(key, self.scratch.value)
             if self.launch.lists_imports and self._has_called_function:
-                modules = ImportedModules(names=source_folder.imported_modules(self.scratch))
-                key = self.files.imports_key(self.attempt, self.host)
-                self.files.store.write(key, modules.to_json())
-            self.files.write_result(self.attempt, self.host, result)
+                self._store_imports()
+            self._store_result(result)
 
         try:
             # The log goes first, so that a watcher that sees the result finds the whole log.
@@ -495,6 +493,18 @@ class Runner:
         if not result.failure:
             self.scratch.success_marker.touch()
         return result
+
+    def _store_imports(self) -> None:
+        modules = ImportedModules(names=source_folder.imported_modules(self.scratch))
+        self.files.store.write(self.files.imports_key(self.attempt, self.host), modules.to_json())
+
+    def _store_result(self, result: Result) -> None:
+        self._store_value(result, self.host)
+        self.files.write_result(self.attempt, self.host, result)
+
+    def _store_value(self, result: Result, host: int) -> None:
+        if not result.failure and self.scratch.value.exists():
+            self.files.store.upload(self.files.value_key(self.attempt, host), self.scratch.value)
 
     def _retry(self, action: Callable[[], T], policy: RetryPolicy) -> T:
         return retry(action, self.log.info, policy)

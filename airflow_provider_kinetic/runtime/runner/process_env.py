@@ -22,7 +22,11 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
         **({"JAX_PLATFORMS": launch.jax_platforms} if launch.jax_platforms else {}),
         **(group.variables(ranks, launch.job_id) if group else {}),
         # Without this, Accelerate runs each process by itself where it finds no GPU.
-        **({"ACCELERATE_USE_CPU": "true"} if ranks.world_size > 1 and not launch.device else {}),
+        **(
+            {"ACCELERATE_USE_CPU": "true"}
+            if group and ranks.world_size > 1 and not launch.device
+            else {}
+        ),
         **os.environ,
         **launch.function_env,
         "PYTHONUNBUFFERED": "1",
@@ -32,10 +36,21 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
         protocol.OUTPUT_URI_VARIABLE: launch.output_uri,
         **ranks.variables(),
     }
+    if launch.shards and ranks.per_host > 1:
+        env = {"OMP_NUM_THREADS": "1", **env, "LOCAL_RANK": "0", **_own_gpus(launch, ranks, env)}
     if launch.lists_imports:  # The bytecode beside a module shows that a process imported it.
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         env.pop("PYTHONPYCACHEPREFIX", None)
     return env | devices.driver_paths(env)
+
+
+def _own_gpus(launch: Launch, ranks: Ranks, env: dict[str, str]) -> dict[str, str]:
+    """Return the variable that shows an independent process only its share of the host's GPUs."""
+    if launch.device != "gpu":
+        return {}
+    count = launch.chips_per_host if launch.has_container else ranks.per_host
+    gpus = (env.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[ranks.local_rank % len(gpus) :: ranks.per_host])}
 
 
 def with_packages(env: dict[str, str], environment: Environment, bootstrap: str) -> dict[str, str]:

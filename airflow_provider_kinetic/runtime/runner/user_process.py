@@ -6,15 +6,18 @@ import json
 import math
 import os
 import re
+import shutil
 import sys
 import time
 from contextlib import suppress
 from dataclasses import fields, replace
+from typing import TYPE_CHECKING
 
 from airflow_provider_kinetic.runtime.contract import failure_causes, left_behind
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import (
     OWN_PACKAGES_VARIABLE,
+    SHARDS_VARIABLE,
     CallSettings,
     Cause,
     Failure,
@@ -40,6 +43,9 @@ from airflow_provider_kinetic.runtime.process.supervisor import (
     Supervisor,
 )
 from airflow_provider_kinetic.runtime.runner import process_env
+
+if TYPE_CHECKING:  # Most jobs have no shards.
+    from airflow_provider_kinetic.runtime.shards.dispatcher import Dispatcher
 
 # Seconds that threads may keep the user process alive after the function raised. After a normal
 # return there is no limit, as in Python.
@@ -75,8 +81,9 @@ class UserProcesses:
         self._launch = launch = host.launch
         self._scratch = scratch = host.scratch
         self._supervisor = supervisor
-        local_ranks = range(launch.processes)
-        self._ranks = [Ranks(host.number, launch.hosts, n, launch.processes) for n in local_ranks]
+        self._dispatcher: Dispatcher | None = None
+        rank, local_ranks = launch.rank_of(host.number), range(launch.processes)
+        self._ranks = [Ranks(rank, launch.hosts, n, launch.processes) for n in local_ranks]
         self._files = [scratch.process(local) for local in local_ranks]
         self._reports: dict[int, Result] = {}
         self._leftovers = _Leftovers(scratch, supervisor.log.info)
@@ -96,28 +103,27 @@ class UserProcesses:
             for local in range(len(self._files))
         )
 
-    def run(self, environment: Environment, inputs: LocalInputs) -> Result:
-        """Run the function, and return this host's result."""
-        launch, scratch = self._launch, self._scratch
+    def run(
+        self, environment: Environment, inputs: LocalInputs, dispatcher: Dispatcher | None = None
+    ) -> Result:
+        """Run the function, and return this host's result.
+
+        :param dispatcher: Gives the processes their shards. They start again if one ends them.
+        """
+        launch, scratch, self._dispatcher = self._launch, self._scratch, dispatcher
         # The write end stays open until the runner exits, which a user process detects as EOF.
         lifeline, _write_end = os.pipe()
         settings = {field.name: getattr(launch, field.name) for field in fields(CallSettings)}
         instructions = Instructions(**settings, inputs=inputs, lifeline=lifeline)
         scratch.instructions.write_bytes(instructions.to_json())
-        for files in self._files:
-            files.folder.mkdir(parents=True, exist_ok=True)
-        self._oom_kills_before = cgroup.oom_kills()
         self._stalls.start()
         with suppress(Exception):
             self._usage.start()
         try:
-            statuses = self._supervisor.run_together(
-                [self._command(ranks, environment, lifeline) for ranks in self._ranks],
-                overdue=self._is_overdue,
-                wait_for_leftovers=self._wait_for_leftovers,
-                # A function that polls preempted() gets the grace period to commit.
-                holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
-            )
+            results = self._run_once(environment, lifeline)
+            while self._starts_again(results):
+                self._supervisor.log.info("Starting the function again, for the other shards")
+                results = self._run_once(environment, lifeline)
         finally:
             self._usage.stop()
             self._stalls.stop()
@@ -125,19 +131,46 @@ class UserProcesses:
             return Result(failure=self._stall, ended_at=time.time())
         if self._supervisor.log.is_broken:
             return Result(failure=Failure.disk_full(scratch.root))
-        results = [self._result(local, status) for local, status in enumerate(statuses)]
         if any(result.failure for result in results):
             return self._first_failure(results)
         return results[0]
 
-    def _command(self, ranks: Ranks, environment: Environment, lifeline: int) -> Command:
-        bootstrap = sys.path[0]
+    def _run_once(self, environment: Environment, lifeline: int) -> list[Result]:
+        for files in self._files:
+            shutil.rmtree(files.folder, ignore_errors=True)
+            files.folder.mkdir(parents=True)
+        self._reports, self._stall = {}, None
+        self._stalls.reset()
+        self._oom_kills_before = cgroup.oom_kills()
+        sockets = self._dispatcher.connect() if self._dispatcher else []
+        statuses = self._supervisor.run_together(
+            [self._command(ranks, environment, lifeline, sockets) for ranks in self._ranks],
+            overdue=self._is_overdue,
+            wait_for_leftovers=self._wait_for_leftovers,
+            # A function that polls preempted() gets the grace period to commit.
+            holds_sigterm=lambda: all(files.polls_preemption.exists() for files in self._files),
+        )
+        return [self._result(local, status) for local, status in enumerate(statuses)]
+
+    def _starts_again(self, results: list[Result]) -> bool:
+        if self._dispatcher is None:
+            return False
+        is_over = self._supervisor.is_stopped or self._supervisor.log.is_broken
+        failures = [None if is_over else self._stall or result.failure for result in results]
+        return self._dispatcher.disconnect(failures) and not is_over
+
+    def _command(
+        self, ranks: Ranks, environment: Environment, lifeline: int, sockets: list[int]
+    ) -> Command:
+        bootstrap, own_socket = sys.path[0], sockets[ranks.local_rank :][:1]
         env = process_env.of_process(self._launch, ranks)
+        if own_socket:
+            env[SHARDS_VARIABLE] = str(*own_socket)
         return Command(
             [environment.python, bootstrap, "call"],
             process_env.with_packages(env, environment, bootstrap),
             cwd=self._scratch.work,
-            pass_fds=[lifeline],
+            pass_fds=[lifeline, *own_socket],
             prefix=f"[rank {ranks.rank}] " if ranks.per_host > 1 else "",
             on_output=self._on_output,
         )
@@ -164,6 +197,8 @@ class UserProcesses:
 
     def _is_overdue(self, children: list[Child]) -> bool:
         """Return whether the job has stalled, or has failed and had its time to end."""
+        if self._dispatcher and self._dispatcher.must_kill:
+            return True
         reports = [self._report(local) for local in range(len(children))]
         ended_at = [
             report.ended_at if report else child.ended_at

@@ -96,6 +96,8 @@ def commit(all_hosts: bool = True, wait: bool = True, *, sharded: bool = False) 
         )
     if (scratch := Scratch.current()) is None:
         return
+    if scratch.shards.exists():
+        raise ConfigurationError("A task with Shards stores each as it is done; remove commit().")
     metrics.flush()
     began_at = time.monotonic()
     together = Action.SHARDED if sharded else Action.ALL_HOSTS

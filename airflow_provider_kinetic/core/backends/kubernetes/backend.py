@@ -29,6 +29,7 @@ from airflow_provider_kinetic.core.backends.kubernetes import (
     names,
     node_labels,
     restarts,
+    workers,
 )
 from airflow_provider_kinetic.core.backends.kubernetes.api import Api, ApiError
 from airflow_provider_kinetic.core.backends.kubernetes.gpu_notes import gpu_notes
@@ -305,7 +306,8 @@ class KubernetesBackend:
 
         def diagnose(job: Any, pods: Iterable[Any]) -> Status:
             known, events = _pods(pods, cache), list(cache.events.values())
-            status = diagnosis.diagnose(record, job, known, events, time.time(), self._node_labels)
+            rules = workers.diagnose if record.shards else diagnosis.diagnose
+            status = rules(record, job, known, events, time.time(), self._node_labels)
             return image_digests.with_image(status, job, known)
 
         status = diagnose(next(iter(cache.jobs.values()), None), cache.pods.values())

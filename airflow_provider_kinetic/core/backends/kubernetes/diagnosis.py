@@ -95,6 +95,13 @@ def can_change_with_time(pods: Sequence[Pod]) -> bool:
     return any(p.was_deleted or ("startTime" in p.status and not p.has_started) for p in pods)
 
 
+def without_job(job: Any) -> Status | None:
+    """Return the status of an attempt whose Job is gone or will never start, or else None."""
+    if job is None or "deletionTimestamp" in job["metadata"]:
+        return DELETED
+    return _HALF_SUBMITTED if manifest.held_for(job) == names.FOR_SECRET else None
+
+
 def _status(
     record: JobRecord,
     job: Any,
@@ -103,10 +110,8 @@ def _status(
     now: float,
     node_labels: NodeLabels,
 ) -> Status:
-    if job is None or "deletionTimestamp" in job["metadata"]:
-        return DELETED
-    if manifest.held_for(job) == names.FOR_SECRET:
-        return _HALF_SUBMITTED
+    if gone := without_job(job):
+        return gone
     finished = finished_hosts(job) | {pod.host for pod in pods if pod.has_succeeded}
     if condition(job, "Complete") or len(finished) >= record.hosts:
         return Status(Phase.ENDED)
@@ -117,7 +122,7 @@ def _status(
             return Status(Phase.RUNNING)
         queued = condition(job, "Suspended") or condition(job, "Suspended", "False")
         since = timestamp(queued["lastTransitionTime"]) if queued else 0.0
-        status = _pending_status(record, job, pods, events, now, node_labels)
+        status = pending_status(record, job, pods, events, now, node_labels)
         return dataclasses.replace(status, since=since)
     # Wait until the Job controller has stopped the other hosts, or a restart would overlap them.
     if not all(pod.is_over(now) for pod in pods):
@@ -125,9 +130,9 @@ def _status(
     if job_failure.get("reason") == "DeadlineExceeded":
         return Status(Phase.ENDED, failure=TIMED_OUT)
     for pod in broken:
-        if failure := _eviction_failure(pod, node_labels.advice.disk):
+        if failure := eviction_failure(pod, node_labels.advice.disk):
             return Status(Phase.ENDED, failure=failure)
-    failure = _first_cause(broken)
+    failure = first_cause(broken)
     # When a node is lost, the other hosts may fail before Kubernetes notices the loss.
     is_guess = failure.cause is Cause.LOST and any(
         pod.was_deleted and pod.state("running") for pod in broken
@@ -141,7 +146,7 @@ def _status(
     )
 
 
-def _eviction_failure(pod: Pod, disk_advice: str) -> Failure | None:
+def eviction_failure(pod: Pod, disk_advice: str) -> Failure | None:
     """Return the failure of a pod that was evicted for its own memory or disk use, if it was.
 
     The kubelet marks these evictions as disruptions, but a restart would end the same way.
@@ -155,7 +160,7 @@ def _eviction_failure(pod: Pod, disk_advice: str) -> Failure | None:
     return None
 
 
-def _first_cause(broken: Sequence[Pod]) -> Failure:
+def first_cause(broken: Sequence[Pod]) -> Failure:
     """Return the root cause among failed pods: a disruption, else the earliest crash."""
     for pod in broken:
         if reason := _disruption_reason(pod):
@@ -246,7 +251,7 @@ def _init_failure(pod: Pod) -> Failure | None:
     return None
 
 
-def _pending_status(
+def pending_status(
     record: JobRecord,
     job: Any,
     pods: Sequence[Pod],

@@ -55,6 +55,8 @@ _TPU_METRICS_PORT = 8431
 NODE_LOSS_SECONDS = 60
 # The grace period of a pod that names none.
 _KUBERNETES_GRACE_SECONDS = 30
+# How often shards may kill one of the workers. The watcher ends a job for any other crash.
+_MOST_CRASHES = 1000
 _ZONE_LABEL = "topology.kubernetes.io/zone"
 
 
@@ -110,6 +112,10 @@ def job(submission: Submission, *, is_autopilot: bool = False) -> Manifest:
         "ttlSecondsAfterFinished": UNCOLLECTED_SECONDS,
         "template": _pod_template(submission, is_autopilot),
     }
+    if record.shards:
+        # With a podFailurePolicy, a pod on a lost node would not be replaced until that is removed.
+        del spec["backoffLimit"]
+        spec["backoffLimitPerIndex"] = record.max_preemptions + _MOST_CRASHES
     if (deadline := submission.launch.deadline) is not None:
         remaining = max(0, math.ceil(deadline - record.submitted_at))
         spec["activeDeadlineSeconds"] = remaining + DEADLINE_MARGIN
@@ -276,11 +282,13 @@ def _pod(submission: Submission, kind: NodeLabels) -> Manifest:
         spec["serviceAccountName"] = account
     if submission.is_group:
         spec["subdomain"] = names.secret_name(record)
-    if request.slice_label:
+    annotations = _annotations(record) | request.annotations
+    if record.shards:  # Independent workers need not be near each other.
+        annotations[names.WORKERS_ANNOTATION] = str(record.hosts)
+    elif request.slice_label:
         spec["affinity"] = _slice_affinity(record.job_id, request.slice_label)
     elif submission.options.hardware.kind == "gpu" and record.hosts > 1:
         spec["affinity"] = _zone_affinity(record.job_id, is_required=kind.has_zones)
-    annotations = _annotations(record) | request.annotations
     if any(mount.bucket for mount in submission.mounts):
         annotations["gke-gcsfuse/volumes"] = "true"
     labels = _labels(record) | {names.ACCELERATOR_LABEL: submission.options.hardware.name}
@@ -375,6 +383,10 @@ def _container(submission: Submission) -> Manifest:
         from_pod(protocol.HOST_INDEX_VARIABLE, f"annotations['{names.HOST_ANNOTATION}']"),
         {"name": protocol.SCRATCH_VARIABLE, "value": _SCRATCH_DIR},
     ]
+    if submission.record.shards:
+        env.append(
+            from_pod(protocol.REPLACED_VARIABLE, f"annotations['{names.REPLACED_ANNOTATION}']")
+        )
     if submission.record.choices:
         env.append({"name": protocol.CHOICE_VARIABLE, "value": str(submission.record.choice)})
     # Host names start with the Job's name, which changes with each attempt.

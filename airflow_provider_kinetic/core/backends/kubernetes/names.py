@@ -23,6 +23,9 @@ ATTEMPT_LABEL = "kinetic/attempt"
 ACCELERATOR_LABEL = "kinetic/accelerator"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "airflow-provider-kinetic"}
 HOST_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+# On a pod of independent workers: how many pods have had its index, and how many indexes there are.
+REPLACED_ANNOTATION = "batch.kubernetes.io/job-index-failure-count"
+WORKERS_ANNOTATION = "kinetic/workers"
 # Each field of a record's owner is an annotation with this prefix.
 OWNER_PREFIX = "kinetic/"
 OWNER_FIELDS = ("dag_id", "task_id", "run_id", "map_index", "region", "script", "function")

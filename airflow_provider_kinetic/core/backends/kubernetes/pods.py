@@ -56,8 +56,14 @@ class Pod:
         return str(self.raw["metadata"]["name"])
 
     @property
+    def index(self) -> int:
+        return self._number(names.HOST_ANNOTATION)
+
+    @property
     def host(self) -> int:
-        return int(self.raw["metadata"].get("annotations", {}).get(names.HOST_ANNOTATION, 0))
+        """Its index, unless it replaces a worker: that has a log of its own, and may come back."""
+        replaced = self._number(names.REPLACED_ANNOTATION)
+        return self.index + replaced * self._number(names.WORKERS_ANNOTATION)
 
     @property
     def status(self) -> dict[str, Any]:
@@ -126,6 +132,9 @@ class Pod:
             or self.status.get("phase") in ("Succeeded", "Failed")
             or now > self._grace_ends_at() + _TERMINATION_REPORT_SECONDS
         )
+
+    def _number(self, annotation: str) -> int:
+        return int(self.raw["metadata"].get("annotations", {}).get(annotation, 0))
 
     def _grace_ends_at(self) -> float:
         """Return when a deleted pod's grace period ends, or a short one if its node is silent."""

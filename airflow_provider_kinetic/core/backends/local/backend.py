@@ -103,6 +103,12 @@ class LocalBackend:
 
     async def watch(self, record: JobRecord) -> AsyncGenerator[Status]:
         hosts = self._hosts(record)
+        # Independent workers go on without each other.
+        last_left = None
+        while record.shards and (left := sum(host.is_alive() for host in hosts)):
+            if left != last_left:
+                yield Status(Phase.RUNNING, workers_left=(last_left := left))
+            await asyncio.sleep(POLL_INTERVAL)
         if not self._is_ending(hosts):
             yield Status(Phase.RUNNING)
         while not self._is_ending(hosts):  # noqa: ASYNC110 - files send no events

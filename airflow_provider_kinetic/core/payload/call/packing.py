@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
-from airflow_provider_kinetic.core.payload.call import call_secrets, errors
+from airflow_provider_kinetic.core.payload.call import call_secrets, errors, shard_checks
 from airflow_provider_kinetic.core.payload.call.pickler import (
     JobContext,
     JobPickler,
@@ -20,7 +20,8 @@ from airflow_provider_kinetic.core.payload.call.planner import Planner
 from airflow_provider_kinetic.core.payload.call.source_modules import SourceModules
 from airflow_provider_kinetic.core.payload.call.steps import Step
 from airflow_provider_kinetic.core.payload.sources import Sources
-from airflow_provider_kinetic.exceptions import PackagingError
+from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,8 @@ class PackedCall:
     secrets: list[call_secrets.Field] = field(repr=False)
     # The worker's variables that top-level code has set or read.
     variables: dict[str, str] = field(repr=False)
+    # Its source is a list, or else one path.
+    shards: Shards | None = field(repr=False)
 
 
 def pack(
@@ -123,7 +126,7 @@ def pack(
         # One pickler writes both, so an argument that is also a global stays one object.
         pickler.dump(plan.steps)
         pickler.dump(value)
-    except PackagingError:
+    except (PackagingError, ConfigurationError):
         raise
     except Exception as error:
         parts = {
@@ -135,6 +138,10 @@ def pack(
     payload = pickle.dumps(pickler.source_lines) + buffer.getvalue()
     secrets = call_secrets.find(call.function, call.args, pickler)
     variables = {name: os.environ[name] for name in sorted(plan.variables)}
+    if len(pickler.shards) > 1:
+        raise ConfigurationError("A task takes one Shards; put all its work in that, or use two.")
+    if shards := next(iter(pickler.shards), None):
+        shard_checks.check_may_map(call.function, call.args, call.kwargs)
     return PackedCall(
-        payload, pickler.inputs, plan.imports, plan.steps, context, secrets, variables
+        payload, pickler.inputs, plan.imports, plan.steps, context, secrets, variables, shards
     )

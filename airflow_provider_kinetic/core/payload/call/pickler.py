@@ -17,7 +17,7 @@ import cloudpickle
 
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.payload import imports
-from airflow_provider_kinetic.core.payload.call import reducers
+from airflow_provider_kinetic.core.payload.call import reducers, shard_checks
 from airflow_provider_kinetic.core.payload.call.references import (
     Global,
     InJob,
@@ -36,6 +36,7 @@ from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
 from airflow_provider_kinetic.runtime.user.report import pickled_results
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 MAX_CALL_BYTES = 2**30
 _WORKER_ONLY_ANNOTATION = re.compile(r"\b(airflow|airflow_provider_kinetic|pendulum)\.")
@@ -92,6 +93,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.references = References()
         self.inputs: list[Data] = []
+        self.shards: list[Shards] = []
         # The lines of the files that the pickled functions come from, for tracebacks.
         self.source_lines: dict[str, list[str]] = {}
         self._context = context
@@ -111,6 +113,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is Data:
             return self._reduce_data(obj)
+        if kind is Shards:
+            return self._reduce_shards(obj)
         if kind is Statement:
             return int, (obj.index,)
         if kind is SourceModule:
@@ -187,6 +191,14 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(None), ()
         self.inputs.append(data)
         return unpickling.input_path, (len(self.inputs) - 1,)
+
+    def _reduce_shards(self, given: Shards) -> Any:
+        from airflow_provider_kinetic.runtime.user import shard_loop
+
+        if id(given) not in self._context.fetched:  # Its source may be a lazy XCom.
+            self._context.fetched[id(given)] = given, shard_checks.normal(given)
+        self.shards.append(shards := self._context.fetched[id(given)][1])
+        return shard_loop.in_job, (shards.source if isinstance(shards.source, list) else [],)
 
     def _reduce_source_module(self, module: SourceModule) -> Any:
         self.references.rebuilt.add(module)

@@ -11,13 +11,12 @@ import os
 import sys
 from collections.abc import Mapping, Set
 from decimal import Decimal
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
-from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 
 MAX_RESULT_BYTES = 1024 * 1024
 _MAX_DEPTH = 100
@@ -31,7 +30,15 @@ _TAGGED_CLASSES = {
 _REMEDY = "save it under kinetic.output_dir() and return its path"
 
 
-def to_json_value(value: object, paths: ReturnedPaths) -> Any:
+class Paths(Protocol):
+    """Says what stands for a path in a result."""
+
+    def from_path(self, given: os.PathLike[str]) -> str: ...
+
+    def from_text(self, text: str) -> str: ...
+
+
+def to_json_value(value: object, paths: Paths) -> Any:
     """Return the value as tagged JSON, with the paths of the job's files replaced by URIs.
 
     :raises PackagingError: If the value cannot be converted, or is too large for XCom.
@@ -96,7 +103,7 @@ class _Converter:
     The methods' ``where`` names the current part for error messages, as in ``result['loss'][0]``.
     """
 
-    paths: ReturnedPaths
+    paths: Paths
     # A lower bound on the JSON's size so far, to reject a huge result before it is fully built.
     min_bytes: int = 0
 

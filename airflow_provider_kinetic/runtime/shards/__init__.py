@@ -1,0 +1,1 @@
+"""How the workers of a job share its shards, in their runners."""

@@ -1,0 +1,124 @@
+"""The loop behind ``Shards.map``, which gets its shards from the runner."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
+from airflow_provider_kinetic.runtime.contract import shard_names, values
+from airflow_provider_kinetic.runtime.contract.protocol import SHARDS_VARIABLE, Failure
+from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.shards import INDEX_NAME, Order, Reply, index_line
+from airflow_provider_kinetic.runtime.user.api import output_dir
+from airflow_provider_kinetic.runtime.user.report.errors import failure_from
+from airflow_provider_kinetic.runtime.user.report.results import to_json_value
+from airflow_provider_kinetic.runtime.user.shards import Shards
+
+MAX_VALUE_BYTES = 64 * 1024
+
+Function = Callable[[Any, Path], object]
+
+# The items of a list. The function's own Shards lacks them, or a result could depend on them all.
+_items: list[Any] = []
+
+
+def in_job(items: list[Any]) -> Shards:
+    """Return what stands for the task's ``Shards`` in the job. Stored calls name this function."""
+    _items[:] = items
+    return Shards(None)
+
+
+def run(source: Any, pattern: str, function: Function, max_failed: int) -> None:
+    if type(max_failed) is not int or max_failed < 0:
+        raise ConfigurationError(f"max_failed cannot be {max_failed!r}; give a number from 0 up.")
+    if not callable(function) or inspect.isgeneratorfunction(function):
+        raise ConfigurationError("map() takes a function of (item, out) that does not yield.")
+    if (scratch := Scratch.current()) is None:
+        _run_plainly(source, pattern, function, max_failed)
+    elif source is None and (descriptor := os.environ.pop(SHARDS_VARIABLE, None)):
+        _run_orders(scratch, socket.socket(fileno=int(descriptor)), function, max_failed)
+    else:
+        raise ConfigurationError(
+            "A task calls map() once, on the Shards that it gets as an argument; do all of a "
+            "shard's work in one function, or use a second task."
+        )
+
+
+def _run_orders(
+    scratch: Scratch, runner: socket.socket, function: Function, max_failed: int
+) -> None:
+    origin, process_id = scratch.read_instructions().requirements_origin, os.getpid()
+    with runner, runner.makefile("rb") as orders:
+        runner.settimeout(None)
+        runner.sendall(b"%d\n" % max_failed)
+        while (line := orders.readline()) != b"\n":
+            if not line:
+                raise SystemExit(1)  # The runner has an error of its own to report.
+            order = Order.from_json(line)
+            item = Path(order.file) if order.file else _items[order.number]
+            try:
+                reply = Reply(value=_call(function, item, Path(order.out)))
+            except PackagingError as error:
+                reply = Reply(failure=Failure.of(error))
+            except BaseException as error:
+                if scratch.preempted.exists() or os.getpid() != process_id:
+                    raise
+                reply = Reply(failure=failure_from(error, origin))
+            runner.sendall(reply.to_json() + b"\n")
+
+
+def _call(function: Function, item: Any, out: Path) -> Any:
+    """Call the function, and return its value as JSON."""
+    value = function(item, out)
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        value = asyncio.run(value)
+    converted = values.plain(to_json_value(value, _ShardPaths(item, out)))
+    if len(json.dumps(converted, ensure_ascii=False).encode()) > MAX_VALUE_BYTES:
+        raise PackagingError("A shard's value is past the limit of 64 KiB; save it in `out`.")
+    return converted
+
+
+@dataclass(frozen=True)
+class _ShardPaths:
+    """Names a file in ``out`` by its path there, and the shard's own file by its name."""
+
+    item: Any
+    out: Path
+
+    def from_path(self, given: os.PathLike[str]) -> str:
+        return self.from_text(os.fsdecode(given))
+
+    def from_text(self, text: str) -> str:
+        if isinstance(self.item, Path) and text == str(self.item):
+            return self.item.name
+        return text.removeprefix(f"{self.out}/") if text != str(self.out) else "."
+
+
+def _run_plainly(source: Any, pattern: str, function: Function, max_failed: int) -> None:
+    shards: Iterable[tuple[str, Any]]
+    if isinstance(source, str | os.PathLike):
+        shards = [(name, Path(source, name)) for name in shard_names.in_folder(source, pattern)]
+        if not shards:
+            raise ConfigurationError(f"{source} is no local folder with a file like {pattern!r}.")
+    else:
+        shards = ((shard_names.of_position(n), item) for n, item in enumerate(source))
+    with (output_dir() / INDEX_NAME).open("w", encoding="utf-8") as index:
+        for name, item in shards:
+            (out := output_dir() / name).mkdir(parents=True, exist_ok=True)
+            try:
+                value, error = _call(function, item, out), None
+            except Exception as raised:
+                if (max_failed := max_failed - 1) < 0:
+                    raise
+                value, error = None, f"{type(raised).__qualname__}: {raised}"
+            files = (str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
+            index.write(index_line(name, value, error, () if error else files))

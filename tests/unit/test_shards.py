@@ -1,0 +1,296 @@
+"""Batch inference in real local jobs, compared with a plain loop."""
+
+import asyncio
+import json
+import os
+import shutil
+import time
+from pathlib import Path, PurePosixPath
+
+import pytest
+
+from airflow_provider_kinetic import Data, Shards
+from airflow_provider_kinetic.core.payload.call import shard_checks
+from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
+from airflow_provider_kinetic.runtime.contract import shard_names
+from tests.jobs import new_identity
+
+pytestmark = pytest.mark.slow
+
+# It notes each load and call in a file outside the job. A shard's text says how it misbehaves.
+SHOUT = """
+    import os, signal, time
+    import airflow_provider_kinetic as kinetic
+    SUFFIX = {suffix!r}
+    def note(text):
+        with open(os.environ["CALLS"], "a") as calls:
+            calls.write(text + "\\n")
+    def main(documents, max_failed=0):
+        note("load")
+        def shout(file, out):
+            text = file if isinstance(file, str) else file.read_text()
+            note(text)
+            (out / "deep").mkdir()
+            (out / "deep" / "loud.txt").write_text(text.upper() + SUFFIX)
+            if text.startswith("raise") and not os.path.exists(os.environ["CALLS"] + ".mended"):
+                raise ValueError("cannot read " + text)
+            if text == "crash":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            if text == "device":
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            time.sleep(600 if text == "hang" else 0.3 if text.startswith("slow") else 0)
+            return len(text), out / "deep" / "loud.txt"
+        documents.map(shout, max_failed=max_failed)
+        return kinetic.output_dir()
+"""
+
+
+class Batch:
+    def __init__(self, jobs):
+        self.jobs, self.corpus, self.log = jobs, jobs.folder / "corpus", jobs.folder / "calls"
+
+    def write(self, texts):
+        for name, text in texts.items():
+            (self.corpus / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.corpus / name).write_text(text)
+
+    def start(self, *args, source=None, suffix="", **options):
+        self.log.write_text("")
+        shards = Shards(source) if source else Shards(str(self.corpus), "*.txt")
+        function = SHOUT.format(suffix=suffix)
+        return self.jobs.start(
+            function, shards, *args, env_vars={"CALLS": str(self.log)}, **options
+        )
+
+    def run(self, *args, **options):
+        return Path(self.jobs.result(self.start(*args, **options)))
+
+    @property
+    def calls(self):
+        return sorted(line for line in self.log.read_text().splitlines() if line != "load")
+
+    @property
+    def loads(self):
+        return self.log.read_text().splitlines().count("load")
+
+
+@pytest.fixture
+def batch(jobs):
+    return Batch(jobs)
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "_index.jsonl")
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+def shouted(texts, suffix=""):
+    return {f"{name}/deep/loud.txt": text.upper() + suffix for name, text in texts.items()}
+
+
+def index_of(folder):
+    return list(map(json.loads, (folder / "_index.jsonl").read_text().splitlines()))
+
+
+def test_workers_and_processes_run_each_shard_once_as_a_plain_loop_does(batch, monkeypatch):
+    texts = {f"{'abc'[n % 3]}/é {n:03}.txt": f"text {n}" for n in range(300)} | {"top.txt": "top"}
+    batch.write(texts | {"notes.md": "no", "a/._resource.txt": "no", ".git/x.txt": "no"})
+    outputs = batch.run(workers=2, processes=2)
+    assert files_in(outputs) == shouted(texts)
+    assert (batch.calls, batch.loads) == (sorted(texts.values()), 4)
+    files = ["deep/loud.txt"]
+    assert index_of(outputs) == [
+        {"name": name, "value": [len(text), *files], "error": None, "files": files}
+        for name, text in sorted(texts.items())
+    ]
+    assert any(line.endswith("301 of 301 done (0 reused), 0 failed") for line in batch.jobs.lines)
+    assert not list(batch.jobs.folder.glob("store/jobs/*/commits/shards/*/*"))
+
+    monkeypatch.setenv("CALLS", str(batch.log))
+    monkeypatch.setenv("KINETIC_OUTPUT_DIR", str(batch.jobs.folder / "plain"))
+    plain = batch.jobs.load(SHOUT.format(suffix=""))(Shards(batch.corpus, "*.txt"))
+    assert (files_in(plain), index_of(plain)) == (files_in(outputs), index_of(outputs))
+
+
+def test_shards_that_raise_crash_or_hang_are_tried_twice_and_fail_alone(batch):
+    good = {f"{n}.txt": f"slow {n}" for n in range(0, 8, 2)}
+    bad = {"1.txt": "raise", "3.txt": "crash", "5.txt": "device", "7.txt": "hang"}
+    batch.write(good | bad)
+    outputs = batch.run(4, stall_timeout=3)
+    assert files_in(outputs) == shouted(good)
+    assert batch.calls == sorted([*good.values(), *bad.values(), *bad.values()])
+    errors = [line["error"] for line in index_of(outputs)]
+    assert errors[::2] == [None] * 4
+    for error, words in zip(errors[1::2], ["cannot read", "signal 11", "CUDA", "3 s"], strict=True):
+        assert words in error
+    assert batch.loads == 7
+
+
+def test_crash_of_one_process_fails_no_shard_of_another(batch):
+    good = {f"{n}.txt": f"slow {n}" for n in range(1, 7)}
+    batch.write({"0.txt": "crash", **good})
+    assert files_in(batch.run(1, processes=2)) == shouted(good)
+
+
+def test_too_many_failures_are_named_and_a_retry_runs_only_what_is_left(batch):
+    texts = {"a.txt": "one", "b.txt": "raise b", "c.txt": "two", "d.txt": "raise d"}
+    batch.write(texts)
+    identity = new_identity(try_number=1)
+    named = r"2 shard\(s\) failed.*\n  b.txt: ValueError: cannot read raise b\n  d.txt: "
+    with pytest.raises(RemoteError, match=named):
+        batch.run(1, identity=identity)
+    batch.write({"added-later.txt": "not of this job"})
+    Path(f"{batch.log}.mended").touch()
+    outputs = batch.run(1, identity=type(identity)(slot=identity.slot, try_number=2))
+    assert (files_in(outputs), batch.calls) == (shouted(texts), ["raise b", "raise d"])
+    assert [line["error"] for line in index_of(outputs)] == [None] * 4
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_preempted_worker_loses_only_the_shard_that_it_runs(batch, workers):
+    texts = {f"{n:02}.txt": f"slow {n}" for n in range(8 * workers)}
+    batch.write(texts)
+    job = batch.start(workers=workers)
+    with batch.jobs.watching(job) as result:
+        while "slow 2" not in batch.calls:
+            time.sleep(0.02)
+        assert asyncio.run(job.backend.preempt(job.files.latest_record()))
+        outputs = Path(result())
+    assert files_in(outputs) == shouted(texts)
+    assert len(batch.calls) <= len(texts) + 1
+
+
+def test_later_run_does_only_new_changed_and_damaged_shards(batch):
+    texts = {f"{n}.txt": f"text {n}" for n in range(6)}
+    batch.write(texts)
+    first = batch.run(cache=True)
+    assert (batch.run(cache=True, workers=2), batch.loads) == (first, 0)
+
+    texts |= {"0.txt": "changed", "new.txt": "new"}
+    batch.write(texts)  # The others get new times too.
+    (batch.corpus / "5.txt").unlink()
+    del texts["5.txt"]
+    (first / "1.txt/deep/loud.txt").write_text("TEXT X")
+    second = batch.run(cache=True, workers=2)
+    assert (files_in(second), batch.calls) == (shouted(texts), ["changed", "new", "text 1"])
+    assert [line["value"][0] for line in index_of(second)] == [len(t) for t in texts.values()]
+    assert any("6 of 6 done (3 reused)" in line for line in batch.jobs.lines)
+
+    shutil.rmtree(first)
+    batch.write({"newer.txt": (texts := texts | {"newer.txt": "newer"})["newer.txt"]})
+    assert (files_in(batch.run(cache=True)), batch.calls) == (shouted(texts), ["newer"])
+
+    outputs = batch.run(cache=True, suffix="!")
+    assert (files_in(outputs), batch.calls) == (shouted(texts, "!"), sorted(texts.values()))
+    assert "Cache miss; ran again: `SUFFIX` changed" in batch.jobs.notes
+
+
+def test_items_are_reused_when_they_move_in_one_folder_and_after_a_failure(batch):
+    options = {"cache": True, "output_dir": str(batch.jobs.folder / "weekly")}
+    with pytest.raises(RemoteError, match="000002: ValueError"):
+        batch.run(source=["a", "b", "raise"], **options)
+    outputs = batch.run(source=["a", "c", "d", "b"], **options)
+    assert files_in(outputs) == shouted({f"00000{n}": item for n, item in enumerate("acdb")})
+    assert batch.calls == ["c", "d"]
+
+
+def test_shards_of_a_job_whose_model_changed_under_it_are_not_reused(jobs):
+    source = """
+        import pathlib
+        import airflow_provider_kinetic as kinetic
+        def main(model, items):
+            if len(marker := pathlib.Path(model).read_text()) < 3:
+                pathlib.Path(model).write_text(marker := "other")
+            items.map(lambda item, out: marker)
+            return kinetic.output_dir()
+    """
+    model = jobs.folder / "model"
+    for items in (["a"], ["a", "b"]):
+        model.write_text("v1")
+        jobs.run(source, str(model), Shards(items), cache=True)
+    assert any("run again: that job has not ended, or an input changed" in x for x in jobs.lines)
+    assert not any("(1 reused)" in line for line in jobs.lines)
+
+
+def test_worker_fetches_ahead_and_frees_its_disk(jobs):
+    source = """
+        import time
+        import airflow_provider_kinetic as kinetic
+        def main(documents):
+            def look(file, out):
+                time.sleep(0.3)
+                return sorted(path.name for path in file.parents[2].rglob("in/*"))
+            documents.map(look)
+            return kinetic.output_dir()
+    """
+    Batch(jobs).write({f"{n}.txt": "text" for n in range(8)})
+    index = index_of(Path(jobs.run(source, Shards(str(jobs.folder / "corpus")))))
+    on_disk = [line["value"] for line in index]
+    assert all(len(names) <= 4 for names in on_disk)
+    assert sum(f"{n + 1}.txt" in names for n, names in enumerate(on_disk)) >= 5
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "words"),
+    [
+        ("print(items)", ConfigurationError, "without a whole call of map"),
+        ("items.map(print); items.map(print)", ConfigurationError, r"calls map\(\) once"),
+        ("items.map(lambda *_: kinetic.commit())", ConfigurationError, "remove commit"),
+        ("items.map(lambda *_: object(), 9)", PackagingError, "JSON cannot hold"),
+        (
+            "items.map(lambda item, _: (kinetic.output_dir() / item).touch())",
+            ConfigurationError,
+            "write to the folder `out`",
+        ),
+        ("1 / 0; items.map(print)", RemoteError, "ZeroDivisionError"),
+    ],
+)
+def test_misuse_in_the_job_fails_it(jobs, body, error, words):
+    source = f"import airflow_provider_kinetic as kinetic\ndef main(items): {body}"
+    with pytest.raises(error, match=words):
+        jobs.run(source, Shards(["a", "b"]))
+
+
+MAPS = "def main(items, more=None): items.map(print)"
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "options", "words"),
+    [
+        (MAPS, [Shards(".", "*.wav")], {}, r"No file in .* fits the pattern '\*.wav'"),
+        (MAPS, [Shards("./docs/*.txt")], {}, "is no folder"),
+        (MAPS, [Shards([])], {}, "empty list"),
+        (MAPS, [Shards(None)], {}, "got a NoneType"),
+        (MAPS, [Shards([Data(".")])], {}, "has a Data"),
+        (MAPS, [Shards(range(1_000_001))], {}, "may have 1,000,000 shards"),
+        (MAPS, [Shards([1]), Shards([2])], {}, "takes one Shards"),
+        (MAPS, [[1]], {"workers": 2}, "the task has none"),
+        (MAPS, [Shards([1])], {"hosts": 2}, "is one host"),
+        (MAPS, [Shards([1])], {"accelerator": "tpu-v6e-16", "workers": 2}, "is one host"),
+        (MAPS, [Shards([1])], {"debug": True}, "do not suit"),
+        ("def main(items): pass", [Shards([1])], {}, r"call items.map\(function\)"),
+        ("def main(items): [x for x in items]", [Shards([1])], {}, "never maps"),
+    ],
+)
+def test_bad_input_is_refused_before_a_job_starts(jobs, source, arguments, options, words):
+    with pytest.raises(ConfigurationError, match=words):
+        jobs.start(source, *arguments, **options)
+    assert not list(jobs.folder.glob("store/jobs/*"))
+
+
+def test_function_may_hand_its_shards_to_a_helper():
+    def main(items):
+        return os.fspath(items)
+
+    assert shard_checks.check_may_map(main, [Shards([1])], {}) is None
+
+
+@pytest.mark.parametrize("pattern", ["*", "*.txt", "a/*", "**/b/*.txt", "a/**/?.txt", "./*.txt"])
+def test_patterns_choose_what_pathlib_does(tmp_path, pattern):
+    names = ["1.txt", "1.md", "a/2.txt", "a/b/3.txt", "a-b/b/4.txt", "b/5.txt", "x.txt/6.npy"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    found = tmp_path.glob(pattern) if "/" in pattern else tmp_path.rglob(pattern)
+    expected = [str(PurePosixPath(p.relative_to(tmp_path))) for p in found if p.is_file()]
+    assert list(shard_names.in_folder(tmp_path, pattern)) == sorted(expected)
