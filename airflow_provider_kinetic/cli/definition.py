@@ -126,7 +126,7 @@ _JOBS = (
         "Run a command in a running job, with your own Kubernetes rights",
         _JOB_ID,
         _flag("words", nargs="+", metavar="CMD", help="The command, after --"),
-        _flag("--host", type=int, default=0, help="The host's number (default: 0)"),
+        _flag("--host", type=int, help="The host's or worker's number (default: the first)"),
     ),
     _command(
         "debug",

@@ -18,8 +18,10 @@ from pathlib import Path
 from airflow_provider_kinetic.airflow_support.moved_names import conf
 from airflow_provider_kinetic.cli.console import echo, find_job, job_state, printable, warn
 from airflow_provider_kinetic.core.aio import run_blocking
+from airflow_provider_kinetic.core.monitor import progress
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
+from airflow_provider_kinetic.core.reports.report import read_attempt
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
 from airflow_provider_kinetic.runtime.debugging.listen import LOOPBACK, DebuggerStatus, free_port
@@ -35,14 +37,14 @@ _OWN_RIGHTS = (
 def stack(args: Namespace) -> None:
     """Print where each of a running job's processes is."""
     job, record = _find_running(args)
-    hosts = range(record.hosts)
+    hosts = run_blocking(progress.live_hosts(job.files, record))
     replies = survey.ask(
         job.files, record.attempt, hosts, wants_stacks=True, timeout=survey.TIMEOUT
     )
     if not replies.answers:
         if replies.ended:
             raise KineticError(f"{record.job_id} has just ended.")
-        if Stage.RUN not in job.files.activity(record.attempt).stages:
+        if Stage.RUN not in run_blocking(read_attempt(job.files, record)).activity.stages:
             raise KineticError(f"{record.job_id} has not called its function yet; see its log.")
         raise KineticError(
             f"No host answered within {survey.TIMEOUT:g} s. The job cannot reach its store, or was "
@@ -57,12 +59,12 @@ def stack(args: Namespace) -> None:
 def execute(args: Namespace) -> None:
     """Run a command on one of a running job's hosts, and exit with its status."""
     job, record = _find_running(args)
-    if not 0 <= args.host < record.hosts:
-        raise ConfigurationError(
-            f"--host takes a number from 0 to {record.hosts - 1} for this job."
-        )
+    hosts = run_blocking(progress.live_hosts(job.files, record))
+    if (host := hosts[0] if args.host is None else args.host) not in hosts:
+        numbers = f"of {hosts}" if record.shards else f"from 0 to {record.hosts - 1}"
+        raise ConfigurationError(f"--host takes a number {numbers} for this job.")
     is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    command = run_blocking(job.backend.exec_command(record, args.host, args.words, is_terminal))
+    command = run_blocking(job.backend.exec_command(record, host, args.words, is_terminal))
     with _started(command) as process:
         while process.returncode is None:
             with suppress(KeyboardInterrupt):  # It is meant for the command, which gets it too.

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import filecmp
+import itertools
 import json
 import tempfile
+import threading
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -33,6 +36,8 @@ from airflow_provider_kinetic.runtime.stores.attributes import (
     set_on_file,
 )
 from airflow_provider_kinetic.runtime.stores.transfer import transfer
+
+_MOST_LISTED = 10_000
 
 
 def result(args: Namespace) -> None:
@@ -65,18 +70,16 @@ def download(args: Namespace) -> None:
         if not last_commit.exported(job.files, record):
             raise KineticError(f"{record.job_id} has no commit; leave out --commit.")
         own = commit or own
-    if not (sizes := own.list()):
+    if next(own.scan(), None) is None:
         raise KineticError(f"{record.job_id} has saved no files in {own.store.uri}.")
     folder = Path(args.folder or record.job_id).expanduser()
-    gone, different = _fill(folder, own, sizes, outputs.folders(job.files, record))
+    count, gone, different = _fill(folder, own, outputs.folders(job.files, record))
     if outcome.failure:
         warn(f"The job did not succeed. {outputs.describe_unfinished(job.files, record, own)}")
         if commit and commit.store.uri != own.store.uri:
             warn("For its last commit, add --commit and choose another folder.")
-    if (
-        own.published is not None
-        and JobOutputs(own.store).list(len(sizes) + 1).keys() - sizes.keys()
-    ):
+    present = JobOutputs(own.store).scan()
+    if own.published is not None and next(itertools.islice(present, count, None), None):
         warn(f"{own.store.uri} also has files that this job did not save in output_dir().")
     _raise_if_incomplete(gone, different, own, folder)
 
@@ -86,10 +89,10 @@ def _download_pruned(client: Client, files: JobFiles, args: Namespace) -> bool:
     given = documents.read(files)
     producer = JobFiles(files.store, (given and given.cached_from) or files.job_id)
     own = JobOutputs(client.stores.open(producer.default_output_uri))
-    if not (sizes := own.list()):
+    if next(own.scan(), None) is None:
         return False
     folder = Path(args.folder or files.job_id).expanduser()
-    gone, different = _fill(folder, own, sizes, ())
+    _, gone, different = _fill(folder, own, ())
     if (ending := documents.read_ending(producer)) and ending.state != "success":
         warn("The job did not succeed, so a file may be half-written.")
     _raise_if_incomplete(gone, different, own, folder)
@@ -97,12 +100,15 @@ def _download_pruned(client: Client, files: JobFiles, args: Namespace) -> bool:
 
 
 def _fill(
-    folder: Path, own: JobOutputs, sizes: dict[str, int], subfolders: Iterable[str]
-) -> tuple[set[str], set[str]]:
-    """Download files, make the folders that may have none, and return what ``_copy`` does."""
+    folder: Path, own: JobOutputs, subfolders: Iterable[str]
+) -> tuple[int, set[str], set[str]]:
+    """Download the files, and make the folders that may have none.
+
+    Return how many files the job has, those that are gone, and those that differ in the folder.
+    """
     try:
         restorer = FolderRestorer(folder)
-        gone, different = _copy(own, sizes, folder, restorer)
+        count, size, gone, different = _copy(own, folder, restorer)
         for name in subfolders:
             (folder / name).mkdir(parents=True, exist_ok=True)
         restorer.finish()
@@ -110,10 +116,9 @@ def _fill(
         raise ConfigurationError(
             f"Cannot write {error.filename or folder} ({error.strerror}); choose another folder."
         ) from None
-    if copied := sizes.keys() - gone - different:
-        size = outputs.size_text(sum(sizes[name] for name in copied))
-        echo(f"{len(copied)} file(s), {size}, in {folder}")
-    return gone, different
+    if copied := count - len(gone) - len(different):
+        echo(f"{copied} file(s), {outputs.size_text(size)}, in {folder}")
+    return count, gone, different
 
 
 def _outcome(job: Job, record: JobRecord) -> Result:
@@ -127,13 +132,14 @@ def _outcome(job: Job, record: JobRecord) -> Result:
 
 
 def _copy(
-    own: JobOutputs, sizes: dict[str, int], folder: Path, restorer: FolderRestorer
-) -> tuple[set[str], set[str]]:
-    """Download the files. Return those that are gone, and those that the folder has another of."""
+    own: JobOutputs, folder: Path, restorer: FolderRestorer
+) -> tuple[int, int, set[str], set[str]]:
+    """Return the number of files, the bytes copied, and the files that are gone or differ."""
     gone, different = set(), set()
+    bytes_by_thread: Counter[int] = Counter()
 
     def copy(name: str, meter: Meter) -> None:
-        if (info := own.find(name)) is None:
+        if (info := own.describe(name)) is None:
             gone.add(name)
             return
         target = folder / name
@@ -152,9 +158,15 @@ def _copy(
                 restorer.add(name, attributes)
             elif not filecmp.cmp(draft, target, shallow=False):
                 different.add(name)
+                return
+        bytes_by_thread[threading.get_ident()] += info.size
 
-    transfer(copy, sizes, warn)
-    return gone, different
+    files = own.scan()
+    first = dict(itertools.islice(files, _MOST_LISTED))
+    # Only with a whole listing can the progress say how much there is in all.
+    is_whole = len(first) < _MOST_LISTED
+    count = transfer(copy, first if is_whole else itertools.chain(first.items(), files), warn)
+    return count, bytes_by_thread.total(), gone, different
 
 
 def _raise_if_incomplete(

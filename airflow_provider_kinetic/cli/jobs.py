@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_kinetic.cli.console import echo, find_job, job_state, settings, show, warn
 from airflow_provider_kinetic.core import queries
 from airflow_provider_kinetic.core.aio import run_blocking, threads
-from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.monitor import last_commit, progress
 from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES, Summary
 from airflow_provider_kinetic.core.monitor.outcome import CANCELLED
@@ -65,7 +65,8 @@ def logs(args: Namespace) -> None:
     elif args.tail < 0:
         raise ConfigurationError("--tail takes a number of lines, 0 or more.")
     else:
-        skipped[record.attempt] = queries.tail(job, record, args.tail, echo)
+        hosts = progress.host_numbers(job.files, record)
+        skipped[record.attempt] = queries.tail(job, record, hosts, args.tail, echo)
     if args.follow:
         listener = Listener(note=warn, line=echo, skipped_lines=skipped)
         if failure := run_blocking(job.wait(listener, None)).failure:

@@ -23,6 +23,7 @@ from airflow_provider_kinetic.core.submit import preview
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.execution.upstream_paths import leaves
 from airflow_provider_kinetic.operators import KineticOperator
+from airflow_provider_kinetic.runtime.user.shards import Shards
 from airflow_provider_kinetic.standalone import settings
 
 
@@ -53,11 +54,12 @@ def render(args: Namespace) -> None:
     overrides = {name: vars(args)[name] or given.get(name) for name in OVERRIDABLE_FIELDS}
     conn = settings.load_settings(conn_id, overrides).conn
     timeout = task.execution_timeout
-    arguments = [given.get(name) for name in ("op_args", "op_kwargs", "command")]
+    arguments = list(leaves([given.get(name) for name in ("op_args", "op_kwargs", "command")]))
     objects = preview.manifests(
         options,
         conn,
-        inputs=[leaf for leaf in leaves(arguments) if isinstance(leaf, Data)],
+        inputs=[leaf for leaf in arguments if isinstance(leaf, Data)],
+        has_shards=any(isinstance(leaf, Shards) for leaf in arguments),
         owner={"dag_id": dag.dag_id, "task_id": task.task_id},
         seconds=timeout.total_seconds() if timeout else None,
     )

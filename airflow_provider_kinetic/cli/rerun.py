@@ -75,6 +75,8 @@ def _description(plan: Rerun) -> Iterator[str]:
         pin = ImagePin.latest(plan.original)
         yield f"In the image {stored.images[0]}, at {(pin and pin.digest) or 'its present digest'}"
     yield from (f"With the input {each.source}" for each in stored.launch.inputs)
+    if shards := stored.launch.shards:
+        yield f"On all {shards.count:,} shard(s) that it had of {shards.source}"
     if provenance.resumed_from:
         yield f"Starting from {provenance.resumed_from}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from airflow_provider_kinetic.core.aio import in_thread
@@ -132,15 +132,17 @@ async def replay(job: Job, record: JobRecord, emit: Callable[[str], None], *, la
         await relay.finish()
 
 
-def tail(job: Job, record: JobRecord, count: int, emit: Callable[[str], None]) -> list[int]:
-    """Send each host's last ``count`` stored lines to ``emit``.
+def tail(
+    job: Job, record: JobRecord, hosts: Iterable[int], count: int, emit: Callable[[str], None]
+) -> list[int]:
+    """Send the last ``count`` stored lines of each of some hosts to ``emit``.
 
-    Return how many lines each host has stored in the latest attempt.
+    Return how many lines each has stored in the latest attempt, at the index of its number.
     """
-    totals = []
-    for host in range(record.hosts):
-        lines, total = job.files.last_log_lines(record.attempt, host, count)
-        totals.append(total)
+    totals = [0] * record.hosts
+    for host in hosts:
+        totals += [0] * (host + 1 - len(totals))
+        lines, totals[host] = job.files.last_log_lines(record.attempt, host, count)
         for attempt in range(record.attempt - 1, 0, -1):
             if len(lines) < count:
                 lines[:0] = job.files.last_log_lines(attempt, host, count - len(lines))[0]

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.client import Client
@@ -30,13 +31,15 @@ from airflow_provider_kinetic.core.provenance.documents import Provenance
 from airflow_provider_kinetic.core.submit import pinned_inputs, prepare, resume, stored_submission
 from airflow_provider_kinetic.core.submit.stored_submission import StoredSubmission
 from airflow_provider_kinetic.exceptions import ConfigurationError
-from airflow_provider_kinetic.runtime.contract import input_pins, pins
+from airflow_provider_kinetic.runtime.contract import input_pins, pins, shards
 from airflow_provider_kinetic.runtime.contract.protocol import (
     DOTENV_VARIABLE,
     Packages,
     RecordedSite,
+    ShardPlan,
 )
-from airflow_provider_kinetic.runtime.contract.retry import LogFn
+from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
+from airflow_provider_kinetic.runtime.contract.store import ObjectInfo
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.install import distributions
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
@@ -86,6 +89,8 @@ class Rerun:
             if name in variables.values and len(os.fsencode(variables.values[name])) != size:
                 yield f"{name} is a part of the pickled call; give a value of {size} bytes again."
         code = [files.call_key(launch.call_digest), source_key(launch.source_digest)]
+        if plan := launch.shards:
+            yield self._problem_with_shards(plan)
         if not all(map(files.store.exists, code)):
             yield "Its code is gone from the store."
         if any("," in mount.folder for mount in stored.mounts):  # It would start an option.
@@ -95,6 +100,21 @@ class Rerun:
             pin = pinned.of(source.source) if pinned else None
             if pin and may_open(source.uri) and may_open(pin.uri):
                 yield pinned_inputs.problem_with(files, pin, source, self.client.stores)
+
+    def _problem_with_shards(self, plan: ShardPlan) -> str:
+        """A changed file would only fail its shard, and ``max_failed`` may let that pass."""
+        if not self.original.store.exists(shards.listing_key(self.original, plan.listing)):
+            return "Its list of shards is gone from the store."
+        if plan.uri and self.client.backend.capabilities.may_open(plan.uri):
+            source = self.client.stores.open(plan.uri)
+            listed = (
+                ObjectInfo(each.name, each.size, 0, each.version, None, each.generation)
+                for each in shard_listing.read(self.original, plan.listing)
+            )
+            with suppress(AccessDenied):  # Perhaps only the job may read them.
+                if name := pinned_inputs.first_lost(source, listed, source.scan("")):
+                    return f"{plan.source}/{name} has changed or is gone."
+        return ""
 
     def find_seed(self, log: LogFn) -> resume.Seed | None:
         """Return the files that the job resumed from. Raise if they are gone or have changed."""
@@ -171,6 +191,7 @@ class Rerun:
             deadline=None,
             debug=False,
             lists_imports=False,
+            shards=launch.shards and replace(launch.shards, cache_key="", dag_files={}),
             token=secrets.token_hex(16),
         )
         record = new_record(
@@ -184,6 +205,7 @@ class Rerun:
             inputs=[each.source for each in self.provenance.inputs],
             has_console=all(each.has_console() for each in stores.clients_for([output_uri])),
             resumed_from=self.provenance.resumed_from,
+            shards=launch.shards.count if launch.shards else 0,
         )
         return Submission(
             record=record,
@@ -201,6 +223,9 @@ class Rerun:
         for shared in original.used():
             files.mark_used(shared)
         files.store.copy(files.call_key(call), files.store, original.call_key(call), replace=True)
+        if plan := self.stored.launch.shards:
+            key, stored = (shards.listing_key(each, plan.listing) for each in (files, original))
+            files.store.copy(key, files.store, stored, replace=True)
         pins.seed(original, files)
         if pinned := input_pins.read_pins(original):
             pinned_inputs.take_over(original, files, pinned.inputs)

@@ -28,6 +28,7 @@ from airflow_provider_kinetic.execution.task_try import TaskTry
 from airflow_provider_kinetic.runtime.contract.secrets import may_be_secret
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 _MAX_ERROR_LENGTH = 4000
 _MAX_ARGUMENTS = 40
@@ -100,6 +101,9 @@ def _texts(named: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]
     for name, value in itertools.islice(named.items(), _MAX_ARGUMENTS):
         if isinstance(value, Data):
             value = location_text(value.source)
+        elif isinstance(value, Shards):
+            folder = location_text(value.source)
+            value = f"{folder.rstrip('/')}/{value.pattern}" if folder else value.source
         if isinstance(value, Mapping) and depth < 2:
             for inner, text in _texts(value, depth + 1):
                 yield f"{name}.{inner}", _masked(text, str(name))

@@ -23,15 +23,18 @@ from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.data import Data, location_text
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.source_folder import PARENT_FOLDER, WORK_FOLDER
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 # The operator's arguments that can contain a Data.
 _DATA_ARGUMENTS = ("op_args", "op_kwargs", "command", "volumes")
+# These are tuples, but no containers.
+_MARKERS = Data | Shards
 # A ".." in a path, also after an option's "=" or in a line for a shell.
 _PARENT_FOLDER = re.compile(r"(?<![\w.])\.\.(/|$)")
 
 
 def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
-    """Raise ``ConfigurationError`` if a ``Data`` has a local path from a job on a cluster.
+    """Raise ``ConfigurationError`` if ``Data`` or ``Shards`` has a local path from a cluster's job.
 
     The same goes for a command's word with ``..`` in it, as the files that words name are sent.
     From a local job, a relative path is refused if the job wrote a file of that name.
@@ -54,7 +57,7 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
         if not issubclass(getattr(task, "operator_class", type(task)), job_operator):
             continue
         returned = set(_strings(context["ti"].xcom_pull(task_ids=task.task_id)))
-        chosen = [f"Data({path[:200]!r})" for path in paths if _comes_from(path, returned)]
+        chosen = [sources[path] for path in paths if _comes_from(path, returned)]
         for text in filter(_PARENT_FOLDER.search, returned):
             chosen += [f"The command's word {word[:200]!r}" for word in words if text in word]
         if not chosen:
@@ -69,7 +72,7 @@ def check(operator: BaseOperator, context: Context, job_operator: type) -> None:
         for path in paths & returned:
             if any(_has_saved(job_id, site, path) for job_id, site in jobs.items()):
                 raise ConfigurationError(
-                    f"Data({path[:200]!r}) would be read on the worker, while {task.task_id} wrote "
+                    f"{sources[path]} would be read on the worker, while {task.task_id} wrote "
                     "that file in its job; make that task return it as a pathlib.Path."
                 )
 
@@ -117,11 +120,13 @@ def _has_saved(job_id: str, site: Site, path: str) -> bool:
     return outputs.exists(name) or bool(outputs.list(name, 1))
 
 
-def _data_sources(value: object) -> Iterator[str]:
-    """Yield the path or URI of every ``Data`` in a nested value."""
-    for leaf in leaves(value):
-        if isinstance(leaf, Data) and (text := location_text(leaf.source)):
-            yield text
+def _data_sources(value: object) -> dict[str, str]:
+    """Return a label for every ``Data`` and ``Shards`` in a nested value, by its path or URI."""
+    return {
+        text: f"{type(leaf).__name__}({text[:200]!r})"
+        for leaf in leaves(value)
+        if isinstance(leaf, _MARKERS) and (text := location_text(leaf.source))
+    }
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -133,7 +138,9 @@ def leaves(value: object) -> Iterator[object]:
     """Yield every item of nested mappings, sequences and sets that is not itself a container."""
     if isinstance(value, Mapping):
         yield from leaves(list(value.values()))
-    elif isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | range | Data):
+    elif isinstance(value, Sequence | Set) and not isinstance(
+        value, str | bytes | range | _MARKERS
+    ):
         for child in value:
             yield from leaves(child)
     else:

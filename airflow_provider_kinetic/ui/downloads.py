@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.core.monitor.log_relay import host_prefix
+from airflow_provider_kinetic.core.monitor.progress import host_numbers
 from airflow_provider_kinetic.core.reports import outputs
 from airflow_provider_kinetic.core.reports.outputs import JobOutputs
 from airflow_provider_kinetic.core.reports.report import MAX_OUTPUTS, Attempt
@@ -83,7 +84,7 @@ def stored_log(found: FoundJob) -> Iterator[str]:
         if found.record.attempt > 1:
             yield f"--- Attempt {attempt} ---\n"
         record = files.record(attempt) or found.record
-        for host in range(record.hosts):
+        for host in host_numbers(files, record):
             # A local job could put a link to any file of the machine among its chunks.
             if not is_bucket_uri(store.uri) and not all(
                 _is_inside(f"{store.uri}/{key}", store.uri)
@@ -107,7 +108,7 @@ def _own_outputs(found: FoundJob) -> JobOutputs | None:
     is_folder_of_store = not is_bucket_uri(record.output_uri) and found.task_store.is_trusted
     if not found.is_latest or not (is_allowed or is_folder_of_store):
         return None
-    own = outputs.of_job(files, record, found.task_store.stores)
+    own = outputs.of_job(files, record, found.task_store.stores).with_shards()
     return own if _may_serve(own, found) else None
 
 

@@ -56,6 +56,15 @@ def host_numbers(files: JobFiles, record: JobRecord) -> list[int]:
     return list(range(record.hosts))
 
 
+async def live_hosts(files: JobFiles, record: JobRecord) -> list[int]:
+    """Return the hosts of a running attempt that can be asked, and raise if there is none."""
+    if not record.shards:
+        return list(range(record.hosts))
+    if not (live := live_workers(await workers(files, record.attempt))):
+        raise KineticError(f"No worker of {record.job_id} has started or is left; see its log.")
+    return live
+
+
 def live_workers(states: dict[int, WorkerState]) -> list[int]:
     """Return the workers that have neither left nor fallen silent."""
     oldest = time.time() - _SILENCE_SECONDS

@@ -22,6 +22,7 @@ from airflow_provider_kinetic.core.payload.call import plain_data, reducers
 from airflow_provider_kinetic.core.payload.call.packing import Call, CommandCall
 from airflow_provider_kinetic.runtime.contract.secrets import is_secret, may_be_secret
 from airflow_provider_kinetic.runtime.process.masking import MASK
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 # Of one argument, so many leaves are shown, and so many are looked at.
 _MOST_SHOWN = 200
@@ -78,6 +79,11 @@ def leaves(name: str, value: object, fetched: Mapping[int, Any]) -> list[Leaf]:
     def walk(path: str, value: Any, depth: int) -> Iterator[Leaf]:
         if reducers.is_lazy_xcom(value) and id(value) in fetched:
             _, (_, (value,)) = fetched[id(value)]
+        if isinstance(value, Shards):
+            yield path, value
+            if path_in(value.source) is None:
+                yield from walk(path, value.source, depth + 1)
+            return
         parts = []
         with suppress(Exception):  # An object of the user's may raise anything.
             parts = _parts(value) if depth < _MAX_DEPTH else []
@@ -171,6 +177,9 @@ def _text(value: Any, mask: Mask = str) -> str:
     kind = type(value).__name__
     if isinstance(value, Data):
         return f"Data({_text(value.source, mask)})"
+    if isinstance(value, Shards):
+        is_list = path_in(value.source) is None
+        return f"Shards({'[…]' if is_list else ', '.join(_text(each, mask) for each in value)})"
     if isinstance(value, enum.Enum):
         return f"{kind}.{value.name}"
     if (text := path_in(value)) is not None:

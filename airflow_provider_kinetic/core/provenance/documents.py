@@ -44,6 +44,16 @@ class Code:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardSet:
+    """Which of an input's files or items were a job's shards."""
+
+    pattern: str
+    count: int
+    # The digest of the stored list.
+    listing: Digest
+
+
+@dataclass(frozen=True, kw_only=True)
 class InputSource:
     """The path or URI of something that a job was given, and the jobs that wrote its files."""
 
@@ -51,6 +61,7 @@ class InputSource:
     # The arguments or volumes that name it.
     names: list[str] = field(default_factory=list)
     made_by: list[JobId] = field(default_factory=list)
+    shards: ShardSet | None = None
 
     @property
     def label(self) -> str:

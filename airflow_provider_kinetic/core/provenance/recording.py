@@ -18,12 +18,18 @@ from airflow_provider_kinetic.core.payload.call.packing import CommandCall
 from airflow_provider_kinetic.core.payload.inputs import staging
 from airflow_provider_kinetic.core.provenance import arguments, documents, git, producers
 from airflow_provider_kinetic.core.provenance.arguments import Leaf, Mask
-from airflow_provider_kinetic.core.provenance.documents import Code, InputSource, Provenance
+from airflow_provider_kinetic.core.provenance.documents import (
+    Code,
+    InputSource,
+    Provenance,
+    ShardSet,
+)
 from airflow_provider_kinetic.runtime.contract import secrets
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.process.masking import MASK, Masker, mask_urls
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
+from airflow_provider_kinetic.runtime.user.shards import Shards
 
 # So many plain paths are looked up, as an argument may list a data set's every file.
 _MOST_PATHS = 100
@@ -129,14 +135,17 @@ def _inputs(
     stores: Stores,
     mask: Mask,
 ) -> list[InputSource]:
-    """Return each ``Data`` of a job, and each plain path or URI that has another job's files."""
+    """Return each ``Data`` and ``Shards``, and each plain path or URI with another job's files."""
     request, bundle = payload.request, (payload.sources.root, payload.sources.bundle)
     others = [*(request.options.volumes or {}).items(), *payload.variables.values.items()]
     names: dict[str, list[str]] = defaultdict(list)
     is_data: dict[str, bool] = {}
-    for name, value in (*leaves, *others, *(("", each) for each in payload.packed.inputs)):
-        text = arguments.path_in(value.source if isinstance(value, Data) else value) or ""
-        if isinstance(value, Data) and (text := text.removeprefix("file://")):
+    unnamed = [("", each) for each in (*payload.packed.inputs, payload.packed.shards)]
+    of_shards = None
+    for name, value in (*leaves, *others, *unnamed):
+        is_input = isinstance(value, Data | Shards)
+        text = arguments.path_in(value.source if is_input else value) or ""
+        if is_input and (text := text.removeprefix("file://")):
             path = request.call.base_dir.absolute() / os.path.expanduser(text)  # noqa: PTH111
             text = text if "://" in text else os.path.normpath(path)
             is_data[text] = True
@@ -144,11 +153,21 @@ def _inputs(
             is_path = request.capabilities.shares_worker_files and text.startswith("/")
             if is_bucket_uri(text) or (is_path and os.path.exists(text)):  # noqa: PTH110
                 is_data.setdefault(text, False)
-        if name and text in is_data:
+        if isinstance(value, Shards):
+            of_shards = text
+        if name and (text in is_data or isinstance(value, Shards)):
             names[text].append(mask(name))
-    return [
+    plan = payload.shards
+    shards = plan and ShardSet(pattern=mask(plan.pattern), count=plan.count, listing=plan.listing)
+    of_list = (
+        [InputSource(source="a list", names=names[""], shards=shards)] if of_shards == "" else []
+    )
+    return of_list + [
         InputSource(
-            source=mask(staging.source_name(place, bundle)), names=names[place], made_by=makers
+            source=mask(staging.source_name(place, bundle)),
+            names=names[place],
+            made_by=makers,
+            shards=shards if place == of_shards else None,
         )
         for place, ids in producers.find(is_data, files.store, stores).items()
         if (makers := [each for each in ids if each != files.job_id]) or is_data[place]

@@ -64,7 +64,8 @@ def shown(account: Account) -> Account:
 
 
 def title(attempt: Attempt) -> str:
-    return "Machine time" if attempt.record.is_local else "Paid time"
+    kind = "Machine time" if attempt.record.is_local else "Paid time"
+    return f"{kind} per worker" if attempt.record.shards and attempt.record.hosts > 1 else kind
 
 
 def _of_attempt(attempt: Attempt, later: Sequence[Attempt]) -> Account:

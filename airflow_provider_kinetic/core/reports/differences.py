@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from dataclasses import dataclass, field
 
+from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.provenance.arguments import NOT_RECORDED
 from airflow_provider_kinetic.core.reports.provenance import JobProvenance, SentFile
 from airflow_provider_kinetic.exceptions import KineticError
@@ -78,12 +79,16 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
     """Return the first files that were added to an input, removed or changed."""
     sides = []
     for job in (a, b):
-        pin = next((pin for each, pin in job.inputs if each.label == name), None)
-        if pin is None or not pin.listing:
-            return []
+        given, pin = next((each for each in job.inputs if each[0].label == name), (None, None))
         try:
-            listing = listings.read(job.files, pin)
-            sides.append({each.key[1:]: (each.size, each.version) for each in listing})
+            if given and given.shards:
+                shards = shard_listing.read(job.files, given.shards.listing)
+                sides.append({each.name: (each.size, each.key) for each in shards})
+            elif pin and pin.listing:
+                listing = listings.read(job.files, pin)
+                sides.append({each.key[1:]: (each.size, each.version) for each in listing})
+            else:
+                return []
         except KineticError:  # The versions still say that the two differ.
             return []
     old, new = sides

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
+from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.monitor import last_commit
+from airflow_provider_kinetic.core.submit import stored_submission
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store import ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.output_location import Publication, publications_to
+from airflow_provider_kinetic.runtime.shards.heartbeat import Liveness
+from airflow_provider_kinetic.runtime.shards.ledger import Ledger
 from airflow_provider_kinetic.runtime.stores import Stores
 
 # Seconds by which the clocks of two stores may differ.
@@ -30,10 +37,28 @@ class JobOutputs:
     published: dict[str, int] | None = None
     # A file that is newer than this was replaced after the job had ended.
     ended_at: float = math.inf
+    # Yields the files of the job's shards, which may be too many for ``published``.
+    of_shards: Callable[[], Iterable[tuple[str, int]]] = tuple
+
+    def scan(self) -> Iterator[tuple[str, int]]:
+        """Yield the name and size of each file, without holding all the names."""
+        if self.published is None:
+            sizes: Iterable[tuple[str, int]] = ((i.key, i.size) for i in self.store.scan(""))
+        else:
+            others = (each for each in self.of_shards() if each[0] not in (self.published or ()))
+            sizes = itertools.chain(self.published.items(), others)
+        return ((name, size) for name, size in sizes if not name.endswith("/"))
+
+    def with_shards(self, limit: int | None = None) -> JobOutputs:
+        """Return the outputs with their shards' files in ``published``, up to a limit."""
+        if self.published is None or not (sizes := dict(itertools.islice(self.of_shards(), limit))):
+            return self
+        return JobOutputs(self.store, sizes | self.published, self.ended_at)
 
     def list(self, limit: int | None = None) -> dict[str, int]:
         """Return the name and size of each file, up to a limit."""
-        sizes = self.store.list("", limit) if self.published is None else self.published
+        if (sizes := self.with_shards(limit).published) is None:
+            sizes = self.store.list("", limit)
         return dict(sorted(without_folders(sizes).items())[:limit])
 
     def replaced(self) -> set[str]:
@@ -45,8 +70,11 @@ class JobOutputs:
 
     def find(self, name: str) -> ObjectInfo | None:
         """Return a file of the job's, or None if it has none of that name or it was replaced."""
-        is_plain = "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
-        if not is_plain or (self.published is not None and name not in self.published):
+        return self.describe(name) if self.published is None or name in self.published else None
+
+    def describe(self, name: str) -> ObjectInfo | None:
+        """Return a file that ``scan`` has named, or None if it is gone or was replaced."""
+        if "\0" in name or {"", ".", ".."}.intersection(name.split("/")):
             return None
         with suppress(OSError):  # The name may be too long for a path.
             found = self.store.describe(name)
@@ -79,11 +107,13 @@ def of_job(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs:
     outputs = JobOutputs(location)
     if not is_default_location(files, record):
         outputs = _published(_producer(files, record), location)
+        if record.shards:
+            outputs = replace(outputs, of_shards=functools.partial(_of_shards, files, record))
     if outputs.list(_MAX_SCANNED):
         return outputs
     kept = files.final_files_prefix(record.attempt, 0)
     # With several hosts, each has a folder of its own.
-    kept = kept if record.hosts == 1 else kept.rpartition("/")[0]
+    kept = kept if record.hosts == 1 and not record.shards else kept.rpartition("/")[0]
     if files.store.list(kept, 1):
         return JobOutputs(stores.open(f"{files.store.uri}/{kept}"))
     return commit_set_aside(files, record, stores) or outputs
@@ -101,6 +131,8 @@ def describe_unfinished(files: JobFiles, record: JobRecord, own: JobOutputs) -> 
     export = last_commit.exported(files, record)
     publisher = files.store.read(files.attempt_key(record.attempt, "publisher"))
     is_set_aside = own.store.uri != record.output_uri
+    if record.shards and not is_set_aside:
+        return "These are the files of the shards that it finished."
     as_left = "These are the files as the job left them, so one may be half-written."
     if export is None or export.uri != own.store.uri:
         return as_left
@@ -132,6 +164,18 @@ def _published(files: JobFiles, location: Store) -> JobOutputs:
     ends = (files.outcome_key(attempt), files.export_key(attempt))
     times = [info.created_at for info in map(files.store.describe, ends) if info]
     return JobOutputs(location, sizes, max(times, default=math.inf))
+
+
+def _of_shards(files: JobFiles, record: JobRecord) -> Iterator[tuple[str, int]]:
+    """Yield the files of each shard that is done. No publication lists them."""
+    stored = stored_submission.read(files)
+    if not (stored and (plan := stored.launch.shards)):
+        raise KineticError(f"The list of shards of {files.job_id} is gone from the store.")
+    ledger = Ledger(files, record.attempt, 0, record.shards, lambda _: Liveness.ENDED)
+    shards = enumerate(shard_listing.read(files, plan.listing))
+    for number, result in ledger.so_far():
+        folder = next(shard.name for position, shard in shards if position == number)
+        yield from ((f"{folder}/{name}", size) for name, size in result.sizes.items())
 
 
 def _last_publications(files: JobFiles, uri: str) -> list[Publication]:

@@ -272,6 +272,9 @@ def _input(given: InputSource, pin: InputPin | None) -> str:
         parts.append(f"version {pin.version[:12]}")
     if pin and pin.objects:
         parts.append(f"{pin.objects} file(s), {size_text(pin.size)}")
+    if shards := given.shards:
+        fitting = f" that fit {shards.pattern}" if shards.pattern != "*" else ""
+        parts.append(f"{shards.count:,} shard(s){fitting}; listing {shards.listing[:12]}")
     if given.made_by:
         parts.append(f"made by {', '.join(given.made_by)}")
     return "; ".join(parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from airflow_provider_kinetic.runtime.contract import hub
 from airflow_provider_kinetic.runtime.contract.input_pins import (
@@ -14,6 +14,7 @@ from airflow_provider_kinetic.runtime.contract.input_pins import (
 )
 from airflow_provider_kinetic.runtime.contract.protocol import Input
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied
+from airflow_provider_kinetic.runtime.contract.store import ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri, listings
 
@@ -46,16 +47,23 @@ def _first_lost_object(files: JobFiles, pin: InputPin, source: Input, stores: St
     listed = listings.read(files, pin)
     if source.mounted_at:
         return listings.first_difference(listed, listings.of_bucket(source.uri, stores))
-    # Both are sorted, so one pass spares a request for each object that has not changed.
     present = bucket.scan(name) if pin.objects > 1 else iter(())
+    key = first_lost(bucket, (listings.in_bucket(name, each) for each in listed), present)
+    return key and (key.removeprefix(name) if name else f"/{key}")
+
+
+def first_lost(
+    store: Store, listed: Iterable[ObjectInfo], present: Iterator[ObjectInfo]
+) -> str | None:
+    """Return the key of a listed object that can no longer be had. With no version, any will do."""
+    # Both are sorted, so one pass spares a request for each object that has not changed.
     now = next(present, None)
-    for each in listed:
-        then = listings.in_bucket(name, each)
+    for then in listed:
         while now and now.key < then.key:
             now = next(present, None)
-        is_there = now and (now.key, now.version) == (then.key, then.version)
-        if not is_there and not bucket.find_version(then):
-            return each.key
+        is_there = now and now.key == then.key and then.version in ("", now.version)
+        if not is_there and not store.find_version(then):
+            return then.key
     return None
 
 

@@ -26,6 +26,7 @@ def manifests(
     inputs: Sequence[Data],
     owner: dict[str, str],
     seconds: float | None,
+    has_shards: bool = False,
 ) -> list[manifest.Manifest]:
     """Return the Job and, for a group, the Service. Values not yet known are placeholders."""
     hardware = options.hardware
@@ -40,6 +41,7 @@ def manifests(
         capacity_timeout=options.capacity_seconds,
         max_preemptions=options.max_preemptions,
         owner=owner,
+        shards=int(has_shards or options.workers is not None),
     )
     image = choice.image_mode(options, conn)
     if image == "bundled":

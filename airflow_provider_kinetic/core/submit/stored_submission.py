@@ -38,7 +38,7 @@ from airflow_provider_kinetic.runtime.install.uv_settings import REFERENCE, map_
 _OPTIONS = (
     *("accelerator", "hosts", "processes", "backend", "spot", "reservation", "flex_start"),
     *("kueue_queue", "cpu", "memory", "disk", "capacity_timeout", "max_preemptions"),
-    "pod_override",
+    *("pod_override", "workers"),
 )
 # In characters. A shorter secret, such as "postgres", may be a word that the code happens to have.
 _NO_CHANCE = 20

@@ -96,7 +96,7 @@ def worker_numbers(files: JobFiles, attempt: int) -> list[int]:
     """Return the workers that have reached the store. A replacement has a new number."""
     keys = files.store.list(workers_prefix(files, attempt))
     names = (key.rpartition("/")[2].removesuffix(".json") for key in keys)
-    return sorted(int(name) for name in names if name.isdecimal())
+    return sorted(int(name) for name in names if name.isdecimal() and len(name) <= 6)
 
 
 @dataclass(frozen=True, kw_only=True)

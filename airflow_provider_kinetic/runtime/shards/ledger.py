@@ -12,6 +12,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -164,7 +165,7 @@ class Ledger:
         has_failures = any(result.failure for result in results.values())
         name = f"{block}-{self.attempt}" if has_failures else str(block)
         lines = b"\n".join(results[number].to_json() for number in self.numbers(block))
-        self.files.store.write(f"{self.files.shards_prefix}/summaries/{name}", lines)
+        self.files.store.write(f"{self._summaries_prefix}/{name}", lines)
 
     def results(self) -> Iterator[ShardResult]:
         """Yield every shard's result in order, once no block is open."""
@@ -173,13 +174,34 @@ class Ledger:
                 raise gone_error(self.files.store, key)
             yield from map(ShardResult.from_json, lines.splitlines())
 
+    def so_far(self) -> Iterator[tuple[int, ShardResult]]:
+        """Yield the number and result of each finished shard in order, even if others are open."""
+        store, blocks = self.files.store, f"{self.files.shards_prefix}/blocks"
+        summaries = self._summaries()
+        begun = {int(name) for name in store.folders(blocks) if name.isdecimal()}
+        with ThreadPoolExecutor(16) as pool:
+            for block in sorted(summaries.keys() | begun):
+                numbers = list(self.numbers(block))
+                if block in summaries:
+                    lines = (store.read(summaries[block]) or b"").splitlines()
+                    yield from zip(numbers, map(ShardResult.from_json, lines), strict=True)
+                else:
+                    keys = store.list(f"{blocks}/{block}")
+                    done = [number for number in numbers if self._key(number, "done") in keys]
+                    yield from zip(done, pool.map(self.result, done), strict=True)
+
     def _summaries(self) -> dict[int, str]:
         found = {}
-        for key in self.files.store.list(f"{self.files.shards_prefix}/summaries"):
+        for key in self.files.store.list(self._summaries_prefix):
             block, _, attempt = key.rpartition("/")[2].partition("-")
             if block.isdecimal() and attempt in ("", str(self.attempt)):
                 found[int(block)] = key
         return found
+
+    @property
+    def _summaries_prefix(self) -> str:
+        """Unlike the rest it outlasts a success, as it says which outputs are the job's."""
+        return f"{self.files.prefix}/shard-results"
 
     @property
     def _failures_prefix(self) -> str:
