@@ -25,7 +25,7 @@ class NoCredentials:
     def google(self, site):
         raise AssertionError("A local job needs none.")
 
-    cluster = google
+    cluster = s3 = google
 
 
 class GpuJobs:
@@ -73,7 +73,17 @@ class GpuJobs:
 
 
 @pytest.fixture
-def gpu_jobs(tmp_path):
+def local_jobs(tmp_path, monkeypatch):
+    # --confcutdir leaves out the conftest.py that sets these.
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    jobs = GpuJobs(tmp_path)
+    yield jobs
+    print(*jobs.lines, sep="\n")
+
+
+@pytest.fixture
+def gpu_jobs(local_jobs):
     if not Path("/dev/nvidiactl").exists():
         pytest.skip("This machine has no NVIDIA GPU.")
-    return GpuJobs(tmp_path)
+    return local_jobs

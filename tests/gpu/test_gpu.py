@@ -39,6 +39,11 @@ def needs(package):
     return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"No {package}.")
 
 
+def test_fixture_runs_a_job_with_or_without_a_gpu(local_jobs):
+    """The other tests are mostly skipped, so only this one notices when the core changes."""
+    assert local_jobs.run("def main(number): return number + 1", 1) == 2
+
+
 def test_job_finds_the_gpu_that_the_driver_has(gpu_jobs):
     gpu_jobs.run("def main(): pass")
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
@@ -60,6 +65,13 @@ def test_pytorch_resumes_from_a_commit_to_the_weights_of_an_uninterrupted_run(gp
 def test_running_out_of_device_memory_is_named(gpu_jobs):
     with pytest.raises(OutOfMemory):
         gpu_jobs.run("def main():\n import torch\n torch.empty(2**42, device='cuda')")
+
+
+@needs("jax")
+def test_running_out_of_device_memory_is_named_in_jax(gpu_jobs):
+    source = "def main():\n import jax.numpy as jnp\n return jnp.ones((2**19, 2**19))[0, 0]"
+    with pytest.raises(OutOfMemory):
+        gpu_jobs.run(source, env_vars=JAX_ON_GPU)
 
 
 @needs("jax")
