@@ -1,6 +1,7 @@
 """`jobs rerun`, on real local jobs."""
 
 import json
+import linecache
 import re
 import shutil
 import sys
@@ -153,6 +154,16 @@ def test_what_the_code_spells_out_or_fills_in_is_not_asked_for(jobs, rerun):
             return connect.__name__
     """
     assert rerun(finished(jobs, source)).is_dir()
+
+
+def test_what_a_notebook_fills_in_is_not_asked_for(jobs, rerun, monkeypatch):
+    monkeypatch.chdir(jobs.bundle)
+    cell = 'def url(login):\n    return f"https://app:{login}@hub.invalid"\n'
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, cell.splitlines(True), "<cell>"))
+    exec(compile(cell, "<cell>", "exec"), notebook := {"__name__": "notebook"})
+    job = kinetic.run(notebook["url"]).run_async("me")
+    job.result()
+    assert rerun(job.job_id).is_dir()
 
 
 def test_url_of_a_requirement_is_stored_only_if_it_can_hold_no_secret(jobs):

@@ -67,6 +67,8 @@ class Payload:
     stamps: dict[str, str] = field(default_factory=dict)
     # For a call with ``Shards``. ``Client.start`` fills it in.
     shards: ShardPlan | None = None
+    # The jobs that made each input, so that none is looked up twice.
+    makers: dict[tuple[str, bool], list[str]] = field(default_factory=dict)
 
     @functools.cached_property
     def source(self) -> bytes:

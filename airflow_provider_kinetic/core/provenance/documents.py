@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from airflow_provider_kinetic.core.config.identity import JOB_ID
-from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.documents import Document, matching
 from airflow_provider_kinetic.runtime.contract.protocol import (
     JobRecord,
     Result,
@@ -19,15 +19,8 @@ from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, rea
 # The documents' names in a job's folder of provenance.
 SUBMISSION, ENDING = "job.json", "ending.json"
 
-
-def _matching(pattern: str, value: str) -> str:
-    if not re.fullmatch(pattern, value):  # Jobs can write to the store, and these become keys.
-        raise ValueError(f"{value[:80]!r} is no id or digest")
-    return value
-
-
-JobId = Annotated[str, lambda value: _matching(JOB_ID, value)]
-Digest = Annotated[str, lambda value: _matching("[0-9a-f]{64}", value)]
+JobId = Annotated[str, matching(JOB_ID)]
+Digest = Annotated[str, matching("[0-9a-f]{64}")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from airflow_provider_kinetic.core.provenance.documents import JobId, named_in
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.documents import Document
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Timestamp
-from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.contract.store import CLOCK_SKEW, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 from airflow_provider_kinetic.runtime.outputs.output_location import publications_to
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
@@ -27,8 +27,9 @@ from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 _MOST_JOBS = 100
 # So many of a job's files are checked, to see if something else has replaced them.
 _MOST_CHECKED = 5
-# Seconds by which the clocks of two stores may differ.
-_CLOCK_SKEW = 2.0
+
+# The jobs that were found for a place, with or without the locations inside it.
+Known = dict[tuple[str, bool], list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,20 +60,25 @@ def register(files: JobFiles, record: JobRecord) -> None:
         files.store.write(key, entry.to_json())
 
 
-def find(places: Mapping[str, bool], store: Store, stores: Stores) -> dict[str, list[str]]:
+def find(
+    places: Mapping[str, bool], store: Store, stores: Stores, known: Known
+) -> dict[str, list[str]]:
     """Return, for each absolute path or bucket's URI, the jobs whose files it has, latest first.
 
     :param places: For each, whether the output locations inside it count.
+    :param known: The answers that this submission has had. It gains the new ones.
     """
     listing = functools.cache(store.list)
     read = functools.cache(functools.partial(read_or_none, store, _Written))
-    has_entries = bool(places and store.list("producers", 1))
+    asked = {place: (_normal(place), looks_inside) for place, looks_inside in places.items()}
+    new = list(set(asked.values()) - known.keys())
+    has_entries = bool(new and store.list("producers", 1))
 
-    def makers(place: str) -> list[str]:
-        uri, keys = _normal(place), set[str]()
+    def makers(question: tuple[str, bool]) -> list[str]:
+        (uri, looks_inside), keys = question, set[str]()
         if has_entries:
             folders = [f"{folder}/jobs" for folder in _folders(uri)]
-            keys = keys.union(*requests.map(listing, folders + _folders(uri)[-1:] * places[place]))
+            keys = keys.union(*requests.map(listing, folders + _folders(uri)[-1:] * looks_inside))
         latest = sorted(keys, key=lambda key: key.rpartition("/")[2], reverse=True)[:_MOST_JOBS]
         found, seen = [], set[str]()
         for entry in filter(None, requests.map(read, latest)):
@@ -86,14 +92,15 @@ def find(places: Mapping[str, bool], store: Store, stores: Stores) -> dict[str, 
         return list(dict.fromkeys(found or named_in(uri)))
 
     with ThreadPoolExecutor(8) as pool, ThreadPoolExecutor(16) as requests:
-        return dict(zip(places, pool.map(makers, places), strict=True))
+        known.update(zip(new, pool.map(makers, new), strict=True))
+    return {place: known[question] for place, question in asked.items()}
 
 
 def _is_unchanged(file: str, since: float, stores: Stores) -> bool:
     folder, _, name = file.rpartition("/")
     with suppress(KineticError):  # The job may have access that Airflow lacks.
         info = stores.open(folder or "/").describe(name)
-        return info is not None and info.created_at <= since + _CLOCK_SKEW
+        return info is not None and info.created_at <= since + CLOCK_SKEW
     return True
 
 

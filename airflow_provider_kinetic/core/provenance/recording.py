@@ -169,6 +169,6 @@ def _inputs(
             made_by=makers,
             shards=shards if place == of_shards else None,
         )
-        for place, ids in producers.find(is_data, files.store, stores).items()
+        for place, ids in producers.find(is_data, files.store, stores, payload.makers).items()
         if (makers := [each for each in ids if each != files.job_id]) or is_data[place]
     ]

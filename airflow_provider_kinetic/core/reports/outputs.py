@@ -16,15 +16,13 @@ from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.submit import stored_submission
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.runtime.contract.store import ObjectInfo, Store
+from airflow_provider_kinetic.runtime.contract.store import CLOCK_SKEW, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.output_location import Publication, publications_to
 from airflow_provider_kinetic.runtime.shards.heartbeat import Liveness
 from airflow_provider_kinetic.runtime.shards.ledger import Ledger
 from airflow_provider_kinetic.runtime.stores import Stores
 
-# Seconds by which the clocks of two stores may differ.
-_CLOCK_SKEW = 2.0
 _MAX_SCANNED = 2000
 
 
@@ -66,7 +64,7 @@ class JobOutputs:
         if self.published is None:
             return set()
         present = itertools.islice(self.store.scan(""), _MAX_SCANNED)
-        return {each.key for each in present if each.created_at > self.ended_at + _CLOCK_SKEW}
+        return {each.key for each in present if each.created_at > self.ended_at + CLOCK_SKEW}
 
     def find(self, name: str) -> ObjectInfo | None:
         """Return a file of the job's, or None if it has none of that name or it was replaced."""
@@ -78,7 +76,7 @@ class JobOutputs:
             return None
         with suppress(OSError):  # The name may be too long for a path.
             found = self.store.describe(name)
-            if found and found.created_at <= self.ended_at + _CLOCK_SKEW:
+            if found and found.created_at <= self.ended_at + CLOCK_SKEW:
                 return found
         return None
 

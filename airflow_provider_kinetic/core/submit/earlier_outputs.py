@@ -23,13 +23,17 @@ _MOST_LOCAL_HOSTS = 16
 
 
 def find(
-    inputs: Sequence[Input], record: JobRecord, files: JobFiles, stores: Stores
+    inputs: Sequence[Input],
+    record: JobRecord,
+    files: JobFiles,
+    stores: Stores,
+    known: producers.Known,
 ) -> list[EarlierOutputs]:
     """Return where the job has files of the jobs that made its inputs, or that it resumes."""
     if not inputs and not record.resumed_from:
         return []
     sources = {s.uri: s.source for s in inputs if not s.digest and not hub.is_data_set(s.uri)}
-    makers = producers.find(dict.fromkeys(sources, True), files.store, stores)
+    makers = producers.find(dict.fromkeys(sources, True), files.store, stores, known)
 
     def in_input(uri: str) -> list[EarlierOutputs]:
         found, own = [], _as_path(uri)

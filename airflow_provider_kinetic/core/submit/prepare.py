@@ -109,7 +109,7 @@ def prepare(
         ignores=payload.selection.ignores,
         inputs=staged.inputs,
         shards=shards,
-        earlier_outputs=earlier_outputs.find(staged.inputs, record, files, stores),
+        earlier_outputs=earlier_outputs.find(staged.inputs, record, files, stores, payload.makers),
         packages=_packages(payload),
         listed=[*listed.lines.options, *payload.environment.lines] if installs else [],
         constraints=[] if is_bundled else listed.lines.constraints,

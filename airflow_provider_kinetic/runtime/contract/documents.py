@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,6 +58,17 @@ class Document:
             raise UnreadableDocument(
                 f"{name} is damaged ({error}); clear the task to start a new job."
             ) from None
+
+
+def matching(pattern: str) -> Callable[[str], str]:
+    """Return the reader of a text that must match a pattern, as a job can write to the store."""
+
+    def read(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"it has {value[:80]!r}")
+        return value
+
+    return read
 
 
 def _reader(kind: Any) -> Callable[[Any], Any]:

@@ -7,11 +7,11 @@ nothing is ever fetched from an address in them.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
-from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.documents import Document, matching
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
@@ -20,17 +20,7 @@ SEED = 0
 WORD = r"\w[\w.+!-]*"
 DIGEST = r"sha256:[0-9a-f]{64}"
 
-
-def _matching(pattern: str) -> Callable[[str], str]:
-    def read(value: str) -> str:
-        if value and not re.fullmatch(pattern, value):
-            raise ValueError(f"it has {value[:80]!r}")
-        return value
-
-    return read
-
-
-_Word = Annotated[str, _matching(WORD)]
+_Word = Annotated[str, matching(f"({WORD})?")]
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,7 @@ class Distribution:
     name: _Word
     version: _Word
     # For one from git or an archive: its address, without credentials, a query or a revision.
-    url: Annotated[str, _matching(r"\S+")] = ""
+    url: Annotated[str, matching(r"\S*")] = ""
     commit: _Word = ""
     # For one from an archive: a digest of its Python files.
     content: _Word = ""
@@ -120,7 +110,7 @@ class ImagePin(_Pin):
     # As the task names it.
     image: str
     # Empty if the nodes did not get the image from the repository in that name.
-    digest: Annotated[str, _matching(DIGEST)] = ""
+    digest: Annotated[str, matching(f"({DIGEST})?")] = ""
 
 
 def mixed_images(difference: str) -> Failure:

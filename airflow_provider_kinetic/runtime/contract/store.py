@@ -10,6 +10,9 @@ from typing import NamedTuple, Protocol
 
 from airflow_provider_kinetic.exceptions import KineticError
 
+# Seconds by which the clocks of two stores may differ.
+CLOCK_SKEW = 2.0
+
 
 class Cancelled(BaseException):
     """A file's transfer is no longer wanted. It is no ``Exception``, which a client would retry."""

@@ -33,6 +33,7 @@ _OPTION = re.compile(r"""(?<![\w-])(--[\w.-]+[ =]|[A-Z_\d]+=)["']?([^\s"'-][^\s"
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s;]+)")
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----\s([^-]+)")
 # In a URL's place for a secret: a field of a format string, or the end of a literal before a "+".
+# A rerun would ask for it, if the code is a notebook's and so not in the store.
 _FILLED_IN = re.compile(r"""(\$?\{+[^{}]*\}+|%s|%\(\w+\)s)($|["'])|["']\+""")
 _SCHEME = re.compile(r"^(Bearer|Basic|Token) ")
 
