@@ -41,6 +41,10 @@ def main(*arguments: str) -> int:
         main.main()
         return 0
 
+    # Looking for garbage would take a sixth of the runner's imports, and most of its exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
     if arguments == ("prefetch",):
         from airflow_provider_kinetic.runtime.runner import prefetch
 
@@ -71,9 +75,6 @@ def main(*arguments: str) -> int:
         message = f"The image has Python {actual} and the job needs Python {needed}; {remedy}."
         return report_failure("environment", message, False, building)
 
-    # Looking for garbage would take a sixth of the runner's imports, and most of its exit.
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
     from airflow_provider_kinetic.exceptions import KineticError
     from airflow_provider_kinetic.runtime.contract.protocol import Failure, Launch
 

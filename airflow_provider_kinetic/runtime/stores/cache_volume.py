@@ -12,6 +12,7 @@ import functools
 import hashlib
 import heapq
 import json
+import mmap
 import os
 import re
 import shutil
@@ -149,8 +150,9 @@ class Entry:
 
         def copy(file: BinaryIO) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with filled_in_parts(target) as write_at:
-                self._check(file, write_at)
+            # The first makes the file, and removes it after an error.
+            with filled_in_parts(target), target.open("r+b") as new:
+                self._check(file, new)
 
         return self._read_or_claim(copy)
 
@@ -224,27 +226,24 @@ class Entry:
                 draft.close()
         return self._draft
 
-    def _check(self, file: BinaryIO, write_at: Callable[[int, bytes], None] | None = None) -> None:
+    def _check(self, file: BinaryIO, copy: BinaryIO | None = None) -> None:
         size = max(0, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES)
-        if self._checksum(file, size, write_at) != os.pread(file.fileno(), _CHECKSUM_BYTES, size):
+        if copy and size:  # A full disk must show here, as in a mapping it would kill the process.
+            os.posix_fallocate(copy.fileno(), 0, size)
+        if self._checksum(file, size, copy) != os.pread(file.fileno(), _CHECKSUM_BYTES, size):
             self._volume.log_once(f"{SUBJECT} had a damaged file, which is fetched again.")
             if _is_at(file, self._path):  # Another pod may have replaced it already.
                 self._path.unlink()
             raise OSError("The entry is damaged.")
 
-    def _checksum(
-        self, file: BinaryIO, size: int, write_at: Callable[[int, bytes], None] | None = None
-    ) -> bytes:
-        """Return the checksum of a file's first bytes, and hand each block to ``write_at``."""
+    def _checksum(self, file: BinaryIO, size: int, copy: BinaryIO | None = None) -> bytes:
+        """Return the checksum of a file's first bytes, which also fill ``copy``."""
 
         def of_part(start: int) -> int:
             # No hash could keep out a forger, who would write the hash too, and CRC is quickest.
             crc = 0
-            for offset in range(start, min(start + _PART_BYTES, size), BLOCK_BYTES):
-                block = os.pread(file.fileno(), min(BLOCK_BYTES, size - offset), offset)
+            for block in _blocks(file, start, min(_PART_BYTES, size - start), copy):
                 crc = zlib.crc32(block, crc)
-                if write_at:
-                    write_at(offset, block)
                 self._progress(len(block))
             return crc
 
@@ -262,6 +261,23 @@ class Entry:
                 f"{SUBJECT} cannot be written ({error.strerror or error}), so later jobs will "
                 f"fetch again; see that it has room, and that the user {os.getuid()} may write it."
             )
+
+
+def _blocks(
+    file: BinaryIO, start: int, length: int, copy: BinaryIO | None
+) -> Iterator[bytes | memoryview]:
+    """Yield a part of a file in blocks, which are read straight into ``copy`` if there is one."""
+    offsets = range(0, length, BLOCK_BYTES)
+    if copy is None:
+        for offset in offsets:
+            yield os.pread(file.fileno(), min(BLOCK_BYTES, length - offset), start + offset)
+        return
+    # Writes to one file take turns in the kernel, but threads can fill its mappings all at once.
+    with mmap.mmap(copy.fileno(), length, offset=start) as mapped, memoryview(mapped) as view:
+        for offset in offsets:
+            with view[offset : offset + BLOCK_BYTES] as block:
+                os.preadv(file.fileno(), [block], start + offset)
+                yield block
 
 
 def _open(path: Path) -> BinaryIO:
