@@ -151,7 +151,9 @@ class JobHandle:
             raise _to_exception(outcome.failure)
         record, files = self._latest_record(), self._job.files
         # The wait leaves a large checkpoint in the store, and a script has no sweeper.
-        threading.Thread(target=self._job.delete_commits, args=[record]).start()
+        (deleter := threading.Thread(target=self._job.delete_commits, args=[record])).start()
+        # Python closes its thread pools before it waits for threads, and runs atexit later still.
+        threading._register_atexit(deleter.join)  # type: ignore[attr-defined]
         # Only a script's job stores a pickled result.
         key = files.find_value(record.attempt, record.hosts) if "script" in record.owner else None
         if not (data := key and files.store.read(key)):

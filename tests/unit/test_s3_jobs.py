@@ -1,6 +1,8 @@
 """Local jobs whose store, inputs or outputs are on a real MinIO."""
 
 import json
+import subprocess
+import sys
 import uuid
 
 import pytest
@@ -111,3 +113,25 @@ def test_outputs_link_to_amazons_console_only_on_amazon(s3_jobs):
     assert OutputsLink().url(site, record) == ""
     url = OutputsLink().url(site, new_record(output_uri="s3://models/a b&c"))
     assert url == "https://console.aws.amazon.com/s3/buckets/models?prefix=a%20b%26c/"
+
+
+def test_script_that_ends_at_once_still_deletes_a_large_commit(s3_jobs, minio, prefix, monkeypatch):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        @kinetic.run()
+        def train():
+            for number in range(260):
+                (kinetic.output_dir() / str(number)).write_text(str(number))
+            kinetic.commit()
+            for file in kinetic.output_dir().iterdir():
+                file.unlink()
+        train()
+    """
+    connection = {"conn_type": "kinetic", "extra": s3_jobs.connection}
+    monkeypatch.setenv("AIRFLOW_CONN_KINETIC_DEFAULT", json.dumps(connection))
+    command = [sys.executable, s3_jobs.write("script.py", source)]
+    ran = subprocess.run(command, cwd=s3_jobs.bundle, capture_output=True, text=True, check=True)
+    assert "Commit 1 is stored (260 file(s) sent)" in ran.stdout + ran.stderr
+    assert [
+        key for key in minio.stores().open(f"s3://jobs/{prefix}").list("") if "/commits/" in key
+    ] == []
