@@ -32,9 +32,11 @@ class ShardCache:
     def find(self, shard: Shard) -> ShardResult | None:
         """Return a shard's entry, if it may be used and its files are as they were."""
         entry = read_or_none(self._store, ShardResult, self._key(shard))
-        if entry is None or entry.attempt > self._last_attempt(entry.job_id):
+        # This job's own entry is from a worker that has just finished the shard.
+        if entry is None or entry.job_id == self._shard_files.files.job_id:
             return None
-        return entry if self._is_intact(entry) else None
+        is_usable = entry.attempt <= self._last_attempt(entry.job_id) and self._is_intact(entry)
+        return entry if is_usable else None
 
     def stage(self, shard: Shard, entry: ShardResult) -> ShardResult | None:
         """Copy an entry's files for this job. Return None if one has changed meanwhile."""
