@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
 
-from airflow_provider_kinetic.airflow_support import connections
+from airflow_provider_kinetic.airflow_support import connections, executor, secrets
 from airflow_provider_kinetic.airflow_support.credentials import connect
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.provider_info import (
@@ -80,9 +80,15 @@ class KineticHook(BaseHook):
         """
         from airflow_provider_kinetic.core.aio import run_blocking
 
+        secrets.use_airflows_database()  # Or a script would not find a stored connection.
         try:
-            findings = run_blocking(self.get_conn().check())
+            conn = connections.read(self.kinetic_conn_id)
+            if conn.is_embedded and executor.is_production_airflow():
+                return False, connections.missing(self.kinetic_conn_id)
+            findings = run_blocking(connect(conn.site).check())
         except KineticError as error:
             return False, str(error)
-        report = (f"{name.capitalize()}: {problem or 'OK.'}" for name, problem in findings.items())
+        report = [f"{name.capitalize()}: {problem or 'OK.'}" for name, problem in findings.items()]
+        if conn.is_embedded:
+            report.insert(0, f"There is no {self.kinetic_conn_id!r}, so CPU jobs run locally.")
         return not any(findings.values()), " ".join(report)

@@ -8,7 +8,7 @@ _PACKAGE = "airflow_provider_kinetic"
 
 # The connection form: each extra field's label and help.
 CONNECTION_FIELDS = {
-    "target": ("Target", "Where jobs run: local, kubernetes or gke."),
+    "target": ("Target", "The worker's own machine (local), any Kubernetes cluster, or GKE."),
     "store": (
         "Store",
         "For code, logs and outputs: gs:// or s3://bucket[/prefix], or a directory for local.",
@@ -69,7 +69,8 @@ _SWITCHES = {
 
 def _schema(field: str) -> dict[str, Any]:
     if field == "target":
-        return {"type": ["string", "null"], "enum": list(TARGETS)}
+        # As it cannot be null, the form marks its section and is not saved without it.
+        return {"type": "string", "enum": list(TARGETS), "section": "Where jobs run"}
     return {"type": ["object" if field in OBJECT_FIELDS else "string", "null"]}
 
 

@@ -66,5 +66,10 @@ def open_task(page, run, task_id, map_index=None):
 
 
 def open_tab(page):
-    page.get_by_role("link", name="Kinetic", exact=True).click()
+    # The navigation has a link of that name too.
+    page.locator("a[href*='/tasks/'][href$='/plugin/kinetic']").click()
+    return tab_of(page)
+
+
+def tab_of(page):
     return page.frame_locator("iframe[title=Kinetic]")

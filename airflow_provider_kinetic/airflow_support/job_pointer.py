@@ -69,7 +69,7 @@ class JobPointer(Pointer):
     region: str | None = None
     # The task's own output_dir. A job can rewrite the one in its record, but not this.
     output_dir: str | None = None
-    # Short, masked texts of the call's arguments.
+    # Short, masked texts of the call's arguments. Only older pointers have them.
     arguments: dict[str, str] = field(default_factory=dict)
 
 

@@ -24,6 +24,7 @@ MODULES = {
     "Variable": "airflow.models.variable",
     "XComModel": "airflow.models.xcom",
     "create_session": "airflow.utils.session",
+    "get_auth_manager": "airflow.api_fastapi.app",
     "get_user": "airflow.api_fastapi.core_api.security",
     "requires_access_dag": "airflow.api_fastapi.core_api.security",
 }

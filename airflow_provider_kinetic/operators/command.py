@@ -57,9 +57,10 @@ class KineticCommandOperator(KineticOperator):
     ) -> None:
         from airflow_provider_kinetic.runtime.user.command import run
 
-        with airflow_errors():
+        own: dict[str, Any] = {"python_callable": run, "op_args": (), "op_kwargs": {}}
+        super().__init__(**kwargs | own)
+        with airflow_errors(), self._showing_error_in_tab():
             _check({"command": command, "outputs": outputs, "resumable": resumable, **kwargs})
-        super().__init__(python_callable=run, op_args=(), op_kwargs={}, **kwargs)
         self.command = command
         self.outputs = outputs
         self.resumable = resumable

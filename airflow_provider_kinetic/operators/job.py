@@ -6,11 +6,12 @@ Imports inside methods keep the parsing of a DAG file quick.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, get_current_context
 
 from airflow_provider_kinetic import links
 from airflow_provider_kinetic.airflow_support import worker_names
@@ -164,7 +165,7 @@ class KineticOperator(BaseOperator):
         self.deferrable = deferrable
         self._execution: Execution | None = None
         # A mapped task is constructed at run time, and an invalid option must not cause a retry.
-        with airflow_errors():
+        with airflow_errors(), self._showing_error_in_tab():
             if not callable(python_callable):
                 raise ConfigurationError("python_callable is not callable; give it a function.")
             self.python_callable = python_callable
@@ -254,6 +255,19 @@ class KineticOperator(BaseOperator):
         values = context_values.for_function(function, len(args), self.op_kwargs, context)
         kwargs = {**self.op_kwargs, **values}
         return FunctionCall(function=function, args=args, kwargs=kwargs, **common)
+
+    @contextmanager
+    def _showing_error_in_tab(self) -> Iterator[None]:
+        """Save an error of the constructor, if it is that of the mapped task that is running."""
+        try:
+            yield
+        except ConfigurationError as error:
+            with suppress(RuntimeError):  # There is no context while a DAG file is parsed.
+                if (context := get_current_context())["ti"].task_id == self.task_id:
+                    from airflow_provider_kinetic.execution.tab_notes import TabNotes
+
+                    TabNotes(self._task_try(context)).save_error(error)
+            raise
 
     def _task_try(self, context: Context) -> TaskTry:
         from airflow_provider_kinetic.execution.task_try import TaskTry

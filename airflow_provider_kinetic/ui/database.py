@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +23,6 @@ from airflow_provider_kinetic.airflow_support.server_names import (
     earlier_tries,
 )
 from airflow_provider_kinetic.provider_info import JOB_OPERATORS
-from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 
 
 class TaskKey(NamedTuple):
@@ -59,10 +57,11 @@ class Task:
 
 
 class Peer(NamedTuple):
-    """A task instance to compare with others."""
+    """A task instance to compare with others. Its run may not have it."""
 
     key: TaskKey
-    pointer: JobPointer
+    # Its run's date, in seconds since the epoch, if it is compared with other runs.
+    run_after: float | None = None
 
 
 def task(key: TaskKey) -> Task | None:
@@ -95,30 +94,17 @@ def task(key: TaskKey) -> Task | None:
 
 
 def mapped_instances(key: TaskKey, limit: int) -> list[Peer]:
-    """Return the first instances of a mapped task that have a job."""
-    query = _pointers(key).where(XComModel.run_id == key.run_id).order_by(XComModel.map_index)
-    return _peers(key, query.limit(limit))
+    """Return the first instances of a mapped task."""
+    query = select(TaskInstance.map_index).distinct().order_by(TaskInstance.map_index)
+    query = query.filter_by(dag_id=key.dag_id, run_id=key.run_id, task_id=key.task_id)
+    with create_session() as session:
+        return [Peer(key._replace(map_index=each)) for each in session.scalars(query.limit(limit))]
 
 
 def recent_runs(key: TaskKey, limit: int) -> list[Peer]:
-    """Return the task's instances that have a job in the latest DAG runs, newest first."""
-    query = _pointers(key).where(XComModel.map_index == key.map_index)
-    is_its_run = (DagRun.dag_id == XComModel.dag_id) & (DagRun.run_id == XComModel.run_id)
-    return _peers(
-        key, query.join(DagRun, is_its_run).order_by(DagRun.run_after.desc()).limit(limit)
-    )
-
-
-def _pointers(key: TaskKey) -> Any:
-    query = select(XComModel.run_id, XComModel.map_index, XComModel.value)
-    return query.filter_by(dag_id=key.dag_id, task_id=key.task_id, key=POINTER_KEY)
-
-
-def _peers(key: TaskKey, query: Any) -> list[Peer]:
-    peers = []
+    """Return the task's instance in each of the latest DAG runs, newest first."""
+    query = select(DagRun.run_id, DagRun.run_after).filter_by(dag_id=key.dag_id)
+    query = query.order_by(DagRun.run_after.desc(), DagRun.id.desc()).limit(limit)
     with create_session() as session:
-        for run_id, map_index, value in session.execute(query):
-            with suppress(UnreadableDocument):  # Users can edit an XCom.
-                own_key = key._replace(run_id=run_id, map_index=map_index)
-                peers.append(Peer(own_key, JobPointer.from_xcom(value)))
-    return peers
+        runs = session.execute(query)
+        return [Peer(key._replace(run_id=run_id), at.timestamp()) for run_id, at in runs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from airflow_provider_kinetic.airflow_support import connections
@@ -50,6 +51,9 @@ class TaskStore:
         return cls(store, stores, conn.prices, store.uri == stores.open(conn.site.store).uri)
 
 
+OpenStore = Callable[[TaskKey, Pointer | None], TaskStore]
+
+
 @dataclass(frozen=True)
 class FoundJob:
     """A task's job, as it stood at the end of one try."""
@@ -63,14 +67,16 @@ class FoundJob:
     output_dir: str | None = None
 
 
-def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
+def of_try(
+    task: Task, selected: TaskTry, open_store: OpenStore = TaskStore.of
+) -> tuple[FoundJob | None, str]:
     """Return a try's job if it had one, and the error that kept it from submitting one."""
     pointer, error = task.pointer, task.error
     own_error = error.error if error and error.try_id == selected.id else ""
     own_job = pointer.job_id if pointer and pointer.try_id == selected.id else None
     if own_error and not own_job:
         return None, own_error  # The connection itself may be what is wrong.
-    task_store = TaskStore.of(task.key, pointer or error)
+    task_store = open_store(task.key, pointer or error)
     if own_job:
         note = Try(job_id=own_job, error=own_error)
     else:
@@ -86,14 +92,16 @@ def of_try(task: Task, selected: TaskTry) -> tuple[FoundJob | None, str]:
     return found, note.error
 
 
-def with_provenance(task: Task, selected: TaskTry) -> JobFiles | None:
+def with_provenance(
+    task: Task, selected: TaskTry, open_store: OpenStore = TaskStore.of
+) -> JobFiles | None:
     """Return the files of a try's job. The last try's is found even after a prune."""
-    if found := of_try(task, selected)[0]:
+    if found := of_try(task, selected, open_store)[0]:
         return found.files
     pointer = task.pointer
     if not (pointer and pointer.try_id == selected.id and re.fullmatch(JOB_ID, pointer.job_id)):
         return None
-    files = JobFiles(TaskStore.of(task.key, pointer).store, pointer.job_id)
+    files = JobFiles(open_store(task.key, pointer).store, pointer.job_id)
     given = documents.read(files)
     return files if given and _owns(task.key, given.owner) else None
 

@@ -1,5 +1,6 @@
 """The tab's HTTP routes, protected by Airflow's own login and permissions."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,11 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, status
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from airflow_provider_kinetic.airflow_support import switches
-from airflow_provider_kinetic.airflow_support.server_names import get_user, requires_access_dag
+from airflow_provider_kinetic.airflow_support.server_names import (
+    get_auth_manager,
+    get_user,
+    requires_access_dag,
+)
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.ui import comparison, downloads, view
 from airflow_provider_kinetic.ui.database import TaskKey
@@ -84,8 +89,14 @@ def provenance(key: _Task, try_number: int | None = None) -> Response:
 
 
 @_dag.get("/comparison")
-def compare(key: _Task, over: comparison.Over, metric: str | None = None) -> Response:
-    return _json(comparison.compare(key, over, metric))
+def compare(
+    key: _Task,
+    user: Annotated[object, Depends(get_user)],
+    over: comparison.Over,
+    metric: str | None = None,
+) -> Response:
+    readable = functools.cache(lambda: get_auth_manager().get_authorized_dag_ids(user=user))
+    return _json(comparison.compare(key, over, metric, lambda dag_id: dag_id in readable()))
 
 
 @_dag.get("/output")

@@ -130,13 +130,13 @@ def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
     job = _present(job_report, found.task_store.prices)
     job |= downloads.listing(found, job_report.last, has_ended)
     if is_last:
-        job |= _what_the_task_adds(task.state, job_report.last.state)
+        job |= what_the_task_adds(task.state, job_report.last.state)
     if error:
         job["error"] = _error(error)
     return {"job": job} if has_ended else {"job": job, "is_live": True}
 
 
-def _what_the_task_adds(task: str | None, job: str) -> dict[str, str]:
+def what_the_task_adds(task: str | None, job: str) -> dict[str, str]:
     """Return the job's fields that change if a person has overruled it, given both states."""
     event = task_state.event_of(task)
     is_abandoned = task in State.finished or task in _CLEARED_STATES

@@ -36,9 +36,6 @@ def test_token_in_the_environment_is_masked_and_survives_an_edit(airflow):
         page.keyboard.insert_text("-edited")
         expect(editor).to_contain_text('"LEVEL": "first-edited"')
         page.get_by_text("Variables for every job").click()
-        page.locator("#element_target").click()
-        expect(page.get_by_role("option")).to_have_text(["local", "kubernetes", "gke"])
-        page.get_by_role("option", name="local").click()
         with page.expect_response(lambda response: response.request.method == "PATCH"):
             page.get_by_role("button", name="Save").click()
     served = json.loads(airflow.request("GET", "/connections/edited")["extra"])

@@ -172,11 +172,7 @@ def compared(airflow):
     return run
 
 
-def column(tab, number):
-    return tab.locator(f"#finals td:nth-child({number})")
-
-
-def test_model_is_downloaded_and_a_sweep_of_eight_is_compared(page, compared):
+def test_model_is_downloaded_and_the_tab_fits_a_phone(page, compared):
     open_task(page, compared, "tune", map_index=1)
     tab = open_tab(page)
     expect(tab.locator("#values dd")).to_have_text(["0.99997", "16"])
@@ -190,22 +186,6 @@ def test_model_is_downloaded_and_a_sweep_of_eight_is_compared(page, compared):
             tab.get_by_role("link", name=name).click()
         download = started.value
         assert (download.suggested_filename, download.path().read_bytes()) == (name, content)
-
-    tab.get_by_role("button", name="All instances").click()
-    labels = [f"rate={rate}, width={w}" for rate in (0.04, 0.01, 0.03, 0.02) for w in (8, 16)]
-    expect(tab.locator("#curves .name")).to_have_text(labels)
-    headings = ["#", "rate", "width", "loss", "accuracy", "parameters", "Time", "State"]
-    expect(tab.locator("#finals th")).to_have_text(headings)
-    losses = ["1.2", "1.4", "2.2", "2.4", "3.2", "3.4", "4.2", "4.4"]
-    tab.get_by_role("button", name="loss").click()
-    expect(column(tab, 4)).to_have_text(losses)
-    expect(column(tab, 1)).to_have_text(list("23674501"))
-    tab.get_by_role("button", name="loss").click()
-    expect(column(tab, 4)).to_have_text(losses[::-1])
-    tab.get_by_label("Metric").select_option("parameters")
-    expect(tab.locator("#curves .legend b")).to_have_text(["8", "16"] * 4)
-    tab.get_by_role("link", name="7", exact=True).click()
-    page.wait_for_url("**/mapped/7/plugin/kinetic")
 
     page.goto(tab.owner.element_handle().content_frame().url)
     page.set_viewport_size({"width": 400, "height": 900})

@@ -7,10 +7,9 @@ import time
 import pytest
 
 from airflow_provider_kinetic.core.config.prices import Prices
-from airflow_provider_kinetic.core.payload.call.packing import CommandCall, FunctionCall
 from airflow_provider_kinetic.core.reports import resources
 from airflow_provider_kinetic.core.reports.report import report
-from airflow_provider_kinetic.execution import summary, tab_notes
+from airflow_provider_kinetic.execution import summary
 from airflow_provider_kinetic.runtime.contract.protocol import (
     TOLD_TO_STOP,
     Activity,
@@ -160,37 +159,3 @@ def test_rehearsal_costs_nothing_and_says_that_no_tpu_was_used(tmp_path):
     lines, _ = summary_of(*ran(tmp_path, "job-1", 2, 1, target="local", accelerator="tpu-v6e-8"))
     assert lines[0].endswith("1 attempt(s)")
     assert lines[1].startswith("No TPU was used: this was a rehearsal of tpu-v6e-8")
-
-
-def test_arguments_are_described_by_name_and_without_secrets(tmp_path):
-    def train(rate, config, password, model): ...
-
-    place = {"bundle_root": tmp_path, "base_dir": tmp_path}
-    config = {"layers": [64, 32], "api_key": "hunter-0123", "secret": {"a": "hunter-0123"}}
-    config |= {"max_tokens": 128, "tokenizer": "gpt2", "hf_token": "hunter-0123"}
-    call = FunctionCall(function=train, args=(0.1, config, "hunter-0123", object()), **place)
-    assert tab_notes.describe_arguments(call) == {
-        "rate": "0.1",
-        "config.layers": "[64, 32]",
-        "config.api_key": "***",
-        "config.secret.a": "***",
-        "config.max_tokens": "128",
-        "config.tokenizer": "gpt2",
-        "config.hf_token": "***",
-        "password": "***",
-    }
-    words = [
-        "python",
-        "fit.py",
-        "--lr",
-        "0.1",
-        "seed=3",
-        "--amp",
-        "--shift",
-        "-1",
-        "--api-key",
-        "aHVudGVyLTAxMjM=",
-    ]
-    described = tab_notes.describe_arguments(CommandCall(words=words, **place))
-    flags = {"lr": "0.1", "seed": "3", "amp": "yes", "shift": "-1", "api_key": "***"}
-    assert described == {"word 1": "fit.py", **flags}

@@ -11,11 +11,11 @@ import pytest
 from airflow_provider_kinetic import Shards
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.monitor import progress
-from airflow_provider_kinetic.core.payload.call.packing import FunctionCall
+from airflow_provider_kinetic.core.provenance import arguments
 from airflow_provider_kinetic.core.reports import cost, resources
 from airflow_provider_kinetic.core.reports.report import report
 from airflow_provider_kinetic.exceptions import RemoteError
-from airflow_provider_kinetic.execution import log_tail, summary, tab_notes
+from airflow_provider_kinetic.execution import log_tail, summary
 from airflow_provider_kinetic.runtime.contract.protocol import Result, SchedulingStatus
 from airflow_provider_kinetic.runtime.contract.shards import WorkerState, worker_key
 from airflow_provider_kinetic.runtime.diagnostics.usage import Series, Usage
@@ -130,12 +130,16 @@ def test_logs_have_every_worker_that_ran(jobs, kinetic_cli):
 
 
 def test_argument_is_named_by_its_files_or_items():
-    def embed(documents, prompts): ...
-
-    arguments = (Shards("s3://corpus/docs/", "*.txt"), Shards(["a", "b"]))
-    call = FunctionCall(function=embed, args=arguments, kwargs={}, bundle_root=None, base_dir=None)
-    described = {"documents": "s3://corpus/docs/*.txt", "prompts": "['a', 'b']"}
-    assert tab_notes.describe_arguments(call) == described
+    given = {"documents": Shards("s3://corpus/docs/", "*.txt"), "prompts": Shards(["a", "b"])}
+    texts = {}
+    for name, value in given.items():
+        texts |= arguments.describe(name, arguments.leaves(name, value, {}), str)
+    assert texts == {
+        "documents": 'Shards("s3://corpus/docs/", "*.txt")',
+        "prompts": "Shards([…])",
+        "prompts[0]": '"a"',
+        "prompts[1]": '"b"',
+    }
 
 
 def files_in(folder):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -137,7 +138,8 @@ def test_type_checker_knows_the_options_of_the_decorator_and_of_run(tmp_path):
     ("extra", "works", "expected"),
     [
         ({"target": " Local ", "store": "", "env": None}, True, "Store: OK"),
-        ({}, False, "has target ''; set it to"),
+        ({}, False, "has no target; set its field target to 'local' or"),
+        ({"target": "k8s"}, False, "has the target 'k8s'"),
         ({"target": "local", "stor": "/x"}, False, "rename it to 'store'"),
         ({"target": "local", "timeout": "1"}, False, "rename it to one of target, "),
         ({"target": "local", "store": "relative"}, False, "absolute path"),
@@ -146,13 +148,52 @@ def test_type_checker_knows_the_options_of_the_decorator_and_of_run(tmp_path):
         ({"target": "gke", "zone": "a"}, False, "no project or cluster"),
         ({"target": "local", "namespace": "../x"}, False, "namespace cannot be"),
         ({"target": "local", "env": "A=b"}, False, "write it as"),
+        ({"target": "local", "env": {"MY-VAR": "1"}}, False, "'MY-VAR' in its env; name it with"),
+        ({"target": "local", "env": {"A": None}}, False, "no text, number or flag for 'A'"),
     ],
 )
 def test_connection(monkeypatch, extra, works, expected):
     monkeypatch.setenv("AIRFLOW_CONN_MINE", json.dumps({"conn_type": "kinetic", "extra": extra}))
+    monkeypatch.setenv("_AIRFLOW_PROCESS_CONTEXT", "server")  # So that it is undone.
     worked, message = KineticHook("mine").test_connection()
     assert expected in message
     assert worked == works
+
+
+@pytest.mark.slow
+def test_script_tests_the_connection_in_airflows_database(tmp_path):
+    store_one = """if True:
+        from airflow.models.connection import Connection
+        from airflow.utils.session import create_session
+        with create_session() as session:
+            session.connection().exec_driver_sql("PRAGMA foreign_keys=OFF")
+            Connection.__table__.create(session.connection())
+            extra = '{"target": "local", "env": {"MY-VAR": "1"}}'
+            session.add(Connection("kinetic_default", "kinetic", extra=extra))
+    """
+    test_it = """if True:
+        from airflow_provider_kinetic.hooks import KineticHook
+        print(*KineticHook().test_connection())
+    """
+
+    def run(script):
+        env = {k: v for k, v in os.environ.items() if k != "_AIRFLOW_PROCESS_CONTEXT"}
+        env["AIRFLOW_HOME"] = str(tmp_path)
+        return subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+
+    run(store_one)
+    assert "False The connection 'kinetic_default' has the variable 'MY-VAR'" in run(test_it)
+
+
+@pytest.mark.parametrize(
+    ("executor", "works", "expected"),
+    [("LocalExecutor", True, "so CPU jobs run locally"), ("CeleryExecutor", False, "or create it")],
+)
+def test_missing_default_connection_is_not_just_ok(monkeypatch, executor, works, expected):
+    monkeypatch.setenv("_AIRFLOW_PROCESS_CONTEXT", "server")
+    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", executor)
+    worked, message = KineticHook().test_connection()
+    assert (worked, expected in message) == (works, True)
 
 
 def test_airflow_knows_the_switches_and_the_plugin(monkeypatch):

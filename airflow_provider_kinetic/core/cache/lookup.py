@@ -20,7 +20,7 @@ from airflow_provider_kinetic.core.cache.key import CacheKey, key_of
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
 from airflow_provider_kinetic.core.config.identity import task_digest
 from airflow_provider_kinetic.core.payload.build import Payload
-from airflow_provider_kinetic.core.provenance import documents
+from airflow_provider_kinetic.core.provenance import documents, recording
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result, ShardPlan
@@ -157,7 +157,7 @@ class Lookup:
             files.store.copy(files.value_key(attempt), files.store, source, replace=True)
         if entry.activity.curves:
             files.store.write(files.activity_key(attempt), entry.activity.to_json())
-        documents.write(files, documents.Provenance.of_record(record))
+        documents.write(files, recording.of_cache_hit(self.payload, record))
         files.write_record(record)
         files.settle(attempt, Result(value=entry.value, ended_at=time.time()))
         return record

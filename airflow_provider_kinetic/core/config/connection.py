@@ -170,7 +170,8 @@ class ConnectionConfig:
             given["target"] = given.get("target", "").lower()
             if given["target"] not in TARGETS:
                 choices = " or ".join(map(repr, TARGETS))
-                raise ValueError(f"has target {given['target']!r}; set it to {choices}")
+                found = f"the target {given['target']!r}" if given["target"] else "no target"
+                raise ValueError(f"has {found}; set its field target to {choices}")
             if given["target"] == "gke":
                 if labels != "gke":
                     raise ValueError("has the target 'gke' and other node_labels; leave them out")
@@ -266,9 +267,14 @@ def _parse_pod_override(value: object) -> dict[str, Any] | None:
 
 def _parse_env(env: object) -> dict[str, str]:
     parsed = _from_text(env)
-    if not isinstance(parsed, dict) or not all(
-        NAME.fullmatch(name) and isinstance(value, str | int | float)
-        for name, value in parsed.items()
-    ):
-        raise ValueError('has an env that cannot be read; write it as {"NAME": "value"}')
+    if not isinstance(parsed, dict):
+        raise ValueError('has an env that is no JSON object; write it as {"NAME": "value"}')
+    for name, value in parsed.items():
+        if not NAME.fullmatch(name):
+            raise ValueError(
+                f"has the variable {name!r} in its env; name it with letters, digits and "
+                "underscores only, and no digit first"
+            )
+        if not isinstance(value, str | int | float):
+            raise ValueError(f"has no text, number or flag for {name!r} in its env; give one")
     return {name: v if isinstance(v, str) else json.dumps(v) for name, v in parsed.items()}

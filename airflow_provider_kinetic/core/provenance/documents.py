@@ -63,7 +63,7 @@ class InputSource:
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance(Document):
-    """What a job was last submitted with. A cache hit has little but ``cached_from``."""
+    """What a job was last submitted with. A cache hit has little but its arguments and origin."""
 
     job_id: JobId
     attempt: int

@@ -14,7 +14,7 @@ from airflow_provider_kinetic.core.aio import threads
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.payload.build import Payload
-from airflow_provider_kinetic.core.payload.call.packing import CommandCall
+from airflow_provider_kinetic.core.payload.call.packing import Call, CommandCall
 from airflow_provider_kinetic.core.payload.inputs import staging
 from airflow_provider_kinetic.core.provenance import arguments, documents, git, producers
 from airflow_provider_kinetic.core.provenance.arguments import Leaf, Mask
@@ -26,6 +26,7 @@ from airflow_provider_kinetic.core.provenance.documents import (
 )
 from airflow_provider_kinetic.runtime.contract import secrets
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.process.masking import MASK, Masker, mask_urls
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
@@ -43,15 +44,9 @@ def begin(payload: Payload, files: JobFiles, stores: Stores) -> Callable[[Submis
     asking = threads("kinetic-git").submit(git.state, payload.sources.bundle, sent)
 
     def save(submission: Submission) -> None:
-        call, launch, mask = payload.request.call, submission.launch, _masker(payload)
-        if isinstance(call, CommandCall):  # First, as a part of a word may become a name.
-            call = replace(call, words=arguments.masked_words(call.words, mask))
-        texts: dict[str, str] = {}
-        leaves: list[Leaf] = []
-        for name, value in arguments.named(call, with_defaults=True).items():
-            found = arguments.leaves(name, value, payload.packed.context.fetched)
-            texts |= arguments.describe(name, found, mask)
-            leaves += found
+        launch, mask = submission.launch, _masker(payload)
+        call = _masked_call(payload, mask)
+        texts, leaves = _arguments(payload, mask)
         commit, changed = asking.result()
         code = Code(
             source_digest=launch.source_digest,
@@ -75,6 +70,31 @@ def begin(payload: Payload, files: JobFiles, stores: Stores) -> Callable[[Submis
         documents.write(files, provenance)
 
     return save
+
+
+def of_cache_hit(payload: Payload, record: JobRecord) -> Provenance:
+    """Return a hit's provenance. Its arguments may name other paths than its origin's did."""
+    texts, _ = _arguments(payload, _masker(payload))
+    return replace(Provenance.of_record(record), arguments=texts)
+
+
+def _masked_call(payload: Payload, mask: Mask) -> Call:
+    call = payload.request.call
+    if isinstance(call, CommandCall):
+        return replace(call, words=arguments.masked_words(call.words, mask))
+    return call
+
+
+def _arguments(payload: Payload, mask: Mask) -> tuple[dict[str, str], list[Leaf]]:
+    """Return the masked texts of the arguments' leaves, and the leaves themselves."""
+    texts: dict[str, str] = {}
+    leaves: list[Leaf] = []
+    # A command is masked first, as a part of a word may become a name.
+    for name, value in arguments.named(_masked_call(payload, mask), with_defaults=True).items():
+        found = arguments.leaves(name, value, payload.packed.context.fetched)
+        texts |= arguments.describe(name, found, mask)
+        leaves += found
+    return texts, leaves
 
 
 def _name_of(function: object) -> str:

@@ -24,10 +24,10 @@ export async function get(route, parameters) {
   return response.json();
 }
 
-// The address of another instance of the same task, in Airflow's own UI.
-export function taskPage({ run_id, map_index }) {
-  const [, base, dag] = location.pathname.match(/^(.*)\/kinetic\/dags\/([^/]+)\/$/);
-  const [run, id] = [run_id, task.get("task_id")].map(encodeURIComponent);
-  const mapped = map_index < 0 ? "" : `/mapped/${map_index}`;
+// The address of a task instance's tab in Airflow's own UI, by default of the same task.
+export function taskPage({ dag_id, task_id = task.get("task_id"), run_id, map_index }) {
+  const [, base, ownDag] = location.pathname.match(/^(.*)\/kinetic\/dags\/([^/]+)\/$/);
+  const [dag, run, id] = [dag_id ?? ownDag, run_id, task_id].map(encodeURIComponent);
+  const mapped = map_index < 0 ? "" : `/mapped/${Number(map_index)}`;
   return `${base}/dags/${dag}/runs/${run}/tasks/${id}${mapped}/plugin/kinetic`;
 }

@@ -1,7 +1,8 @@
 // Line charts. A chart is given as { title, lines, restarts, x, y, height }, where each line is
-// { name, xs, ys, colour }, and x and y say how to write the values of the axes.
+// { name, xs, ys, colour }, and x and y say how to write the values of the axes. It may also have
+// isLog, and onToggle(index), with which a click in the legend asks to change a line's isHidden.
 
-import { element } from "./dom.js";
+import { button, element } from "./dom.js";
 
 const COLOURS = 10;
 const chartsIn = new Map();
@@ -15,9 +16,24 @@ export const seriesColour = (index) => `series-${index % COLOURS}`;
 export const roundSteps = (unit, length = 48) =>
   Array.from({ length }, (_, n) => unit * [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
 
+// On a log scale, the values' exponents are drawn. These are the exponents of round values.
+function logTicks(least, most) {
+  const multiples = (step, from, to) => {
+    const first = Math.ceil(from / step);
+    return Array.from({ length: Math.floor(to / step) - first + 1 }, (_, n) => (first + n) * step);
+  };
+  if (most - least >= 2.5) return multiples(Math.ceil((most - least) / 6), least, most);
+  const [low, high] = [10 ** least, 10 ** most];
+  const near = (value) => roundSteps(10 ** Math.floor(Math.log10(value)), 12);
+  const fits = (step) => (high - low) / step <= 6;
+  const values = most - least >= 1 ? near(low) : multiples(near((high - low) / 6).find(fits), low, high);
+  return values.filter((value) => value >= low && value <= high).map(Math.log10);
+}
+
 // A chart is kept while it has the same lines, and so keeps its zoom.
 export function drawCharts(parent, specs) {
-  const keyOf = ({ title, lines }) => JSON.stringify([title, lines.map(({ name }) => name)]);
+  const keyOf = ({ title, lines, isLog }) =>
+    JSON.stringify([title, isLog, lines.map(({ name, colour }) => [name, colour])]);
   const before = chartsIn.get(parent) ?? new Map();
   const charts = new Map();
   for (const spec of specs) {
@@ -43,13 +59,19 @@ class Chart {
     this.spec = spec;
     this.values = spec.lines.map(() => element("b"));
     this.position = element("span", "position muted");
-    const keys = spec.lines.map(({ name, colour }, index) =>
-      element("span", `key ${colour}`, element("span", "name", name), this.values[index]),
-    );
+    const keys = spec.lines.map(({ name, colour }, index) => {
+      const className = `key ${colour}`;
+      const toggle = () => this.spec.onToggle(index);
+      const key = spec.onToggle ? button("", className, toggle) : element("span", className);
+      if (spec.onToggle) key.title = "Hide or show this line";
+      key.append(element("span", "name", name), this.values[index]);
+      return key;
+    });
+    this.keys = keys;
     const title = spec.title && element("span", "title", spec.title);
     const area = element("div");
     const caption = title ? [title, this.position] : [...keys, this.position];
-    this.legend = title && keys.length > 1 && element("p", "legend", ...keys);
+    this.legend = title && (keys.length > 1 || spec.onToggle) && element("p", "legend", ...keys);
     this.figure = element("figure", "", element("figcaption", "", ...caption), area, this.legend);
     parent.append(this.figure);
     this.plot = new uPlot(this.options(area.clientWidth), undefined, area);
@@ -64,9 +86,15 @@ class Chart {
     const [xs] = this.plot.data;
     const { min, max } = this.plot.scales.x;
     const isZoomed = xs?.length > 1 && (min > xs[0] || max < xs.at(-1));
-    const gapped = (ys) => ys.map((value) => (typeof value === "number" ? value : null));
-    this.plot.setData(uPlot.join(spec.lines.map(({ xs, ys }) => [xs, gapped(ys)])), !isZoomed);
-    if (isZoomed) this.plot.redraw();
+    const height = (value, isHidden) => {
+      if (isHidden || typeof value !== "number") return null;
+      if (!spec.isLog) return value;
+      return value > 0 ? Math.log10(value) : null;
+    };
+    const drawn = spec.lines.map(({ xs, ys, isHidden }) => [xs, ys.map((y) => height(y, isHidden))]);
+    this.plot.setData(uPlot.join(drawn), !isZoomed);
+    if (isZoomed) this.plot.setScale("x", { min, max });
+    if (spec.onToggle) spec.lines.forEach((line, n) => (this.keys[n].ariaPressed = !line.isHidden));
     this.caption();
   }
 
@@ -122,13 +150,17 @@ class Chart {
   range(least, most) {
     if (this.spec.y.range) return this.spec.y.range(most ?? 0);
     if (least === null) return [null, null];
+    if (this.spec.isLog) {
+      const margin = (most - least) / 20 || 0.1;
+      return [least - margin, most + margin];
+    }
     // A flat line, or one point, gets an axis around its value.
     const margin = (most - least) / 10 || Math.abs(most) / 10 || 1;
     return [least >= 0 && most > 0 ? Math.max(0, least - margin) : least - margin, most + margin];
   }
 
   options(width) {
-    const { lines, x, y, height } = this.spec;
+    const { lines, x, y, height, isLog } = this.spec;
     const axis = {
       stroke: colour("muted"),
       font: "11px sans-serif",
@@ -155,6 +187,10 @@ class Chart {
           size: labelWidth,
           space: 24,
           values: (_, all) => y.ticks(all),
+          ...(isLog && {
+            splits: (_, axis, least, most) => logTicks(least, most),
+            values: (_, all) => y.ticks(all.map((exponent) => 10 ** exponent)),
+          }),
         },
       ],
       series: [

@@ -1,5 +1,7 @@
 // All that a job wrote reaches the page through these, as text nodes and never as markup.
 
+import { zone } from "./time.js";
+
 export const part = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
@@ -27,7 +29,7 @@ export function link(label, href, attributes = {}) {
   return node;
 }
 
-export const badge = (state) => element("span", `badge ${state}`, state);
+export const badge = (state) => element("span", `badge ${state}`, state.replaceAll("_", " "));
 
 export const fact = (term, value) =>
   element("div", "", element("dt", "", term), element("dd", "", value));
@@ -41,7 +43,7 @@ const drawn = new WeakMap();
 
 // Drawing only what has changed keeps a selection, an open traceback and a scroll position.
 export function fill(node, data, draw) {
-  const key = JSON.stringify(data);
+  const key = JSON.stringify([data, zone()]);
   if (drawn.get(node) === key) return;
   drawn.set(node, key);
   node.replaceChildren(...draw(data).filter(Boolean));

@@ -1,6 +1,7 @@
 // Chooses the page and the try to show, and keeps them up to date.
 
 import { Refused, get, isMapped } from "./api.js";
+import { choose, chosen, onChoice } from "./choices.js";
 import { drawComparison } from "./comparison.js";
 import { button, fill, part, showText } from "./dom.js";
 import { drawMetrics } from "./metrics.js";
@@ -8,6 +9,7 @@ import { drawProvenance } from "./provenance.js";
 import { drawResources } from "./resources.js";
 import * as sections from "./sections.js";
 import { followTheme } from "./theme.js";
+import { onZoneChange } from "./time.js";
 
 // Milliseconds between requests. A task that has ended may still be cleared or marked.
 const LIVE = 2000;
@@ -19,15 +21,17 @@ const PAGES = { job: "This job", ...(isMapped && { instances: "All instances" })
 const NO_RESOURCES = { charts: [], links: [] };
 const NO_PROVENANCE = { notes: [], sections: [] };
 
-// What the person has chosen. With no try, the page follows the latest.
-let choice = { page: "job", try_number: null, metric: null };
 let wake = () => {};
+// Draws the comparison again, for a choice that needs no request.
+let redraw = () => {};
 let resources = { job: null, state: null, readAt: 0 };
 let provenance = { job: null, stage: null };
 
-function choose(changes) {
-  choice = { ...choice, ...changes };
-  wake();
+// What to ask the server for. With no try, the page follows the latest.
+function request() {
+  const { view, try: number, metric } = chosen();
+  const page = Object.hasOwn(PAGES, view) ? view : "job";
+  return { page, try_number: /^\d+$/.test(number) ? number : null, metric };
 }
 
 function option(label, className, isChosen, changes) {
@@ -40,15 +44,15 @@ function showPage(page) {
   part("job").hidden = part("tries").hidden = page !== "job";
   part("comparison").hidden = page === "job";
   fill(part("pages"), page, () =>
-    Object.entries(PAGES).map(([name, label]) => option(label, "", name === page, { page: name })),
+    Object.entries(PAGES).map(([name, label]) => option(label, "", name === page, { view: name })),
   );
 }
 
 function drawTries({ tries = [], try_number }) {
-  const isTheOnlyOne = tries.length === 1 && try_number === tries[0].number && !choice.try_number;
+  const isTheOnlyOne = tries.length === 1 && try_number === tries[0].number && !request().try_number;
   fill(part("tries"), [tries, try_number, isTheOnlyOne], () =>
     (isTheOnlyOne ? [] : tries).map(({ number, state }) =>
-      option(`Try ${number}`, `key ${state}`, number === try_number, { try_number: number }),
+      option(`Try ${number}`, `key ${state}`, number === try_number, { try: number }),
     ),
   );
 }
@@ -56,6 +60,7 @@ function drawTries({ tries = [], try_number }) {
 function drawJob(view) {
   const { job, notice, try_number, download_refusal } = view;
   const error = job?.error ?? view.error;
+  redraw = () => {};
   showPage("job");
   document.querySelector("nav").hidden = !view.can_compare;
   drawTries(view);
@@ -109,9 +114,12 @@ async function refresh({ page, try_number, metric }) {
     return view.is_live ? LIVE : ENDED;
   }
   const view = await get("comparison", { over: page, metric });
+  document.querySelector("nav").hidden = false;
   showPage(page);
-  showText(part("notice"), drawComparison(view, page));
-  return view.is_live || !view.rows.length ? SLOW_LIVE : SLOW_ENDED;
+  showText(part("notice"), null);
+  redraw = () => drawComparison(view, page);
+  redraw();
+  return view.is_live ? SLOW_LIVE : SLOW_ENDED;
 }
 
 function explain(error) {
@@ -124,14 +132,18 @@ function explain(error) {
   return ENDED;
 }
 
+let asked;
+const isOutdated = () => asked !== JSON.stringify(request());
+
 async function keepFresh() {
   for (;;) {
-    const asked = choice;
-    const pause = document.hidden ? LIVE : await refresh(asked).catch(explain);
-    if (asked === choice) await new Promise((resolve) => setTimeout((wake = resolve), pause));
+    asked = JSON.stringify(request());
+    const pause = document.hidden ? LIVE : await refresh(request()).catch(explain);
+    if (!isOutdated()) await new Promise((resolve) => setTimeout((wake = resolve), pause));
   }
 }
 
-part("metric").addEventListener("change", ({ target }) => choose({ metric: target.value }));
+onChoice(() => (isOutdated() ? wake() : redraw()));
+onZoneChange(() => wake());
 followTheme();
 keepFresh();

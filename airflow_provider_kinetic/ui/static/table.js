@@ -3,7 +3,6 @@
 
 import { choose, chosen } from "./choices.js";
 import { button, element, fill } from "./dom.js";
-import { zone } from "./time.js";
 
 const idOf = (column) => column.id ?? column.name;
 
@@ -17,29 +16,36 @@ function sorted(rows, column, direction) {
   });
 }
 
-// `choice` names the order in the address, and `decorate(node, row)` adds to a row's element.
-export function drawTable(table, columns, rows, { choice = "sort", decorate } = {}) {
+// `choice` names the order in the address, `decorate(node, row)` adds to a row's element, and
+// `noteOf(row)` gives the nodes to show below it.
+export function drawTable(table, columns, rows, options = {}) {
+  const { choice = "sort", decorate, noteOf } = options;
   const order = chosen()[choice] ?? "";
   const direction = order.startsWith("-") ? -1 : 1;
   const sortedBy = columns.find((column) => idOf(column) === order.replace(/^-/, ""));
   const heading = (column, index) => {
     const sort = () => {
       choose({ [choice]: (column === sortedBy && direction > 0 ? "-" : "") + idOf(column) });
-      drawTable(table, columns, rows, { choice, decorate });
+      drawTable(table, columns, rows, options);
       table.querySelectorAll("th button")[index].focus();
     };
     const node = element("th", column.isAmount && "amount", button(column.name, "", sort));
     if (column === sortedBy) node.ariaSort = direction > 0 ? "ascending" : "descending";
     return node;
   };
-  const tableRow = (row) => {
+  const tableRows = (row) => {
     const cells = columns.map((column) => element("td", column.isAmount && "amount", column.cell(row)));
-    const node = element("tr", "", ...cells);
-    decorate?.(node, row);
-    return node;
+    const nodes = [element("tr", "", ...cells)];
+    const notes = noteOf?.(row) ?? [];
+    if (notes.length) {
+      const cell = Object.assign(element("td", "", ...notes), { colSpan: columns.length });
+      nodes.push(element("tr", "note", cell));
+    }
+    nodes.forEach((node) => decorate?.(node, row));
+    return nodes;
   };
-  fill(table, [rows, columns.map(idOf), order, zone()], () => [
+  fill(table, [rows, columns.map(idOf), order], () => [
     element("thead", "", element("tr", "", ...columns.map(heading))),
-    element("tbody", "", ...(sortedBy ? sorted(rows, sortedBy, direction) : rows).map(tableRow)),
+    element("tbody", "", ...(sortedBy ? sorted(rows, sortedBy, direction) : rows).flatMap(tableRows)),
   ]);
 }

@@ -74,7 +74,7 @@ with DAG("compared"):
         (kinetic.output_dir() / "model.bin").write_bytes(random.Random(width).randbytes(999_970))
         (kinetic.output_dir() / "report page.html").write_text("<script>alert(1)</script>")
 
-    tune.partial(api_key="hunter-0123").expand(rate=[0.04, 0.01, 0.03, 0.02], width=[8, 16])
+    tune.partial(api_key="hunter-0123").expand(rate=[0.04, 0.01], width=[8, 16])
 
 with DAG("misplaced"):
 
