@@ -1,1 +1,1 @@
-"""The "Kinetic" tab on a task instance's page in Airflow's UI."""
+"""The "Kinetic" tab of a task instance, and the "Kinetic" page of all jobs, in Airflow's UI."""

@@ -11,7 +11,7 @@ from airflow_provider_kinetic.sweeper import listener
 
 
 class KineticPlugin(AirflowPlugin):
-    """Registers the "Kinetic" tab, its web routes, and the listener that starts the sweeper."""
+    """Registers the "Kinetic" tab and page, their routes, and the sweeper's listener."""
 
     name = "kinetic"
     listeners = [listener]  # noqa: RUF012
@@ -26,7 +26,15 @@ class KineticPlugin(AirflowPlugin):
             "href": (
                 "kinetic/dags/{DAG_ID}/?run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}"
             ),
-        }
+        },
+        {
+            "name": "Kinetic",
+            "destination": "nav",
+            "url_route": "kinetic-jobs",
+            "nav_top_level": True,
+            "icon": "kinetic/static/icon.svg",
+            "href": "kinetic/jobs/",
+        },
     ]
 
     @functools.cached_property

@@ -1,13 +1,14 @@
-"""The tab's HTTP routes, protected by Airflow's own login and permissions."""
+"""The HTTP routes of the tab and the page, protected by Airflow's own login and permissions."""
 
 import functools
 import json
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
+from zoneinfo import ZoneInfo
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, status
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, status
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from airflow_provider_kinetic.airflow_support import switches
@@ -15,9 +16,10 @@ from airflow_provider_kinetic.airflow_support.server_names import (
     get_auth_manager,
     get_user,
     requires_access_dag,
+    team_of,
 )
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.ui import comparison, downloads, view
+from airflow_provider_kinetic.ui import comparison, downloads, overview, view
 from airflow_provider_kinetic.ui.database import TaskKey
 
 _STATIC = Path(__file__).with_name("static")
@@ -30,12 +32,10 @@ _HEADERS = {
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 # The tab shows the same information as the task's log, so it needs the same permissions.
+_RIGHTS = (DagAccessEntity.TASK_INSTANCE, DagAccessEntity.TASK_LOGS)
 _dag = APIRouter(
     prefix="/dags/{dag_id}",
-    dependencies=[
-        Depends(requires_access_dag("GET", entity))
-        for entity in (DagAccessEntity.TASK_INSTANCE, DagAccessEntity.TASK_LOGS)
-    ],
+    dependencies=[Depends(requires_access_dag("GET", entity)) for entity in _RIGHTS],
 )
 
 
@@ -66,6 +66,31 @@ def static(name: str) -> FileResponse:
     if name not in _FILES:
         raise HTTPException(status.HTTP_404_NOT_FOUND)
     return FileResponse(_FILES[name], headers=_HEADERS)
+
+
+@app.get("/jobs/")
+def jobs_page() -> FileResponse:
+    return static("overview.html")
+
+
+@app.get("/jobs/view")
+def jobs_view(
+    user: Annotated[object, Depends(get_user)],
+    days: Annotated[int, Query(ge=1, le=overview.MAX_DAYS)] = 7,
+    zone: str = "UTC",
+) -> Response:
+    @functools.cache
+    def may_see(dag_id: str) -> bool:
+        dag = DagDetails(id=dag_id, team_name=team_of(dag_id))
+        is_authorized = functools.partial(get_auth_manager().is_authorized_dag, method="GET")
+        return all(is_authorized(access_entity=each, details=dag, user=user) for each in _RIGHTS)
+
+    try:
+        time_zone = ZoneInfo(zone)
+    except (KeyError, ValueError, OSError):
+        detail = "There is no such time zone; give a name such as Europe/Paris."
+        raise HTTPException(status.HTTP_400_BAD_REQUEST, detail) from None
+    return _json(overview.of_viewer(may_see, days, time_zone))
 
 
 @_dag.get("/")

@@ -119,7 +119,7 @@ def test_mapped_instance_a_task_of_another_kind_and_the_dark_theme(page, swept):
     open_task(page, swept, "ordinary")
     if Version(version("apache-airflow-core")).release >= (3, 4):
         expect(page.get_by_role("link", name="XCom").first).to_be_visible()
-        expect(page.get_by_role("link", name="Kinetic", exact=True)).to_have_count(0)
+        expect(page.locator("a[href$='/plugin/kinetic']")).to_have_count(0)
     else:
         expect(open_tab(page).locator("#notice")).to_contain_text("does not run on Kinetic")
 

@@ -110,6 +110,12 @@ def test_task_waits_in_a_triggerer_only_if_that_has_its_connections(airflow, tmp
     wait_for("the job's lines", lambda: "Commit 1 is stored" in str(run.job_lines("obey")))
     assert run.task("obey")["state"] == state
     assert ("and not from the database" in str(run.log("obey"))) == (team == "stored")
+
+    def on_the_page():
+        jobs = airflow.request("GET", "/kinetic/jobs/view")["jobs"]
+        return [(job["run_id"], job["state"]) for job in jobs]
+
+    wait_for("the page to show it", lambda: on_the_page() == [(run.run_id, "running")])
     (tmp_path / "end").touch()
     assert run.wait() == "success"
 

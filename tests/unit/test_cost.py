@@ -155,6 +155,17 @@ def test_chart_joins_attempts_and_sums_up_many_lines(tmp_path):
     assert (chart.lines["lowest"][-1], chart.lines["highest"][-1]) == (20, 60)
 
 
+def test_recent_use_is_that_of_the_last_minutes_and_of_the_hosts_that_remain(tmp_path):
+    files, record = ran(tmp_path, "job-1", 3, 2, hosts=2)
+    recorder = Recorder()
+    for seconds, percents in ((3000, (0, 90)), (3600, (60, 0))):
+        recorder.add(seconds, {f"utilisation/{n}": Reading(p) for n, p in enumerate(percents)})
+    usage = Usage(device="gpu", period=recorder.period, series=recorder.series())
+    files.store.write(files.usage_key(1, 0), usage.to_json())
+    used(files, 1, 1, [0, 0], seconds=100)
+    assert summary_of(files, record)[1].lately() == (30, "1 of 2 GPUs is idle.")
+
+
 def test_rehearsal_costs_nothing_and_says_that_no_tpu_was_used(tmp_path):
     lines, _ = summary_of(*ran(tmp_path, "job-1", 2, 1, target="local", accelerator="tpu-v6e-8"))
     assert lines[0].endswith("1 attempt(s)")

@@ -93,6 +93,11 @@ def test_credentials_that_may_only_read_still_count_every_job(store):
     warnings = []
     assert hours_since(ReadOnly(store.root), now - DAY, warnings.append) == 31
     assert warnings == ["Reading the 4 job(s) that the index lacks, too. Writing is not allowed."]
+    # A reader that lasts, as the page's does, reads an ended job only once.
+    reader = PeriodReader(ReadOnly(store.root), warnings.append)
+    asyncio.run(reader.read(now - DAY))
+    store.write(f"jobs/job-{4:016x}/attempts/000001.json", b"{")
+    assert all(asyncio.run(reader.read(now - DAY)))
 
 
 def test_reader_follows_a_retry_and_a_longer_period(store):

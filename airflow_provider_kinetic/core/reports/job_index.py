@@ -49,6 +49,9 @@ class Check(Document):
         is_upgrading = self.checked_at - self.lacked_at < 7 * DAY
         return is_upgrading and time.time() - self.checked_at > HOUR
 
+    def followed_at(self, now: float, *, has_lacked: bool) -> Check:
+        return Check(checked_at=now, lacked_at=now if has_lacked else self.lacked_at or now)
+
 
 def since(store: Store, moment: float) -> list[Entry]:
     """Return the entries of the attempts that are open, or that ended after a time."""

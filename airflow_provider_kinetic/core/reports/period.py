@@ -21,6 +21,11 @@ from airflow_provider_kinetic.runtime.contract.retry import LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, read_or_none
 
+# A job can store any number, and one that overflows would spoil every total.
+_MAX_UNIT_HOURS = 1e12
+# A job's id and its entries in the index, which change when it starts or ends an attempt.
+_Listed = tuple[str, frozenset[Entry]]
+
 
 async def _all_at_once(steps: Iterable[Awaitable[Any]]) -> list[Any]:
     return await asyncio.gather(*steps)
@@ -38,7 +43,7 @@ class PeriodReader:
     # The jobs that the index lacks, if the credentials may not add them.
     _unindexed: list[str] = field(default_factory=list)
     _since: float = math.inf
-    _ended: dict[frozenset[Entry], list[Attempt]] = field(default_factory=dict)
+    _ended: dict[_Listed, list[Attempt]] = field(default_factory=dict)
 
     async def read(self, since: float) -> list[list[Attempt]]:
         """Return each job's attempts, oldest first, from the one that was under way at a time."""
@@ -46,51 +51,47 @@ class PeriodReader:
         entries: dict[str, set[Entry]] = defaultdict(set, {job: set() for job in self._unindexed})
         for entry in await in_thread(job_index.since, self.store, since):
             entries[entry.job_id].add(entry)
-        if since < self._since:
-            self._ended.clear()
-        self._since = since
-        jobs = {job_id: frozenset(each) for job_id, each in entries.items()}
-        self._ended = {each: self._ended[each] for each in jobs.values() if each in self._ended}
-        known = list(self._ended.values())
-        new = [job_id for job_id, each in jobs.items() if each not in self._ended]
-        return known + await self.run_all(self._read_job(each, jobs[each]) for each in new)
+        jobs = {(job_id, frozenset(each)) for job_id, each in entries.items()}
+        known = {job: self._ended[job] for job in jobs & self._ended.keys() if since >= self._since}
+        self._ended, self._since = dict(known), since
+        return [*known.values(), *await self.run_all(map(self._read_job, jobs - known.keys()))]
 
     async def _complete_index(self) -> None:
         store = self.store
         if self._check.is_due:
-            self._check = await in_thread(read_or_none, store, Check, CHECK_KEY) or self._check
-        if not self._check.is_due:
+            stored = await in_thread(read_or_none, store, Check, CHECK_KEY) or Check()
+            self._check = max(self._check, stored, key=lambda check: check.checked_at)
+        # A look must not make a store, such as a directory that only another machine has.
+        if not (self._check.is_due and await in_thread(store.list, "jobs", 1)):
             return
         missing, now = await in_thread(job_index.missing_jobs, store), time.time()
         try:
+            jobs = (JobFiles(store, job_id) for job_id in missing)
+            # This write changes nothing. It fails before any job is read, if none can be added.
             await in_thread(store.write, CHECK_KEY, self._check.to_json())
+            added = await self.run_all(in_thread(job_index.add, files) for files in jobs)
+            check, missing = self._check.followed_at(now, has_lacked=any(added)), []
+            await in_thread(store.write, CHECK_KEY, check.to_json())
         except Unavailable:
             raise
         except KineticError as error:
-            self.warn(f"Reading the {len(missing)} job(s) that the index lacks, too. {error}")
-            self._unindexed, self._check = missing, Check(checked_at=now, lacked_at=now)
-            return
-        jobs = (JobFiles(store, job_id) for job_id in missing)
-        added = await self.run_all(in_thread(job_index.add, files) for files in jobs)
-        lacked_at = now if any(added) else self._check.lacked_at or now
-        self._unindexed, self._check = [], Check(checked_at=now, lacked_at=lacked_at)
-        await in_thread(store.write, CHECK_KEY, self._check.to_json())
+            check = self._check.followed_at(now, has_lacked=bool(missing))
+            if missing:
+                self.warn(f"Reading the {len(missing)} job(s) that the index lacks, too. {error}")
+        self._check, self._unindexed = check, missing
 
-    async def _read_job(self, job_id: str, entries: frozenset[Entry]) -> list[Attempt]:
-        files = JobFiles(self.store, job_id)
+    async def _read_job(self, job: _Listed) -> list[Attempt]:
+        files = JobFiles(self.store, job[0])
+        opened = [entry.attempt for entry in job[1] if entry.ended_at is None]
         attempts = await attempts_since(files, self._since, self.warn)
-        opened = [each.attempt for each in entries if each.ended_at is None]
-        if not attempts:
-            return []
-        # A runner that has given no sign for a day has died, though nobody may ever settle it.
-        last = attempts[-1]
-        if not (last.is_settled or last.held_until < time.time() - DAY):
+        # An entry is written just before its attempt's record.
+        if not attempts or (last := attempts[-1]).record.attempt < max(opened, default=0):
             return attempts
-        if entries and not opened:
-            self._ended[entries] = attempts
-        with suppress(KineticError):  # Its watcher was cut short, or is of an earlier release.
-            for number in opened:
-                if number <= last.record.attempt:
+        # A runner that has given no sign for a day has died, though nobody may ever settle it.
+        if last.is_settled or last.held_until < time.time() - DAY:
+            self._ended[job] = attempts
+            with suppress(KineticError):  # Its watcher was cut short, or is of an earlier release.
+                for number in opened:
                     await in_thread(files.index, number, last.held_until)
         return attempts
 
@@ -108,8 +109,8 @@ async def attempts_since(
         record = await in_thread(files.latest_record)
         while record:
             attempt = settled.get(record.attempt) or await read_attempt(files, record)
-            if not math.isfinite(attempt.chip_hours):
-                raise UnreadableDocument("It has a time that is no number.")
+            if not attempt.held_hours * (abs(record.chips) + abs(record.hosts)) < _MAX_UNIT_HOURS:
+                raise UnreadableDocument("Its times or its size cannot be true.")
             attempts.insert(0, replace(attempt, activity=replace(attempt.activity, curves={})))
             # The attempts before it had ended by then.
             if record.submitted_at < since or (number := record.attempt - 1) < 1:

@@ -25,6 +25,7 @@ MAX_LINES = 8
 MEASURES = (usage.UTILISATION, usage.DEVICE_MEMORY, usage.CPU, usage.MEMORY, usage.DISK)
 # An accelerator is reported if it was idle for this share of its time, and for this many seconds.
 _IDLE_SHARE, _IDLE_SECONDS = 0.5, 10.0
+_RECENT_SECONDS = 300
 
 
 class Source(NamedTuple):
@@ -120,6 +121,22 @@ class Resources:
             names = ", ".join(map(self._label, wasted[:4])) + (", ..." if wasted[4:] else "")
             which = f"{len(wasted)} of {len(seconds)} {self.device}s ({names})"
         return f"{which} sat idle for {share:.0%} of the time that the function ran."
+
+    def lately(self) -> tuple[float | None, str]:
+        """Return one attempt's recent mean utilisation, and a sentence if a chip was idle."""
+        means, idle = [], 0
+        _, end = self._attempt_starts()
+        for pair, _, series in self._series(usage.UTILISATION):
+            # A host or worker that has left has no values this late.
+            first = (end - self.delays.get(pair, 0.0) - _RECENT_SECONDS) / self.usages[pair].period
+            last = series.values[int(max(0, first)) :]
+            if values := [value for value in last if value is not None and 0 <= value <= 100]:
+                means.append(statistics.fmean(values))
+                idle += means[-1] < usage.IDLE_BELOW and series.seconds >= _IDLE_SECONDS
+        note = f"The {self.device} is idle."
+        if len(means) > 1:
+            note = f"{idle} of {len(means)} {self.device}s {'is' if idle == 1 else 'are'} idle."
+        return statistics.fmean(means) if means else None, note if idle else ""
 
     def chart(self, measure: str) -> Chart:
         """Return a measure's lines on one grid, with each attempt right after the one before."""

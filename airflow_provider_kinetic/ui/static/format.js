@@ -53,3 +53,8 @@ export function ticks(values) {
 export function count(amount, noun) {
   return `${amount.toLocaleString("en")} ${noun}${amount === 1 ? "" : "s"}`;
 }
+
+export function money(amount, currency) {
+  const digits = { minimumFractionDigits: 2, maximumFractionDigits: 2 };
+  return `${amount > 0 && amount < 0.005 ? "under 0.01" : amount.toLocaleString("en", digits)} ${currency}`;
+}
