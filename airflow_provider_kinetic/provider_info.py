@@ -58,9 +58,7 @@ _SWITCHES = {
         "Whether a task that does not set ``deferrable`` may wait in a triggerer. If not, it holds "
         "its worker until its job ends. ``[operators] default_deferrable`` has no effect on it."
     ),
-    "downloads": (
-        "Whether the Kinetic tab serves a job's output files, to users who may edit its DAG."
-    ),
+    "downloads": ("Whether the Kinetic tab offers downloads of a job's outputs, commits and log."),
     "sweeper": (
         "Whether each triggerer runs the sweeper, which stops the jobs that no task waits for."
     ),

@@ -69,6 +69,12 @@ class Run:
         view = self.stack.request("GET", path, run_id=self.run_id, task_id=task_id, **query)
         return dict(view.get("job", {}))
 
+    def outputs(self, task_id: str) -> dict[str, int]:
+        """Return the names and sizes at the top of the outputs that the Kinetic tab lists."""
+        path = f"/kinetic/dags/{self.dag_id}/files"
+        listed = self.stack.request("GET", path, run_id=self.run_id, task_id=task_id)["outputs"]
+        return {each["name"]: each["size"] for each in listed["children"]} if listed else {}
+
     def log(self, task_id: str, try_number: int = 1, map_index: int = -1) -> list[dict[str, Any]]:
         path = f"{self.path}/taskInstances/{task_id}/logs/{try_number}"
         try:

@@ -21,12 +21,10 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.monitor import progress
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
-from airflow_provider_kinetic.core.reports.report import read_attempt
+from airflow_provider_kinetic.core.reports import stacks
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Stage
+from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.debugging.listen import LOOPBACK, DebuggerStatus, free_port
-from airflow_provider_kinetic.runtime.diagnostics import survey
-from airflow_provider_kinetic.runtime.diagnostics.stacks import describe
 
 _POLL_INTERVAL = 2.0
 _OWN_RIGHTS = (
@@ -37,22 +35,7 @@ _OWN_RIGHTS = (
 def stack(args: Namespace) -> None:
     """Print where each of a running job's processes is."""
     job, record = _find_running(args)
-    hosts = run_blocking(progress.live_hosts(job.files, record))
-    replies = survey.ask(
-        job.files, record.attempt, hosts, wants_stacks=True, timeout=survey.TIMEOUT
-    )
-    if not replies.answers:
-        if replies.ended:
-            raise KineticError(f"{record.job_id} has just ended.")
-        if Stage.RUN not in run_blocking(read_attempt(job.files, record)).activity.stages:
-            raise KineticError(f"{record.job_id} has not called its function yet; see its log.")
-        raise KineticError(
-            f"No host answered within {survey.TIMEOUT:g} s. The job cannot reach its store, or was "
-            "submitted by an older release."
-        )
-    silence = min(answer.silence for answer in replies.answers.values())
-    echo(printable(f"The last progress was {silence:.0f} s ago: {describe.summary(replies)}."))
-    for line in describe.details(replies):
+    for line in stacks.ask(job.files, record):
         echo(printable(line))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import select, tuple_
 
 from airflow_provider_kinetic.airflow_support.job_pointer import (
     ERROR_KEY,
@@ -108,3 +108,19 @@ def recent_runs(key: TaskKey, limit: int) -> list[Peer]:
     with create_session() as session:
         runs = session.execute(query)
         return [Peer(key._replace(run_id=run_id), at.timestamp()) for run_id, at in runs]
+
+
+def previous_run(key: TaskKey) -> TaskKey | None:
+    """Return the task's instance in the latest earlier DAG run in which it has a job."""
+    own = select(DagRun.run_after, DagRun.id).filter_by(dag_id=key.dag_id, run_id=key.run_id)
+    is_its_run = (DagRun.dag_id == XComModel.dag_id) & (DagRun.run_id == XComModel.run_id)
+    query = select(XComModel.run_id).filter_by(
+        dag_id=key.dag_id, task_id=key.task_id, map_index=key.map_index, key=POINTER_KEY
+    )
+    query = query.join(DagRun, is_its_run).order_by(DagRun.run_after.desc(), DagRun.id.desc())
+    with create_session() as session:
+        if (place := session.execute(own).first()) is None:
+            return None
+        is_earlier = tuple_(DagRun.run_after, DagRun.id) < tuple(place)
+        run_id = session.scalar(query.where(is_earlier).limit(1))
+    return key._replace(run_id=run_id) if run_id else None

@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from airflow_provider_kinetic.airflow_support import connections
 from airflow_provider_kinetic.airflow_support.credentials import cached_client
@@ -87,7 +88,7 @@ def of_try(
     if found and note.error and found.record.try_number < selected.number:
         return None, note.error
     # Whoever edits the XCom to name a store of their own can also write the record there.
-    if found and pointer and pointer.job_id == note.job_id and task_store.is_trusted:
+    if found and pointer and task_store.is_trusted:
         found = replace(found, output_dir=pointer.output_dir)
     return found, note.error
 
@@ -124,3 +125,9 @@ def job(
 def _owns(key: TaskKey, owner: dict[str, str]) -> bool:
     # An edited pointer must not show the job of a DAG that this user may not see.
     return all(owner.get(name) == str(part) for name, part in key._asdict().items())
+
+
+def is_inside(store: Store, path: str) -> bool:
+    """Return whether a key or path stays in a store. A local job can leave a link to any file."""
+    root = Path(store.uri)
+    return is_bucket_uri(store.uri) or (root / path).resolve().is_relative_to(root.resolve())

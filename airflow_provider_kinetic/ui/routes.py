@@ -8,7 +8,7 @@ from urllib.parse import quote
 from zoneinfo import ZoneInfo
 
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, status
+from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Query, Request, status
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from airflow_provider_kinetic.airflow_support import switches
@@ -18,9 +18,12 @@ from airflow_provider_kinetic.airflow_support.server_names import (
     requires_access_dag,
     team_of,
 )
+from airflow_provider_kinetic.core.reports import stacks
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.ui import comparison, downloads, overview, view
+from airflow_provider_kinetic.ui import archive, comparison, downloads, logs, overview, view
 from airflow_provider_kinetic.ui.database import TaskKey
+from airflow_provider_kinetic.ui.downloads import FileTree
+from airflow_provider_kinetic.ui.lookup import FoundJob
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*.*")}
@@ -29,6 +32,9 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+_BYTES = "application/octet-stream"
+_DOWNLOADS_ARE_OFF = "Downloads are turned off, by [kinetic] downloads in Airflow's configuration."
+_NO_SUCH_OUTPUT = "The job has no such output, or it was replaced after the job had ended."
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 # The tab shows the same information as the task's log, so it needs the same permissions.
@@ -46,19 +52,59 @@ def _task_key(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> Ta
 _Task = Annotated[TaskKey, Depends(_task_key)]
 
 
-def _download_refusal(request: Request, user: Annotated[object, Depends(get_user)]) -> str:
+def _job(key: _Task, try_number: int | None = None) -> FoundJob:
+    if (found := view.find(key, try_number)) is None:
+        raise HTTPException(status.HTTP_404_NOT_FOUND, "This try has no job.")
+    return found
+
+
+_Job = Annotated[FoundJob, Depends(_job)]
+
+
+def _tree(found: _Job, commit: bool = False) -> FileTree:
+    if (tree := downloads.commit_of(found) if commit else downloads.outputs_of(found)) is None:
+        raise HTTPException(status.HTTP_404_NOT_FOUND, _NO_SUCH_OUTPUT)
+    return tree
+
+
+_Tree = Annotated[FileTree, Depends(_tree)]
+_User = Annotated[object, Depends(get_user)]
+
+
+def _may_edit(request: Request, user: object, entity: DagAccessEntity | None = None) -> bool:
+    try:
+        requires_access_dag("PUT", entity)(request, user)
+    except HTTPException:
+        return False
+    return True
+
+
+def _may_ask_for_stacks(request: Request, user: _User) -> bool:
+    # It signals the job's processes, so it takes the same right as clearing the task.
+    return _may_edit(request, user, DagAccessEntity.TASK_INSTANCE)
+
+
+def _download_refusal(request: Request, user: _User) -> str:
     """Return why this user may not download a job's outputs, or '' if they may."""
     if not switches.is_on("downloads"):
-        return "Downloads are turned off, by [kinetic] downloads in Airflow's configuration."
-    try:
-        # Every Viewer may read logs, and a model's weights are worth more than its log.
-        requires_access_dag("PUT")(request, user)
-    except HTTPException:
+        return _DOWNLOADS_ARE_OFF
+    # Every Viewer may read logs, and a model's weights are worth more than its log.
+    if not _may_edit(request, user):
         return "Downloading these files needs the right to edit this DAG."
     return ""
 
 
+_MayAskForStacks = Annotated[bool, Depends(_may_ask_for_stacks)]
 _DownloadRefusal = Annotated[str, Depends(_download_refusal)]
+
+
+def _may_download(refusal: _DownloadRefusal) -> None:
+    if refusal:
+        raise HTTPException(status.HTTP_403_FORBIDDEN, refusal)
+
+
+def _downloads_are_on() -> None:
+    _may_download("" if switches.is_on("downloads") else _DOWNLOADS_ARE_OFF)
 
 
 @app.get("/static/{name:path}")
@@ -100,12 +146,13 @@ def page() -> FileResponse:
 
 @_dag.get("/view")
 def task_view(key: _Task, refusal: _DownloadRefusal, try_number: int | None = None) -> Response:
-    return _json(view.of_task(key, try_number) | {"download_refusal": refusal})
+    rights = {"download_refusal": refusal, "may_download_log": switches.is_on("downloads")}
+    return _json(view.of_task(key, try_number) | rights)
 
 
 @_dag.get("/resources")
-def resources(key: _Task, try_number: int | None = None) -> Response:
-    return _json(view.resources_of(key, try_number))
+def resources(key: _Task, may_ask: _MayAskForStacks, try_number: int | None = None) -> Response:
+    return _json(view.resources_of(key, try_number) | {"may_ask_for_stacks": may_ask})
 
 
 @_dag.get("/provenance")
@@ -114,41 +161,74 @@ def provenance(key: _Task, try_number: int | None = None) -> Response:
 
 
 @_dag.get("/comparison")
-def compare(
-    key: _Task,
-    user: Annotated[object, Depends(get_user)],
-    over: comparison.Over,
-    metric: str | None = None,
-) -> Response:
+def compare(key: _Task, user: _User, over: comparison.Over, metric: str | None = None) -> Response:
     readable = functools.cache(lambda: get_auth_manager().get_authorized_dag_ids(user=user))
     return _json(comparison.compare(key, over, metric, lambda dag_id: dag_id in readable()))
 
 
-@_dag.get("/output")
-def output(
-    key: _Task,
-    refusal: _DownloadRefusal,
-    name: str,
-    try_number: int | None = None,
-    commit: bool = False,
-) -> Response:
-    if refusal:
-        raise HTTPException(status.HTTP_403_FORBIDDEN, refusal)
-    found = view.find(key, try_number)
-    if not (opened := found and downloads.open_file(found, name, of_commit=commit)):
-        detail = "The job has no such output, or it was replaced after the job had ended."
-        raise HTTPException(status.HTTP_404_NOT_FOUND, detail)
-    size, blocks = opened
-    headers = _attachment(name.rpartition("/")[2]) | {"Content-Length": str(size)}
-    return StreamingResponse(blocks, headers=headers, media_type="application/octet-stream")
+@_dag.get("/differences")
+def differences(key: _Task, refusal: _DownloadRefusal, try_number: int | None = None) -> Response:
+    return _json(view.differences_of(key, try_number, with_lines=not refusal))
 
 
-@_dag.get("/log")
-def log(key: _Task, try_number: int | None = None) -> Response:
-    if not (found := view.find(key, try_number)):
-        raise HTTPException(status.HTTP_404_NOT_FOUND, "This try has no job.")
+@_dag.get("/files")
+def files(found: _Job) -> Response:
+    return _json(downloads.listing(found))
+
+
+@_dag.get("/folder")
+def folder(tree: _Tree, prefix: str) -> Response:
+    return _json(tree.level(prefix))
+
+
+@_dag.get("/output", dependencies=[Depends(_may_download)])
+def output(tree: _Tree, name: str) -> Response:
+    if (info := tree.find(name)) is None:
+        raise HTTPException(status.HTTP_404_NOT_FOUND, _NO_SUCH_OUTPUT)
+    headers = _attachment(name.rpartition("/")[2]) | {"Content-Length": str(info.size)}
+    return StreamingResponse(tree.read(info), headers=headers, media_type=_BYTES)
+
+
+@_dag.get("/archive", dependencies=[Depends(_may_download)])
+def folder_archive(tree: _Tree, name: str = "", commit: bool = False) -> Response:
+    name = name.removesuffix("/")
+    folder = f"{name}/" if name else ""
+    sizes = tree.contents(folder)
+    if not sizes or not sizes.keys().isdisjoint(tree.own.replaced()):
+        raise HTTPException(status.HTTP_404_NOT_FOUND, _NO_SUCH_OUTPUT)
+    top = name.rpartition("/")[2] or tree.found.files.job_id + ("-commit" if commit else "")
+    blocks = archive.stream(tree, folder, sizes, top)
+    return StreamingResponse(blocks, headers=_attachment(f"{top}.tar.gz"), media_type=_BYTES)
+
+
+@_dag.get("/log", dependencies=[Depends(_downloads_are_on)])
+def log(found: _Job) -> Response:
     headers = _attachment(f"{found.files.job_id}.log")
-    return StreamingResponse(downloads.stored_log(found), headers=headers, media_type="text/plain")
+    return StreamingResponse(logs.whole(found), headers=headers, media_type="text/plain")
+
+
+@_dag.get("/lines")
+def log_page(
+    found: _Job,
+    attempt: int,
+    host: int | None = None,
+    start: int | None = None,
+    end: int | None = None,
+) -> Response:
+    return _json(logs.page(found.files, attempt, host, start, end))
+
+
+# Another site's page can make a browser send its cookies, but not with a header of its choice.
+@_dag.post("/stacks")
+def ask_for_stacks(
+    may_ask: _MayAskForStacks, found: _Job, x_requested_with: Annotated[str, Header()] = ""
+) -> Response:
+    if not (may_ask and x_requested_with):
+        detail = "This needs the right to edit the task instance, and an X-Requested-With header."
+        raise HTTPException(status.HTTP_403_FORBIDDEN, detail)
+    if found.files.outcome(found.record.attempt):
+        raise HTTPException(status.HTTP_409_CONFLICT, "The job has ended.")
+    return _json(stacks.ask(found.files, found.record))
 
 
 def _attachment(file_name: str) -> dict[str, str]:

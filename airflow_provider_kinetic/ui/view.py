@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import asdict, replace
 from typing import Any
 
 from airflow_provider_kinetic.airflow_support import task_state
@@ -10,7 +12,7 @@ from airflow_provider_kinetic.core.aio import run_blocking
 from airflow_provider_kinetic.core.config.prices import Prices
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.core.provenance import documents
-from airflow_provider_kinetic.core.reports import account, cost, resources
+from airflow_provider_kinetic.core.reports import account, cost, differences, resources
 from airflow_provider_kinetic.core.reports.provenance import JobProvenance
 from airflow_provider_kinetic.core.reports.report import (
     Attempt,
@@ -27,7 +29,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.curves import to_json_number
 from airflow_provider_kinetic.runtime.contract.documents import UnreadableDocument
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
-from airflow_provider_kinetic.ui import database, downloads, lookup
+from airflow_provider_kinetic.ui import database, lookup
 from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
 from airflow_provider_kinetic.ui.lookup import FoundJob
 
@@ -57,11 +59,13 @@ def of_task(key: TaskKey, try_number: int | None) -> dict[str, Any]:
 
 
 def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
-    """Return the resource use of a try's job. It is apart, as it takes a read for each host."""
-    usages = Resources({})
+    """Return the resource use and progress of a try's job. They take a read for each host."""
+    usages, progress = Resources({}), None
     if found := find(key, try_number):
         records = run_blocking(records_up_to(found.files, found.record))
         usages = run_blocking(resources.read(found.files, records))
+        if found.files.outcome(found.record.attempt) is None:
+            progress = usages.progress(found.record)
     charts = [
         {"measure": measure, **figures._asdict(), **usages.chart(measure)._asdict()}
         for measure in MEASURES
@@ -72,21 +76,47 @@ def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
         "charts": charts,
         "idle_note": usages.idle_note(),
         "links": list(usages.links.items()),
+        # Ages, as a browser's clock may be wrong.
+        "progress": progress
+        and {
+            "seconds": max(0, time.time() - progress.at),
+            "seconds_since_work": progress.worked_at and max(0, time.time() - progress.worked_at),
+            "is_stalled": progress.is_stalled,
+        },
     }
 
 
 def provenance_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
     """Return what made a try's job, as rows of text."""
-    task = database.task(key)
-    selected = task and _selected_try(task, try_number)
-    if not (files := task and selected and lookup.with_provenance(task, selected)):
-        return {"notes": [], "sections": []}
     try:
-        job = JobProvenance.read(files.store, files.job_id)
+        if (job := _provenance(key, try_number)) is None:
+            return {"notes": [], "sections": []}
     except (ConfigurationError, UnreadableDocument) as error:
         return {"notes": [str(error)], "sections": []}
     sections = [(title, list(rows.items())) for title, rows in job.sections().items() if rows]
     return {"uri": documents.uri_of(job.files), "notes": job.notes, "sections": sections}
+
+
+def differences_of(key: TaskKey, try_number: int | None, *, with_lines: bool) -> dict[str, Any]:
+    """Return what differs from the task's job in the last run before this one that had a job.
+
+    :param with_lines: Whether to give the changed lines of files, which a download would.
+    """
+    before = database.previous_run(key)
+    old, new = before and _provenance(before, None), _provenance(key, try_number)
+    if not (before and old and new):
+        return {"run_id": None, "notes": ["There is no earlier run with a job to compare."]}
+    found, notes = differences.between(old, new)
+    if not with_lines:
+        found = [replace(each, details=[]) if each.section == "Files" else each for each in found]
+    return {**before._asdict(), "notes": notes, "rows": list(map(asdict, found))}
+
+
+def _provenance(key: TaskKey, try_number: int | None) -> JobProvenance | None:
+    task = database.task(key)
+    selected = task and _selected_try(task, try_number)
+    files = lookup.with_provenance(task, selected) if task and selected else None
+    return JobProvenance.read(files.store, files.job_id) if files else None
 
 
 def find(key: TaskKey, try_number: int | None) -> FoundJob | None:
@@ -128,7 +158,6 @@ def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
     job_report = run_blocking(report(found.files, found.record))
     has_ended = job_report.last.state in FINAL_STATES
     job = _present(job_report, found.task_store.prices)
-    job |= downloads.listing(found, job_report.last, has_ended)
     if is_last:
         job |= what_the_task_adds(task.state, job_report.last.state)
     if error:
@@ -170,6 +199,7 @@ def _present(job_report: Report, prices: Prices) -> dict[str, Any]:
         "accelerator": record.accelerator,
         "hosts": record.hosts,
         "place": record.place,
+        "output_uri": record.output_uri,
         "rehearsal": rehearsal_note(record),
         "is_cached": record.origin is not None,
         "cache_note": record.cache_note,

@@ -118,13 +118,13 @@ def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
         assert not run.final_state(), run.error("fine_tune")
         namespace.drain(namespace.pod(job_id_of(run, "fine_tune"))["spec"]["nodeName"])
         assert run.wait(timeout=600) == "success", run.error("fine_tune") + run.error("infer")
-        tab = run.tab("fine_tune")
+        tab, outputs = run.tab("fine_tune"), run.outputs("fine_tune")
     assert_learned(run.xcom("infer"))
     assert minio.read(run.xcom("fine_tune")).startswith(b"\x89HDF")
     assert run.task("fine_tune")["try_number"] == 1
     assert any("DEFERRED" in entry["event"] for entry in run.log("fine_tune"))
     assert [attempt["state"] for attempt in tab["attempts"]] == ["preempted", "success"]
-    assert "adapter.lora.h5" in json.dumps(tab["outputs"])
+    assert "adapter.lora.h5" in outputs
 
 
 SHARDS = """

@@ -36,6 +36,16 @@ class StoreContract:
         assert len(store.list("")) == 3
         assert not store.exists("a")
 
+    def test_children_are_one_level_of_a_folder(self, store):
+        for key in ("a/1", "a/deep/2", "a/deep/3", "a/dot", "ab/3", "b"):
+            store.write(key, key.encode())
+        store.make_folder("a/empty")
+        assert list(store.children("")) == [("a/", 0), ("ab/", 0), ("b", 1)]
+        assert dict(store.children("a/")) == {"a/1": 3, "a/deep/": 0, "a/dot": 5, "a/empty/": 0}
+        assert dict(store.children("a/d")) == {"a/deep/": 0, "a/dot": 5}
+        assert dict(store.children("b")) == {"b": 1}
+        assert [*store.children("a/empty/"), *store.children("absent/")] == []
+
     @pytest.mark.parametrize("size", [0, 5, 20 * 2**20])
     def test_file_goes_up_and_down(self, store, tmp_path, size):
         content = os.urandom(size)

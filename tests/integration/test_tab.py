@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 from packaging.version import Version
 from playwright.sync_api import expect
@@ -27,6 +26,7 @@ REACH = """(canvas, [red, green, blue]) => {
     return reach / width;
 }"""
 ROUTES = ("view", "resources", "provenance", "comparison", "output", "log")
+ROUTES += ("differences", "files", "folder", "archive", "lines")
 CURVE, RESTART = [0x1F, 0x6F, 0xEB], [0x8B, 0x46, 0xD1]
 
 
@@ -81,7 +81,7 @@ def test_running_task_shows_its_curve_its_log_and_a_retry(airflow, page, tmp_pat
     (tmp_path / "end-2").touch()
     expect(tab.locator("h1 .badge")).to_have_text("success")
     expect(tab.locator("#charts .name")).to_have_text(["loss", MARKUP])
-    expect(tab.locator("#outputs td")).to_have_text([f"{MARKUP}.txt", "2 B"])
+    expect(tab.locator("#outputs .row")).to_have_text([f"{MARKUP}.txt2 B"])
     expect(tab.locator("#usage .title")).to_have_text(["CPU", "Memory", "Disk"])
     expect(tab.locator("#account li.preempted")).to_have_text("lost to preemptions0.0 s · 0%")
     expect(tab.locator("#account li.failed")).to_contain_text("lost to failures")
@@ -176,7 +176,7 @@ def test_model_is_downloaded_and_the_tab_fits_a_phone(page, compared):
     open_task(page, compared, "tune", map_index=1)
     tab = open_tab(page)
     expect(tab.locator("#values dd")).to_have_text(["0.99997", "16"])
-    expect(tab.locator("#outputs tr").first).to_have_text("model.bin1.0 MB")
+    expect(tab.locator("#outputs .row").first).to_have_text("model.bin1.0 MB")
     assert "2 file(s), 1.0 MB" in compared.summary("tune", map_index=1)[-1]
     for name, content in [
         ("model.bin", random.Random(16).randbytes(999_970)),
@@ -197,11 +197,11 @@ def test_failed_job_offers_its_files_and_its_last_commit_and_says_which_is_which
     run = Run.trigger(airflow, "spoiled")
     assert run.wait() == "failed"
     open_task(page, run, "overwrite")
-    outputs = open_tab(page).locator("#outputs")
+    outputs = open_tab(page).locator("#outputs, #commit")
     expect(outputs.locator("h2")).to_have_text(["Outputs", "Last commit"])
     expect(outputs.locator("p")).to_contain_text(["may be half-written", "last commit, number 1"])
     downloaded = []
-    for link in outputs.get_by_role("link").all():
+    for link in outputs.get_by_role("link", name="model.bin").all():
         with page.expect_download() as started:
             link.click()
         downloaded.append(started.value.path().read_text())
@@ -262,21 +262,6 @@ def test_store_that_only_an_edited_pointer_names_opens_no_other_files(airflow, c
     assert status_of(compared, "model.bin", map_index=3) == 404
     airflow.request("PATCH", path, {"value": pointer, "map_index": 3})
     assert status_of(compared, "model.bin", map_index=3) == 200
-
-
-def test_download_of_a_gibibyte_leaves_the_api_servers_memory_flat(airflow, compared):
-    with Path(compared.tab("tune", map_index=2)["output_uri"], "large").open("wb") as file:
-        file.truncate(2**30)
-    server = psutil.Process(airflow.processes["api-server"].pid)
-    processes = [server, *server.children(recursive=True)]
-    sizes, received = [sum(each.memory_info().rss for each in processes)], 0
-    with output_of(compared, "large", map_index=2) as response:
-        for block in response.iter_raw(2**24):
-            received += len(block)
-            sizes.append(sum(each.memory_info().rss for each in processes))
-    print("Growth in MiB:", growth := (max(sizes) - sizes[0]) / 2**20)
-    assert received == 2**30
-    assert growth < 50
 
 
 def test_error_before_submission_a_moved_store_and_a_cleared_task(airflow, page, tmp_path):

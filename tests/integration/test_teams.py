@@ -93,7 +93,7 @@ def test_abandoned_job_is_stopped_its_commit_copied_once_and_its_tab_opens(airfl
     assert job["reason"].endswith("its task failed or was marked as failed.")
     copied = f"last commit, number 1, is in s3://jobs/{team}/outputs/{job['id']}"
     wait_for("the commit", lambda: copied in triggerers_log(airflow))
-    assert len(run.tab("obey")["outputs"]) == 100
+    assert len(run.outputs("obey")) == 100
 
     def is_settled():
         said = json.loads(airflow.request("GET", "/variables/kinetic_sweeper")["value"])

@@ -72,7 +72,7 @@ def test_marking_the_task_stops_the_job(airflow, tmp_path, mode, state, said):
     assert said in at_once["reason"]
     await_exit(pid)
     assert run.wait() == state
-    wait_for("the last commit", lambda: run.tab("obey")["outputs"] == [["saved.txt", 0]])
+    wait_for("the last commit", lambda: run.outputs("obey") == {"saved.txt": 0})
     assert run.tab("obey")["reason"] == f"The job was stopped because its task {said}."
 
 

@@ -242,7 +242,8 @@ def test_declaring_a_task_is_quick_and_imports_nothing_heavy(tmp_path):
 
 
 @pytest.mark.slow
-def test_site_that_turns_downloads_off_serves_no_output_to_anyone(monkeypatch):
+@pytest.mark.parametrize("route", ["output", "archive", "log"])
+def test_site_that_turns_downloads_off_serves_no_file_to_anyone(monkeypatch, route):
     from airflow.api_fastapi.core_api.security import get_user
     from fastapi.testclient import TestClient
 
@@ -251,5 +252,5 @@ def test_site_that_turns_downloads_off_serves_no_output_to_anyone(monkeypatch):
     monkeypatch.setenv("AIRFLOW__KINETIC__DOWNLOADS", "false")
     checks = [get_user, *(each.dependency for each in routes._dag.dependencies)]
     monkeypatch.setattr(routes.app, "dependency_overrides", dict.fromkeys(checks, lambda: None))
-    response = TestClient(routes.app).get("/dags/d/output?run_id=r&task_id=t&name=model")
+    response = TestClient(routes.app).get(f"/dags/d/{route}?run_id=r&task_id=t&name=model")
     assert (response.status_code, "[kinetic] downloads" in response.text) == (403, True)

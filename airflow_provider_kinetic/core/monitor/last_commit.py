@@ -33,6 +33,13 @@ def exported(files: JobFiles, record: JobRecord) -> CommitExport | None:
     return files.read(CommitExport, files.export_key(record.attempt))
 
 
+def read(files: JobFiles, commit: manifests.Commit) -> tuple[int, Tree]:
+    """Return a commit's number, and its files as a person gets them."""
+    parts = manifests.read_parts(files, commit)
+    merged, _ = manifests.merge_keeping_all([part.files for part in parts])
+    return parts[0].number, manifests.without_links(merged)
+
+
 def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn) -> None:
     """Copy the last commit to the output location, or else to the job's own folder.
 
@@ -49,14 +56,13 @@ def export(files: JobFiles, record: JobRecord, outputs: Store | None, log: LogFn
     commit = manifests.last_complete(manifests.list_commits(files, record.hosts))
     if commit is None or is_done():
         return
-    parts = manifests.read_parts(files, commit)
-    tree = manifests.without_links(manifests.merge_keeping_all([part.files for part in parts])[0])
+    number, tree = read(files, commit)
     if not files_of(tree):
         return
     # The task's own watcher and every triggerer's sweeper come here at about the same time.
     with _one_at_a_time(files.store, files.attempt_key(record.attempt, "copiers")):
         if not is_done():
-            _copy(files, record, parts[0].number, tree, outputs, log)
+            _copy(files, record, number, tree, outputs, log)
 
 
 def _copy(
@@ -127,10 +133,10 @@ def _damaged_files(files: JobFiles, tree: Tree, log: LogFn) -> set[str]:
     committed = {f"{files.prefix}/{entry.key}": entry for entry in files_of(tree).values()}
     digests = {}
 
-    def read(key: str, meter: Meter) -> None:
+    def digest(key: str, meter: Meter) -> None:
         digests[committed[key].key] = stored_digest(files.store, key, meter)
 
-    transfer(read, {key: sizes[key] for key in committed.keys() & sizes.keys()}, log)
+    transfer(digest, {key: sizes[key] for key in committed.keys() & sizes.keys()}, log)
     return {name for name, e in files_of(tree).items() if digests.get(e.key) != e.digest}
 
 

@@ -32,6 +32,7 @@ class JobOutputs:
 
     store: Store
     # The sizes of the files that the job put there, or None if the whole location is the job's.
+    # It also has the folders, whose names end with a slash.
     published: dict[str, int] | None = None
     # A file that is newer than this was replaced after the job had ended.
     ended_at: float = math.inf
@@ -61,10 +62,11 @@ class JobOutputs:
 
     def replaced(self) -> set[str]:
         """Return files that have been replaced. In a huge location, only ``find`` knows all."""
-        if self.published is None:
+        if not self.published or self.ended_at == math.inf:
             return set()
         present = itertools.islice(self.store.scan(""), _MAX_SCANNED)
-        return {each.key for each in present if each.created_at > self.ended_at + CLOCK_SKEW}
+        newer = {each.key for each in present if each.created_at > self.ended_at + CLOCK_SKEW}
+        return newer & without_folders(self.published).keys()
 
     def find(self, name: str) -> ObjectInfo | None:
         """Return a file of the job's, or None if it has none of that name or it was replaced."""
@@ -72,13 +74,27 @@ class JobOutputs:
 
     def describe(self, name: str) -> ObjectInfo | None:
         """Return a file that ``scan`` has named, or None if it is gone or was replaced."""
-        if "\0" in name or {"", ".", ".."}.intersection(name.split("/")):
+        if not is_plain(name):
             return None
         with suppress(OSError):  # The name may be too long for a path.
             found = self.store.describe(name)
             if found and found.created_at <= self.ended_at + CLOCK_SKEW:
                 return found
         return None
+
+    def key_of(self, name: str) -> str:
+        """Return where the store has a file."""
+        return name
+
+    def is_intact(self, found: ObjectInfo, sha256: str) -> bool:
+        """Return whether what has just been read, with that digest, was the file as found."""
+        now = found if self.published is None else self.find(found.key)
+        return now is not None and now.version == found.version
+
+
+def is_plain(name: str) -> bool:
+    """Return whether a name is a path that stays inside its folder."""
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 def without_folders(sizes: dict[str, int]) -> dict[str, int]:
@@ -107,21 +123,25 @@ def of_job(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs:
         outputs = _published(_producer(files, record), location)
         if record.shards:
             outputs = replace(outputs, of_shards=functools.partial(_of_shards, files, record))
-    if outputs.list(_MAX_SCANNED):
-        return outputs
+    return outputs if outputs.list(_MAX_SCANNED) else set_aside(files, record, stores) or outputs
+
+
+def set_aside(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs | None:
+    """Return the files that an unsuccessful attempt has in the job's own folder, if any."""
     kept = files.final_files_prefix(record.attempt, 0)
     # With several hosts, each has a folder of its own.
     kept = kept if record.hosts == 1 and not record.shards else kept.rpartition("/")[0]
     if files.store.list(kept, 1):
         return JobOutputs(stores.open(f"{files.store.uri}/{kept}"))
-    return commit_set_aside(files, record, stores) or outputs
+    return commit_set_aside(files, record, stores)
 
 
 def commit_set_aside(files: JobFiles, record: JobRecord, stores: Stores) -> JobOutputs | None:
     """Return the copy of an unsuccessful job's last commit in its own folder, if there is one."""
     export = last_commit.exported(files, record)
-    own_copy = f"{files.store.uri}/{files.commit_copy_prefix(record.attempt)}"
-    return JobOutputs(stores.open(own_copy)) if export and export.uri == own_copy else None
+    folders = files.commit_copy_prefix(record.attempt), files.removed_prefix(record.attempt)
+    is_own = export and export.uri in (f"{files.store.uri}/{folder}" for folder in folders)
+    return JobOutputs(stores.open(export.uri)) if export and is_own else None
 
 
 def describe_unfinished(files: JobFiles, record: JobRecord, own: JobOutputs) -> str:
@@ -157,6 +177,7 @@ def _published(files: JobFiles, location: Store) -> JobOutputs:
     attempt = 0
     for each in _last_publications(files, location.uri):
         sizes |= {name: upload.size for name, upload in each.files.items()} | each.replaced
+        sizes |= {f"{folder}/": 0 for folder in each.folders}
         attempt = each.attempt
     # A failed attempt's last commit is copied after its outcome is stored.
     ends = (files.outcome_key(attempt), files.export_key(attempt))

@@ -99,6 +99,12 @@ class Store(Protocol):
     def scan(self, folder: str) -> Iterator[ObjectInfo]:
         """Yield every object in ``folder`` in the order of their keys. It suits a huge folder."""
 
+    def children(self, prefix: str) -> Iterator[tuple[str, int]]:
+        """Yield the key and size of what starts with ``prefix``, and is in no deeper folder.
+
+        A folder's key ends with a slash, and its size is 0. It suits a huge folder.
+        """
+
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
         """Return the names of the folders directly in ``folder``."""
 

@@ -143,6 +143,10 @@ class JobFiles:
         """Return the folder that holds a host's final files unless the attempt succeeds."""
         return self.attempt_key(attempt, f"files/{host}")
 
+    def removed_prefix(self, attempt: int) -> str:
+        """Return the folder for an attempt's files that a later one took out of the outputs."""
+        return self.attempt_key(attempt, "files/removed")
+
     def imports_key(self, attempt: int, host: int) -> str:
         """Return the key of a host's ``ImportedModules``."""
         return f"{self.imports_prefix}/{attempt}-{host}.json"
@@ -267,8 +271,8 @@ class JobFiles:
 
     def read_log(self, attempt: int, host: int, after: int) -> Iterator[tuple[int, list[str]]]:
         """Yield a host's log after line ``after``, as chunks of (first line number, lines)."""
-        keys = self._log_keys(attempt, host)
-        starts = list(map(_first_line, keys))
+        keys = list(self.log_chunks(attempt, host))
+        starts = list(map(first_line, keys))
         for index, (key, start) in enumerate(zip(keys, starts, strict=True)):
             if index + 1 < len(keys) and starts[index + 1] <= after + 1:
                 continue  # The whole chunk is at or before line ``after``.
@@ -279,13 +283,18 @@ class JobFiles:
 
     def last_log_lines(self, attempt: int, host: int, count: int) -> tuple[list[str], int]:
         """Return the last ``count`` lines of a host's log, and how many lines it has."""
-        starts = sorted(map(_first_line, self._log_keys(attempt, host)))
+        starts = sorted(map(first_line, self.log_chunks(attempt, host)))
         lines: list[str] = []
         total = 0
         for start, chunk in self.read_log(attempt, host, max(starts, default=0) - count - 1):
             lines += chunk
             total = start + len(chunk) - 1
         return lines[max(0, len(lines) - count) :], total
+
+    def log_chunks(self, attempt: int, host: int) -> dict[str, int]:
+        """Return the key and size of each chunk of a host's log, in order."""
+        sizes = self.store.list(self.log_prefix(attempt, host))
+        return {key: sizes[key] for key in sorted(filter(_LOG_KEY.fullmatch, sizes))}
 
     def log_prefix(self, attempt: int, host: int) -> str:
         return self.attempt_key(attempt, f"log-{host}")
@@ -343,9 +352,6 @@ class JobFiles:
         data = self.store.read(key)
         return None if data is None else kind.from_json(data, f"{self.store.uri}/{key}")
 
-    def _log_keys(self, attempt: int, host: int) -> list[str]:
-        return sorted(filter(_LOG_KEY.fullmatch, self.store.list(self.log_prefix(attempt, host))))
-
     def _record_key(self, attempt: int) -> str:
         return self._key(f"attempts/{attempt:06}.json")
 
@@ -365,7 +371,8 @@ class JobFiles:
         return read_or_none(self.store, kind, key) or kind()
 
 
-def _first_line(log_key: str) -> int:
+def first_line(log_key: str) -> int:
+    """Return the number of the first line in a chunk of a log."""
     return int(log_key.rpartition("/")[2].removesuffix(".log"))
 
 

@@ -261,7 +261,7 @@ class OutputLocation:
         files, attempt = self.files, publication.attempt
         kept: list[str] = []
         removed: list[str] = []
-        folder = files.attempt_key(attempt, "files/removed")
+        folder = files.removed_prefix(attempt)
         export = read_or_none(files.store, CommitExport, files.export_key(attempt))
         is_commit = export is not None and export.uri == self.store.uri
 

@@ -96,6 +96,15 @@ class DirectoryStore:
     def scan(self, folder: str) -> Iterator[ObjectInfo]:
         return filter(None, map(self.describe, sorted(self.list(folder))))
 
+    def children(self, prefix: str) -> Iterator[tuple[str, int]]:
+        folder, slash, start = prefix.rpartition("/")
+        _, folders, files = next(os.walk(self.root / folder), ("", [], []))
+        for name in sorted([*files, *(f"{each}/" for each in folders)]):
+            key = f"{folder}{slash}{name}"
+            if name.startswith(start) and not name.startswith(TEMP_PREFIX):
+                with suppress(FileNotFoundError):
+                    yield key, 0 if name[-1] == "/" else (self.root / key).stat().st_size
+
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
         children = (self.root / folder).glob("*")
         if with_empty:

@@ -17,12 +17,19 @@ export function address(route, parameters) {
   return new URL(`${route}?${query}`, location.href).href;
 }
 
-export async function get(route, parameters) {
-  const response = await fetch(address(route, parameters));
-  if (response.status === 401 || response.status === 403) throw new Refused();
-  if (!response.ok) throw new Error(response.statusText);
-  return response.json();
+async function request(route, parameters, options) {
+  const response = await fetch(address(route, parameters), options);
+  if (response.ok) return response.json();
+  const { detail } = await response.json().catch(() => ({}));
+  const why = typeof detail === "string" ? detail : `Airflow answered ${response.status}.`;
+  throw [401, 403].includes(response.status) ? new Refused(why) : new Error(why);
 }
+
+export const get = (route, parameters) => request(route, parameters);
+
+// The header shows the server that the request is not from another site's page.
+export const post = (route, parameters) =>
+  request(route, parameters, { method: "POST", headers: { "X-Requested-With": "Kinetic" } });
 
 // The address of a task instance's tab in Airflow's own UI, by default of the same task.
 export function taskPage({ dag_id, task_id = task.get("task_id"), run_id, map_index }) {

@@ -1,8 +1,8 @@
 // Each function turns a part of the job into the nodes of one section.
 
-import { address } from "./api.js";
-import { badge, element, fact, link } from "./dom.js";
-import { count, duration, number, size } from "./format.js";
+import { badge, element, fact } from "./dom.js";
+import { count, duration, number } from "./format.js";
+import { moment } from "./time.js";
 
 const total = (amounts) => amounts.reduce((sum, amount) => sum + amount, 0);
 const lengthOf = ({ spans }) => total(spans.map(({ seconds }) => seconds));
@@ -35,10 +35,6 @@ export function error({ message, traceback }) {
   const details = element("details", "", element("summary", "", "Traceback"));
   details.append(element("pre", "", traceback));
   return [element("p", "", message), traceback && details];
-}
-
-export function log({ try_number, is_cached }) {
-  return [!is_cached && link("Download the log", address("log", { try_number }), { download: "" })];
 }
 
 export function stages(seconds) {
@@ -96,7 +92,7 @@ function tryLabel({ try_number }) {
 function segment({ stage, began_at, seconds }) {
   const node = element("span", stage);
   node.style.flexGrow = Math.round(seconds * 1000) + 1;
-  node.title = `${stage}: ${duration(seconds)}, from ${new Date(began_at * 1000).toLocaleString()}`;
+  node.title = `${stage}: ${duration(seconds)}, from ${moment(began_at)}`;
   return node;
 }
 
@@ -116,49 +112,5 @@ export function account({ title, parts }) {
     element("div", "titled", element("h2", "", title), element("span", "amount", duration(whole))),
     element("div", "bar", ...parts.filter(({ seconds }) => seconds > 0).map(share)),
     element("ul", "", ...parts.map(key)),
-  ];
-}
-
-const note = (text) => element("p", "muted", text);
-const titled = (title, uri) =>
-  element("div", "titled", element("h2", "", title), element("code", "muted", uri));
-
-export function outputs(job) {
-  const { outputs: files, has_ended, is_latest, try_number, last_commit: commit } = job;
-  const title = titled("Outputs", job.output_uri);
-  if (!is_latest) return [title, note("A later try went on with this job, and has its outputs.")];
-  if (!files?.length) {
-    const why = has_ended ? "Airflow cannot list them." : "They are listed when the job ends.";
-    return [title, note(files ? "None." : why)];
-  }
-  const refusal = job.download_refusal;
-  const own = [title, refusal && note(refusal), ...fileList(job, { try_number }, !refusal)];
-  if (!commit) return own;
-  const committed = fileList(commit, { try_number, commit: true }, !refusal);
-  return [...own, titled("Last commit", commit.output_uri), ...committed];
-}
-
-function fileList(listing, query, mayDownload) {
-  const { outputs: files, has_more_outputs, unserved_outputs, outputs_note } = listing;
-  const unserved = new Set(unserved_outputs);
-  const row = (name, bytes) =>
-    element("tr", "", element("td", "", name), element("td", "amount", size(bytes)));
-  const fileRow = ([name, bytes]) => {
-    const label = element("code", "", name);
-    const href = address("output", { name, ...query });
-    const isServed = mayDownload && !unserved.has(name);
-    return row(isServed ? link(label, href, { download: "" }) : label, bytes);
-  };
-  const sum = row(
-    (has_more_outputs ? "The first " : "") + count(files.length, "file"),
-    total(files.map(([, bytes]) => bytes)),
-  );
-  const body = element("tbody", "", ...files.map(fileRow));
-  return [
-    outputs_note && note(outputs_note),
-    element("table", "", body, files.length > 1 && element("tfoot", "muted", sum)),
-    mayDownload &&
-      unserved.size > 0 &&
-      note("A file with no link is another job's, has been replaced, or is outside the store's directory."),
   ];
 }

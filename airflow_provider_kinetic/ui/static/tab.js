@@ -4,7 +4,10 @@ import { Refused, get, isMapped } from "./api.js";
 import { choose, chosen, onChoice } from "./choices.js";
 import { drawComparison } from "./comparison.js";
 import { button, fill, part, showText } from "./dom.js";
+import { refreshFiles } from "./files.js";
+import { refreshLog } from "./log.js";
 import { drawMetrics } from "./metrics.js";
+import { drawProgress } from "./progress.js";
 import { drawProvenance } from "./provenance.js";
 import { drawResources } from "./resources.js";
 import * as sections from "./sections.js";
@@ -58,7 +61,7 @@ function drawTries({ tries = [], try_number }) {
 }
 
 function drawJob(view) {
-  const { job, notice, try_number, download_refusal } = view;
+  const { job, notice } = view;
   const error = job?.error ?? view.error;
   redraw = () => {};
   showPage("job");
@@ -68,26 +71,28 @@ function drawJob(view) {
   part("error").hidden = !error;
   if (error) fill(part("error"), error, sections.error);
   document.querySelector("header").hidden = part("details").hidden = !job;
-  if (!job) return;
+  if (!job) return drawProgress({});
   // What changes at each refresh is kept apart, so that the rest is not drawn again.
   const { account, attempts, metrics, seconds, chip_hours, cost, shards, ...steady } = job;
   fill(part("headline"), steady, sections.headline);
   part("facts").replaceChildren(...sections.facts(job));
   drawMetrics(metrics);
-  fill(part("log"), { try_number, is_cached: job.is_cached }, sections.log);
   fill(part("stages"), seconds, sections.stages);
   fill(part("shards"), shards, sections.shards);
   fill(part("attempts"), attempts, sections.attempts);
   fill(part("account"), account, sections.account);
-  fill(part("outputs"), { ...steady, try_number, download_refusal }, sections.outputs);
 }
 
 async function refreshResources({ job, try_number, is_live }) {
   const shown = `${job.id} ${try_number}`;
   const isFresh = !is_live || Date.now() - resources.readAt < SLOW_LIVE;
   if (shown === resources.job && job.state === resources.state && isFresh) return;
-  if (shown !== resources.job) drawResources(NO_RESOURCES);
-  drawResources(await get("resources", { try_number }));
+  const draw = (found) => {
+    drawResources(found);
+    drawProgress(found, try_number);
+  };
+  if (shown !== resources.job) draw(NO_RESOURCES);
+  draw(await get("resources", { try_number }));
   resources = { job: shown, state: job.state, readAt: Date.now() };
 }
 
@@ -101,7 +106,7 @@ async function refreshProvenance({ job, try_number }) {
   // If the store is away, the view says so, and the next refresh asks again.
   const found = try_number ? await get("provenance", { try_number }).catch(() => null) : null;
   if (!found) return;
-  drawProvenance(found);
+  drawProvenance({ ...found, try_number });
   provenance.stage = stage;
 }
 
@@ -110,7 +115,8 @@ async function refresh({ page, try_number, metric }) {
   if (page === "job") {
     const view = await get("view", { try_number });
     drawJob(view);
-    await Promise.all([view.job && refreshResources(view), refreshProvenance(view)]);
+    const ofJob = view.job ? [refreshResources, refreshFiles, refreshLog] : [];
+    await Promise.all([...ofJob, refreshProvenance].map((each) => each(view)));
     return view.is_live ? LIVE : ENDED;
   }
   const view = await get("comparison", { over: page, metric });

@@ -104,12 +104,20 @@ class GcsStore:
     def scan(self, folder: str) -> Iterator[ObjectInfo]:
         return self._listing(folder, None, long_retry=True)
 
-    def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
-        prefix = self._object_name(f"{folder}/")
+    def children(self, prefix: str) -> Iterator[tuple[str, int]]:
+        start = self._object_name(prefix)
         with self._request("list") as options:
-            client = self.client.get()
-            listing = client.list_blobs(self.bucket, prefix=prefix, delimiter="/", **options)
-            return {name[len(prefix) : -1] for page in listing.pages for name in page.prefixes}
+            blobs = self.client.get().list_blobs(
+                self.bucket, prefix=start, delimiter="/", **options
+            )
+            for page in blobs.pages:
+                sizes = {blob.name: blob.size for blob in page} | dict.fromkeys(page.prefixes, 0)
+                for name, size in sorted(sizes.items()):
+                    if name != start or name[-1] != "/":  # Not its placeholder.
+                        yield name.removeprefix(self._object_name("")), size
+
+    def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
+        return {key.split("/")[-2] for key, _ in self.children(f"{folder}/") if key[-1] == "/"}
 
     def copy(
         self,

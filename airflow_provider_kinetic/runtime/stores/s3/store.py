@@ -92,11 +92,16 @@ class S3Store:
     def scan(self, folder: str) -> Iterator[ObjectInfo]:
         return self._listing(folder, None)
 
+    def children(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for page in self._pages(Prefix=self._object_name(prefix), Delimiter="/"):
+            sizes = {item["Key"]: item["Size"] for item in page.get("Contents", ())}
+            sizes |= {item["Prefix"]: 0 for item in page.get("CommonPrefixes", ())}
+            for name, size in sorted(sizes.items()):
+                if name != self._object_name(prefix) or name[-1] != "/":  # Not its placeholder.
+                    yield name.removeprefix(self._object_name("")), size
+
     def folders(self, folder: str, *, with_empty: bool = False) -> set[str]:
-        prefix = self._object_name(f"{folder}/")
-        pages = self._pages(Prefix=prefix, Delimiter="/")
-        found = (item for page in pages for item in page.get("CommonPrefixes", ()))
-        return {item["Prefix"][len(prefix) : -1] for item in found}
+        return {key.split("/")[-2] for key, _ in self.children(f"{folder}/") if key[-1] == "/"}
 
     def make_folder(self, key: str, attributes: Attributes | None = None) -> None:
         with self._request("write") as s3:
