@@ -262,8 +262,8 @@ class Launch(Variant, CallSettings):
     @property
     def uris(self) -> list[str]:
         """Every place that the runner reads or writes."""
-        sources = [*self.inputs, *([self.shards] if self.shards else [])]
-        return [self.store, self.output_uri, *(source.uri for source in sources)]
+        shards = [self.shards.uri] if self.shards else []
+        return [self.store, self.output_uri, *shards, *(source.uri for source in self.inputs)]
 
 
 # What is stored when an attempt is submitted.

@@ -91,7 +91,7 @@ class Finisher:
         failed = reused = 0
         with path.open("w", encoding="utf-8") as index:
             for number, result in enumerate(self.ledger.results()):
-                error = result.failure and result.failure.message
+                error = result.failure.message if result.failure else None
                 index.write(
                     index_line(self.shard_list[number].name, result.value, error, result.sizes)
                 )

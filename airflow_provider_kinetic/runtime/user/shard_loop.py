@@ -19,23 +19,14 @@ from airflow_provider_kinetic.runtime.contract.shards import INDEX_NAME, Order, 
 from airflow_provider_kinetic.runtime.user.api import output_dir
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
-from airflow_provider_kinetic.runtime.user.shards import Shards
 
 MAX_VALUE_BYTES = 64 * 1024
 
 Function = Callable[[Any, Path], object]
 
-# The items of a list. The function's own Shards lacks them, or a result could depend on them all.
-_items: list[Any] = []
 
-
-def in_job(items: list[Any]) -> Shards:
-    """Return what stands for the task's ``Shards`` in the job. Stored calls name this function."""
-    _items[:] = items
-    return Shards(None)
-
-
-def run(source: Any, pattern: str, function: Function, max_failed: int) -> None:
+def run(source: Any, pattern: str, items: list[Any], function: Function, max_failed: int) -> None:
+    """Map some ``Shards``. In a job they have no source, and ``items`` is the task's list."""
     if type(max_failed) is not int or max_failed < 0:
         raise ConfigurationError(f"max_failed cannot be {max_failed!r}; give a number from 0 up.")
     if not callable(function) or inspect.isgeneratorfunction(function):
@@ -43,7 +34,7 @@ def run(source: Any, pattern: str, function: Function, max_failed: int) -> None:
     if (scratch := Scratch.current()) is None:
         _run_plainly(source, pattern, function, max_failed)
     elif source is None and (descriptor := os.environ.pop(SHARDS_VARIABLE, None)):
-        _run_orders(scratch, socket.socket(fileno=int(descriptor)), function, max_failed)
+        _run_orders(scratch, socket.socket(fileno=int(descriptor)), items, function, max_failed)
     else:
         raise ConfigurationError(
             "A task calls map() once, on the Shards that it gets as an argument; do all of a "
@@ -52,7 +43,7 @@ def run(source: Any, pattern: str, function: Function, max_failed: int) -> None:
 
 
 def _run_orders(
-    scratch: Scratch, runner: socket.socket, function: Function, max_failed: int
+    scratch: Scratch, runner: socket.socket, items: list[Any], function: Function, max_failed: int
 ) -> None:
     origin, process_id = scratch.read_instructions().requirements_origin, os.getpid()
     with runner, runner.makefile("rb") as orders:
@@ -62,7 +53,7 @@ def _run_orders(
             if not line:
                 raise SystemExit(1)  # The runner has an error of its own to report.
             order = Order.from_json(line)
-            item = Path(order.file) if order.file else _items[order.number]
+            item = Path(order.file) if order.file else items[order.number]
             try:
                 reply = Reply(value=_call(function, item, Path(order.out)))
             except PackagingError as error:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# In a job, the items of a list. The function is not given them, or a result could depend on all.
+_items: list[Any] = []
+
 
 # A named tuple, because Airflow renders templates in its fields and adds a dependency for an XCom
 # in them.
@@ -44,4 +47,10 @@ class Shards(NamedTuple):
         # Imported here, as every parse of a DAG file imports this module.
         from airflow_provider_kinetic.runtime.user import shard_loop
 
-        shard_loop.run(self.source, self.pattern, function, max_failed)
+        shard_loop.run(self.source, self.pattern, _items, function, max_failed)
+
+
+def in_job(items: list[Any]) -> Shards:
+    """Return what stands for the task's ``Shards`` in the job. Stored calls name this function."""
+    _items[:] = items
+    return Shards(None)

@@ -36,7 +36,7 @@ from airflow_provider_kinetic.runtime.definitions.source_file import SourceFile
 from airflow_provider_kinetic.runtime.definitions.statements import Statement
 from airflow_provider_kinetic.runtime.user import airflow_exceptions, unpickling
 from airflow_provider_kinetic.runtime.user.report import pickled_results
-from airflow_provider_kinetic.runtime.user.shards import Shards
+from airflow_provider_kinetic.runtime.user.shards import Shards, in_job
 
 MAX_CALL_BYTES = 2**30
 _WORKER_ONLY_ANNOTATION = re.compile(r"\b(airflow|airflow_provider_kinetic|pendulum)\.")
@@ -193,12 +193,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return unpickling.input_path, (len(self.inputs) - 1,)
 
     def _reduce_shards(self, given: Shards) -> Any:
-        from airflow_provider_kinetic.runtime.user import shard_loop
-
         if id(given) not in self._context.fetched:  # Its source may be a lazy XCom.
             self._context.fetched[id(given)] = given, shard_checks.normal(given)
         self.shards.append(shards := self._context.fetched[id(given)][1])
-        return shard_loop.in_job, (shards.source if isinstance(shards.source, list) else [],)
+        return in_job, (shards.source if isinstance(shards.source, list) else [],)
 
     def _reduce_source_module(self, module: SourceModule) -> Any:
         self.references.rebuilt.add(module)
