@@ -79,6 +79,7 @@ nav:
       - reference/checkpoints.md
       - reference/frameworks.md
       - reference/distributed.md
+      - reference/batch.md
       - reference/provenance.md
       - reference/cache.md
       - reference/cache-volume.md

@@ -185,6 +185,32 @@ def test_later_run_does_only_new_changed_and_damaged_shards(batch):
     assert "Cache miss; ran again: `SUFFIX` changed" in batch.jobs.notes
 
 
+@pytest.mark.parametrize("kind", ["s3", "gs"])
+def test_bucket_gives_shards_and_a_later_run_reuses_those_that_are_unchanged(
+    batch, request, kind, monkeypatch
+):
+    jobs = batch.jobs
+    jobs.connection["store"] = f"{kind}://jobs/{jobs.folder.name}/store"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(jobs.folder / "cache"))
+    if kind == "s3":
+        minio = request.getfixturevalue("minio")
+        monkeypatch.setenv("AIRFLOW_CONN_MINIO", json.dumps(minio.connection()))
+        jobs.connection["aws_conn_id"] = "minio"
+    else:
+        jobs.connection["env"] = {"STORAGE_EMULATOR_HOST": request.getfixturevalue("server").url}
+    uri = f"{kind}://jobs/{jobs.folder.name}/corpus"
+    corpus, texts = jobs.client.stores.open(uri), {"a b.txt": "one", "in/2.txt": "", "3.txt": "old"}
+    for expected_calls in (["", "old", "one"], ["changed"]):
+        for name, text in texts.items():
+            corpus.write(name, text.encode())
+        outputs = jobs.client.stores.open(jobs.result(batch.start(source=f"{uri}/", cache=True)))
+        found = {name: outputs.read(name).decode() for name in outputs.list("")}
+        assert found.pop("_index.jsonl").count("\n") == len(texts)
+        assert (found, batch.calls) == (shouted(texts), expected_calls)
+        texts["3.txt"] = "changed"
+    jobs.stop_all()
+
+
 def test_items_are_reused_when_they_move_in_one_folder_and_after_a_failure(batch):
     options = {"cache": True, "output_dir": str(batch.jobs.folder / "weekly")}
     with pytest.raises(RemoteError, match="000002: ValueError"):
