@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import hashlib
 import importlib.util
@@ -73,9 +74,23 @@ def zip_contents(files: Mapping[str, bytes], executable: Set[str] = frozenset())
 
 
 @functools.cache
-def bootstrap_zip() -> bytes:
+def bootstrap_zip(*, with_docstrings: bool = True) -> bytes:
     """Return the runner and the libraries that it needs, as a zip that Python can run."""
-    return zip_contents({name: path.read_bytes() for name, path in _bootstrap_files().items()})
+    read = Path.read_bytes if with_docstrings else _without_docstrings
+    return zip_contents({name: read(path) for name, path in _bootstrap_files().items()})
+
+
+def _without_docstrings(path: Path) -> bytes:
+    """Return a module's source with empty docstrings. Its lines keep their numbers."""
+    lines = path.read_bytes().splitlines()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            first, last = node.body[0].lineno - 1, node.body[0].end_lineno or 0
+            blanks = [b""] * (last - first - 1)
+            lines[first:last] = [lines[first][: node.body[0].col_offset] + b'""', *blanks]
+    return b"\n".join(lines)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import fnmatch
 import io
 import os
 import zipfile
@@ -73,7 +74,10 @@ def test_bytecode_gives_way_to_variables_in_a_secret(jobs):
         data = manifest.secret(dataclasses.replace(submission, launch=launch))["data"]
         files = {name: base64.b64decode(text) for name, text in data.items()}
         assert sum(map(len, data.values() if size < 400_000 else files.values())) <= 2**20
-        return {name.rpartition(".")[2] for name in contents(files["bootstrap.zip"])}
+        sent = contents(files["bootstrap.zip"])
+        for name in fnmatch.filter(sent, "*.py"):
+            compile(sent[name], name, "exec")
+        return {name.rpartition(".")[2] for name in sent}
 
     assert kinds_of_file(30_000) == {"py", "pyc"}
     assert kinds_of_file(250_000) == {"py"}

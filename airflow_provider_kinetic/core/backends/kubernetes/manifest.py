@@ -67,7 +67,7 @@ def secret(submission: Submission) -> Manifest:
     # The job can do without the bytecode, and another Python has no use for it.
     is_too_large = len(bootstrap) + len(launch) > _MAX_BYTES_WITH_BYTECODE
     if is_too_large or submission.launch.python != PYTHON:
-        bootstrap = bootstrap_zip()
+        bootstrap = bootstrap_zip(with_docstrings=not is_too_large)
     files = {"bootstrap.zip": bootstrap, "launch.json": launch}
     if sum(map(len, files.values())) > MAX_SECRET_BYTES:
         raise ConfigurationError(
