@@ -42,6 +42,8 @@ T = TypeVar("T")
 LOG_DRAIN_TIMEOUT = 3.0
 # The most objects of a bucket whose deletion a result waits for. The sweeper deletes any more.
 QUICK_DELETES = 250
+# A job with shards may leave millions of objects, whose names would fill the memory.
+_DELETES_AT_ONCE = 20_000
 # A worker that is told to stop has five seconds left.
 _STOP_RECORD_TIMEOUT = 2.0
 # Seconds after which work that can do without the store goes on without it.
@@ -175,10 +177,14 @@ class Job:
         files = self.files
         with suppress(KineticError):  # They only cost storage.
             for folder in (files.commits_prefix, files.attempt_key(record.attempt, "files")):
-                keys = files.store.list(folder, limit and limit + 1)
-                if keys and (limit is None or len(keys) <= limit):
+                keys = files.store.list(folder, limit + 1 if limit else _DELETES_AT_ONCE)
+                if not keys or (limit and len(keys) > limit):
+                    continue
+                delete_all(files.store, keys, ignore)
+                while len(keys) == _DELETES_AT_ONCE:
+                    keys = files.store.list(folder, _DELETES_AT_ONCE)
                     delete_all(files.store, keys, ignore)
-                    files.store.remove_empty_folders(folder)
+                files.store.remove_empty_folders(folder)
 
     async def stop(
         self,
