@@ -214,6 +214,7 @@ def first_reading(airflow, crowd, old_jobs):
     return set(own)
 
 
+@pytest.mark.timeout(1800)  # At full size, writing the old jobs takes minutes.
 def test_requests_to_the_store_do_not_grow_with_its_old_jobs(airflow, crowd):
     without = first_reading(airflow, crowd, 0)
     assert first_reading(airflow, crowd, OLD) == without
