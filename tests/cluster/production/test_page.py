@@ -2,7 +2,10 @@
 
 import json
 import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +24,7 @@ def start_runs(deployment):
     fields = json.loads(deployment.request("GET", "/connections/pods")["extra"])
     fields["env"] |= deployment.minio.keys  # Airflow's API masks them.
     for conn_id, currency in (("fleet", "EUR"), ("rivals", "CHF")):
-        prices = {"cpu": 0.01, "gpu": 100, "gpu-l4": 2, "currency": currency}
+        prices = {"cpu": 0.01, "gpu-l4": 2, "currency": currency}
         extra = fields | {"store": STORE, "prices": prices}
         deployment.set_connection(conn_id, conn_type="kinetic", extra=extra)
     store, began = deployment.minio.stores().open(STORE), time.time() - 12 * DAY
@@ -40,6 +43,27 @@ def _ends_its_jobs(runs, deployment):
         deployment.request("PATCH", run.path, {"state": "failed"})
 
 
+@contextmanager
+def ten_minutes_later(files):
+    """Keep moving a job's stored time of its last progress back, as its runner stores it anew."""
+    key, done = files.usage_key(1, 0), threading.Event()
+
+    def age():
+        while not done.wait(0.5):
+            usage = json.loads(files.store.read(key) or "{}")
+            if usage.get("progress_at", 0) > time.time() - 600:
+                usage["progress_at"] -= 600
+                files.store.write(key, json.dumps(usage).encode())
+
+    with ThreadPoolExecutor(1) as pool:
+        ageing = pool.submit(age)
+        try:
+            yield
+        finally:
+            done.set()
+    ageing.result()
+
+
 def open_page(page, deployment):
     page.goto(f"{deployment.url}/")
     page.get_by_role("link", name="Kinetic", exact=True).click()
@@ -50,12 +74,16 @@ def row(frame, text):
     return frame.locator("#jobs tbody tr", has_text=text)
 
 
-def test_page_lists_live_jobs_with_the_idle_one_first_and_leads_to_a_task(runs, browse, deployment):
+def test_page_lists_live_jobs_with_a_stalled_one_first_and_leads_to_it(runs, browse, deployment):
     page = browse()
     frame = open_page(page, deployment)
     ours = row(frame, re.compile(r"fleet\w* / "))
-    expect(ours.locator(".badge")).to_have_text(["idle", "waiting", "running"], timeout=300_000)
-    expect(row(frame, "wasteful")).to_contain_text(re.compile(r"1 of 2 GPUs is idle.*40%.*\d CHF"))
+    states = ours.locator(".badge")
+    expect(states).to_have_text(["waiting", "running", "running"], timeout=300_000)
+    job_id = runs.rival.pointer("wasteful")["job_id"]
+    with ten_minutes_later(JobFiles(runs.store, job_id)):
+        expect(states).to_have_text(["stalled", "waiting", "running"])
+        expect(ours.first).to_contain_text(re.compile(r"wasteful.*\d\d min ago.*\d CHF"))
     expect(row(frame, "unplaced").locator(".reason")).to_contain_text("node")
     expect(row(frame, "busy")).to_contain_text(re.compile(r"min ago.*0\.0\d EUR"))
 
@@ -70,7 +98,7 @@ def test_page_lists_live_jobs_with_the_idle_one_first_and_leads_to_a_task(runs, 
 
     frame.get_by_role("link", name="wasteful").click()
     expect(page).to_have_url(re.compile(f"/runs/{runs.rival.run_id}/tasks/wasteful/plugin/kinetic"))
-    expect(frame.locator("h1")).to_contain_text(runs.rival.pointer("wasteful")["job_id"])
+    expect(frame.locator("h1")).to_contain_text(job_id)
 
 
 def test_viewer_of_one_dag_gets_nothing_of_another_and_text_stays_text(runs, browse, deployment):
@@ -95,4 +123,4 @@ def test_viewer_of_one_dag_gets_nothing_of_another_and_text_stays_text(runs, bro
     assert frame.locator("img").count() == 0
     received = " ".join(sent.response().text() for sent in answers)
     assert "unplaced" in received
-    assert not re.search("rival|wasteful|CHF|gpux2", received)
+    assert not re.search("rival|wasteful|CHF", received)

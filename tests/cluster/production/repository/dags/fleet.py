@@ -1,4 +1,4 @@
-"""Jobs for the Kinetic page: one works, one leaves a GPU idle, and one gets no node."""
+"""Jobs for the Kinetic page: one works, one hangs, and one gets no node."""
 
 import time
 
@@ -22,8 +22,11 @@ def fleet():
 
 @dag(schedule=None)
 def fleet_rival():
-    # Of the testbed's stand-in GPUs, only a pod's first is busy.
-    work.override(task_id="wasteful", accelerator="gpux2", kinetic_conn_id="rivals")()
+    @task.kinetic(kinetic_conn_id="rivals", requirements=[], deferrable=True)
+    def wasteful():
+        time.sleep(3600)
+
+    wasteful()
 
 
 fleet()
