@@ -64,8 +64,7 @@ def test_address_keeps_the_try_view_metric_and_order_and_times_are_airflows(nigh
     tab.get_by_role("button", name="params.is_flaky").click()
     expect(tab.locator("#curves .name")).to_have_text(["flaky", "good"])
 
-    page.get_by_role("button", name="User", exact=True).click()
-    page.get_by_role("menuitem", name="Timezone").click()
+    page.get_by_role("button", name=re.compile(r"^-0[78]:00$")).click()
     page.get_by_role("dialog").get_by_role("combobox").fill("Asia/Tokyo")
     page.get_by_role("option", name="Asia/Tokyo").first.click()
     good = nights["good"]

@@ -35,7 +35,7 @@ def test_clear_and_mark_each_remove_the_pod_and_the_tab_says_why(runs, browse, p
     first = deferred_job(runs, 1, pods)
     expect(tab.locator("h1")).to_have_text(f"running{first}")
 
-    page.get_by_role("button", name="Clear Task Instance").click()
+    page.get_by_role("button", name="Press shift+c to clear").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
     await_gone(first, pods)
     second = deferred_job(runs, 2, pods)
