@@ -2,13 +2,16 @@
 
 import { get, taskPage } from "./api.js";
 import { element, fill, link, part } from "./dom.js";
+import { inZone } from "./time.js";
 
 // A longer list starts folded.
 const MOST_OPEN = 12;
 
 function group([title, rows]) {
   const list = element("dl", "");
-  for (const [name, text] of rows) list.append(element("dt", "", name), element("dd", "", text));
+  for (const [name, text] of rows) {
+    list.append(element("dt", "", name), element("dd", "", title === "Job" ? inZone(text) : text));
+  }
   if (rows.length <= MOST_OPEN) return element("div", "", element("h3", "", title), list);
   const summary = element("summary", "", element("h3", "", title), ` ${rows.length}`);
   return element("details", "", summary, list);

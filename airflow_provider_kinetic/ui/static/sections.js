@@ -2,7 +2,7 @@
 
 import { badge, element, fact } from "./dom.js";
 import { count, duration, number } from "./format.js";
-import { moment } from "./time.js";
+import { inZone, moment } from "./time.js";
 
 const total = (amounts) => amounts.reduce((sum, amount) => sum + amount, 0);
 const lengthOf = ({ spans }) => total(spans.map(({ seconds }) => seconds));
@@ -15,7 +15,7 @@ export function headline({ id, state, reason, place, is_cached, cache_note, rehe
     where && element("p", reason ? "reason" : "muted", where),
     task_note && element("p", "reason", task_note),
     rehearsal && element("p", "muted", rehearsal),
-    cache_note && element("p", "muted", `Cache ${is_cached ? "hit" : "miss"}; ${cache_note}`),
+    cache_note && element("p", "muted", `Cache ${is_cached ? "hit" : "miss"}; ${inZone(cache_note)}`),
   ];
 }
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
@@ -23,7 +23,7 @@ SPREAD = """(canvas, [red, green, blue]) => {
     }
     return rows.length && (rows.at(-1) - rows[0]) / height;
 }"""
-FIRST_LINE, THIRD_LINE = [0x1F, 0x6F, 0xEB], [0x17, 0x80, 0x3D]
+SECOND_LINE, THIRD_LINE = [0xD9, 0x65, 0x0B], [0x17, 0x80, 0x3D]
 NIGHTS = {
     "good": {},
     "typo": {"accelerator": "gpu-l44"},
@@ -80,6 +80,9 @@ def test_address_keeps_the_try_view_metric_and_order_and_times_are_airflows(nigh
     tab.get_by_role("button", name="This job").click()
     expect(tab.get_by_role("button", name="Try 1")).to_have_attribute("aria-pressed", "true")
     expect(tab.locator("h1 .badge")).to_have_text("failed")
+    submitted = tab.locator("#provenance dt:text-is('submitted') + dd").inner_text()
+    submitted_at = datetime.fromisoformat(submitted).replace(tzinfo=ZoneInfo("Asia/Tokyo"))
+    assert abs(submitted_at - began) < timedelta(hours=1)
 
 
 def test_every_run_has_a_row_with_its_state_and_error(nights, browse, deployment):
@@ -124,14 +127,14 @@ def test_sweep_shows_what_differs_a_diverging_curve_and_its_cache_hits(sweep, br
     expect(column(tab, 6)).to_have_text([re.compile(r"^\D$")] * 2 + [re.compile(" s$"), "–"])  # noqa: RUF001
     expect(tab.locator("#finals .note").last).to_contain_text("Data('./missing') does not exist")
 
-    # The first loss falls from 13 to 2, and the third rises to 1e12.
+    # The second loss falls from 14 to 3, and the third rises to 1e12.
     canvas, log_scale = tab.locator("#curves canvas"), tab.get_by_label("Log scale")
     expect(log_scale).to_be_checked()
-    assert canvas.evaluate(SPREAD, FIRST_LINE) > 0.05
+    assert canvas.evaluate(SPREAD, SECOND_LINE) > 0.03
     log_scale.uncheck()
-    assert canvas.evaluate(SPREAD, FIRST_LINE) < 0.04
+    assert canvas.evaluate(SPREAD, SECOND_LINE) < 0.02
     tab.get_by_role("button", name=labels[2]).click()
-    assert canvas.evaluate(SPREAD, FIRST_LINE) > 0.5
+    assert canvas.evaluate(SPREAD, SECOND_LINE) > 0.5
     assert canvas.evaluate(SPREAD, THIRD_LINE) == 0
 
     for order in ("0123", "2103"):
