@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import shutil
+import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -298,3 +300,28 @@ def test_error_before_submission_a_moved_store_and_a_cleared_task(airflow, page,
     expect(tab.locator("#headline")).to_contain_text("The task was cleared after this try.")
     tab.get_by_role("button", name="Try 1").click()
     expect(tab.locator("#error")).to_contain_text("ConfigurationError")
+
+
+@pytest.mark.full_size
+def test_batch_job_shows_its_progress_and_its_shards_files(airflow, page, tmp_path):
+    out = airflow.home / "kinetic" / "shouted"  # The tab serves no directory outside the store.
+    run = Run.trigger(airflow, "batched", out=str(out), signal=str(tmp_path / "go"))
+    open_task(page, run, "shout")
+    tab = open_tab(page)
+    counts = tab.locator("#shards li")
+    expect(counts).to_have_text(["computed2", "reused0", "failed1", "left1"])
+    expect(tab.locator("#shards .amount")).to_contain_text("2 of 4 done")
+    expect(tab.locator("#facts")).to_contain_text("cpu, 2 workers")
+    (tmp_path / "go").touch()
+    expect(tab.locator("h1 .badge")).to_have_text("success")
+    expect(counts).to_have_text(["computed3", "reused0", "failed1", "left0"])
+    expect(tab.locator("#account h2")).to_have_text("Machine time per worker")
+    with page.expect_download() as started:
+        tab.get_by_role("link", name="Download all").click()
+    with tarfile.open(started.value.path()) as archive:
+        loud = [archive.extractfile(each).read() for each in archive if each.name.endswith(".txt")]
+    assert loud == [b"ONE", b"TWO", b"LAST"]
+    assert run.wait() == "success"
+    assert "Shards: 3 of 4 done (0 reused), 1 failed" in run.summary("shout")
+    log = get(airflow, "admin", "dags/batched/log", run_id=run.run_id, task_id="shout").text
+    assert re.search(r"^\[worker \d\] shouted last$", log, re.MULTILINE)

@@ -77,6 +77,7 @@ def test_relative_text_of_a_file_that_a_job_rewrote_is_refused_as_data(airflow):
     run = Run.trigger(airflow, "stale_path")
     assert run.wait() == "failed"
     assert "return it as a pathlib.Path" in run.error("read")
+    assert "Shards('features.py') would be read on the worker" in run.error("share")
 
 
 def test_long_non_ascii_and_mapped_task_ids_get_valid_distinct_jobs(airflow):

@@ -285,3 +285,15 @@ def test_preview_shows_an_image_with_git_for_a_requirement_that_needs_it(line, i
     )
     (container,) = job["spec"]["template"]["spec"]["containers"]
     assert container["image"].endswith("-slim") == is_slim
+
+
+@pytest.mark.parametrize(("workers", "has_shards"), [(3, False), (None, True)])
+def test_preview_of_workers_has_no_service_and_replaces_each_alone(workers, has_shards):
+    fields = {"target": "kubernetes", "store": "s3://jobs"}
+    conn = ConnectionConfig.from_fields("test", fields, Path())
+    options = JobOptions(workers=workers, processes=2)
+    (job,) = preview.manifests(
+        options, conn, inputs=[], owner={}, seconds=None, has_shards=has_shards
+    )
+    assert job["spec"]["parallelism"] == (workers or 1)
+    assert "backoffLimitPerIndex" in job["spec"]

@@ -231,6 +231,11 @@ def test_weekly_runs_are_compared_run_again_and_pruned(jobs, kinetic_cli, tmp_pa
     (difference,) = kinetic_cli(f"jobs diff {first} {second} -o json")
     assert difference["details"] == ["changed: b.txt", "removed: c.txt", "added: d/e.txt"]
 
+    lists = (
+        "import os, airflow_provider_kinetic as k\ndef main(): return os.listdir(k.output_dir())"
+    )
+    assert set(jobs.run(lists, resume_from=second)) == {"_index.jsonl", "a.txt", "b.txt", "d"}
+
     kinetic_cli(f"jobs keep {second}")
     assert len(cached("shards")) == 5
     prune()

@@ -163,9 +163,8 @@ def _inputs(
     unnamed = [("", each) for each in (*payload.packed.inputs, payload.packed.shards)]
     of_shards = None
     for name, value in (*leaves, *others, *unnamed):
-        is_input = isinstance(value, Data | Shards)
-        text = arguments.path_in(value.source if is_input else value) or ""
-        if is_input and (text := text.removeprefix("file://")):
+        text = arguments.path_in(value.source if isinstance(value, Data | Shards) else value) or ""
+        if isinstance(value, Data | Shards) and (text := text.removeprefix("file://")):
             path = request.call.base_dir.absolute() / os.path.expanduser(text)  # noqa: PTH111
             text = text if "://" in text else os.path.normpath(path)
             is_data[text] = True
@@ -177,11 +176,10 @@ def _inputs(
             of_shards = text
         if name and (text in is_data or isinstance(value, Shards)):
             names[text].append(mask(name))
-    plan = payload.shards
-    shards = plan and ShardSet(pattern=mask(plan.pattern), count=plan.count, listing=plan.listing)
-    of_list = (
-        [InputSource(source="a list", names=names[""], shards=shards)] if of_shards == "" else []
-    )
+    shards, of_list = None, []
+    if plan := payload.shards:
+        shards = ShardSet(pattern=mask(plan.pattern), count=plan.count, listing=plan.listing)
+        of_list = [] if plan.uri else [InputSource(source="a list", names=names[""], shards=shards)]
     return of_list + [
         InputSource(
             source=mask(staging.source_name(place, bundle)),

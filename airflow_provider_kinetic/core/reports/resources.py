@@ -196,7 +196,8 @@ async def read(files: JobFiles, records: list[JobRecord]) -> Resources:
         found = read_or_none(files.store, Usage, files.usage_key(attempt, host))
         return found if found and found.period >= 1 else None
 
-    hosts, delays = [], {}
+    hosts: list[tuple[int, int]] = []
+    delays: dict[tuple[int, int], float] = {}
     for record in reversed(records):
         numbers = list(range(min(record.hosts, MAX_DOCUMENTS)))
         if record.shards:

@@ -186,6 +186,8 @@ def _of_job(files: JobFiles, stores: Stores, capabilities: Capabilities) -> Seed
     record = files.latest_record()
     if record and record.origin:
         files, record = JobFiles(files.store, record.origin.job_id), None
+    if files.store.list(f"{files.provenance_prefix}/shards", 1):
+        return None  # Its list of outputs lacks the shards' files, and it has no commit.
     outcome = record and files.outcome(record.attempt)
     listed = files.store.describe(files.saved_outputs_key)
     saved = listed and files.read(SavedOutputs, listed.key)

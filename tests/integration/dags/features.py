@@ -20,7 +20,9 @@ with DAG("stale_path"):
         Path("features.py").write_text("new")
         return "features.py"
 
-    KineticOperator(task_id="read", python_callable=open, op_args=[kinetic.Data(rewrite())])
+    path = rewrite()
+    KineticOperator(task_id="read", python_callable=open, op_args=[kinetic.Data(path)])
+    KineticOperator(task_id="share", python_callable=print, op_args=[kinetic.Shards(path)])
 
 
 with DAG("inputs"):

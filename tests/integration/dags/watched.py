@@ -94,3 +94,17 @@ with DAG("spoiled"):
         raise OSError("In the middle of a save.")
 
     overwrite()
+
+with DAG("batched"):
+
+    @task.kinetic(workers=2, output_dir="{{ params.out }}")
+    def shout(words, signal):
+        def shout_one(word, out):
+            while word == "last" and not Path(signal).exists():
+                time.sleep(0.05)
+            print("shouted", word)
+            (out / "loud.txt").write_text({"one": "ONE", "two": "TWO", "last": "LAST"}[word])
+
+        words.map(shout_one, max_failed=1)
+
+    shout(kinetic.Shards(["one", "unknown", "two", "last"]), "{{ params.signal }}")

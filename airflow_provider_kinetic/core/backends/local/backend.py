@@ -163,7 +163,8 @@ class LocalBackend:
             await _remove(previous)
 
     async def preempt(self, record: JobRecord) -> bool:
-        host = self._hosts(record)[0]
+        hosts = self._hosts(record)
+        host = next((each for each in hosts if each.is_alive()), hosts[0])  # Workers leave early.
         await in_thread(host.send_signal, signal.SIGTERM)
         return host.is_alive() or host.has_had_sigterm
 
