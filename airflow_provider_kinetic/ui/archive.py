@@ -79,7 +79,7 @@ class _Tar:
     def _files(self) -> Iterator[tuple[ObjectInfo, Iterable[bytes]]]:
         def fetch(name: str) -> tuple[ObjectInfo, Iterable[bytes]]:
             if (info := self._tree.find(name)) is None:
-                raise ObjectChanged(f"{self._tree.uri}/{name}")
+                raise ObjectChanged(f"{self._tree.own.store.uri}/{name}")
             content = self._tree.read(info)
             return info, list(content) if info.size <= _BLOCK_BYTES else content
 

@@ -29,6 +29,7 @@ class FileTree:
 
     found: FoundJob
     own: JobOutputs
+    # Where a person finds the files under their names, if anywhere.
     uri: str
     note: str = ""
     # What the worker saw in the output location. Those that are not the job's own are only listed.
@@ -76,7 +77,7 @@ class FileTree:
             yield held
             held = block
         if size != info.size or not self.own.is_intact(info, digest.hexdigest()):
-            raise ObjectChanged(f"{self.uri}/{info.key}")
+            raise ObjectChanged(f"{self.own.store.uri}/{self.own.key_of(info.key)}")
         yield held
 
     def _may_read(self, key: str) -> bool:
@@ -125,7 +126,7 @@ def commit_of(found: FoundJob) -> FileTree | None:
     if (commit := CommitFiles.last(files, record)) is None:
         return None
     note = f"This is the job's last commit, number {commit.number}."
-    return FileTree(found, commit, f"{files.store.uri}/{files.commits_prefix}", note)
+    return FileTree(found, commit, "", note)
 
 
 def listing(found: FoundJob) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The Kinetic tab, in Chromium, on an Airflow under a path prefix."""
 
+import io
 import json
 import random
 import re
@@ -222,8 +223,16 @@ def status_of(run, name, map_index=0):
         return response.status_code
 
 
+def unpack(response):
+    with tarfile.open(fileobj=io.BytesIO(response.content)) as archive:
+        return archive.getnames()
+
+
 def test_nothing_but_the_jobs_own_outputs_is_served(airflow, compared):
     own, other = (Path(compared.tab("tune", map_index=n)["output_uri"]) for n in (0, 1))
+    first_instance = {"run_id": compared.run_id, "task_id": "tune", "map_index": 0}
+    whole = unpack(get(airflow, "admin", "dags/compared/archive", **first_instance))
+    assert f"{own.name}/model.bin" in whole
     (own / "link").symlink_to(airflow.home / "airflow.cfg")
     names = [
         f"../{other.name}/model.bin",
@@ -235,6 +244,9 @@ def test_nothing_but_the_jobs_own_outputs_is_served(airflow, compared):
         "x" * 999,
     ]
     assert {status_of(compared, name) for name in names} == {404}
+    # The link breaks the archive off. The server may still end its answer as if it were whole.
+    with pytest.raises((httpx.RemoteProtocolError, tarfile.ReadError, EOFError)):
+        unpack(get(airflow, "admin", "dags/compared/archive", **first_instance))
     with output_of(compared, "report page.html") as response:
         assert response.headers["Content-Type"] == "application/octet-stream"
         assert response.headers["Content-Disposition"].startswith("attachment")

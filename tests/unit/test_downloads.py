@@ -158,13 +158,13 @@ def test_level_of_a_huge_folder_takes_one_request_and_says_that_it_is_cut(jobs, 
     job = ended(jobs, "def main(): pass")
     store = job.stores.open(job.files.default_output_uri)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda number: store.write(f"shards/{number:04}/out", b""), range(1100)))
+        list(pool.map(lambda number: store.write(f"shards/{number:04}/out", b""), range(1010)))
     tree, requests = downloads.outputs_of(found(job)), []
     store.client.get().meta.events.register("before-send.s3", lambda **_: requests.append(1))
     level = tree.level("shards/")
     assert (len(level["children"]), level["has_more"], len(requests)) == (500, True, 1)
-    level = tree.level("shards/109")
-    assert [each["name"] for each in level["children"]] == [f"shards/109{n}/" for n in range(10)]
+    level = tree.level("shards/100")
+    assert [each["name"] for each in level["children"]] == [f"shards/100{n}/" for n in range(10)]
     assert not level["has_more"]
 
 

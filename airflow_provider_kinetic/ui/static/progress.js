@@ -17,7 +17,7 @@ export function drawProgress({ progress, may_ask_for_stacks }, tryNumber) {
   part("progress").hidden = !progress;
   if (!progress) return;
   const { seconds, seconds_since_work, is_stalled } = progress;
-  const words = [is_stalled ? "Stalled: the last progress was " : "Last progress ", ago(seconds)];
+  const words = [`${is_stalled ? "Stalled. " : ""}Last reported progress `, ago(seconds)];
   if (seconds_since_work > seconds + NOTABLE_GAP) {
     words.push(", but only output. Last metric or commit ", ago(seconds_since_work));
   }

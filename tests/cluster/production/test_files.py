@@ -1,12 +1,14 @@
 """A job's files, log, provenance and stacks in the tab."""
 
 import hashlib
+import json
 import os
 import random
 import re
 import signal
 import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -44,7 +46,7 @@ def exported(runs):
     return runs.export
 
 
-def tab_of(page, run, task_id):
+def visit(page, run, task_id):
     open_task(page, run, task_id)
     return open_tab(page)
 
@@ -79,7 +81,7 @@ def status_of(*args, **options):
 
 def test_model_folder_comes_as_one_archive(exported, browse, tmp_path):
     assert any("DEFERRED" in entry["event"] for entry in exported.log("export"))
-    outputs = tab_of(browse(), exported, "export").locator("#outputs")
+    outputs = visit(browse(), exported, "export").locator("#outputs")
     expect(outputs.locator(".row code")).to_have_text(["empty/", "latest/", "model/"])
     model = unpacked(outputs.get_by_role("link", name="Download model/"), tmp_path / "model")
     assert (model.name, bytes_by_name(model)) == ("model", MODEL)
@@ -95,7 +97,7 @@ def test_model_folder_comes_as_one_archive(exported, browse, tmp_path):
 
 
 def test_viewer_reads_the_log_and_what_differs_and_gets_no_file(exported, runs, browse):
-    tab = tab_of(browse("viewer"), exported, "export")
+    tab = visit(browse("viewer"), exported, "export")
     expect(tab.locator("#outputs")).to_contain_text("needs the right to edit this DAG")
     expect(tab.locator("#outputs a")).to_have_count(0)
     assert status_of(exported, "export", "archive", "viewer") == 403
@@ -120,15 +122,43 @@ def test_viewer_reads_the_log_and_what_differs_and_gets_no_file(exported, runs, 
     expect(tab.locator("img")).to_have_count(0)
 
 
+def test_only_who_may_download_sees_the_lines_of_a_changed_file(exported, runs, browse):
+    minio = exported.stack.minio
+    key = f"ui/provenance/{runs.earlier.tab('export')['id']}/job.json"
+    before = minio.read(f"s3://jobs/{key}")
+    edited = json.loads(before)
+    edited["code"]["unsent"] = {"notes.txt": f"private {MARKUP}"}
+    minio.boto().put_object(Bucket="jobs", Key=key, Body=json.dumps(edited))
+    tab = visit(browse(), exported, "export")
+    tab.get_by_text("What differs from the previous run").click()
+    expect(tab.locator(".differences .removed")).to_have_text(f"-private {MARKUP}")
+    with request(exported, "export", "differences", "viewer") as response:
+        seen = response.read()
+    minio.boto().put_object(Bucket="jobs", Key=key, Body=before)
+    assert (b"notes.txt" in seen, b"private" in seen) == (True, False)
+
+
+def test_long_folder_is_cut_short_and_a_name_is_found_by_its_start(exported, runs, browse):
+    folder = runs.earlier.tab("export")["output_uri"].removeprefix("s3://jobs/")
+    boto, keys = exported.stack.minio.boto(), [f"{folder}/shards/{n:03}/out" for n in range(510)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: boto.put_object(Bucket="jobs", Key=key), keys))
+    outputs = visit(browse(), runs.earlier, "export").locator("#outputs")
+    outputs.get_by_text("shards/", exact=True).click()
+    expect(outputs).to_contain_text("Only the first 500 are listed.")
+    outputs.get_by_label("Names that start with").fill("509")
+    expect(outputs.locator(".level code")).to_have_text(["509/"])
+
+
 def test_hung_jobs_show_their_last_progress_and_stacks(runs, browse):
     page, run = browse(), runs.hanging
-    tab = tab_of(page, run, "silent")
-    expect(tab.locator("#last-progress")).to_have_text(re.compile(r"^Last progress [^,]+ ago$"))
+    tab = visit(page, run, "silent")
+    expect(tab.locator("#last-progress")).to_have_text(re.compile(r"^Last reported [^,]+ ago$"))
     tab.get_by_role("button", name="Show the stacks").click()
     expect(tab.locator("#stacks p")).to_contain_text("host 0 waits in `wait` at files.py")
     expect(tab.locator("#stacks pre")).to_contain_text("wait()  # <b>silently</b>")
 
-    tab = tab_of(page, run, "printing")
+    tab = visit(page, run, "printing")
     expect(tab.locator("#last-progress")).to_contain_text("but only output. Last metric or commit")
     tab.get_by_role("button", name="Show the stacks").click()
     expect(tab.locator("#stacks pre")).to_contain_text("wait()  # while a thread prints")
@@ -142,7 +172,7 @@ def test_hung_jobs_show_their_last_progress_and_stacks(runs, browse):
 def test_commit_of_a_deferred_task_is_downloaded_before_and_after_a_mark(runs, browse, tmp_path):
     run = runs.hanging
     wait_for("the task to defer", lambda: run.task("printing")["state"] == "deferred")
-    tab = tab_of(browse(), run, "printing")
+    tab = visit(browse(), run, "printing")
     commit = unpacked(tab.locator("#commit").get_by_text("Download all"), tmp_path / "running")
     assert bytes_by_name(commit) == {"checkpoint/step": b"100"}
     run.stack.request("PATCH", run.path, {"state": "failed"})
@@ -157,7 +187,7 @@ def test_files_of_a_failed_and_of_a_cleared_try_are_downloaded(runs, browse, tmp
     run = runs.moved
     assert run.wait() == "failed"
     run.clear()
-    tab = tab_of(browse(), run, "train")
+    tab = visit(browse(), run, "train")
     expect(tab.locator("h1 .badge")).to_have_text("success")
     left = run.stack.minio.boto().list_objects_v2(Bucket="models", Prefix="moved-aside/")
     assert [each["Key"] for each in left["Contents"]] == [f"moved-aside/{run.run_id}/try-3/model"]
@@ -209,7 +239,7 @@ def test_site_without_downloads_offers_none(exported, deployment, browse, monkey
     monkeypatch.setattr(deployment, "variables", lambda name: variables(name) | switch)
     restart()
     try:
-        tab = tab_of(browse(), exported, "export")
+        tab = visit(browse(), exported, "export")
         tab.locator("#outputs").get_by_text("model/", exact=True).click()
         expect(tab.get_by_text("serve.sh")).to_be_visible()
         expect(tab.locator("#outputs")).to_contain_text("Downloads are turned off")
