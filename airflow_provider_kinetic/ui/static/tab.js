@@ -150,6 +150,9 @@ async function keepFresh() {
 }
 
 onChoice(() => (isOutdated() ? wake() : redraw()));
-onZoneChange(() => wake());
+onZoneChange(() => {
+  provenance.stage = null;
+  wake();
+});
 followTheme();
 keepFresh();
