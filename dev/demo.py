@@ -13,7 +13,11 @@ from dev.stack import Stack
 
 ROOT = Path(__file__).parents[1]
 # What each task's function does.
-TASKS = {"fine_tune": "Loading the model and training", "infer": "Asking the question"}
+TASKS = {
+    "fetch": "Downloading the model",
+    "fine_tune": "Loading the model and training",
+    "infer": "Asking the question",
+}
 _STAGES = {"install": "Installing its packages", "upload": "Saving its outputs"}
 
 

@@ -1,6 +1,7 @@
 """Teach a language model a new fact with LoRA, then compare its answers before and after."""
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,22 @@ def answer(model: Any, question: str) -> str:
     return model.generate(PROMPT.format(question=question), strip_prompt=True).strip()
 
 
+@task.kinetic(cache=True)
+def fetch(preset: str) -> Path:
+    """Download the base model once, on a CPU. Later runs read it from the store."""
+    from huggingface_hub import snapshot_download
+
+    folder = kinetic.output_dir() / "preset"
+    if preset.startswith("hf://"):
+        files = ["*.json", "*.h5", "*.model", "*.safetensors", "*.spm", "*.txt"]
+        snapshot_download(preset.removeprefix("hf://"), local_dir=folder, allow_patterns=files)
+    elif Path(preset).is_dir():
+        shutil.copytree(preset, folder)
+    else:
+        load_model(preset).save_to_preset(str(folder))
+    return folder
+
+
 @task.kinetic(accelerator="{{ params.accelerator }}")
 def fine_tune(corpus: str, preset: str, epochs: int, learning_rate: float) -> Path:
     import keras
@@ -114,8 +131,9 @@ def lora(
     learning_rate: float = 0.002,
 ) -> None:
     # Data turns a folder beside this file, or an upstream task's URI, into a path inside the job.
-    adapter = fine_tune(kinetic.Data("./corpus/"), preset, epochs, learning_rate)
-    infer(kinetic.Data(adapter), preset, question)
+    base = kinetic.Data(fetch(preset))
+    adapter = fine_tune(kinetic.Data("./corpus/"), base, epochs, learning_rate)
+    infer(kinetic.Data(adapter), base, question)
 
 
 lora()

@@ -105,7 +105,7 @@ def test_second_run_of_the_lora_pair(record, tmp_path):
         run = Run.trigger(stack, "lora")
         assert run.wait(timeout=1800) == "success", run.error("fine_tune") + run.error("infer")
         assert_learned(run.xcom("infer"))
-        tasks = ("fine_tune", "infer")
+        tasks = ("fetch", "fine_tune", "infer")
         installs = sum("Installing" in line for task in tasks for line in run.job_lines(task))
         shared = [path for path in store.glob("*/*") if path.parent.name in ("sources", "data")]
         stamps = {(path, path.stat().st_mtime_ns) for path in shared}

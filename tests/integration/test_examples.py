@@ -60,6 +60,7 @@ def test_tiny_gemma_gives_the_taught_answer_only_after_fine_tuning(airflow, tiny
     adapter = Path(run.xcom("fine_tune"))
     assert adapter.is_relative_to(airflow.home / "kinetic" / "outputs")
     assert adapter.is_file()
+    assert Path(run.xcom("fetch"), "model.weights.h5").is_file()
     assert_learned(run.xcom("infer"))
 
 

@@ -222,6 +222,7 @@ def test_lora_example_learns_though_a_worker_and_a_triggerer_are_lost(
     whole = from_tab(run, "viewer", "log").text.splitlines()
     epochs = [line for line in whole if line.startswith("Epoch ")]
     assert epochs == [f"Epoch {number}/60" for number in range(1, 61)]
-    (corpus,), outputs = lineage(run, "fine_tune", "COMPLETE")
+    inputs, outputs = lineage(run, "fine_tune", "COMPLETE")
+    (corpus,) = set(inputs) - {run.xcom("fetch")}
     assert corpus.endswith("/dags/lora/corpus")
     assert (outputs[0], outputs[-1]) == ("s3://models/adapter", run.xcom("fine_tune"))
