@@ -56,10 +56,10 @@ class Reading:
 
 
 async def paced(steps: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Await a few steps at a time, with rests that keep them to a third of the process's core."""
+    """Await a few steps at a time, and rest for half of the time and two thirds of a core."""
     results, remaining = [], iter(steps)
     while batch := list(itertools.islice(remaining, _JOBS_AT_ONCE)):
-        cpu_seconds = time.process_time()
+        began, cpu_seconds = time.monotonic(), time.process_time()
         results += await asyncio.gather(*batch)
-        await asyncio.sleep(2 * (time.process_time() - cpu_seconds))
+        await asyncio.sleep(max(time.monotonic() - began, 2 * (time.process_time() - cpu_seconds)))
     return results

@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.monitor.observer import FINAL_STATES
 from airflow_provider_kinetic.core.reports import account, cost
-from airflow_provider_kinetic.sweeper.database import Claim
+from airflow_provider_kinetic.sweeper.database import Claim, TaskKey
 from airflow_provider_kinetic.ui.job_stores import JobStore, JobStores, LiveJob
 
 MAX_DAYS = 90
@@ -41,18 +41,26 @@ def of_viewer(may_see: Callable[[str], bool], days: int, zone: tzinfo) -> dict[s
             failed |= names
         elif any(each.is_outdated for each in readings) or store.since > midnights[0]:
             pending |= names
-        live = (store.live_jobs.get(use.claim.task) for use in store.live_uses)
-        jobs += [job for job in live if job and may_see(job.use.claim.task.dag_id)]
+        rows = _live_rows(store, store.live_reading.read_at)
+        tasks = (use.claim.task for use in store.live_uses)
+        jobs += [rows[task] for task in tasks if task in rows and may_see(task.dag_id)]
     usage = _usage(stores, midnights, tuple(store.period_reading.read_at for store in stores))
     return {
         "is_loading": _stores.reading.is_outdated,
         "pending": sorted(pending),
         "failed": sorted(failed),
-        "jobs": [_live_row(job) for job in jobs if job.attempts[-1].state not in FINAL_STATES],
+        "jobs": jobs,
         "days": list(map(date.isoformat, dates[:-1])),
         "usage": [row for row in usage if may_see(row["dag_id"])],
         "parts": account.LABELS,
     }
+
+
+@functools.lru_cache(64)
+def _live_rows(store: JobStore, _read_at: float) -> dict[TaskKey, dict[str, Any]]:
+    """Return the row of each job that has not ended. Viewers share them until the next reading."""
+    jobs = store.live_jobs.items()
+    return {key: _live_row(job) for key, job in jobs if job.attempts[-1].state not in FINAL_STATES}
 
 
 def _live_row(job: LiveJob) -> dict[str, Any]:

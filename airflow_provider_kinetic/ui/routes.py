@@ -136,7 +136,9 @@ def jobs_view(
     except (KeyError, ValueError, OSError):
         detail = "There is no such time zone; give a name such as Europe/Paris."
         raise HTTPException(status.HTTP_400_BAD_REQUEST, detail) from None
-    return _json(overview.of_viewer(may_see, days, time_zone))
+    response = _json(overview.of_viewer(may_see, days, time_zone))
+    response.headers["Content-Encoding"] = "identity"  # Airflow would compress it on its loop.
+    return response
 
 
 @_dag.get("/")
