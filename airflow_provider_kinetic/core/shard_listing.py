@@ -8,11 +8,12 @@ import itertools
 import json
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from airflow_provider_kinetic.core.cache import same_call
 from airflow_provider_kinetic.core.cache.inputs import Inputs
 from airflow_provider_kinetic.core.cache.values import ValueHasher
 from airflow_provider_kinetic.core.config.data import location_text
@@ -20,6 +21,7 @@ from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.core.payload.call.shard_checks import too_many_shards
 from airflow_provider_kinetic.core.payload.inputs import input_scan, input_upload, staging
+from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.submit import stored_submission
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract import shard_names
@@ -33,7 +35,7 @@ from airflow_provider_kinetic.runtime.contract.shards import (
 )
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import BUCKET_PREFIXES, Stores, is_bucket_uri
-from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
+from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore, as_file
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 
 T = TypeVar("T")
@@ -54,6 +56,7 @@ def plan(payload: Payload, files: JobFiles, stores: Stores, log: LogFn) -> Shard
         if not is_bucket_uri(uri):
             source = staging.source_name(uri, (payload.sources.root, payload.sources.bundle))
     if earlier := _earlier_plan(files, source, pattern):
+        same_call.check(payload, files, stores, log)
         log(f"The job keeps its list of {earlier.count:,} shard(s), and runs those that are left")
         is_original = uri.startswith("/") and request.capabilities.shares_worker_files
         return replace(earlier, workers=workers, uri=uri if is_original else earlier.uri)
@@ -63,10 +66,13 @@ def plan(payload: Payload, files: JobFiles, stores: Stores, log: LogFn) -> Shard
         )
         shards = _of_items(keys, log)
     elif is_bucket_uri(uri):
-        shards = _in_bucket(uri, pattern, stores)
+        shards = _in_bucket(uri, _chooser(uri, pattern, request, stores, log), stores)
     else:
-        uri, shards = _in_folder(Path(uri), pattern, payload, files, log)
+        found = shard_names.in_folder(uri, pattern)
+        chosen = filter(_chooser(uri, pattern, request, stores, log), found)
+        uri, shards = _in_folder(Path(uri), chosen, payload, files, log)
     count, listing, contents = _store(shards, files, source, pattern)
+    same_call.check(payload, files, stores, log)
     log(f"The job has {count:,} shard(s) for {workers} worker(s)")
     return ShardPlan(
         count=count,
@@ -125,21 +131,45 @@ def _of_items(keys: Iterable[str | None], log: LogFn) -> Iterator[Shard]:
         log(f"{unknown:,} item(s) are not cached, as Airflow cannot see if what they name changed")
 
 
-def _in_bucket(uri: str, pattern: str, stores: Stores) -> Iterator[Shard]:
+def _chooser(
+    uri: str, pattern: str, request: Request, stores: Stores, log: LogFn
+) -> Callable[[str], bool]:
+    """Return the test of whether a file is a shard. The task's own earlier outputs are none."""
+    outputs = (location_text(request.options.output_dir) or "").removeprefix("file://").rstrip("/")
+    if outputs and not is_bucket_uri(outputs):
+        outputs = str((request.call.base_dir / Path(outputs).expanduser()).resolve())
+    if outputs == uri:
+        raise ConfigurationError(f"{uri} has the shards and is output_dir too; choose another.")
+    is_inside = outputs.startswith(f"{uri}/")
+    listed, folder = None, stores.open(uri)
+    if folder.exists(INDEX_NAME):
+        log(f"{uri} has another task's outputs, so only the files in its {INDEX_NAME} count")
+        with as_file(folder, INDEX_NAME, None) as index:
+            listed = shard_names.in_index(index)
+
+    def is_shard(name: str) -> bool:
+        if is_inside and f"{uri}/{name}".startswith(f"{outputs}/"):
+            return False
+        return shard_names.matches(name, pattern) and (listed is None or hash(name) in listed)
+
+    return is_shard
+
+
+def _in_bucket(uri: str, is_shard: Callable[[str], bool], stores: Stores) -> Iterator[Shard]:
     for info in stores.open(uri).scan(""):
-        if not info.key.endswith("/") and shard_names.matches(info.key, pattern):
+        if not info.key.endswith("/") and is_shard(info.key):
             key = digest(info.key, info.size, info.version)
             yield Shard(info.key, key, info.size, info.version, info.generation)
 
 
 def _in_folder(
-    folder: Path, pattern: str, payload: Payload, files: JobFiles, log: LogFn
+    folder: Path, chosen: Iterator[str], payload: Payload, files: JobFiles, log: LogFn
 ) -> tuple[str, Iterator[Shard]]:
     """Return where the job reads a local folder's shards, and those. A cluster gets only them."""
     request, uri = payload.request, str(folder)
     is_local = request.capabilities.shares_worker_files
     with input_scan.read_errors(), tempfile.TemporaryDirectory() as temporary:
-        names = list(_within_limit(shard_names.in_folder(folder, pattern)))
+        names = list(_within_limit(chosen))
         entries = [input_scan.file_entry(name, f"{folder}/{name}") for name in names]
         # Before the files are read, so that the job notices a change during that.
         found = (DirectoryStore(folder).describe(name) if is_local else None for name in names)

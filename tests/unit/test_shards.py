@@ -4,14 +4,17 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import time
 from pathlib import Path, PurePosixPath
 
 import pytest
 
 from airflow_provider_kinetic import Data, Shards
+from airflow_provider_kinetic.core.backends.local.host import Host
+from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.payload.call import shard_checks
-from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError, RemoteError
+from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 from airflow_provider_kinetic.runtime.contract import shard_names
 from tests.jobs import new_identity
 
@@ -141,23 +144,79 @@ def test_too_many_failures_are_named_and_a_retry_runs_only_what_is_left(batch):
         batch.run(1, identity=identity)
     batch.write({"added-later.txt": "not of this job"})
     Path(f"{batch.log}.mended").touch()
-    outputs = batch.run(1, identity=type(identity)(slot=identity.slot, try_number=2))
+    outputs = batch.run(1, identity=Identity(slot=identity.slot, try_number=2))
     assert (files_in(outputs), batch.calls) == (shouted(texts), ["raise b", "raise d"])
     assert [line["error"] for line in index_of(outputs)] == [None] * 4
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_preempted_worker_loses_only_the_shard_that_it_runs(batch, workers):
-    texts = {f"{n:02}.txt": f"slow {n}" for n in range(8 * workers)}
+def test_retry_refuses_to_finish_the_shards_with_another_prompt_or_helper(jobs):
+    source = """
+        import os
+        import airflow_provider_kinetic as kinetic
+        def main(items, prompt, try_number):
+            import helper
+            items.map(lambda item, _: (prompt, helper.SCALE / (item + try_number - 1)))
+            return kinetic.output_dir()
+    """
+    slot = new_identity().slot
+
+    def run(try_number, prompt="one", scale=6, unused=""):
+        jobs.write("helper.py", f"SCALE = {scale}")
+        jobs.write("unused.py", unused)
+        identity = Identity(slot=slot, try_number=try_number)
+        return jobs.run(source, Shards([3, 0]), prompt, try_number, identity=identity)
+
+    with pytest.raises(RemoteError, match="000001: ZeroDivisionError"):
+        run(1)
+    with pytest.raises(ConfigurationError, match="the argument `prompt` changed, so its outputs"):
+        run(2, prompt="two")
+    with pytest.raises(ConfigurationError, match=r"the file helper\.py changed"):
+        run(2, scale=7)
+    index = index_of(Path(run(2, unused="A = 1")))
+    assert [line["value"] for line in index] == [["one", 2], ["one", 6]]
+
+
+def test_next_task_gets_only_this_weeks_outputs_and_none_are_the_tasks_own_inputs(batch):
+    batch.write({"kept.txt": "kept", "gone.txt": "gone"})
+    options = {"output_dir": str(batch.corpus / "loud")}
+    batch.run(**options)
+    (batch.corpus / "gone.txt").unlink()
+    outputs = batch.run(**options)
+    assert batch.calls == ["kept"]
+    batch.run(source=str(outputs))
+    assert batch.calls == ["KEPT"]
+
+
+def test_second_try_gets_the_item_as_it_was(jobs):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        def main(items, errors=[OSError()]):
+            def prefix(item, out):
+                item["text"] = "Q: " + item["text"]
+                if errors:
+                    raise errors.pop()
+                return item
+            items.map(prefix)
+            return kinetic.output_dir()
+    """
+    [line] = index_of(Path(jobs.run(source, Shards([{"text": "a"}]))))
+    assert line["value"] == {"text": "Q: a"}
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_preempted_worker_loses_only_the_shard_that_it_runs(batch, killed):
+    texts = {f"{n:02}.txt": f"slow {n}" for n in range(16)}
     batch.write(texts)
-    job = batch.start(workers=workers)
+    job = batch.start(workers=2)
     with batch.jobs.watching(job) as result:
-        while "slow 2" not in batch.calls:
+        while batch.loads < 2 or len(batch.calls) < 3:
             time.sleep(0.02)
+        if killed:  # Then no worker is left, and the job starts again.
+            Host(*batch.jobs.folder.glob("store/processes/*/host-1")).send_signal(signal.SIGKILL)
         assert asyncio.run(job.backend.preempt(job.files.latest_record()))
         outputs = Path(result())
     assert files_in(outputs) == shouted(texts)
-    assert len(batch.calls) <= len(texts) + 1
+    assert len(batch.calls) <= len(texts) + 1 + 4 * killed  # It may have been saving some.
 
 
 def test_later_run_does_only_new_changed_and_damaged_shards(batch):
@@ -262,7 +321,8 @@ def test_worker_fetches_ahead_and_frees_its_disk(jobs):
         ("print(items)", ConfigurationError, "without a whole call of map"),
         ("items.map(print); items.map(print)", ConfigurationError, r"calls map\(\) once"),
         ("items.map(lambda *_: kinetic.commit())", ConfigurationError, "remove commit"),
-        ("items.map(lambda *_: object(), 9)", PackagingError, "JSON cannot hold"),
+        ("items.map(lambda *_: 'x' * 70_000, 1)", RemoteError, r"(?s)2 shard.*64 KiB"),
+        ("items.map(lambda item: item)", ConfigurationError, r"def f\(item, out\)"),
         (
             "items.map(lambda item, _: (kinetic.output_dir() / item).touch())",
             ConfigurationError,

@@ -175,7 +175,11 @@ def _has_failed_shards(files: JobFiles, record: JobRecord) -> bool:
     return progress is None or progress.failed > 0
 
 
-def _imported_dag_files(files: JobFiles, premises: Premises) -> list[tuple[str, str]]:
+def imported_files(files: JobFiles) -> set[str]:
     lists = (files.read(ImportedModules, key) for key in files.store.list(files.imports_prefix))
-    imported = {name for each in lists if each for name in each.names}
+    return {name for each in lists if each for name in each.names}
+
+
+def _imported_dag_files(files: JobFiles, premises: Premises) -> list[tuple[str, str]]:
+    imported = imported_files(files)
     return [each for each in premises.dag_files.items() if each[0] in imported]

@@ -31,6 +31,7 @@ _RULES = 2
 # These parts change along with others, and are named only if nothing else did.
 _ORDERS = "the order of"
 _NAMES_SHOWN = 5
+_CONNECTIONS_ENV = "the connection's env"
 _SHARDS = "the list of shards"
 
 
@@ -93,6 +94,18 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     return CacheKey(parts=parts, rules=_RULES), Premises(input_stamps=stamps, dag_files=dag_files)
 
 
+def key_of_code(payload: Payload, inputs: Inputs) -> CacheKey:
+    """Return a key of a call, its variables and its files, but not of where it runs."""
+    hasher = ValueHasher(payload, inputs)
+    definitions = CallParts(hasher)
+    definitions.add_call(payload.request.call, payload.packed)
+    parts = definitions.parts | _variable_parts(payload, hasher)
+    parts.pop(_CONNECTIONS_ENV, None)
+    files, dag_files = _file_digests(payload.source)
+    own = files.keys() - dag_files.keys() - {left_behind.TABLE}
+    return CacheKey(parts=parts | {f"the file {name}": files[name] for name in own})
+
+
 def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
     """Return the digests of all files in a job's zip, and those of the DAG files among them."""
     files, dag_files = {}, {}
@@ -127,7 +140,7 @@ def _variable_parts(payload: Payload, hasher: ValueHasher) -> dict[str, str]:
     }
     # One part for all, as each private digest takes a twentieth of a second.
     if shared := sorted(item for item in request.conn.env.items() if item[0] not in own):
-        parts["the connection's env"] = hasher.digest("env", repr(shared), is_private=True)
+        parts[_CONNECTIONS_ENV] = hasher.digest("env", repr(shared), is_private=True)
     return parts
 
 

@@ -124,7 +124,7 @@ def prepare(
         masked_names=sorted({*env.masked, *stored.masked, *env_vars.sensitive(runner_env)}),
         keep_value=call.keep_value,
         pickles_value=call.script_dir is not None,
-        lists_imports=request.options.uses_cache,
+        lists_imports=request.options.uses_cache or shards is not None,
         predecessors=earlier_jobs.register(files, record),
         deadline=request.deadline,
         stall_timeout=request.options.stall_seconds,

@@ -229,7 +229,7 @@ class Launch(Variant, CallSettings):
     function_env: dict[str, str] = field(repr=False)
     # The environment variables whose values are masked in the log.
     masked_names: list[str]
-    # Whether each host stores its ``ImportedModules``, for the cache.
+    # Whether each host stores its ``ImportedModules``, for the cache or a retry of shards.
     lists_imports: bool = False
     # Earlier jobs of the same task that may have left files in the output location.
     predecessors: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,18 @@ def _fits(names: Sequence[str], parts: Sequence[str]) -> bool:
     if parts[0] != "**":
         return is_visible and fnmatchcase(names[0], parts[0]) and _fits(names[1:], parts[1:])
     return _fits(names, parts[1:] or ["*"]) or (is_visible and _fits(names[1:], parts))
+
+
+def in_index(index: Path) -> set[int]:
+    """Return the hash of the path of each file in an index. Their names could fill the memory."""
+    try:
+        with index.open("rb") as lines:
+            shards = map(json.loads, filter(bytes.strip, lines))
+            return {hash(f"{each['name']}/{file}") for each in shards for file in each["files"]}
+    except (ValueError, TypeError, KeyError):
+        raise ConfigurationError(
+            f"The shards' folder has a damaged {INDEX_NAME}; delete it."
+        ) from None
 
 
 def in_folder(root: str | os.PathLike[str], pattern: str) -> Iterator[str]:

@@ -114,7 +114,7 @@ class JobInputs:
                 if has_own_commit(self.files):
                     raise ConfigurationError(
                         f"{error}, and the job's last commit was made from it as it was. Put it "
-                        f"back, {_WAY_ON}."
+                        f"back, {self._way_on()}."
                     ) from None
                 if earlier.is_strict:
                     raise ConfigurationError(
@@ -136,8 +136,11 @@ class JobInputs:
         if new and has_own_commit(self.files):
             raise ConfigurationError(
                 f"{new[0].source} is not among the inputs that the job's last commit was made "
-                f"from. Give the task its earlier inputs, {_WAY_ON}."
+                f"from. Give the task its earlier inputs, {self._way_on()}."
             )
+
+    def _way_on(self) -> str:
+        return "or clear the task" if self.files.has_begun_shards() else _WAY_ON
 
     def _fetch(self, source: Input, pin: InputPin | None) -> _Placed:
         """Put an input in place as a pin has it, or with None as it is now."""

@@ -51,7 +51,7 @@ class Worker(Runner):
         )
         self._dispatcher: Dispatcher | None = None
         self._is_last = False
-        self._imports: list[str] = []
+        self._imports: list[str] | None = None
         self._imports_lock = threading.Lock()
 
     def run(self) -> Result:
@@ -121,19 +121,13 @@ class Worker(Runner):
     def _new_finisher(self) -> Finisher:
         self.scratch.shards.mkdir(exist_ok=True)
         shard_list = ShardList(self.files, self.plan, self.scratch.shards)
-        code = self._code_digest.encode()
-        if self.files.create_or_read(f"{self.files.shards_prefix}/code", code) != code:
-            self.log.info(
-                "The shards that are done were run by other code: the DAG's files or requirements "
-                "have changed since. To start afresh, clear the task."
-            )
         outputs = self.stores.open(self.launch.output_uri)
         shard_files = ShardFiles(self.files, outputs, self.log.info)
         cache = ShardCache(self.plan, shard_files, self.stores) if self.plan.cache_key else None
         return Finisher(self.ledger, shard_list, shard_files, self.heartbeat, cache)
 
     def _store_new_imports(self) -> None:
-        """Keep the cache's list of imports whole, as this worker may vanish at any time."""
+        """Keep the stored list of imports whole, as this worker may vanish at any time."""
         with self._imports_lock:
             imports = source_folder.imported_among(self.scratch, self.plan.dag_files)
             if imports != self._imports:

@@ -77,7 +77,8 @@ class Finisher:
         lines += [f"  and {len(failed) - len(lines)} more"] * (len(failed) > len(lines))
         message = (
             f"{len(failed)} shard(s) failed, and max_failed is {self.max_failed}. A retry runs "
-            "only the shards that are not done."
+            "only those that are not done. If you mend their files, clear the task: with "
+            "cache=True, that too runs only what is left."
         )
         first = next(iter(failures.values()))
         # For a lack of memory, the job may move to larger hardware.

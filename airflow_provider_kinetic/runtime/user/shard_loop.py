@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import os
@@ -13,7 +14,7 @@ from typing import Any
 
 from airflow_provider_kinetic.exceptions import ConfigurationError, PackagingError
 from airflow_provider_kinetic.runtime.contract import shard_names, values
-from airflow_provider_kinetic.runtime.contract.protocol import SHARDS_VARIABLE, Failure
+from airflow_provider_kinetic.runtime.contract.protocol import SHARDS_VARIABLE
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.shards import INDEX_NAME, Order, Reply, index_line
 from airflow_provider_kinetic.runtime.user.api import output_dir
@@ -29,8 +30,11 @@ def run(source: Any, pattern: str, items: list[Any], function: Function, max_fai
     """Map some ``Shards``. In a job they have no source, and ``items`` is the task's list."""
     if type(max_failed) is not int or max_failed < 0:
         raise ConfigurationError(f"max_failed cannot be {max_failed!r}; give a number from 0 up.")
-    if not callable(function) or inspect.isgeneratorfunction(function):
-        raise ConfigurationError("map() takes a function of (item, out) that does not yield.")
+    if not _takes_item_and_folder(function) or inspect.isgeneratorfunction(function):
+        raise ConfigurationError(
+            "map() takes a function like `def f(item, out)`, where `out` is the folder for the "
+            "item's files. It may return a value, and must not yield."
+        )
     if (scratch := Scratch.current()) is None:
         _run_plainly(source, pattern, function, max_failed)
     elif source is None and (descriptor := os.environ.pop(SHARDS_VARIABLE, None)):
@@ -40,6 +44,16 @@ def run(source: Any, pattern: str, items: list[Any], function: Function, max_fai
             "A task calls map() once, on the Shards that it gets as an argument; do all of a "
             "shard's work in one function, or use a second task."
         )
+
+
+def _takes_item_and_folder(function: Function) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("item", "out")
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
 
 
 def _run_orders(
@@ -53,11 +67,10 @@ def _run_orders(
             if not line:
                 raise SystemExit(1)  # The runner has an error of its own to report.
             order = Order.from_json(line)
-            item = Path(order.file) if order.file else items[order.number]
+            # A copy, as the function may change an item and then be tried again.
+            item = Path(order.file) if order.file else copy.deepcopy(items[order.number])
             try:
                 reply = Reply(value=_call(function, item, Path(order.out)))
-            except PackagingError as error:
-                reply = Reply(failure=Failure.of(error))
             except BaseException as error:
                 if scratch.preempted.exists() or os.getpid() != process_id:
                     raise
@@ -97,7 +110,11 @@ class _ShardPaths:
 def _run_plainly(source: Any, pattern: str, function: Function, max_failed: int) -> None:
     shards: Iterable[tuple[str, Any]]
     if isinstance(source, str | os.PathLike):
-        shards = [(name, Path(source, name)) for name in shard_names.in_folder(source, pattern)]
+        names = list(shard_names.in_folder(source, pattern)) if Path(source).is_dir() else []
+        if Path(source, INDEX_NAME).is_file():
+            listed = shard_names.in_index(Path(source, INDEX_NAME))
+            names = [name for name in names if hash(name) in listed]
+        shards = [(name, Path(source, name)) for name in names]
         if not shards:
             raise ConfigurationError(f"{source} is no local folder with a file like {pattern!r}.")
     else:

@@ -131,7 +131,7 @@ class LocalBackend:
             failure = Failure.disk_full(self.home)
             for host in hosts:  # The store may be on the same disk, and needs room for the outcome.
                 await in_thread(host.scratch.free_space)
-        elif can_restart and not crashed:
+        elif can_restart and (record.shards or not crashed):
             failure = protocol.TOLD_TO_STOP
         yield Status(Phase.ENDED, failure=failure, can_restart=can_restart, has_log=True)
 

@@ -35,7 +35,9 @@ def normal(shards: Shards) -> Shards:
         return shards
     if hasattr(source, "iter_references"):
         problem = "cannot get a task's result here; pass it in an argument, list, tuple or dict"
-    elif isinstance(source, str | bytes | Data | Shards) or not isinstance(source, Sequence):
+    elif isinstance(source, Data):
+        problem = "takes a path as it is; leave out Data()"
+    elif isinstance(source, str | bytes | Shards) or not isinstance(source, Sequence):
         problem = f"needs a path or a list, and got a {type(source).__name__}; give it one of those"
     elif not source:
         problem = "has an empty list; skip the task when there is nothing to do"
