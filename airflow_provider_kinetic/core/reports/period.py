@@ -62,7 +62,7 @@ class PeriodReader:
             stored = await in_thread(read_or_none, store, Check, CHECK_KEY) or Check()
             self._check = max(self._check, stored, key=lambda check: check.checked_at)
         # A look must not make a store, such as a directory that only another machine has.
-        if not (self._check.is_due and await in_thread(store.list, "jobs", 1)):
+        if not self._check.is_due or len(await in_thread(store.list, "jobs", 1)) == 0:
             return
         missing, now = await in_thread(job_index.missing_jobs, store), time.time()
         try:
