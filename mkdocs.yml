@@ -54,6 +54,7 @@ nav:
       - guides/transformers.md
       - guides/several-gpus.md
       - guides/checkpoints.md
+      - guides/testing.md
       - guides/own-code.md
       - guides/retraining.md
       - guides/slow-or-stuck.md

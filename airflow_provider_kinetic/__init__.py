@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_provider_kinetic import testing as testing
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
     from airflow_provider_kinetic.decorators import kinetic_task
@@ -20,11 +21,19 @@ if TYPE_CHECKING:
     )
     from airflow_provider_kinetic.runtime.user.metrics import log_metrics
     from airflow_provider_kinetic.runtime.user.shards import Shards
-    from airflow_provider_kinetic.standalone.api import attach, list_jobs, run
+    from airflow_provider_kinetic.standalone.api import (
+        JobHandle,
+        RemoteFunction,
+        attach,
+        list_jobs,
+        run,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "Data",
+    "JobHandle",
+    "RemoteFunction",
     "SecretRef",
     "Shards",
     "attach",
@@ -41,6 +50,8 @@ __all__ = [
 
 _LAZY_EXPORTS = {
     "Data": "core.config.data",
+    "JobHandle": "standalone.api",
+    "RemoteFunction": "standalone.api",
     "SecretRef": "core.config.env_vars",
     "Shards": "runtime.user.shards",
     "attach": "standalone.api",
@@ -54,7 +65,10 @@ _LAZY_EXPORTS = {
     "preempted": "runtime.user.api",
     "run": "standalone.api",
 }
-_MODULES = ("exceptions", "hooks", "integrations", "keras_callbacks", "operators", "triggers")
+_MODULES = (
+    *("exceptions", "hooks", "integrations", "keras_callbacks"),
+    *("operators", "testing", "triggers"),
+)
 
 if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
 

@@ -46,7 +46,17 @@ def _checked(task: Any, options: dict[str, Any]) -> Any:
     override, partial = task.override, task.partial
     task.override = lambda **changes: _checked(override(**changes), options | changes)
     task.partial = lambda **arguments: _checked(partial(**arguments), options)
+    task.expand = _checking_requirements(task.expand, options)
+    task.expand_kwargs = _checking_requirements(task.expand_kwargs, options)
     return task
+
+
+def _checking_requirements(expand: Callable[..., Any], options: dict[str, Any]) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        validation.check_requirements_file(options.get("requirements"))
+        return expand(*args, **kwargs)
+
+    return checked
 
 
 class _TypedDecorator(Protocol[Options]):

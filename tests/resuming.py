@@ -34,11 +34,15 @@ SLOWED = f"""
 """
 
 
-def example_function(file, name):
+def example_task(file, name):
     spec = importlib.util.spec_from_file_location(f"unusual_prefix_{name}", DAGS / file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return getattr(module, name).function
+    return getattr(module, name)
+
+
+def example_function(file, name):
+    return example_task(file, name).function
 
 
 def safetensors_values(data):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import os
+import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.airflow_support.moved_names import AirflowFailException
@@ -26,6 +29,26 @@ def check_options(arguments: Mapping[str, Any]) -> None:
     if arguments.get("deferrable") not in (None, True, False):
         raise ConfigurationError(
             f"deferrable cannot be {arguments['deferrable']!r}; give True, False or None."
+        )
+
+
+def check_requirements_file(requirements: object) -> None:
+    """Raise ``ConfigurationError`` if a DAG file that is being parsed names a missing file.
+
+    Only later does Airflow say which file a DAG is from, so any file on the stack may be it. An
+    absolute path outside their folders may exist on the workers alone.
+    """
+    if not isinstance(requirements, str | os.PathLike):
+        return
+    path = Path(os.path.expanduser(requirements))  # noqa: PTH111 - unlike Path's, it never raises
+    files = (frame.f_globals.get("__file__") for frame, _ in traceback.walk_stack(None))
+    folders = {Path(file).absolute().parent for file in files if file}
+    if any(os.path.exists(folder / path) or not folder.is_dir() for folder in folders):  # noqa: PTH110
+        return  # What is no folder is in a zip.
+    if not path.is_absolute() or any(map(path.is_relative_to, folders)):
+        raise ConfigurationError(
+            f"requirements={str(path)!r} names no file; give a path from the DAG file's folder, "
+            "or a list of packages, such as ['torch']."
         )
 
 

@@ -168,8 +168,11 @@ class KineticOperator(BaseOperator):
         with airflow_errors(), self._showing_error_in_tab():
             if not callable(python_callable):
                 raise ConfigurationError("python_callable is not callable; give it a function.")
-            self.python_callable = python_callable
+            self.python_callable: Callable[..., Any] = python_callable
             validation.check_options(arguments)
+            # A mapped task's operator is not the DAG's own, and its file has been parsed by now.
+            if (dag := self.get_dag()) and dag.task_dict.get(self.task_id) is self:
+                validation.check_requirements_file(requirements)
             if isinstance(op_args, Collection) and isinstance(op_kwargs, Mapping):
                 context_values.requested_keys(python_callable, len(op_args), op_kwargs)
 
@@ -177,6 +180,7 @@ class KineticOperator(BaseOperator):
     def partial(cls, **kwargs: Any) -> OperatorPartial:
         """Check the options at parse time, as Airflow constructs a mapped task only to run it."""
         validation.check_options(kwargs)
+        validation.check_requirements_file(kwargs.get("requirements"))
         partial: OperatorPartial = super().partial(**kwargs)
         return partial
 

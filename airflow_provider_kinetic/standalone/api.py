@@ -230,19 +230,10 @@ class RemoteFunction(Generic[P]):
         :param args: The function's positional arguments.
         :param kwargs: The function's keyword arguments.
         """
-        inspect.signature(self.function).bind(*args, **kwargs)  # Wrong arguments fail here.
+        call = script_call(self.function, args, kwargs)
         settings = load_settings(self._conn_id, vars(self._options))
         script, name = _source_file(self.function), getattr(self.function, "__name__", "function")
-        folder = script.parent if script else Path.cwd()
         owner = {"script": script.name if script else "interactive", "function": name}
-        call = FunctionCall(
-            function=self.function,
-            args=args,
-            kwargs=kwargs,
-            bundle_root=_import_root(folder),
-            base_dir=Path.cwd(),
-            script_dir=folder,
-        )
         request = Request(
             call=call,
             options=self._options,
@@ -360,6 +351,23 @@ def list_jobs(*, kinetic_conn_id: str = DEFAULT_ID) -> list[JobHandle]:
     client = load_settings(kinetic_conn_id, {}).connect()
     summaries = run_blocking(queries.summaries(client, _print_note, with_finished=False))
     return [JobHandle(client.job(summary.record.job_id)) for summary in summaries]
+
+
+def script_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> FunctionCall:
+    """Return the call that a script makes, with the code around the function's file."""
+    inspect.signature(function).bind(*args, **kwargs)  # Wrong arguments fail here.
+    script = _source_file(function)
+    folder = script.parent if script else Path.cwd()
+    return FunctionCall(
+        function=function,
+        args=args,
+        kwargs=kwargs,
+        bundle_root=_import_root(folder),
+        base_dir=Path.cwd(),
+        script_dir=folder,
+    )
 
 
 def _stop_for_interrupt(handle: JobHandle) -> None:

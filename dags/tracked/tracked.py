@@ -30,6 +30,7 @@ def train(steps: int, run_id: str) -> str:
             time.sleep(0.1)  # Your training step goes here.
             state["step"] += 1
             mlflow.log_metric("loss", 1 / state["step"], step=state["step"])
+            kinetic.log_metrics(state["step"], loss=1 / state["step"])  # For the Kinetic tab.
             if kinetic.preempted():
                 save()
                 mlflow.end_run("KILLED")  # Or the run would look finished until the restart.

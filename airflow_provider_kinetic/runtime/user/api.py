@@ -16,7 +16,7 @@ from airflow_provider_kinetic.runtime.contract import protocol, timekeeping
 from airflow_provider_kinetic.runtime.contract.commit_request import Action, ask
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
-from airflow_provider_kinetic.runtime.user import agreement, metrics
+from airflow_provider_kinetic.runtime.user import agreement, metrics, rehearsal
 
 # Name prefix of the temporary directory that output_dir() returns outside a job.
 TEMPORARY_OUTPUT_PREFIX = "kinetic-outputs-"
@@ -33,7 +33,7 @@ def output_dir() -> Path:
     of the last ``commit()``. A host's processes share one directory, and the hosts' are merged.
 
     Outside a job it is ``KINETIC_OUTPUT_DIR`` if that is a local path, or else a temporary
-    directory that stays the same for the whole process.
+    directory that stays the same for the whole process. ``kinetic.testing.job()`` gives a new one.
 
     .. code-block:: python
 
@@ -95,14 +95,18 @@ def commit(all_hosts: bool = True, wait: bool = True, *, sharded: bool = False) 
             "sharded=True if this host has the whole checkpoint."
         )
     if (scratch := Scratch.current()) is None:
+        if rehearsal.stand_in:
+            rehearsal.stand_in.commits += 1
         return
     if scratch.shards.exists():
         raise ConfigurationError("A task with Shards stores each as it is done; remove commit().")
     metrics.flush()
     began_at = time.monotonic()
     together = Action.SHARDED if sharded else Action.ALL_HOSTS
-    ask(scratch, together if all_hosts else Action.SOLO, wait=bool(wait))
+    must_wait = bool(wait) or rehearsal.VARIABLE in os.environ
+    ask(scratch, together if all_hosts else Action.SOLO, wait=must_wait)
     timekeeping.note_save(time.monotonic() - began_at)
+    rehearsal.after_commit(scratch, all_hosts)
 
 
 def preempted() -> bool:
@@ -127,14 +131,16 @@ def preempted() -> bool:
                 kinetic.commit()
                 break
 
-    :return: True once the job has received SIGTERM. Always False outside a job.
+    :return: True once the job has received SIGTERM. Outside a job it is False, unless a test
+        asks otherwise.
     """
     global _is_preempted
     if (scratch := Scratch.current()) is None:
-        return False
+        return rehearsal.stand_in is not None and rehearsal.stand_in._poll()
     timekeeping.note_first_step()
     agreement.expect_notice()
-    if not _is_preempted and agreement.agree(agreement.STOP, scratch.preempted.exists()):
+    has_notice = rehearsal.is_preempted_at_poll(scratch) or scratch.preempted.exists()
+    if not _is_preempted and agreement.agree(agreement.STOP, has_notice):
         _is_preempted = True
         scratch.preemption_seen.touch()
         scratch.preempted.touch()

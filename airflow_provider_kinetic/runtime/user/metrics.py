@@ -15,6 +15,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import protocol
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.user import rehearsal
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -62,6 +63,9 @@ def log_values(step: int | None, values: Mapping[str, Any]) -> None:
     numbers = {name: v if _is_pending(v) else _to_float(name, v) for name, v in values.items()}
     if spool := _current_spool():
         spool.add(step, numbers)
+    elif rehearsal.stand_in:
+        for name, value in numbers.items():
+            rehearsal.stand_in._log(step, name, _to_float(name, value))
     else:
         _show_progress(int(time.monotonic()))
 
