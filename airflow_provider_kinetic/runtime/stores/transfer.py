@@ -83,6 +83,8 @@ def transfer(
         try:
             workers = [pool.submit(work, thread) for thread in range(threads)]
             while wait(workers, PROGRESS_INTERVAL).not_done:
+                if total == 0:  # These are requests, and no files.
+                    continue
                 moved = sum(bytes_done) + sum(min(meter.moved, meter.size) for meter in meters)
                 of_total = "" if total is None else f" of {total >> 20}"
                 log(f"Moved {moved >> 20}{of_total} MiB so far; {sum(files_done)} file(s) are done")
