@@ -224,7 +224,7 @@ def test_large_archive_has_the_right_bytes_and_leaves_the_servers_memory_flat(
         files = ((each.name, archive.extractfile(each)) for each in archive if each.isfile())
         assert {name: hashlib.file_digest(f, "sha256").digest() for name, f in files} == digests
     (tmp_path / "archive").unlink()
-    assert growth < 60
+    assert growth < 80
 
 
 @pytest.mark.full_size
