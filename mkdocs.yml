@@ -57,6 +57,7 @@ nav:
       - guides/testing.md
       - guides/own-code.md
       - guides/retraining.md
+      - guides/batch-inference.md
       - guides/slow-or-stuck.md
       - guides/mlflow.md
       - guides/gke.md

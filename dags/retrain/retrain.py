@@ -17,6 +17,7 @@ except ImportError:  # Airflow 3.1
 
 DATA = Asset("digits_data")
 MODEL = Asset("digits_model")
+FOLDS = {"train": [0, 1, 2], "validation": [3], "held-out": [4]}
 
 
 def load(part: str) -> tuple[Any, Any]:
@@ -25,8 +26,7 @@ def load(part: str) -> tuple[Any, Any]:
     from sklearn.datasets import load_digits
 
     images, labels = load_digits(return_X_y=True)
-    folds = {"train": [0, 1, 2], "validation": [3], "held-out": [4], "all": range(5)}[part]
-    chosen = np.isin(np.arange(len(labels)) % 5, folds)
+    chosen = np.isin(np.arange(len(labels)) % 5, FOLDS[part])
     return images[chosen] / 16, labels[chosen]
 
 
@@ -129,20 +129,25 @@ def retrain() -> None:
     winner >> approve >> promote(kinetic.Data(winner), scores)
 
 
-@task.kinetic(accelerator="{{ params.accelerator }}")
-def predict(model_file: str) -> Path:
+@task.kinetic(accelerator="{{ params.accelerator }}", workers=2)
+def predict(model_file: str, parts: kinetic.Shards) -> Path:
     import keras
     import numpy as np
 
-    images, _ = load("all")
-    digits = keras.saving.load_model(model_file).predict(images).argmax(axis=1)
-    np.savetxt(predictions := kinetic.output_dir() / "predictions.csv", digits, fmt="%d")
-    return predictions
+    model = keras.saving.load_model(model_file)
+
+    def predict_part(part: str, out: Path) -> str:
+        images, _ = load(part)
+        np.savetxt(out / "predictions.csv", model.predict(images).argmax(axis=1), fmt="%d")
+        return part
+
+    parts.map(predict_part)
+    return kinetic.output_dir()
 
 
 @dag(schedule=[MODEL], params={"accelerator": Param("cpu", type="string")}, default_args=RETRIES)
 def batch_inference() -> None:
-    predict(kinetic.Data(promoted_model()))
+    predict(kinetic.Data(promoted_model()), kinetic.Shards(list(FOLDS)))
 
 
 retrain()

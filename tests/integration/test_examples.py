@@ -1,14 +1,18 @@
 """The DAGs in dags/, and real frameworks in a job."""
 
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+from airflow_provider_kinetic import Data
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.browser import logged_in
 from tests.examples import DAGS, TINY_GEMMA_PARAMS, assert_learned
+from tests.sizes import TINY_MODEL_ENV
 
 
 def test_digits_model_learns(airflow):
@@ -62,6 +66,43 @@ def test_tiny_gemma_gives_the_taught_answer_only_after_fine_tuning(airflow, tiny
     assert adapter.is_file()
     assert Path(run.xcom("fetch"), "model.weights.h5").is_file()
     assert_learned(run.xcom("infer"))
+
+
+PLAIN_EMBEDDING = """
+    import io, pathlib
+    def main(model_name, folder):
+        import numpy as np
+        from sentence_transformers import SentenceTransformer
+
+        model, saved = SentenceTransformer(model_name), {}
+        for file in pathlib.Path(folder).rglob("*.txt"):
+            np.save(buffer := io.BytesIO(), model.encode(file.read_text().splitlines()))
+            saved[f"{file.relative_to(folder)}/vectors.npy"] = buffer.getvalue().hex()
+        return saved
+"""
+
+
+@pytest.mark.full_size
+@pytest.mark.usefixtures("tiny_models")
+def test_embeddings_equal_a_plain_loops_and_a_later_run_makes_only_the_new(airflow, jobs, tmp_path):
+    first = Run.trigger(airflow, "embed_documents")
+    assert first.wait(timeout=600) == "success", first.error("fetch") + first.error("embed")
+
+    documents = shutil.copytree(DAGS / "embed/documents", tmp_path / "documents")
+    (documents / "trains.txt").write_text("The night train has no dining car.\n")
+    later = Run.trigger(airflow, "embed_documents", documents=str(documents))
+    assert later.wait(timeout=600) == "success", later.error("embed")
+    assert any(line.startswith("Cache hit") for line in later.job_lines("fetch"))
+    assert "5 of 5 done (4 reused)" in " ".join(later.job_lines("embed"))
+
+    outputs = Path(later.xcom("embed"))
+    index = map(json.loads, (outputs / "_index.jsonl").read_text().splitlines())
+    assert [line["value"] for line in index] == [3, 3, 3, 3, 1]
+    options = {"requirements": DAGS / "embed/requirements.txt", "env_vars": TINY_MODEL_ENV}
+    model_name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = jobs.run(PLAIN_EMBEDDING, model_name, Data(documents), **options)
+    found = {str(f.relative_to(outputs)): f.read_bytes().hex() for f in outputs.rglob("*.npy")}
+    assert found == expected
 
 
 def test_keras_progress_bar_is_thinned_and_jax_values_are_converted(jobs):

@@ -1,5 +1,6 @@
 """The retraining pipeline in dags/, under a real scheduler."""
 
+import json
 import time
 from pathlib import Path
 
@@ -70,6 +71,17 @@ def test_better_model_is_promoted_and_starts_inference_and_an_equal_one_does_nei
     _, inference = runs_of(airflow, "batch_inference")
     assert inference.wait(timeout=600) == "success"
     assert inference.xcom("promoted_model") == better.xcom("promote")
-    # The data set begins with the digits in order.
-    predicted = Path(inference.xcom("predict")).read_text().split()
-    assert sum(digit == str(index % 10) for index, digit in enumerate(predicted[:30])) >= 27
+    outputs = Path(inference.xcom("predict"))
+    index = map(json.loads, (outputs / "_index.jsonl").read_text().splitlines())
+    predicted = {
+        line["value"]: (outputs / line["name"] / "predictions.csv").read_text().split()
+        for line in index
+    }
+    assert [len(predicted[part]) for part in ("train", "validation", "held-out")] == [
+        1079,
+        359,
+        359,
+    ]
+    # The data set begins with the digits in order, three times.
+    found = predicted["train"][:18] + predicted["validation"][:6] + predicted["held-out"][:6]
+    assert sum(map(str.__eq__, found, "012567" * 3 + "38" * 3 + "49" * 3)) >= 27
