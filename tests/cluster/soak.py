@@ -81,16 +81,16 @@ class Faults:
                 yield fault.__name__
 
 
-def notes_bucket(minio):
-    """Make the bucket in which the jobs note, with a plain request, when they ran."""
-    anyone_writes = {"Effect": "Allow", "Principal": "*", "Action": "s3:PutObject"}
+def notes_bucket(minio, name="notes"):
+    """Make a bucket that jobs write and read with plain requests, as to note when they ran."""
+    anyone = {"Effect": "Allow", "Principal": "*", "Action": ["s3:PutObject", "s3:GetObject"]}
     policy = {
         "Version": "2012-10-17",
-        "Statement": [anyone_writes | {"Resource": "arn:aws:s3:::notes/*"}],
+        "Statement": [anyone | {"Resource": f"arn:aws:s3:::{name}/*"}],
     }
-    minio.boto().create_bucket(Bucket="notes")
-    minio.boto().put_bucket_policy(Bucket="notes", Policy=json.dumps(policy))
-    return minio.stores().open("s3://notes")
+    minio.boto().create_bucket(Bucket=name)
+    minio.boto().put_bucket_policy(Bucket=name, Policy=json.dumps(policy))
+    return minio.stores().open(f"s3://{name}")
 
 
 @pytest.mark.timeout(7200)

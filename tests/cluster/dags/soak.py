@@ -15,7 +15,7 @@ from airflow_provider_kinetic.operators import KineticOperator
 
 
 def note_running(name, since):
-    url = f"{os.environ['AWS_ENDPOINT_URL']}/notes/{name}"
+    url = f"{os.environ['AWS_ENDPOINT_URL_S3']}/notes/{name}"
     with suppress(OSError):
         span = f"{since} {time.time()}".encode()
         urlopen(Request(url, span, method="PUT"), timeout=1).close()
