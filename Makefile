@@ -26,7 +26,7 @@ PACKAGES_mwaa-3.3.1 := -e '.[s3]' -c constraints-mwaa-3.3.1.txt --exclude-newer 
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui docs test local integration minio testbed production cluster cluster-alone cluster-airflow cluster-core matrix versions soak sweep-cost bench bench-transfers bench-commits fast quick lint format constraints clean
+.PHONY: demo ui docs test local integration minio testbed production cluster cluster-alone cluster-airflow cluster-core matrix versions soak sweep-cost bench bench-transfers bench-commits bench-shards fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -89,11 +89,12 @@ $(KINETIC_TEST_VERSIONS)/%/installed: pyproject.toml $(wildcard constraints-mwaa
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(PACKAGES_$*)
 	@touch $@
 
-bench: $(INSTALLED)  ## This provider beside Airflow's pod operators, on the testbed
+bench: minio  ## This provider beside Airflow's pod operators, on the testbed
 	tests/testbed/testbed run $(BIN)/pytest tests/benchmarks/bench_*.py -s --no-skips
 
 soak: minio production versions  ## 60 tasks on the testbed under random faults, chosen by SEED; then the tests that are too long for CI
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
+	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak_shards.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/in_pods/soak.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
@@ -111,6 +112,9 @@ bench-transfers: minio  ## Move inputs to a bucket and back; SCALE=10 for ten ti
 
 bench-commits: $(INSTALLED)  ## Commit 1 GiB to a slow bucket, with and without waiting
 	$(BIN)/python -m tests.benchmarks.commits
+
+bench-shards: minio  ## Count the requests and memory of 10,000 and 100,000 shards; STORE=s3 for MinIO
+	$(BIN)/python -m tests.benchmarks.shard_scale $(or $(STORE),directory) $(or $(SHARDS),10000 100000)
 
 fast: $(INSTALLED)  ## The unit tests that start no process
 	$(BIN)/pytest tests/unit -q -m 'not slow'

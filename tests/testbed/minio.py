@@ -46,7 +46,7 @@ class Minio:
 
     def start(self):
         settings = {"ROOT_USER": KEY_ID, "ROOT_PASSWORD": self.secret, "UPDATE": "off"}
-        settings |= {"BROWSER": "off", "CALLHOME_ENABLE": "off"}
+        settings |= {"BROWSER": "off", "CALLHOME_ENABLE": "off", "PROMETHEUS_AUTH_TYPE": "public"}
         self._spawn(["env", *(f"MINIO_{k}={v}" for k, v in settings.items()), *self._command])
 
         def is_ready():
