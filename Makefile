@@ -101,7 +101,7 @@ soak: minio production versions  ## 60 tasks on the testbed under random faults,
 		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive or full_size' -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or old_jobs or test_resuming'
-	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/unit/test_sharded_commits.py tests/unit/test_retention.py tests/unit/test_rerun.py tests/unit/test_lasting_paths.py tests/unit/test_resume_from.py tests/unit/test_pins.py tests/unit/test_provenance.py -m full_size
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/unit/test_sharded_commits.py tests/unit/test_retention.py tests/unit/test_rerun.py tests/unit/test_lasting_paths.py tests/unit/test_resume_from.py tests/unit/test_pins.py tests/unit/test_provenance.py tests/unit/test_testing.py -m full_size
 	$(MAKE) sweep-cost AIRFLOW=3.4 VENV=.venv-3.4
 
 sweep-cost: $(INSTALLED)  ## The pages of PostgreSQL that a sweep reads among a million XComs; needs AIRFLOW=3.4

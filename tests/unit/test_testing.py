@@ -1,5 +1,6 @@
 """`kinetic.testing`, on loops that need only Python."""
 
+import functools
 import json
 import os
 import re
@@ -50,6 +51,7 @@ LOOP = """
         return {"file": file, "w": state["w"]}
 """
 slow = pytest.mark.slow
+full_size = functools.partial(pytest.param, marks=pytest.mark.full_size)
 exact = pytest.mark.filterwarnings("error:check_resume passed")
 
 
@@ -66,7 +68,7 @@ def test_task_runs_here_whatever_its_connection_and_leaves_nothing(jobs, tmp_pat
 
 @slow
 @exact
-@pytest.mark.parametrize("habits", [[], ["no polls"], ["no polls", "solo"]], ids=str)
+@pytest.mark.parametrize("habits", [[], ["no polls"], full_size(["no polls", "solo"])], ids=str)
 def test_every_host_stops_at_one_step(jobs, habits, capsys):
     kinetic.testing.check_resume(kinetic.run(hosts=2)(jobs.load(LOOP)), *habits)
     assert "Restored output_dir() from commit 3" in capsys.readouterr().out
@@ -77,13 +79,13 @@ def test_every_host_stops_at_one_step(jobs, habits, capsys):
     ("habits", "expected"),
     [
         (["forgets", "no polls"], r"after commit 3.*loss at step 10 is.*result\['w'\].*state.json"),
-        (["forgets", "jitters", "times"], "alone:\n  loss at step 8 is"),
+        full_size(["forgets", "jitters", "times"], "alone:\n  loss at step 8 is"),
         (["lists"], "alone:\n  These differ: seen.txt\n"),
         (["starts over"], "started over"),
         (["no commits", "no polls"], "never committed"),
-        (["no commits"], "never committed"),
-        (["cannot load"], "the task failed: AssertionError: a key is missing"),
-        (["goes on"], "nothing left to do"),
+        full_size(["no commits"], "never committed"),
+        full_size(["cannot load"], "the task failed: AssertionError: a key is missing"),
+        full_size(["goes on"], "nothing left to do"),
         (["unseeded"], "alone differ too, in loss.*Seed the task"),
     ],
     ids=lambda value: ", ".join(value) if isinstance(value, list) else "",
