@@ -35,7 +35,8 @@ class KineticHook(BaseHook):
 
     :param kinetic_conn_id: The connection's id, by default ``kinetic_default``. If no connection
         has that default id, CPU jobs run on the local machine and keep their files in
-        ``$AIRFLOW_HOME/kinetic``, and a GPU or TPU job is refused. Any other id must exist.
+        ``$AIRFLOW_HOME/kinetic``, and a GPU or TPU job is refused. A task in a pod, or under any
+        executor but LocalExecutor, needs the connection. Any other id must exist.
     """
 
     conn_name_attr = "kinetic_conn_id"
