@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,13 +51,8 @@ class _Row:
         return self.job.metrics if self.job else {}
 
 
-def compare(
-    key: TaskKey, over: Over, metric: str | None, may_read: Callable[[str], bool]
-) -> dict[str, Any]:
-    """Return a row for each instance, with its job's final metrics and the curve of one of them.
-
-    :param may_read: Says whether the user may read a DAG, from which a cache hit may come.
-    """
+def compare(key: TaskKey, over: Over, metric: str | None, may_see: view.MaySee) -> dict[str, Any]:
+    """Return a row for each instance, with its job's final metrics and the curve of one."""
     limit = MAX_INSTANCES if over == "instances" else MAX_RUNS
     query = database.mapped_instances if over == "instances" else database.recent_runs
     peers = query(key, limit + 1)
@@ -74,7 +68,7 @@ def compare(
         "metrics": names,
         "metric": metric,
         "rows": [
-            _present(row, varied[:MAX_ARGUMENTS], metric, may_read)
+            _present(row, varied[:MAX_ARGUMENTS], metric, may_see)
             | {"run_after": peer.run_after, "is_current": row.key == key}
             for peer, row in zip(shown, rows, strict=True)
         ],
@@ -186,7 +180,7 @@ def _varied(arguments: list[dict[str, str]]) -> list[str]:
 
 
 def _present(
-    row: _Row, varied: list[str], metric: str | None, may_read: Callable[[str], bool]
+    row: _Row, varied: list[str], metric: str | None, may_see: view.MaySee
 ) -> dict[str, Any]:
     job, line = row.job, row.metrics.get(metric or "")
     origin = job.last.record.origin if job else None
@@ -196,7 +190,7 @@ def _present(
         "job_state": job and job.last.state,
         "note": row.note,
         "failed_tries": row.failed_tries or None,
-        "origin": origin and _origin(origin, row.key, may_read),
+        "origin": origin and _origin(origin, may_see),
         "arguments": [(row.arguments or {}).get(name) for name in varied],
         "seconds": sum(seconds_by_stage(job.attempts).values()) if job and not origin else None,
         "finals": {name: to_json_number(value) for name, value in finals.items()},
@@ -204,8 +198,7 @@ def _present(
     }
 
 
-def _origin(origin: Origin, key: TaskKey, may_read: Callable[[str], bool]) -> dict[str, str]:
+def _origin(origin: Origin, may_see: view.MaySee) -> dict[str, str]:
     """Return the task instance that computed a cached result, or nothing if it may not be named."""
     place = {name: origin.owner.get(name, "") for name in TaskKey._fields}
-    is_readable = place["dag_id"] == key.dag_id or may_read(place["dag_id"])
-    return place if is_readable and all(place.values()) else {}
+    return place if may_see(place["dag_id"]) and all(place.values()) else {}

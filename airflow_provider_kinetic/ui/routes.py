@@ -71,6 +71,19 @@ _Tree = Annotated[FileTree, Depends(_tree)]
 _User = Annotated[object, Depends(get_user)]
 
 
+def _may_see(user: _User) -> view.MaySee:
+    is_authorized = functools.partial(get_auth_manager().is_authorized_dag, method="GET", user=user)
+
+    @functools.cache
+    def may_see(dag_id: str) -> bool:
+        if not dag_id:  # An auth manager would take it for a question about any DAG.
+            return False
+        dag = DagDetails(id=dag_id, team_name=team_of(dag_id))
+        return all(is_authorized(access_entity=each, details=dag) for each in _RIGHTS)
+
+    return may_see
+
+
 def _may_edit(request: Request, user: object, entity: DagAccessEntity | None = None) -> bool:
     try:
         requires_access_dag("PUT", entity)(request, user)
@@ -94,6 +107,7 @@ def _download_refusal(request: Request, user: _User) -> str:
     return ""
 
 
+_MaySee = Annotated[view.MaySee, Depends(_may_see)]
 _MayAskForStacks = Annotated[bool, Depends(_may_ask_for_stacks)]
 _DownloadRefusal = Annotated[str, Depends(_download_refusal)]
 
@@ -121,16 +135,10 @@ def jobs_page() -> FileResponse:
 
 @app.get("/jobs/view")
 def jobs_view(
-    user: Annotated[object, Depends(get_user)],
+    may_see: _MaySee,
     days: Annotated[int, Query(ge=1, le=overview.MAX_DAYS)] = 7,
     zone: str = "UTC",
 ) -> Response:
-    @functools.cache
-    def may_see(dag_id: str) -> bool:
-        dag = DagDetails(id=dag_id, team_name=team_of(dag_id))
-        is_authorized = functools.partial(get_auth_manager().is_authorized_dag, method="GET")
-        return all(is_authorized(access_entity=each, details=dag, user=user) for each in _RIGHTS)
-
     try:
         time_zone = ZoneInfo(zone)
     except (KeyError, ValueError, OSError):
@@ -147,9 +155,11 @@ def page() -> FileResponse:
 
 
 @_dag.get("/view")
-def task_view(key: _Task, refusal: _DownloadRefusal, try_number: int | None = None) -> Response:
+def task_view(
+    key: _Task, may_see: _MaySee, refusal: _DownloadRefusal, try_number: int | None = None
+) -> Response:
     rights = {"download_refusal": refusal, "may_download_log": switches.is_on("downloads")}
-    return _json(view.of_task(key, try_number) | rights)
+    return _json(view.of_task(key, try_number, may_see) | rights)
 
 
 @_dag.get("/resources")
@@ -158,19 +168,22 @@ def resources(key: _Task, may_ask: _MayAskForStacks, try_number: int | None = No
 
 
 @_dag.get("/provenance")
-def provenance(key: _Task, try_number: int | None = None) -> Response:
-    return _json(view.provenance_of(key, try_number))
+def provenance(key: _Task, may_see: _MaySee, try_number: int | None = None) -> Response:
+    return _json(view.provenance_of(key, try_number, may_see))
 
 
 @_dag.get("/comparison")
-def compare(key: _Task, user: _User, over: comparison.Over, metric: str | None = None) -> Response:
-    readable = functools.cache(lambda: get_auth_manager().get_authorized_dag_ids(user=user))
-    return _json(comparison.compare(key, over, metric, lambda dag_id: dag_id in readable()))
+def compare(
+    key: _Task, may_see: _MaySee, over: comparison.Over, metric: str | None = None
+) -> Response:
+    return _json(comparison.compare(key, over, metric, may_see))
 
 
 @_dag.get("/differences")
-def differences(key: _Task, refusal: _DownloadRefusal, try_number: int | None = None) -> Response:
-    return _json(view.differences_of(key, try_number, with_lines=not refusal))
+def differences(
+    key: _Task, may_see: _MaySee, refusal: _DownloadRefusal, try_number: int | None = None
+) -> Response:
+    return _json(view.differences_of(key, try_number, may_see, with_lines=not refusal))
 
 
 @_dag.get("/files")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -33,10 +34,13 @@ from airflow_provider_kinetic.ui import database, lookup
 from airflow_provider_kinetic.ui.database import Task, TaskKey, TaskTry
 from airflow_provider_kinetic.ui.lookup import FoundJob
 
+# Says whether the user may see a DAG's jobs. A cache hit may come from any DAG.
+MaySee = Callable[[str], bool]
+
 _CLEARED_STATES = (None, "restarting")
 
 
-def of_task(key: TaskKey, try_number: int | None) -> dict[str, Any]:
+def of_task(key: TaskKey, try_number: int | None, may_see: MaySee) -> dict[str, Any]:
     """Return the view of one try, by default the latest."""
     frame: dict[str, Any] = {"is_live": False, "tries": []}
     try:
@@ -53,7 +57,9 @@ def of_task(key: TaskKey, try_number: int | None) -> dict[str, Any]:
             "try_number": selected and selected.number,
             "can_compare": True,
         }
-        return frame | (_of_try(task, selected) if selected else {"notice": _why_no_try(task)})
+        if selected is None:
+            return frame | {"notice": _why_no_try(task)}
+        return frame | _of_try(task, selected, may_see)
     except KineticError as error:
         return frame | {"is_live": True, "notice": f"The job cannot be shown for now. {error}"}
 
@@ -86,10 +92,10 @@ def resources_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
     }
 
 
-def provenance_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
+def provenance_of(key: TaskKey, try_number: int | None, may_see: MaySee) -> dict[str, Any]:
     """Return what made a try's job, as rows of text."""
     try:
-        if (job := _provenance(key, try_number)) is None:
+        if (job := _provenance(key, try_number, may_see)) is None:
             return {"notes": [], "sections": []}
     except (ConfigurationError, UnreadableDocument) as error:
         return {"notes": [str(error)], "sections": []}
@@ -97,13 +103,19 @@ def provenance_of(key: TaskKey, try_number: int | None) -> dict[str, Any]:
     return {"uri": documents.uri_of(job.files), "notes": job.notes, "sections": sections}
 
 
-def differences_of(key: TaskKey, try_number: int | None, *, with_lines: bool) -> dict[str, Any]:
+def differences_of(
+    key: TaskKey, try_number: int | None, may_see: MaySee, *, with_lines: bool
+) -> dict[str, Any]:
     """Return what differs from the task's job in the last run before this one that had a job.
 
     :param with_lines: Whether to give the changed lines of files, which a download would.
     """
     before = database.previous_run(key)
-    old, new = before and _provenance(before, None), _provenance(key, try_number)
+    try:
+        old = before and _provenance(before, None, may_see)
+        new = _provenance(key, try_number, may_see)
+    except ConfigurationError as error:
+        return {"run_id": None, "notes": [str(error)]}
     if not (before and old and new):
         return {"run_id": None, "notes": ["There is no earlier run with a job to compare."]}
     found, notes = differences.between(old, new)
@@ -112,11 +124,19 @@ def differences_of(key: TaskKey, try_number: int | None, *, with_lines: bool) ->
     return {**before._asdict(), "notes": notes, "rows": list(map(asdict, found))}
 
 
-def _provenance(key: TaskKey, try_number: int | None) -> JobProvenance | None:
+def _provenance(key: TaskKey, try_number: int | None, may_see: MaySee) -> JobProvenance | None:
     task = database.task(key)
     selected = task and _selected_try(task, try_number)
     files = lookup.with_provenance(task, selected) if task and selected else None
-    return JobProvenance.read(files.store, files.job_id) if files else None
+    if files is None:
+        return None
+    job = JobProvenance.read(files.store, files.job_id)
+    # That of a cache hit has the names, variables and code of the job that ran.
+    if job.files.job_id != files.job_id and not may_see(job.given.owner.get("dag_id", "")):
+        raise ConfigurationError(
+            f"{files.job_id} was a cache hit. Its provenance is that of a job you may not see."
+        )
+    return job
 
 
 def find(key: TaskKey, try_number: int | None) -> FoundJob | None:
@@ -143,7 +163,7 @@ def _why_no_try(task: Task) -> str:
     return f"This task has not started yet.{paused}"
 
 
-def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
+def _of_try(task: Task, selected: TaskTry, may_see: MaySee) -> dict[str, Any]:
     found, error = lookup.of_try(task, selected)
     is_last = selected == task.tries[-1]
     if found is None:
@@ -158,6 +178,8 @@ def _of_try(task: Task, selected: TaskTry) -> dict[str, Any]:
     job_report = run_blocking(report(found.files, found.record))
     has_ended = job_report.last.state in FINAL_STATES
     job = _present(job_report, found.task_store.prices)
+    if origin := found.record.origin:
+        job["cache_note"] = origin.note(names_task=may_see(origin.owner.get("dag_id", "")))
     if is_last:
         job |= what_the_task_adds(task.state, job_report.last.state)
     if error:

@@ -139,7 +139,8 @@ class Lookup:
 
     def _reuse(self, entry: CacheEntry, attempt: int) -> JobRecord:
         """Store an attempt that has ended with the entry's result, and return its record."""
-        files = self.files
+        files, owner = self.files, self.payload.request.identity.owner
+        is_same_dag = entry.origin.owner.get("dag_id") == owner.get("dag_id")
         record = self.payload.request.new_record(
             job_id=files.job_id,
             attempt=attempt,
@@ -149,7 +150,7 @@ class Lookup:
             inputs=entry.inputs,
             has_console=entry.has_console,
             origin=entry.origin,
-            cache_note=f"reused the result of {entry.origin}",
+            cache_note=entry.origin.note(names_task=is_same_dag),
         )
         if entry.has_pickle:
             origin, number = JobFiles(files.store, entry.origin.job_id), entry.attempt

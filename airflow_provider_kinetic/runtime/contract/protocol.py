@@ -317,13 +317,17 @@ class Origin:
     owner: dict[str, str]
     ended_at: Timestamp
 
-    def __str__(self) -> str:
+    def note(self, *, names_task: bool) -> str:
+        """Return what to say of a cache hit. Not all who may read of it may read this job's DAG."""
         owner = self.owner
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(self.ended_at))
         if "run_id" not in owner:
-            return f"{self.job_id}, from {owner.get('script')} at {when}"
-        task = f"{owner.get('dag_id')}.{owner.get('task_id')}"
-        return f"{self.job_id}, from {task} in the run {owner['run_id']} at {when}"
+            source = owner.get("script")
+        elif names_task:
+            source = f"{owner.get('dag_id')}.{owner.get('task_id')} in the run {owner['run_id']}"
+        else:
+            source = "another DAG"
+        return f"reused the result of {self.job_id}, from {source} at {when}"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dev.runs import Run
+from dev.stack import wait_for
 from tests.browser import open_tab, open_task, tab_of
 
 # How much of a canvas's height lies between the highest and the lowest ink of one colour.
@@ -24,6 +25,7 @@ SPREAD = """(canvas, [red, green, blue]) => {
     return rows.length && (rows.at(-1) - rows[0]) / height;
 }"""
 SECOND_LINE, THIRD_LINE = [0xD9, 0x65, 0x0B], [0x17, 0x80, 0x3D]
+ROUTES = ("view", "resources", "provenance", "comparison", "differences", "files", "lines", "log")
 NIGHTS = {
     "good": {},
     "typo": {"accelerator": "gpu-l44"},
@@ -155,10 +157,23 @@ def test_viewer_of_one_dag_gets_a_mapped_tasks_error_and_no_other_dags_name(swee
     tasks = f"{sweep.stack.url}/dags/sweep/runs/{sweep.run_id}/tasks"
     page.goto(f"{tasks}/scale/mapped/0/plugin/kinetic#view=instances")
     expect(tab_of(page).locator("#finals .note")).to_contain_text("hosts cannot be 0")
-    query = {"run_id": sweep.run_id, "task_id": "fit", "map_index": 0, "over": "instances"}
-    answer = page.request.get(f"{sweep.stack.url}/kinetic/dags/sweep/comparison", params=query)
-    assert [row["origin"] for row in answer.json()["rows"]] == [{}, {}, None, None]
-    assert "hunter" not in answer.text()
+
+    query = {"run_id": sweep.run_id, "task_id": "fit", "map_index": 0}
+    naming, seen = [], {}
+    for route in ROUTES:
+        path, asked = f"/kinetic/dags/sweep/{route}", query | {"over": "instances", "attempt": 1}
+        answer = page.request.get(sweep.stack.url + path, params=asked)
+        assert answer.ok, route
+        seen[route] = answer.text()
+        if route != "log" and "baseline" in str(sweep.stack.request("GET", path, **asked)):
+            naming.append(route)
+    assert naming == ["view", "provenance", "comparison"]  # To an administrator.
+    assert not re.search("baseline|hunter", str(seen))
+    assert "from another DAG" in seen["view"]
+    for route in ("provenance", "differences"):
+        assert "a job you may not see" in seen[route]
+    wait_for("the log's upload", lambda: "Cache hit" in str(sweep.log("fit", map_index=0)))
+    assert "baseline" not in str(sweep.log("fit", map_index=0))
 
 
 def test_form_needs_a_target_and_the_tasks_error_names_a_wrong_variable(deployment, browse):

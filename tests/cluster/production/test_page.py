@@ -51,7 +51,7 @@ def ten_minutes_later(files):
     def age():
         while not done.wait(0.5):
             usage = json.loads(files.store.read(key) or "{}")
-            if usage.get("progress_at", 0) > time.time() - 600:
+            if (usage.get("progress_at") or 0) > time.time() - 600:
                 usage["progress_at"] -= 600
                 files.store.write(key, json.dumps(usage).encode())
 
