@@ -214,7 +214,7 @@ class Client:
             payload = await in_thread(build_payload, request, log)
             if payload.packed.shards:
                 plan = await _retried(log, shard_listing.plan, payload, job.files, self.stores, log)
-                payload = dataclasses.replace(payload, shards=plan)
+                payload = payload.with_shards(plan)
             if not request.options.uses_cache:
                 return await self._submit_next(job, payload, log, seed)
             try:
@@ -234,7 +234,7 @@ class Client:
             log(f"Cache hit: {found.cache_note}; outputs: {found.output_uri}")
             return found
         log(f"Cache miss; {found.note}")
-        payload = dataclasses.replace(payload, shards=found.shards or payload.shards)
+        payload = payload.with_shards(found.shards or payload.shards)
         try:
             return await self._submit_next(
                 job, payload, log, seed, cache_key=found.key, cache_note=found.note

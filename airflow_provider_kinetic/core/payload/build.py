@@ -5,6 +5,7 @@ Each step depends only on those before it. Nothing is stored yet, so the cache c
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib.util
 import os
@@ -86,6 +87,12 @@ class Payload:
         stored = call_secrets.take_out(packed.payload, packed.secrets, environ, known)
         request.secrets.check_call(stored.payload)
         return stored
+
+    def with_shards(self, plan: ShardPlan | None) -> Payload:
+        """Return a copy with a plan. ``replace`` would make it read the files a second time."""
+        copied = copy.copy(self)
+        object.__setattr__(copied, "shards", plan)
+        return copied
 
     def requirements(self, variant: Variant) -> list[str]:
         """Return the installer's lines for a variant, or none if it has nothing to install."""
