@@ -138,6 +138,7 @@ def test_only_who_may_download_sees_the_lines_of_a_changed_file(exported, runs, 
     assert (b"notes.txt" in seen, b"private" in seen) == (True, False)
 
 
+@pytest.mark.full_size
 def test_long_folder_is_cut_short_and_a_name_is_found_by_its_start(exported, runs, browse):
     folder = runs.earlier.tab("export")["output_uri"].removeprefix("s3://jobs/")
     boto, keys = exported.stack.minio.boto(), [f"{folder}/shards/{n:03}/out" for n in range(510)]
