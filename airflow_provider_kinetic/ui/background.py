@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 _JOBS_AT_ONCE = 4
 # Seconds after which what was read is too old to be shown without a word.
 _OUTDATED_AFTER = 180.0
+# A reading that begins this many seconds late has had no viewer, and the last one is outdated.
+_LATE_SECONDS = 15.0
 
 
 @functools.lru_cache(1000)
@@ -27,25 +29,26 @@ class Reading:
     """Calls a function in a thread for which nobody waits, with a pause between two calls."""
 
     def __init__(self, read: Callable[[], None], pause: float) -> None:
-        self.has_failed = False
+        self.has_failed = self._is_late = False
         self._read, self._pause = read, pause
         self.read_at = self._due_at = 0.0
         self._is_running = threading.Lock()
 
     @property
     def is_outdated(self) -> bool:
-        return time.time() - self.read_at > _OUTDATED_AFTER
+        return self._is_late or time.time() - self.read_at > _OUTDATED_AFTER
 
     def refresh(self, *, is_urgent: bool = False) -> None:
         is_due = time.time() >= self._due_at or (is_urgent and not self.has_failed)
         if is_due and self._is_running.acquire(blocking=False):
+            self._is_late = time.time() > self._due_at + _LATE_SECONDS
             threading.Thread(target=self._run, name="kinetic-page", daemon=True).start()
 
     def _run(self) -> None:
         began = time.time()
         try:
             self._read()
-            self.read_at, self.has_failed = time.time(), False
+            self.read_at, self.has_failed, self._is_late = time.time(), False, False
         except Exception as error:
             if not self.has_failed:
                 log.warning("The Kinetic page cannot be refreshed: %r", error)

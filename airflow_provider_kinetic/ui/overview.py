@@ -21,6 +21,7 @@ _stores = JobStores()
 def of_viewer(may_see: Callable[[str], bool], days: int, zone: tzinfo) -> dict[str, Any]:
     """Return what was last read, at once, and start reading again if it is time."""
     _stores.reading.refresh()
+    is_loading = _stores.reading.is_outdated
     today = datetime.now(zone).date()
     dates = [today + timedelta(days=number) for number in range(1 - days, 2)]
     midnights = tuple(datetime.combine(each, time(), zone).timestamp() for each in dates)
@@ -46,7 +47,7 @@ def of_viewer(may_see: Callable[[str], bool], days: int, zone: tzinfo) -> dict[s
         jobs += [rows[task] for task in tasks if task in rows and may_see(task.dag_id)]
     usage = _usage(stores, midnights, tuple(store.period_reading.read_at for store in stores))
     return {
-        "is_loading": _stores.reading.is_outdated,
+        "is_loading": is_loading,
         "pending": sorted(pending),
         "failed": sorted(failed),
         "jobs": jobs,

@@ -100,7 +100,10 @@ def provenance_of(key: TaskKey, try_number: int | None, may_see: MaySee) -> dict
     except (ConfigurationError, UnreadableDocument) as error:
         return {"notes": [str(error)], "sections": []}
     sections = [(title, list(rows.items())) for title, rows in job.sections().items() if rows]
-    return {"uri": documents.uri_of(job.files), "notes": job.notes, "sections": sections}
+    notes = list(job.notes)
+    if try_number and (found := find(key, try_number)) and not found.is_latest:
+        notes.insert(0, "A later try ran this job again, and this is its provenance since then.")
+    return {"uri": documents.uri_of(job.files), "notes": notes, "sections": sections}
 
 
 def differences_of(

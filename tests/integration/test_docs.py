@@ -40,7 +40,7 @@ def as_file(name, block):
     if "@kinetic.run" in block:
         return f"{block}\nassert loss == job.result() == 0.25"
     called = re.search(r"(?s)@task\.kinetic.*def (\w+)", block)
-    call = f"{called[1]}()" if called and f"\n{called[1]}(" not in block else ""
+    call = f"{called[1]}()" if called and "kinetic.Shards(" not in block else ""
     return (
         f"{IMPORTS}\ndag = DAG({name!r})\ndag.__enter__()\n{block}\n{call}\ndag.__exit__(0, 0, 0)"
     )

@@ -141,7 +141,10 @@ def commit_set_aside(files: JobFiles, record: JobRecord, stores: Stores) -> JobO
     export = last_commit.exported(files, record)
     folders = files.commit_copy_prefix(record.attempt), files.removed_prefix(record.attempt)
     is_own = export and export.uri in (f"{files.store.uri}/{folder}" for folder in folders)
-    return JobOutputs(stores.open(export.uri)) if export and is_own else None
+    # A later attempt's success deletes the commits.
+    if export and is_own and (copy := stores.open(export.uri)).list("", 1):
+        return JobOutputs(copy)
+    return None
 
 
 def describe_unfinished(files: JobFiles, record: JobRecord, own: JobOutputs) -> str:

@@ -14,7 +14,11 @@ _FAST_NETWORK = re.compile(r"vpc\.amazonaws\.com/efa|networking\.gke\.io/interfa
 def gpu_notes(submission: Submission) -> list[str]:
     options, conn, notes = submission.options, submission.conn, []
     overrides = f"{conn.pod_override} {options.pod_override}"
-    if submission.launch.hosts > 1 and not _FAST_NETWORK.search(overrides):
+    if (
+        submission.record.hosts > 1
+        and not submission.record.shards
+        and not _FAST_NETWORK.search(overrides)
+    ):
         notes.append(
             "The hosts' GPUs will talk over plain TCP, which can be many times slower than EFA or "
             "GPUDirect. One host with more GPUs avoids that; see docs/guides/eks.md."
