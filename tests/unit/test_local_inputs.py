@@ -53,6 +53,21 @@ def test_job_changes_only_its_copy_and_what_it_returns_or_links_is_right(jobs, c
     )
 
 
+def test_writes_to_two_copies_within_one_tick_of_the_clock_are_both_saved(jobs, corpus):
+    source = """
+        import os, pathlib, time
+        def main(data):
+            files = [pathlib.Path(data, "rewritten"), pathlib.Path("/kinetic-corpus/rewritten")]
+            # Python's open() asks for a file's times, after which Linux gives it finer ones.
+            first, second = (os.open(file, os.O_WRONLY | os.O_TRUNC) for file in files)
+            time.sleep(0.05)
+            os.write(first, b"one"), os.write(second, b"two")
+            return files[0]
+    """
+    returned = jobs.run(source, Data(corpus), volumes={"/kinetic-corpus": Data(corpus)})
+    assert sorted(contents(Path(returned).parent).values()) == ["one", "two"]
+
+
 def test_processes_of_a_host_share_a_copy_and_hosts_do_not(jobs, corpus):
     script = """
         touch "$0/by-$RANK"; [ $LOCAL_RANK = 1 ] || rm "$0/deleted"

@@ -33,10 +33,14 @@ class Stamp(NamedTuple):
     changed_at: int
     inode: int
     modified_at: int
+    # Two overlays of one input give their own copies of a file the same inode.
+    device: int
 
     @classmethod
     def of(cls, status: os.stat_result) -> Stamp:
-        return cls(status.st_size, status.st_ctime_ns, status.st_ino, status.st_mtime_ns)
+        return cls(
+            status.st_size, status.st_ctime_ns, status.st_ino, status.st_mtime_ns, status.st_dev
+        )
 
     def has_grown_from(self, earlier: Stamp) -> bool:
         return self.inode == earlier.inode and self.size > earlier.size
