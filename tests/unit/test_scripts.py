@@ -154,7 +154,8 @@ def test_prune_removes_old_job_files_and_never_outputs(jobs, kinetic_cli):
     assert done.job_id in kinetic_cli("jobs prune --older-than 0 --dry-run")
     assert done.status() == "success"
     kinetic_cli("jobs prune --older-than 0 --yes")
-    assert [row["job_id"] for row in kinetic_cli("jobs list --all -o json")] == [live.job_id]
+    states = {row["job_id"]: row["state"] for row in kinetic_cli("jobs list --all -o json")}
+    assert states == {live.job_id: "running", done.job_id: "success, pruned"}
     assert jobs.client.store.exists(f"outputs/{done.job_id}/model")
 
 
