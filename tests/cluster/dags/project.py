@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from airflow.sdk import DAG, task
 
@@ -9,7 +10,8 @@ from airflow_provider_kinetic.operators import KineticCommandOperator
 
 PROJECT = "../../project"
 OPTIONS = {
-    "requirements": f"{PROJECT}/uv.lock",
+    # Absolute, as the file does not exist yet when the DAG is parsed.
+    "requirements": str(Path(__file__).parents[2] / "project" / "uv.lock"),
     "container_image": "{{ params.image }}",
     # The tests' connection allows no index at all, not even the project's own.
     "env_vars": {"PIP_NO_INDEX": "0", "PIP_INDEX_URL": "{{ params.index }}"},
