@@ -15,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.client import Client
@@ -43,6 +42,7 @@ from airflow_provider_kinetic.runtime.contract.store import ObjectInfo
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles, source_key
 from airflow_provider_kinetic.runtime.install import distributions
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
+from airflow_provider_kinetic.runtime.shards import shard_list
 from airflow_provider_kinetic.runtime.stores import is_bucket_uri
 
 
@@ -109,7 +109,7 @@ class Rerun:
             source = self.client.stores.open(plan.uri)
             listed = (
                 ObjectInfo(each.name, each.size, 0, each.version, None, each.generation)
-                for each in shard_listing.read(self.original, plan.listing)
+                for each in shard_list.read(self.original, plan.listing)
             )
             with suppress(AccessDenied):  # Perhaps only the job may read them.
                 if name := pinned_inputs.first_lost(source, listed, source.scan("")):

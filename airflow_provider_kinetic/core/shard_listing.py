@@ -23,7 +23,7 @@ from airflow_provider_kinetic.core.payload.call.shard_checks import too_many_sha
 from airflow_provider_kinetic.core.payload.inputs import input_scan, input_upload, staging
 from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.submit import stored_submission
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import shard_names
 from airflow_provider_kinetic.runtime.contract.protocol import ShardPlan
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -83,17 +83,6 @@ def plan(payload: Payload, files: JobFiles, stores: Stores, log: LogFn) -> Shard
         listing=listing,
         contents=contents,
     )
-
-
-def read(files: JobFiles, listing: str) -> Iterator[Shard]:
-    """Yield the shards of a job's stored list, given its digest."""
-    key = listing_key(files, listing)
-    with tempfile.TemporaryDirectory() as folder:
-        files.store.download(key, path := Path(folder, "list"))
-        if digest_of(path) != listing:
-            raise KineticError(f"{files.store.uri}/{key} is damaged.")
-        with gzip.open(path) as lines:
-            yield from (Shard(*json.loads(line)) for line in lines)
 
 
 def _locate(text: str, base: Path) -> str:
@@ -220,7 +209,7 @@ def _store(
 
 def _check_name(name: str, source: str) -> None:
     parts = name.split("/")
-    is_odd = not shard_names.is_plain(name) or {"", ".", ".."}.intersection(parts)
+    is_odd = not shard_names.is_storable(name) or {"", ".", ".."}.intersection(parts)
     if is_odd or len(name.encode()) > input_scan.MAX_NAME_BYTES or parts[0] == INDEX_NAME:
         raise ConfigurationError(
             f"{name[:200]!r} in {source} cannot name a folder of the outputs; rename it, or give a "

@@ -5,12 +5,12 @@ from __future__ import annotations
 import difflib
 from dataclasses import dataclass, field
 
-from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.provenance.arguments import NOT_RECORDED
 from airflow_provider_kinetic.core.reports.provenance import JobProvenance, SentFile
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
 from airflow_provider_kinetic.runtime.process.masking import MASK
+from airflow_provider_kinetic.runtime.shards import shard_list
 from airflow_provider_kinetic.runtime.stores import listings
 
 # The lines of a larger file are not compared, which could take minutes.
@@ -82,7 +82,7 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
         given, pin = next((each for each in job.inputs if each[0].label == name), (None, None))
         try:
             if given and given.shards:
-                shards = shard_listing.read(job.files, given.shards.listing)
+                shards = shard_list.read(job.files, given.shards.listing)
                 sides.append({each.name: (each.size, each.key) for each in shards})
             elif pin and pin.listing:
                 listing = listings.read(job.files, pin)

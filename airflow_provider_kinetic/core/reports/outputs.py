@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 from rich.filesize import decimal
 
-from airflow_provider_kinetic.core import shard_listing
 from airflow_provider_kinetic.core.monitor import last_commit
 from airflow_provider_kinetic.core.submit import stored_submission
 from airflow_provider_kinetic.exceptions import KineticError
@@ -19,6 +18,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 from airflow_provider_kinetic.runtime.contract.store import CLOCK_SKEW, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.output_location import Publication, publications_to
+from airflow_provider_kinetic.runtime.shards import shard_list
 from airflow_provider_kinetic.runtime.shards.heartbeat import Liveness
 from airflow_provider_kinetic.runtime.shards.ledger import Ledger
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -194,7 +194,7 @@ def _of_shards(files: JobFiles, record: JobRecord) -> Iterator[tuple[str, int]]:
     if not (stored and (plan := stored.launch.shards)):
         raise KineticError(f"The list of shards of {files.job_id} is gone from the store.")
     ledger = Ledger(files, record.attempt, 0, record.shards, lambda _: Liveness.ENDED)
-    shards = enumerate(shard_listing.read(files, plan.listing))
+    shards = enumerate(shard_list.read(files, plan.listing))
     for number, result in ledger.so_far():
         folder = next(shard.name for position, shard in shards if position == number)
         yield from ((f"{folder}/{name}", size) for name, size in result.sizes.items())

@@ -17,7 +17,7 @@ def of_position(position: int) -> str:
     return f"{position:06}"
 
 
-def is_plain(name: str) -> bool:
+def is_storable(name: str) -> bool:
     """Return whether every store takes a name: it is UTF-8, with no control character."""
     return not re.search(r"[\0-\x1f\ud800-\udfff]", name)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
-from airflow_provider_kinetic.runtime.contract.shard_names import is_plain
+from airflow_provider_kinetic.runtime.contract.shard_names import is_storable
 from airflow_provider_kinetic.runtime.contract.shards import Shard, ShardResult
 from airflow_provider_kinetic.runtime.contract.store import Meter, ObjectChanged, ObjectInfo, Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
@@ -77,7 +77,7 @@ def sizes_in(folder: Path) -> dict[str, int]:
     for parent, _, names in os.walk(folder, onerror=fail, followlinks=True):
         for path in (Path(parent, name) for name in names):
             name = path.relative_to(folder).as_posix()
-            if not path.is_file() or not is_plain(name):
+            if not path.is_file() or not is_storable(name):
                 raise OSError(0, "it is no file, or its name is no plain text", ascii(name))
             sizes[name] = path.stat().st_size
     return dict(sorted(sizes.items()))
