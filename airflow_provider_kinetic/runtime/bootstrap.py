@@ -86,7 +86,8 @@ def main(*arguments: str) -> int:
             image_build.install(image_build.ImageContents.from_dict(fields))
             return 0
 
-        from airflow_provider_kinetic.runtime.runner.main import Runner
+        from airflow_provider_kinetic.runtime.runner.main import run
+        from airflow_provider_kinetic.runtime.runner.runner import Runner
 
         launch, kind = Launch.from_dict(fields), Runner
         if launch.shards:
@@ -94,7 +95,7 @@ def main(*arguments: str) -> int:
 
             kind = Worker
         runner = kind(launch)
-        return 1 if runner.run().failure else 0
+        return run(runner)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise

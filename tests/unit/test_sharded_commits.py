@@ -190,7 +190,7 @@ def test_program_waits_for_a_download_that_outlasts_a_lease(store, start, monkey
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as cat:
         # The job is only this program, and not the servers that other tests have started.
         job = [each for each in descendants.descendants(os.getpid()) if each.pid == cat.pid]
-        monkeypatch.setattr(descendants, "descendants", lambda _: job)
+        monkeypatch.setattr(descendants, "descendants", lambda *_: job)
         try:
             assert cat.communicate(timeout=90)[0] == shard(1)
         finally:

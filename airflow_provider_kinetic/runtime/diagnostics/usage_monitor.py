@@ -47,7 +47,7 @@ class HostSampler:
     def sample(self) -> dict[str, Reading]:
         disk = shutil.disk_usage(self._folder)
         readings = {DISK: Reading(disk.used, disk.used + disk.free)}
-        processes = descendants.descendants(os.getpid())
+        processes = descendants.descendants()
         now, cpu_seconds = time.monotonic(), _cpu_seconds(processes)
         if processes:
             cores = (cpu_seconds - self._cpu_seconds) / (now - self._sampled_at)

@@ -141,8 +141,7 @@ class Leases:
             while self._paused:
                 descendants.send(self._paused.pop(), signal.SIGCONT)
             return
-        find = functools.partial(descendants.descendants, os.getpid())
-        self._paused |= descendants.kill_all(find, signal.SIGSTOP)
+        self._paused |= descendants.kill_own(signal.SIGSTOP)
         for lease in due:
             if lease.take():  # So nobody is waiting in ``open`` any more.
                 lease.drop()

@@ -104,7 +104,7 @@ class OutputFolder:
         host: int,
         hosts: int,
         work: WorkingDirectory | None = None,
-        stop_job: Callable[[], None] = lambda: None,
+        stop_job: Callable[[], object] = lambda: None,
     ) -> None:
         self.path, self.work = path, work
         self.attempt, self.host, self.hosts = attempt, host, hosts

@@ -30,7 +30,7 @@ class Placeholders:
     :param stop_job: Ends the job's processes. An ``open`` that waits cannot be made to fail.
     """
 
-    def __init__(self, leases: Leases, drafts: Path, stop_job: Callable[[], None]) -> None:
+    def __init__(self, leases: Leases, drafts: Path, stop_job: Callable[[], object]) -> None:
         self._leases = leases
         self._drafts = drafts
         self._stop_job = stop_job

@@ -62,11 +62,12 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def descendants(runner: int) -> list[Process]:
-    """Return the live descendants of the runner with this pid.
+def descendants(runner: int | None = None) -> list[Process]:
+    """Return the live descendants of the runner with this pid, by default this process.
 
     Processes in the runner's own process group are left out, as its libraries started them.
     """
+    runner = os.getpid() if runner is None else runner
     processes = {process.pid: process for process in _all_processes()}
     if runner not in processes:
         return []
@@ -98,6 +99,11 @@ def kill_all(find: Callable[[], list[Process]], signal_number: int = signal.SIGK
             send(pid, signal_number)
         killed |= new_pids
     return killed
+
+
+def kill_own(signal_number: int = signal.SIGKILL) -> set[int]:
+    """Kill or stop this process's descendants, and return their ids."""
+    return kill_all(descendants, signal_number)
 
 
 def reap_orphans(except_pids: Set[int]) -> None:
@@ -140,7 +146,7 @@ def may_write_through_memory(*folders: Path) -> bool:
     if sys.platform != "linux":
         return True
     prefixes = [os.fsencode(f" {folder.resolve()}/") for folder in folders]
-    for pid in (os.getpid(), *(process.pid for process in descendants(os.getpid()))):
+    for pid in (os.getpid(), *(process.pid for process in descendants())):
         for line in read(pid, "maps").split(b"\n"):
             if b" rw-s " in line and any(prefix in line for prefix in prefixes):
                 return True
@@ -150,7 +156,7 @@ def may_write_through_memory(*folders: Path) -> bool:
 def files_that_sigterm_cuts_short() -> set[Path]:
     """Return the files that are open for writing in descendants which have no SIGTERM handler."""
     files = set()
-    for process in descendants(os.getpid()):
+    for process in descendants():
         with suppress(OSError):  # The process has exited.
             status = Path(f"/proc/{process.pid}/status").read_text(errors="replace")
             caught = int(status.rpartition("SigCgt:")[2].split()[0], 16)

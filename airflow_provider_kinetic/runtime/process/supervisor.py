@@ -188,7 +188,7 @@ class Supervisor:
                 _read_output(children)
         finally:
             # Leftover processes would keep the pipes open or the accelerator in use.
-            descendants.kill_all(lambda: descendants.descendants(os.getpid()))
+            descendants.kill_own()
             for child in children:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(child.process.pid, signal.SIGKILL)
@@ -211,7 +211,7 @@ class Supervisor:
 
     def _is_in_grace_period(self) -> bool:
         """After SIGTERM and the children's end, return whether other processes still run."""
-        return bool(self.terminated_at and descendants.descendants(os.getpid()))
+        return bool(self.terminated_at and descendants.descendants())
 
 
 def _read_output(children: list[Child]) -> bool:
@@ -235,7 +235,7 @@ class _Termination:
     """
 
     def __init__(self, children: Set[int]) -> None:
-        running = [p for p in descendants.descendants(os.getpid()) if p.pid not in children]
+        running = [p for p in descendants.descendants() if p.pid not in children]
         self._workers = {each.pid: each.parent for each in running if _is_worker(each)}
         self._programs = [each.pid for each in running if each.pid not in self._workers]
         # Whether a program was told to stop, and so may not have finished its work.
@@ -248,7 +248,7 @@ class _Termination:
     def signal_orphaned_workers(self) -> None:
         if not self._workers:
             return
-        parents = {each.pid: each.parent for each in descendants.descendants(os.getpid())}
+        parents = {each.pid: each.parent for each in descendants.descendants()}
         for pid, parent in list(self._workers.items()):
             if parents.get(pid) == parent:
                 continue

@@ -33,7 +33,8 @@ from airflow_provider_kinetic.runtime.install.constraints import narrow
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.install.installer import Installer
 from airflow_provider_kinetic.runtime.outputs.manifests import has_own_commit
-from airflow_provider_kinetic.runtime.stores import STORE_KINDS, Stores, schemes_of
+from airflow_provider_kinetic.runtime.runner import storage_clients
+from airflow_provider_kinetic.runtime.stores import Stores
 
 T = TypeVar("T")
 
@@ -222,17 +223,11 @@ class PinnedPackages:
         whoever has imported them.
         """
         launch, scratch = self._host.launch, self._host.scratch
-        path = [os.environ.get("PYTHONPATH", "")]
-        for kind in (STORE_KINDS[scheme] for scheme in schemes_of([launch.store])):
-            if not kind.is_installed():
-                folder = scratch.storage_client
-                environments.install_storage_client(kind, self._spec, self._installer, folder)
-                path.insert(0, str(folder))
+        clients = storage_clients.install_missing([launch.store], launch, self._installer, scratch)
         order = [launch.store, launch.job_id, launch.pins_from, self._host.attempt]
         order += [launch.request_digest, self._hardware]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
         command = [sys.executable, "-Wignore", sys.path[0], "pins", json.dumps(order)]
-        self._installer.supervisor.run(command, env, cwd=Path("/"))
+        self._installer.supervisor.run(command, storage_clients.env_with(clients), cwd=Path("/"))
         return PackagePins.from_json(scratch.pins.read_bytes()) if scratch.pins.exists() else None
 
     def _retry(self, action: Callable[[], T]) -> T:

@@ -19,6 +19,7 @@ from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.outputs.commits import Commits
 from airflow_provider_kinetic.runtime.outputs.output_folder import OutputFolder
 from airflow_provider_kinetic.runtime.process.supervisor import Supervisor
+from airflow_provider_kinetic.runtime.runner import storage_clients
 from airflow_provider_kinetic.runtime.runner.job_inputs import JobInputs
 from airflow_provider_kinetic.runtime.stores import Stores
 
@@ -66,14 +67,13 @@ class Prefetch:
 
     def _start(self, files: JobFiles, order: dict[str, Any], client_folders: list[Path]) -> None:
         order = order | {"store": files.store.uri, "job_id": files.job_id}
-        path = [*map(str, client_folders), os.environ.get("PYTHONPATH", "")]
         # It stays in the runner's process group, which the supervisor leaves alone.
         self._process = process = subprocess.Popen(
             [sys.executable, sys.path[0], "prefetch"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))},
+            env=storage_clients.env_with(client_folders),
             encoding="utf-8",
         )
         assert process.stdin is not None

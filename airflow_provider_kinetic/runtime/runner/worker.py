@@ -17,7 +17,7 @@ from airflow_provider_kinetic.runtime.contract.scratch import LocalInputs
 from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree
-from airflow_provider_kinetic.runtime.runner.main import Runner
+from airflow_provider_kinetic.runtime.runner.runner import Runner
 from airflow_provider_kinetic.runtime.shards import heartbeat
 from airflow_provider_kinetic.runtime.shards.dispatcher import Dispatcher
 from airflow_provider_kinetic.runtime.shards.finisher import Finisher, JobFailed
@@ -43,8 +43,8 @@ class Worker(Runner):
         os.environ[protocol.HOST_INDEX_VARIABLE] = str(self._index + replaced * self.plan.workers)
         super().__init__(launch)
         # Any worker may have to take over from one that had begun to publish.
-        self._writer = "worker"
-        self._may_have_commit = False
+        self.writer = "worker"
+        self.may_have_commit = False
         self.heartbeat = heartbeat.Heartbeat(self.files, self.attempt, self.host)
         self.ledger = Ledger(
             self.files, self.attempt, self.host, self.plan.count, self.heartbeat.liveness
@@ -54,14 +54,7 @@ class Worker(Runner):
         self._imports: list[str] | None = None
         self._imports_lock = threading.Lock()
 
-    def run(self) -> Result:
-        """Run this worker. To Kubernetes it has failed only if another is to take its place."""
-        failure = super().run().failure
-        if failure and failure.cause is Cause.PREEMPTED:
-            sys.exit(shards.REPLACE_ME)
-        return Result()
-
-    def _join_attempt(self) -> None:
+    def join_attempt(self) -> None:
         if self.ledger.has_ended() or self.files.outcome(self.attempt):
             sys.exit(0)
         # Kubernetes uses a number again when a queue suspends and resumes the Job.
@@ -78,8 +71,8 @@ class Worker(Runner):
                 if self._dispatcher and self.ledger.has_ended():
                     self._dispatcher.fail(AttemptOver("Another worker has ended the job."))
 
-    def _call(self, environment: Environment, inputs: LocalInputs) -> Result:
-        plan, finisher = self.plan, self._retry(self._new_finisher, SET_UP_POLICY)
+    def call(self, environment: Environment, inputs: LocalInputs) -> Result:
+        plan, finisher = self.plan, self.retry(self._new_finisher, SET_UP_POLICY)
         picker = Picker(finisher, start=self._index * plan.count // plan.workers)
         self._dispatcher = dispatcher = Dispatcher(
             finisher,
@@ -91,13 +84,16 @@ class Worker(Runner):
             before_result=self._store_new_imports,
             clean=self.clean_failure,
         )
-        self._movers.append(dispatcher)
+        self.movers.append(dispatcher)
         result = self.processes.run(environment, inputs, dispatcher)
         dispatcher.stop()
         if dispatcher.error:
             raise dispatcher.error
-        if result.failure or self.supervisor.is_stopped:
-            return result if result.failure else self._stopped()
+        if result.failure:
+            return result
+        if self.supervisor.is_stopped:
+            failure = protocol.TIMED_OUT if self.supervisor.timed_out else protocol.TOLD_TO_STOP
+            return Result(failure=failure)
         if not dispatcher.is_complete:
             raise ConfigurationError(
                 "The function returned without a whole call of map() on its Shards; call "
@@ -108,15 +104,11 @@ class Worker(Runner):
             self.log.info("This worker leaves, as the others have all that is left to do")
             return Result()
         index = self.scratch.outputs / shards.INDEX_NAME
-        progress = self._retry(lambda: finisher.write_index(index), SAVE_POLICY)
+        progress = self.retry(lambda: finisher.write_index(index), SAVE_POLICY)
         key = shards.progress_key(self.files, self.attempt)
-        self._retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
+        self.retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
         self.log.info(str(progress))
         return result
-
-    def _stopped(self) -> Result:
-        failure = protocol.TIMED_OUT if self.supervisor.timed_out else protocol.TOLD_TO_STOP
-        return Result(failure=failure)
 
     def _new_finisher(self) -> Finisher:
         self.scratch.shards.mkdir(exist_ok=True)
@@ -131,22 +123,27 @@ class Worker(Runner):
         with self._imports_lock:
             imports = source_folder.imported_among(self.scratch, self.plan.dag_files)
             if imports != self._imports:
-                self._store_imports()
+                self.store_imports()
                 self._imports = imports
 
-    def _failure_from(self, error: Exception) -> Failure:
-        return error.failure if isinstance(error, JobFailed) else super()._failure_from(error)
+    def failure_from(self, error: Exception) -> Failure:
+        return error.failure if isinstance(error, JobFailed) else super().failure_from(error)
 
-    def _upload(self, upload: FinalUpload, owned: Tree, result: Result) -> None:
+    def upload(self, upload: FinalUpload, owned: Tree, result: Result) -> None:
         if self._is_last:
-            super()._upload(upload, owned, result)
+            super().upload(upload, owned, result)
         else:
             upload.after_failure(owned, may_publish=False)
 
-    def _store_result(self, result: Result) -> None:
+    def store_result(self, result: Result) -> None:
         has_failed = result.failure and result.failure.cause is not Cause.PREEMPTED
         if has_failed or (self._is_last and not result.failure):
-            self._store_value(result, 0)
+            self.store_value(result, 0)
             verdict = replace(result, ended_at=time.time()).to_json()
             self.files.store.create(self.files.result_key(self.attempt, 0), verdict)
         self.heartbeat.end()
+
+    def exit_code(self, result: Result) -> int:
+        """To Kubernetes a worker has failed only if another is to take its place."""
+        is_preempted = result.failure and result.failure.cause is Cause.PREEMPTED
+        return shards.REPLACE_ME if is_preempted else 0

@@ -92,6 +92,10 @@ def schemes_of(uris: Iterable[str]) -> list[str]:
     return sorted({parts.scheme for parts in map(parse_bucket_uri, uris) if parts})
 
 
+def kinds_of(uris: Iterable[str]) -> list[StoreKind]:
+    return [STORE_KINDS[scheme] for scheme in schemes_of(uris)]
+
+
 class Stores:
     """Opens stores by URI. All stores of one kind share a client.
 
