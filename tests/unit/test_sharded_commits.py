@@ -14,7 +14,6 @@ import pytest
 
 import airflow_provider_kinetic as kinetic
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.commit_request import fetch_shards
 from airflow_provider_kinetic.runtime.outputs import leases
 from airflow_provider_kinetic.runtime.process import descendants
 from airflow_provider_kinetic.runtime.stores import Stores
@@ -110,15 +109,6 @@ READERS = {
 def test_any_reader_gets_the_shard_and_only_that_one_is_downloaded(store, start, read):
     assert read(start(2)[0].path / "ckpt/2") == shard(2)
     assert store.downloads == 3 + 1
-
-
-def test_files_and_folders_can_be_fetched_ahead(store, start):
-    first, second, _ = start(2)
-    fetch_shards(first.path / "ckpt/1", first.path / "absent")
-    assert store.downloads == 3 + 1
-    fetch_shards(second.path)
-    assert store.downloads == 3 + 1 + 2
-    assert contents(second.path) == everything()
 
 
 def test_another_number_of_hosts_downloads_everything(store, start):

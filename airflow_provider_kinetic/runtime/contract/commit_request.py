@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import time
 import uuid
@@ -79,22 +78,6 @@ def ask(scratch: Scratch, action: Action, *, wait: bool = True) -> None:
     problem = failed.read_text() if failed.exists() else ""
     failed.unlink(missing_ok=True)
     raise KineticError(problem or Failure.disk_full(scratch.root).message)
-
-
-def fetch_shards(*paths: Path) -> None:
-    """Download together the other hosts' shards among some files, or anywhere in some folders.
-
-    Opening a shard downloads it anyway, so this only saves a reader from waiting for each in turn.
-    """
-    awaited = []
-    for path in paths:
-        for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            try:
-                os.close(os.open(file, os.O_RDONLY | os.O_NONBLOCK))
-            except BlockingIOError:  # The download has begun.
-                awaited.append(file)
-    for file in awaited:
-        file.open("rb").close()
 
 
 @contextmanager
