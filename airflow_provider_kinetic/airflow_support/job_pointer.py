@@ -40,6 +40,11 @@ class Pointer(Document):
         """Parse an XCom value, which is either a dict or its JSON text."""
         return cls.from_json(saved if isinstance(saved, str) else json.dumps(saved))
 
+    @property
+    def address(self) -> str:
+        """A text that is equal for pointers with the same connection, overrides and store."""
+        return repr((self.conn_id, self.overrides, self.store))
+
     def to_xcom(self) -> str:
         """Return the value to save, which is text, as are the links that Airflow itself saves.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from airflow.sdk import BaseOperator
 
 from airflow_provider_kinetic.airflow_support.moved_names import get_hook_lineage_collector
 from airflow_provider_kinetic.core.provenance import documents
+from airflow_provider_kinetic.execution.upstream_paths import leaves
 from airflow_provider_kinetic.hooks import KineticHook
 from airflow_provider_kinetic.runtime.contract import values
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord, Result
@@ -36,7 +36,7 @@ class Lineage:
         """
         if outcome is None or outcome.failure:
             return cls(record.inputs)
-        texts = _texts(values.plain(outcome.value))
+        texts = (leaf for leaf in leaves(values.plain(outcome.value)) if isinstance(leaf, str))
         returned = [text for text in texts if text.startswith(f"{record.output_uri}/")]
         return cls(record.inputs, [record.output_uri, *returned][:_MAX_OUTPUTS])
 
@@ -85,15 +85,6 @@ def _run_facet(fields: dict[str, str]) -> Any:
     from openlineage.client.facet_v2 import RunFacet
 
     return attrs.make_class("KineticJobRunFacet", list(fields), (RunFacet,))(**fields)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """Yield the strings in a JSON value."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
 
 
 def _may_have_reader() -> bool:

@@ -11,6 +11,7 @@ from airflow_provider_kinetic.core.reports import account, cost
 from airflow_provider_kinetic.core.reports.outputs import size_text
 from airflow_provider_kinetic.core.reports.report import Report, rehearsal_note, seconds_by_stage
 from airflow_provider_kinetic.core.reports.resources import Resources
+from airflow_provider_kinetic.runtime.contract.name_lists import first_few
 from airflow_provider_kinetic.runtime.diagnostics import usage
 
 _MAX_METRICS = 12
@@ -36,9 +37,7 @@ def lines(report: Report, used: Resources, prices: Prices) -> Iterator[str]:
         yield from _account_line(report)
         yield from _resource_lines(used)
     if values := [f"{name} {_number(value)}" for name, value in report.last_values.items()]:
-        omitted = len(values) - _MAX_METRICS
-        suffix = f" and {omitted} more" if omitted > 0 else ""
-        yield "Metrics: " + ", ".join(values[:_MAX_METRICS]) + suffix
+        yield f"Metrics: {first_few(values, _MAX_METRICS)}"
     # What a failed job finds in a shared location may be another's. Its log says where its own is.
     is_own = report.last.state == "success" or record.output_uri.endswith(record.job_id)
     if is_own and (outputs := report.last.final_summary.outputs):

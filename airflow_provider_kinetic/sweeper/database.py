@@ -58,6 +58,11 @@ class Claim(NamedTuple):
     # The DAG's team, whose connections the job uses. It is not taken from the editable XCom.
     team: str | None
 
+    def is_awaited(self, unfinished: dict[TaskKey, int]) -> bool:
+        """Return whether its task still waits for the job, given ``unfinished_tasks``."""
+        # Detect a clear by max_tries. A task can also have no state because its scheduler died.
+        return self.task in unfinished and self.pointer.generation in (None, unfinished[self.task])
+
 
 def active_since(moment: datetime) -> list[Any]:
     """Return the XCom owners of the tries that have run since ``moment``, or are about to.

@@ -97,8 +97,7 @@ class Sweeper:
             return
         unfinished = database.unfinished_tasks({task.dag_id for task in self._claims})
         for task, claim in list(self._claims.items()):
-            # Detect a clear by max_tries. A task can also have no state because its scheduler died.
-            if task not in unfinished or claim.pointer.generation not in (None, unfinished[task]):
+            if not claim.is_awaited(unfinished):
                 self._orphans.append(self._claims.pop(task))
 
     def _begin_stopping(self) -> None:

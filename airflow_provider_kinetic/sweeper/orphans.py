@@ -57,9 +57,7 @@ def begin_stopping(claims: list[Claim], backlog: set[str], settle: _Settle) -> N
     """
     by_connection = defaultdict(list)
     for claim in claims:
-        pointer = claim.pointer
-        address = claim.team, pointer.conn_id, pointer.overrides, pointer.store
-        by_connection[repr(address)].append(claim)
+        by_connection[claim.team, claim.pointer.address].append(claim)
     for at_one_site in by_connection.values():
         in_background(_stop_at_one_site(at_one_site, backlog, settle))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_kinetic.runtime.contract import values
+from airflow_provider_kinetic.runtime.contract.name_lists import first_few
 from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 from airflow_provider_kinetic.testing.runs import Run
 
@@ -175,5 +176,4 @@ def _distance(one: float, other: float) -> float:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(name.removeprefix("./") for name in names[:8]) + more
+    return first_few([name.removeprefix("./") for name in names], 8)

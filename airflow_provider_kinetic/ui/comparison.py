@@ -137,7 +137,7 @@ class _Reader:
         return found.files, job, error or job.last.reason
 
     def _open(self, key: TaskKey, pointer: Pointer | None) -> lookup.TaskStore:
-        address = repr(pointer and (pointer.conn_id, pointer.overrides, pointer.store))
+        address = pointer.address if pointer else ""
         with self._lock:
             if address not in self._stores:
                 self._stores[address] = lookup.TaskStore.of(key, pointer)

@@ -107,7 +107,7 @@ class JobStores:
         claims = {id(each): each for each in (*self._claims.values(), *self._live.values())}
         for claim in sorted(claims.values(), key=lambda claim: claim.saved_at):
             team = team_of_dag(claim.task.dag_id)
-            if (name := (team, _connection_of(claim))) not in connections:
+            if (name := (team, claim.pointer.address)) not in connections:
                 connections[name] = _read_connection(claim, team)
             if (conn := connections[name]) is None:
                 unreadable.append(claim)
@@ -127,19 +127,11 @@ class JobStores:
         now, since = datetime.now(UTC), self._looked_at - _OVERLAP
         for claim in database.claims_of(database.active_since(since), since):
             if re.fullmatch(JOB_ID, claim.pointer.job_id):
-                self._claims[claim.task.dag_id, claim.task.task_id, _connection_of(claim)] = claim
+                self._claims[claim.task.dag_id, claim.task.task_id, claim.pointer.address] = claim
                 self._live[claim.task] = claim
         self._looked_at = now
         unfinished = database.unfinished_tasks({task.dag_id for task in self._live})
-        self._live = {
-            task: claim
-            for task, claim in self._live.items()
-            if task in unfinished and claim.pointer.generation in (None, unfinished[task])
-        }
-
-
-def _connection_of(claim: Claim) -> str:
-    return repr((claim.pointer.conn_id, claim.pointer.overrides, claim.pointer.store))
+        self._live = {task: c for task, c in self._live.items() if c.is_awaited(unfinished)}
 
 
 def _read_connection(claim: Claim, team: str | None) -> ConnectionConfig | None:

@@ -26,7 +26,8 @@ def whole(found: FoundJob) -> Iterator[str]:
         record = files.record(attempt) or found.record
         for host in host_numbers(files, record):
             for key in _chunks(files, attempt, host):
-                yield "".join(f"{host_prefix(host, record)}{line}\n" for line in _lines(files, key))
+                lines = files.log_lines(key)
+                yield "".join(f"{host_prefix(host, record)}{line}\n" for line in lines)
 
 
 def page(
@@ -42,7 +43,7 @@ def page(
     totals = itertools.accumulate(map(sizes.__getitem__, nearest), initial=0)
     shown = sorted(key for key, total in zip(nearest, totals, strict=False) if total < _PAGE_BYTES)
     with ThreadPoolExecutor(_READERS) as pool:
-        lines = list(itertools.chain(*pool.map(lambda key: _lines(files, key), shown)))
+        lines = list(itertools.chain(*pool.map(files.log_lines, shown)))
     first, number = (keys.index(shown[0]), first_line(shown[0])) if shown else (0, 1)
     places = {"start": first, "end": first + len(shown), "chunks": len(keys)}
     return places | {"host": host, "hosts": hosts, "first_line": number, "lines": lines}
@@ -51,7 +52,3 @@ def page(
 def _chunks(files: JobFiles, attempt: int, host: int) -> dict[str, int]:
     sizes = files.log_chunks(attempt, host)
     return {key: size for key, size in sizes.items() if is_inside(files.store, key)}
-
-
-def _lines(files: JobFiles, key: str) -> list[str]:
-    return (files.store.read(key) or b"").decode(errors="replace").split("\n")[:-1]

@@ -54,14 +54,15 @@ class _Pin(Document):
 
     @classmethod
     def key(cls, files: JobFiles, attempt: int) -> str:
-        return f"{pins_prefix(files)}/{cls.FOLDER}/{attempt:06}.json"
+        return f"{files.provenance_prefix}/pins/{cls.FOLDER}/{attempt:06}.json"
 
     @classmethod
     def newest_first(cls, files: JobFiles, attempts: range | None = None) -> Iterator[Self]:
         """Yield the documents of these attempts, or of all."""
         if attempts == range(0):  # A first attempt makes no request.
             return
-        for key in sorted(files.store.list(f"{pins_prefix(files)}/{cls.FOLDER}"), reverse=True):
+        keys = files.store.list(f"{files.provenance_prefix}/pins/{cls.FOLDER}")
+        for key in sorted(keys, reverse=True):
             number = re.fullmatch(r".*/(\d+)\.json", key)
             is_wanted = number and (attempts is None or int(number[1]) in attempts)
             if is_wanted and (pin := files.read(cls, key)):
@@ -120,10 +121,6 @@ def mixed_images(difference: str) -> Failure:
         f"The job's hosts have different images under one name ({difference}); name the image by "
         "its digest.",
     )
-
-
-def pins_prefix(files: JobFiles) -> str:
-    return f"provenance/{files.job_id}/pins"
 
 
 def seed(original: JobFiles, new: JobFiles) -> None:

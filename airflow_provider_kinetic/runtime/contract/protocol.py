@@ -17,6 +17,7 @@ from airflow_provider_kinetic import exceptions
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract.curves import Point, to_json_number
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.name_lists import first_few
 from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern
 from airflow_provider_kinetic.runtime.contract.values import ValueDocument
 
@@ -710,9 +711,8 @@ class CommitExport(Document):
         commit = f"The job's last commit, number {self.number},"
         if not self.damaged:
             return f"{commit} is in {self.uri}"
-        more = f" and {len(self.damaged) - 5} more" if len(self.damaged) > 5 else ""
         return (
-            f"{commit} is damaged: {', '.join(self.damaged[:5])}{more} changed in the store or is "
-            "gone. Check what else writes there, and clear the task to start afresh. Its other "
-            f"files are in {self.uri}"
+            f"{commit} is damaged: {first_few(self.damaged)} changed in the store or is gone. "
+            "Check what else writes there, and clear the task to start afresh. Its other files "
+            f"are in {self.uri}"
         )

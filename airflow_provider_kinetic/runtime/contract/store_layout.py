@@ -20,7 +20,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Result,
     SchedulingStatus,
 )
-from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.contract.store import Store, gone_error
 
 DocumentT = TypeVar("DocumentT", bound=Document)
 
@@ -276,7 +276,7 @@ class JobFiles:
         for index, (key, start) in enumerate(zip(keys, starts, strict=True)):
             if index + 1 < len(keys) and starts[index + 1] <= after + 1:
                 continue  # The whole chunk is at or before line ``after``.
-            lines = (self.store.read(key) or b"").decode(errors="replace").split("\n")[:-1]
+            lines = self.log_lines(key)
             skipped = max(0, after + 1 - start)
             if lines[skipped:]:
                 yield start + skipped, lines[skipped:]
@@ -295,6 +295,9 @@ class JobFiles:
         """Return the key and size of each chunk of a host's log, in order."""
         sizes = self.store.list(self.log_prefix(attempt, host))
         return {key: sizes[key] for key in sorted(filter(_LOG_KEY.fullmatch, sizes))}
+
+    def log_lines(self, chunk_key: str) -> list[str]:
+        return (self.store.read(chunk_key) or b"").decode(errors="replace").split("\n")[:-1]
 
     def log_prefix(self, attempt: int, host: int) -> str:
         return self.attempt_key(attempt, f"log-{host}")
@@ -351,6 +354,12 @@ class JobFiles:
         """Return the document at a key, or None if there is none. Raise if it is unreadable."""
         data = self.store.read(key)
         return None if data is None else kind.from_json(data, f"{self.store.uri}/{key}")
+
+    def require(self, kind: type[DocumentT], key: str) -> DocumentT:
+        """Return the document at a key, and raise ``KineticError`` if there is none."""
+        if (document := self.read(kind, key)) is None:
+            raise gone_error(self.store, key)
+        return document
 
     def _record_key(self, attempt: int) -> str:
         return self._key(f"attempts/{attempt:06}.json")

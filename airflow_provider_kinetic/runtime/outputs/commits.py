@@ -227,7 +227,7 @@ class Commits:
                 if commit.id < latest.id:
                     old_manifests.append(own_key)
                 else:
-                    manifest = manifests.read_manifest(files, own_key)
+                    manifest = files.require(Manifest, own_key)
                     needed |= {entry.key for entry in manifest.files.values()}
         # Delete manifests first, so that no manifest ever refers to a deleted file.
         delete_all(files.store, old_manifests, self._log)

@@ -160,8 +160,7 @@ class FinalUpload:
         )
 
     def _read_manifest(self, host: int, state: str) -> Manifest:
-        key = self._manifest_key(host, state)
-        return manifests.read_manifest(self.location.files, key)
+        return self.location.files.require(Manifest, self._manifest_key(host, state))
 
     def _host_states(self) -> dict[int, str]:
         """Return "succeeded" or "failed" for each host that has written its final manifest."""

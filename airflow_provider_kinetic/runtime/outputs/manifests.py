@@ -18,8 +18,9 @@ from itertools import takewhile
 from typing import Annotated, Any, NamedTuple, Self
 
 from airflow_provider_kinetic.runtime.contract.documents import Document
+from airflow_provider_kinetic.runtime.contract.name_lists import first_few
 from airflow_provider_kinetic.runtime.contract.source_folder import free_name
-from airflow_provider_kinetic.runtime.contract.store import Attributes, gone_error
+from airflow_provider_kinetic.runtime.contract.store import Attributes
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 
 # {attempt}-{round}-{solo}-{host}-of-{hosts}.json
@@ -279,9 +280,7 @@ def parents(name: str) -> Iterator[str]:
 
 def format_names(names: Iterable[str]) -> str:
     """Format up to five names for a log message, with a count of the rest."""
-    ordered = sorted(names)
-    shown = ", ".join(ordered[:5])
-    return shown if len(ordered) <= 5 else f"{shown} and {len(ordered) - 5} more"
+    return first_few(sorted(names))
 
 
 def _group_by_name(parts: Iterable[Tree]) -> dict[str, list[Entry]]:
@@ -353,15 +352,8 @@ def last_complete(commits: list[Commit]) -> Commit | None:
     return next((commit for commit in reversed(commits) if commit.is_complete), None)
 
 
-def read_manifest(files: JobFiles, key: str) -> Manifest:
-    """Read a manifest, and raise ``KineticError`` if it does not exist."""
-    if (manifest := files.read(Manifest, key)) is None:
-        raise gone_error(files.store, key)
-    return manifest
-
-
 def read_parts(files: JobFiles, commit: Commit) -> list[Manifest]:
     """Return a commit's manifests, ordered by host."""
-    manifests = [read_manifest(files, key) for _, key in sorted(commit.parts.items())]
+    manifests = [files.require(Manifest, key) for _, key in sorted(commit.parts.items())]
     # Format version 1 stores the commit's number only in the manifest's name.
     return [replace(part, number=part.number or commit.id.round) for part in manifests]

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from airflow_provider_kinetic.exceptions import EnvironmentSetupError, KineticError
+from airflow_provider_kinetic.runtime.contract.name_lists import first_few
 from airflow_provider_kinetic.runtime.contract.pins import (
     Distribution,
     ImagePin,
@@ -267,5 +268,4 @@ def _changes(pins: list[Distribution], present: list[Distribution], *, of_all: b
     # One commit's version changes when its repository gains a tag.
     names -= {new.name for old, new in pairs if new.commit and new.commit == old.commit}
     texts = [text for name, text in differences(pins, present).items() if name in names]
-    more = f" and {len(texts) - _MOST_NAMED} more" if len(texts) > _MOST_NAMED else ""
-    return ", ".join(texts[:_MOST_NAMED]) + more
+    return first_few(texts, _MOST_NAMED)

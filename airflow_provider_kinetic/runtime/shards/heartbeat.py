@@ -36,7 +36,6 @@ class Heartbeat:
     """
 
     def __init__(self, files: JobFiles, attempt: int, number: int) -> None:
-        self.number = number
         self.state = WorkerState(started_at=time.time(), saved_at=time.time())
         self._files, self._attempt = files, attempt
         self._key = shards.worker_key(files, attempt, number)

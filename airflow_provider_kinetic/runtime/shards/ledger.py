@@ -214,6 +214,4 @@ class Ledger:
         return f"{self.files.shards_prefix}/blocks/{number // BLOCK_SIZE}/{number}.{kind}"
 
     def _read(self, key: str) -> ShardResult:
-        if (result := self.files.read(ShardResult, key)) is None:
-            raise gone_error(self.files.store, key)
-        return result
+        return self.files.require(ShardResult, key)
