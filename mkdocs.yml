@@ -52,6 +52,7 @@ nav:
       - guides/keras.md
       - guides/gemma.md
       - guides/transformers.md
+      - guides/trl.md
       - guides/several-gpus.md
       - guides/checkpoints.md
       - guides/testing.md

@@ -15,14 +15,15 @@ from dev.runs import Run
 from dev.stack import free_port, wait_for
 
 
-def preempt_in_training(run):
+def preempt_in_training(run, task_id="train", timeout=120):
     def is_training():
-        store = run.stack.home / "kinetic" / "jobs" / run.tab("train").get("id", "none")
-        return run.tab("train").get("metrics") or (store / "commits" / "manifests").exists()
+        assert run.final_state() is None, run.error(task_id)
+        store = run.stack.home / "kinetic" / "jobs" / run.tab(task_id).get("id", "none")
+        return run.tab(task_id).get("metrics") or (store / "commits" / "manifests").exists()
 
-    wait_for("the first steps", is_training)
+    wait_for("the first steps", is_training, timeout)
     command = [sys.executable, "-m", "airflow_provider_kinetic", "jobs", "preempt"]
-    subprocess.run([*command, run.tab("train")["id"]], env=run.stack.env, check=True)
+    subprocess.run([*command, run.tab(task_id)["id"]], env=run.stack.env, check=True)
 
 
 def test_first_dag_learns_the_slope_of_its_points(airflow):
@@ -40,6 +41,24 @@ def test_preempted_loop_ends_with_the_weight_of_one_left_alone(airflow):
     first, second = (line for line in run.job_lines("train") if line.startswith("Starting at"))
     assert first == "Starting at step 0" != second
     assert run.task("train")["try_number"] == 1
+
+
+@pytest.mark.full_size
+@pytest.mark.timeout(1500)
+@pytest.mark.usefixtures("tiny_models")
+def test_preempted_chat_model_learns_its_answers_and_keeps_its_template(airflow):
+    run = Run.trigger(airflow, "chat")
+    preempt_in_training(run, "fine_tune", timeout=600)
+    assert run.wait(timeout=800) == "success", run.error("fine_tune") + run.error("ask")
+    assert run.xcom("ask") == "Trains to Toffee Cross leave from platform 8."
+    log = "\n".join(run.job_lines("fine_tune"))
+    assert "Restored output_dir() from commit" in log
+    assert run.task("fine_tune")["try_number"] == 1
+    adapter = Path(run.xcom("fine_tune"))
+    assert "{% generation %}{{ message.content }}" in (adapter / "chat_template.jinja").read_text()
+    # 24 chats in batches of 4, six times, are 36 steps. A fresh start would log step 5 again.
+    assert (adapter.with_name("checkpoints") / "checkpoint-36").is_dir()
+    assert log.count("'grad_norm'") == 36 // 5
 
 
 @pytest.mark.full_size

@@ -327,9 +327,8 @@ LOADS_THE_ADAPTER = """
 
 @pytest.mark.full_size
 def test_sft_trainer_leaves_its_adapter_for_the_next_task(jobs):
-    packages = TRANSFORMERS["requirements"].read_text() + "trl==1.21.0\n"
     options = {
-        "requirements": jobs.write("requirements.txt", packages),
+        "requirements": DAGS / "chat/requirements.txt",
         "env_vars": TINY_MODEL_ENV | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
     }
     corpus = Data(DAGS / "trainer" / "timetable.txt")
