@@ -111,3 +111,47 @@ def test_nothing_outlives_a_local_job(jobs, tmp_path, ending):
         with pytest.raises(KineticError, match="without a result"):
             jobs.result(job)
     wait_for("all to end", lambda: not any(map(is_running, pids)), timeout=10)
+
+
+FAILS_IN_THE_BACKGROUND = """
+    import multiprocessing, threading, time
+    import airflow_provider_kinetic as kinetic
+
+    def save(delay):
+        (kinetic.output_dir() / "model").write_text("half")
+        time.sleep(delay)
+        raise OSError("the model is too large")
+
+    def main():
+        %s
+        return "done"
+"""
+
+
+@pytest.mark.parametrize(
+    ("saving", "message"),
+    [
+        ("threading.Thread(target=save, args=[0.3]).start()", "thread .* failed: OSError: the mod"),
+        ("(t := threading.Thread(target=save, args=[0])).start(); t.join()", "failed: OSError"),
+        ("threading.Thread(target=open, args=['a/b', 'w']).start()", "FileNotFoundError"),
+        (
+            "multiprocessing.Process(target=save, args=[1]).start()",
+            "Process-1.* code 1",
+        ),
+    ],
+    ids=["after the return", "joined", "a library's function", "multiprocessing"],
+)
+def test_save_that_fails_in_the_background_is_no_success(jobs, saving, message):
+    with pytest.raises(RemoteError, match=message):
+        jobs.run(FAILS_IN_THE_BACKGROUND % saving)
+
+
+def test_failure_of_a_daemon_a_librarys_thread_or_a_joined_process_fails_nothing(jobs):
+    ways = [
+        "(t := threading.Thread(target=save, args=[0], daemon=True)).start(); t.join()",
+        "exec(compile('threading.Thread(target=save, args=[0]).start()', '/lib.py', 'exec'))",
+        "(p := multiprocessing.get_context('spawn').Process(target=int, args='x')).start()",
+        "p.join()",
+    ]
+    assert jobs.run(FAILS_IN_THE_BACKGROUND % "; ".join(ways)) == "done"
+    assert jobs.lines.count("OSError: the model is too large") == 2

@@ -172,6 +172,8 @@ class ProcessFiles:
         self.threads_joined = folder / "joined"
         # The Result that it writes for the runner.
         self.report = folder / "report.json"
+        # A Result with the first failure of one of those threads and processes.
+        self.background_failure = folder / "background-failure.json"
         # The exit code of a command's program that failed, in place of a report.
         self.command_exit = folder / "command-exit"
         # Exists while the function polls preempted(), and can stop together with the others.

@@ -230,6 +230,9 @@ class UserProcesses:
         files, report = self._files[local], self._report(local)
         is_cut_short = self._has_leftovers or status.was_interrupted
         is_finished = not is_cut_short and (status.code == 0 or files.threads_joined.exists())
+        if report and is_finished and not report.failure and files.background_failure.exists():
+            failure = Result.from_json(files.background_failure.read_bytes()).failure
+            return Result(failure=failure, ended_at=report.ended_at)
         if report and (is_finished or report.failure):
             return report
         ended_at = status.ended_at if status.ended_at and not report else time.time()

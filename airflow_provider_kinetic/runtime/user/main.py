@@ -24,15 +24,13 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
 )
 from airflow_provider_kinetic.runtime.contract.scratch import Instructions, Scratch
 from airflow_provider_kinetic.runtime.definitions import call_file, generators
+from airflow_provider_kinetic.runtime.user.background_work import BackgroundWork
 from airflow_provider_kinetic.runtime.user.report import pickled_results
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
 from airflow_provider_kinetic.runtime.user.report.returned_paths import ReturnedPaths
 from airflow_provider_kinetic.runtime.user.set_up import log_levels
 from airflow_provider_kinetic.runtime.user.set_up.framework_hooks import FrameworkHooks
-
-# Seconds after the function ends before the log lists the threads and processes still running.
-_ANNOUNCE_WAIT_AFTER = 2.0
 
 
 def main() -> None:
@@ -45,11 +43,14 @@ def main() -> None:
     with suppress(OSError):  # Only `jobs exec` needs it.
         scratch.own_process.pid.write_text(str(process_id))
     framework_hooks = FrameworkHooks()
+    background = BackgroundWork(scratch, instructions.requirements_origin)
+    background.watch_threads()
     # The first atexit handler runs last, after Python has joined threads and child processes.
-    atexit.register(_mark_threads_joined, scratch, process_id)
+    atexit.register(background.at_exit)
     result = _run_function(scratch, instructions)
     if os.getpid() != process_id:  # Only the original process reports, not a fork of it.
         return
+    background.after_function()
     scratch.reserve.unlink(missing_ok=True)
     files = scratch.own_process
     if result.failure is None:
@@ -62,9 +63,6 @@ def main() -> None:
     draft = files.report.with_suffix(".draft")
     draft.write_bytes(dataclasses.replace(result, ended_at=time.time()).to_json())
     draft.replace(files.report)
-    announcement = threading.Timer(_ANNOUNCE_WAIT_AFTER, _announce_wait)
-    announcement.daemon = True
-    announcement.start()
 
 
 def call_again() -> None:
@@ -83,24 +81,6 @@ def _extend_path(roots: list[str], instructions: Instructions) -> None:
         sys.path += roots
         inherited += roots
     os.environ["PYTHONPATH"] = os.pathsep.join(inherited)
-
-
-def _mark_threads_joined(scratch: Scratch, process_id: int) -> None:
-    if os.getpid() == process_id:
-        with suppress(OSError):
-            scratch.own_process.threads_joined.touch()
-
-
-def _announce_wait() -> None:
-    """Print the non-daemon threads and processes that keep this process from exiting."""
-    threads = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
-    names = [f"the thread {thread.name!r}" for thread in threads if not thread.daemon]
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        children = multiprocessing.active_children()
-        names += [f"the process {child.name!r}" for child in children if not child.daemon]
-    if names:
-        text = f"The function has ended. Waiting, as Python does, for {', '.join(names[:10])}\n"
-        os.write(2, text.encode(errors="replace"))
 
 
 def _run_function(scratch: Scratch, instructions: Instructions) -> Result:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import FrameType
 
-from airflow_provider_kinetic.runtime.definitions.rebuilt_module import REBUILT
+from airflow_provider_kinetic.runtime.user.set_up.users_files import is_users
 
 # Modules whose functions only pass on a call to a logger.
 _LOGGING_MODULES = ("logging", "absl.logging", __name__)
@@ -25,12 +25,7 @@ def show_users_info(source: Path) -> None:
 
     :param source: The folder with the user's files.
     """
-    folders = (f"{source}/", f"{source.resolve()}/")
     is_enabled_by_level = logging.Logger.isEnabledFor
-
-    def is_users(filename: str) -> bool:
-        rebuilt = (module.source.filename for module in list(REBUILT.values()))
-        return filename.startswith(folders) or filename in rebuilt
 
     def is_enabled(logger: logging.Logger, level: int) -> bool:
         if is_enabled_by_level(logger, level):
@@ -38,10 +33,10 @@ def show_users_info(source: Path) -> None:
         if level < logging.INFO or logger.disabled or logger.manager.disable >= level:
             return False
         is_default = isinstance(logger.getEffectiveLevel(), _DefaultLevel)
-        return is_default and is_users(_caller().f_code.co_filename)
+        return is_default and is_users(_caller().f_code.co_filename, source)
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.WARNING or is_users(record.pathname)
+        return record.levelno >= logging.WARNING or is_users(record.pathname, source)
 
     logging.root.setLevel(_DefaultLevel(logging.WARNING))
     logging.Logger.isEnabledFor = is_enabled  # type: ignore[assignment, method-assign]
