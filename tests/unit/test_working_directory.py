@@ -38,10 +38,16 @@ KEPT = {
     "password_strength.bin": "\0binary",
     "crawl.jsonl": "ftp://user:guest@example.org\n" * 3000,
     "keep.tmp": "named by a ! line",
+    "checkpoint/.metadata": "as torch.distributed.checkpoint writes",
+    "outputs/run/.hydra/config.yaml": "rate: 0.1",
 }
 LEFT = {
     ".netrc": "hidden",
     ".cache/base-model": "hidden",
+    ".settings/tool": "hidden",
+    "clone/.git/config": "a tool's",
+    "home/.docker/config.json": "a tool's",
+    "home/.netrc": "machine example.org password guest",
     "cache/CACHEDIR.TAG": "",
     "cache/shard": "in a cache",
     "key.json": "-----BEGIN PRIVATE KEY-----",
@@ -69,8 +75,9 @@ def test_all_that_a_job_made_is_saved_but_hidden_files_caches_credentials_and_ig
     assert os.listdir(saved) == ["working-directory"]  # noqa: PTH208
     assert contents(saved / "working-directory") == KEPT
     log = "\n".join(jobs.lines)
-    assert f"Saving 6 file(s), {len(''.join(KEPT.values())):,} bytes, of the working" in log
-    assert "credentials: auth.txt, key.json." in log
+    assert f"Saving 8 file(s), {len(''.join(KEPT.values())):,} bytes, of the working" in log
+    assert "credentials: auth.txt, home/.netrc, key.json." in log
+    assert "hidden: .netrc, .settings." in log
     assert "lists them: other.tmp, scratch/deep/file." in log
 
 

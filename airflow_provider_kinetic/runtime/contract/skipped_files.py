@@ -7,14 +7,23 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-_SKIPPED_FOLDER = re.compile(r"\..*|__pycache__|node_modules|site-packages|.*\.egg-info")
+_TOOL_FOLDER = re.compile(
+    r"""(?x) __pycache__ | node_modules | site-packages | .*\.egg-info
+    | \. (git | hg | svn | .*cache | ipynb_checkpoints | locks | local | nv | triton)
+    | \. (aws | azure | config | docker | gnupg | gsutil | huggingface | kaggle | kube | ssh)"""
+)
 # Entries that mark a folder as a virtual environment or a cache.
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 def is_skipped(folder: Path) -> bool:
     """Return whether a folder is hidden, a virtual environment or a cache."""
-    return bool(_SKIPPED_FOLDER.fullmatch(folder.name)) or any(
+    return folder.name.startswith(".") or belongs_to_a_tool(folder)
+
+
+def belongs_to_a_tool(folder: Path) -> bool:
+    """Return whether a folder is a virtual environment, a cache, or has a tool's logins."""
+    return bool(_TOOL_FOLDER.fullmatch(folder.name)) or any(
         os.access(folder / marker, os.F_OK) for marker in _ENVIRONMENT_MARKERS
     )
 

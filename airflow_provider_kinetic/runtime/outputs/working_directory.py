@@ -13,7 +13,7 @@ from airflow_provider_kinetic.runtime.contract import left_behind, source_folder
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
-from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, is_skipped
+from airflow_provider_kinetic.runtime.contract.skipped_files import IgnorePattern, belongs_to_a_tool
 from airflow_provider_kinetic.runtime.outputs.manifests import Entry, Tree, files_of, format_names
 
 # The folder, among the saved files, for what the job wrote into its inputs.
@@ -140,8 +140,12 @@ class WorkingDirectory:
             with suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
                     # A command's outputs are a folder of its working directory.
-                    if (path := Path(entry.path)) != outputs and not is_skipped(path):
+                    if (path := Path(entry.path)) == outputs or belongs_to_a_tool(path):
+                        continue
+                    if not self._is_hidden(path):
                         yield from self._walk(path, outputs, is_new)
+                    elif entry.path not in self._sent:
+                        self._leave_out(path, "they are hidden")
                 elif is_new(entry) and self._is_kept(path := Path(entry.path)):
                     yield path
 
@@ -151,8 +155,10 @@ class WorkingDirectory:
         return self._sent.get(entry.path) != _version(entry.stat(follow_symlinks=False))
 
     def _is_kept(self, path: Path) -> bool:
-        if path.name.startswith(".") or not (path.is_symlink() or path.is_file()):
+        if not (path.is_symlink() or path.is_file()):
             return False
+        if self._is_hidden(path):
+            return self._leave_out(path, "they are hidden")
         if self._is_ignored(path):
             return self._leave_out(path, "a .kineticignore lists them")
         if _NOT_IN_A_KEY.search(str(path)):
@@ -164,6 +170,15 @@ class WorkingDirectory:
         if self._holds_credentials(path):
             return self._leave_out(path, "they may hold credentials")
         return True
+
+    def _is_hidden(self, path: Path) -> bool:
+        """Return whether a path has a hidden name, in the working directory itself or above it.
+
+        Tools keep their settings there. Further down, such a name is a part of what the job
+        saved, as the ``.metadata`` of a PyTorch checkpoint is.
+        """
+        is_hidden = path.name.startswith(".")
+        return is_hidden and self._scratch.work.resolve().is_relative_to(path.parent)
 
     def _leave_out(self, path: Path, reason: str) -> bool:
         self._left_out.setdefault(reason, []).append(repr(self.name_of(path))[1:-1])
