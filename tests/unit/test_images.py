@@ -124,6 +124,18 @@ def test_credentials_reach_the_build_by_a_secret_that_expires_and_no_other_way(
     assert next(iter(google.secrets.values())).ttl.total_seconds() == 7200
 
 
+def test_token_in_the_path_of_an_index_reaches_the_build_only_as_a_secret(jobs, prepare):
+    token = "q8RZt2LwXk0pVn3B"
+    jobs.connection["env"] = {"PIP_EXTRA_INDEX_URL": f"https://index.example/{token}/team"}
+    first, other = (
+        prepare(requirements=[f"--index-url https://index.example/{each}/simple", "six"]).recipe
+        for each in (token, token[::-1])
+    )
+    assert token not in f"{first} {first.context()}"
+    assert first.secret.count(token) == 2
+    assert first.tag != other.tag
+
+
 @pytest.mark.slow
 def test_fifty_tasks_cause_one_build_and_each_gets_its_log(prepare, google):
     recipe, watcher = prepare().recipe, google.builder()

@@ -1,8 +1,10 @@
 """Secrets stay out of the store: those in a call travel in the launch, and files stay behind."""
 
+import io
 import json
 import pickle
 import sys
+import zipfile
 from dataclasses import replace
 
 import airflow
@@ -15,11 +17,12 @@ from airflow_provider_kinetic.airflow_support.moved_names import redact
 from airflow_provider_kinetic.core.config.env_vars import SecretReaders
 from airflow_provider_kinetic.core.payload.call import call_secrets
 from airflow_provider_kinetic.core.payload.call.packing import CommandCall
-from airflow_provider_kinetic.exceptions import RemoteError
+from airflow_provider_kinetic.exceptions import KineticError, RemoteError
 from airflow_provider_kinetic.provider_info import CONNECTION_FIELDS
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.secrets import may_hold_credentials
 from airflow_provider_kinetic.runtime.definitions import call_file
+from airflow_provider_kinetic.runtime.process.masking import mask_urls
 from tests.jobs import bytes_under
 
 # Each secret is computed, as the file's own text is stored.
@@ -213,3 +216,44 @@ def test_dotenv_reaches_a_job_that_reads_it_and_is_masked_and_never_stored(jobs)
     assert jobs.run("def main():\n import os\n return os.path.exists('.env')") is False
     jobs.write(".kineticignore", ".env")
     assert jobs.run(f"{reads} return found") == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "token"),
+    [
+        ("--index-url https://wheels.example/{}/acme/ml/python/simple/", "q8RZt2LwXk0pVn3B"),
+        ("--extra-index-url=https://wheels.example/{}/acme/", "1xK9bQ-Tr7ZpLm2WvYc4"),
+        ("-i https://wheels.example/t/{}/acme/simple", "ac-0f8b6c1e-52d4-4b7a-9c3e-1d2f3a4b5c6d"),
+        ('url = "https://pypi.example/{}/acme"', "q8RZt2LwXk0pVn3B"),
+    ],
+)
+def test_token_in_the_path_of_an_index_is_masked_and_its_file_held_back(tmp_path, line, token):
+    assert mask_urls(line.format(token)) == line.format("***")
+    (file := tmp_path / "requirements.txt").write_text(f"{line.format(token)}\nsix\n")
+    assert may_hold_credentials(file)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-i https://wheels.example/my-project-1234567/python-wheels/simple/",
+        "-i https://wheels.example/MachineLearningPlatform/_packaging/feed/pypi/simple/",
+        f"https://pypi.example/packages/ab/cd/{'0f8b6c1e52' * 6}/six-1.0-py3-none-any.whl",
+        "https://models.example/acme/EfficientNetV2B0/resolve/main/model.keras",
+    ],
+)
+def test_ordinary_path_of_a_url_is_no_secret(line):
+    assert mask_urls(line) == line
+
+
+@pytest.mark.slow
+def test_token_in_the_path_of_an_index_reaches_neither_the_store_nor_the_log(jobs):
+    index = "http://127.0.0.1:9/q8RZt2LwXk0pVn3B/acme/simple/"
+    jobs.write("requirements.txt", f"--index-url {index}\nacme-private-package")
+    with pytest.raises(KineticError) as raised:
+        jobs.result(job := jobs.start("def main(): pass", env_vars={"UV_HTTP_RETRIES": "0"}))
+    assert "127.0.0.1:9/***/acme" in f"{raised.value} {jobs.lines}"
+    stored = [job.files.store.read(key) for key in job.files.store.list("")]
+    for archive in [zipfile.ZipFile(io.BytesIO(each)) for each in stored if each[:2] == b"PK"]:
+        stored += map(archive.read, archive.namelist())
+    assert "q8RZt2LwXk0pVn3B" not in f"{raised.value} {jobs.lines} {stored}"

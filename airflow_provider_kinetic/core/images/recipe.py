@@ -20,7 +20,7 @@ from airflow_provider_kinetic.runtime.contract.protocol import (
     Failure,
     Result,
 )
-from airflow_provider_kinetic.runtime.contract.secrets import SECRET_PARAMETER
+from airflow_provider_kinetic.runtime.contract.secrets import SECRET_PARAMETER, index_tokens
 from airflow_provider_kinetic.runtime.install.image_build import (
     DEFAULT_STORES,
     SECRET_ID,
@@ -77,6 +77,7 @@ class Recipe:
         plain_refs = set(REFERENCE.findall(_without_credentials(" ".join(lines))))
         credential_refs = set(REFERENCE.findall(" ".join(lines))) - plain_refs
         secret_names = credential_refs.union(masked)
+        secret_names.update(name for name, value in env.items() if index_tokens(f"{name}={value}"))
         secrets = {
             name: value
             for name, value in env.items()
@@ -101,8 +102,16 @@ class Recipe:
             prefix, credential = match[1] or match[3], match[2] or match[4]
             return prefix + _LITERAL.sub(replace_with_reference, credential)
 
+        def public_text(text: str) -> str:
+            text = _CREDENTIALS.sub(extract, text)
+            for token in index_tokens(text):
+                # It counts in the tag, as it may be all that tells two indexes apart.
+                secrets[name := f"KINETIC_CREDENTIAL_{digest(token)[:16]}"] = token
+                text = text.replace(token, f"${{{name}}}")
+            return text
+
         def public(value: Any) -> Any:
-            return map_texts(value, lambda text: _CREDENTIALS.sub(extract, text))
+            return map_texts(value, public_text)
 
         contents = replace(
             wanted,

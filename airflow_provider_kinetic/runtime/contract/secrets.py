@@ -43,6 +43,11 @@ _RANDOM_PART = re.compile(r"[a-zA-Z\d]{20}")
 SECRET_PARAMETER = r"[?&][\w.-]*(?i:token|sig|key|secret|password|credential|auth)[\w.-]*="
 _URL_LOGIN = re.compile(r"://([^/\s:@]*:)?([^/\s@]+)@")
 _URL_WITH_PASSWORD = re.compile(r'://[^/\s:@"]*:[^/\s@"]+@')
+_WEB_URL = re.compile(r"""https?://[^/\s"']+(/[^\s"'?#]*)""")
+_INDEX_OPTION = re.compile(r"(?i)(index(.url)?|find.links|^-[if])\W+$")
+_INDEX_ADDRESS = re.compile(r"pypi|/(simple|python)(/|$)")
+_PATH_PART = re.compile(r"(?<=/)[\w-]{16,}(?=/|$)", re.ASCII)
+_WORD = re.compile(r"[A-Z]?[a-z]{3,}|[_-]")
 JSON_FIELD = re.compile(r'"([\w.-]+)"\s*:\s*"((?:[^"\\]|\\.)+)"')
 # A line of YAML, TOML or INI.
 _SETTING_LINE = re.compile(
@@ -71,7 +76,7 @@ _BYTES_READ = 2**20
 _PRIVATE_FILES = (
     *(".env*", "*.env", "*.pem", "*.key", "*.p12", "*.pfx", "*.keytab", "id_rsa*", "id_ed25519*"),
     *("*credential*", "*secret*", "*password*", "token", "token.*", "kaggle.json", "*kubeconfig*"),
-    *("airflow.cfg", "airflow.db*"),
+    *("airflow.cfg", "airflow.db*", ".*rc", ".*token", ".pgpass", ".boto", ".s3cfg", ".my.cnf"),
 )
 _SETTINGS_SUFFIXES = {".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".properties"}
 _KUBECONFIG = re.compile(r"""(?m)(^|")kind"?: *["']?Config\b""")
@@ -128,7 +133,28 @@ def url_fields(text: str) -> list[tuple[str, str]]:
     logins = _URL_LOGIN.findall(text)
     fields = [("URL password" if user else "URL token", value) for user, value in logins]
     parameters = re.findall(rf"{SECRET_PARAMETER}([^&#\s]+)", text)
-    return fields + [("URL token", value) for value in parameters]
+    return fields + [("URL token", value) for value in (*parameters, *index_tokens(text))]
+
+
+def index_tokens(text: str) -> list[str]:
+    """Return the tokens in the paths of package indexes' URLs, as Cloudsmith and Gemfury give.
+
+    In any other URL, a random part is as likely to be the id of a public file.
+    """
+    tokens = []
+    for url in _WEB_URL.finditer(text):
+        before = text[max(url.start() - 20, 0) : url.start()].rpartition("\n")[2]
+        if _INDEX_OPTION.search(before) or _INDEX_ADDRESS.search(url[0]):
+            for part in _PATH_PART.finditer(path := url[1]):
+                if path[: part.start()].endswith(("/t/", "/auth/")) or _is_random(part[0]):
+                    tokens.append(part[0])
+    return tokens
+
+
+def _is_random(name: str) -> bool:
+    """Return whether a name has both cases, and is not mostly words."""
+    in_words = sum(map(len, _WORD.findall(name)))
+    return name not in (name.lower(), name.upper()) and in_words < 0.75 * len(name)
 
 
 def url_credentials(texts: Iterable[str]) -> list[str]:
@@ -158,7 +184,8 @@ def holds_credentials(content: bytes) -> bool:
     if "://" not in text and "refresh_token" not in text:
         return False  # This is many times faster than the patterns.
     text = _PLACEHOLDER.sub("", text)
-    return bool(_URL_WITH_PASSWORD.search(text) or _REFRESH_TOKEN.search(text))
+    has_login = _URL_WITH_PASSWORD.search(text) or index_tokens(text)
+    return bool(has_login or _REFRESH_TOKEN.search(text))
 
 
 def _sets_a_secret(text: str) -> bool:
