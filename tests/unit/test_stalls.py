@@ -114,6 +114,23 @@ def test_native_code_that_holds_the_gil_is_found_and_the_retry_resumes(jobs):
 
 
 @pytest.mark.slow
+def test_frames_of_a_busy_thread_are_not_read_without_the_gil(jobs):
+    source = """
+        import ctypes, threading
+        def spin():
+            while True:
+                sorted(range(9), key=lambda n: -n)
+        def main():
+            threading.Thread(target=spin, daemon=True).start()
+            ctypes.CDLL(None).pthread_mutex_lock(locked := ctypes.create_string_buffer(64))
+            ctypes.CDLL(None).pthread_mutex_lock(locked)
+    """
+    with pytest.raises(Stalled, match=f"is at dag_file.py:{line_of(source, 'lock(locked)')}"):
+        jobs.run(source, stall_timeout=1)
+    assert not any("in spin" in line for line in jobs.lines)
+
+
+@pytest.mark.slow
 def test_each_kind_of_progress_on_any_host_keeps_a_slow_job_alive(jobs):
     source = """
         import time

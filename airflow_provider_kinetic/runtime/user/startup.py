@@ -1,7 +1,7 @@
 """The ``sitecustomize`` of the bootstrap zip, which every Python that a job starts imports.
 
 It lets the runner ask for the process's stacks, keeps code from overlooking files that were not
-sent, guards a GPU job's PyTorch, runs the environment's own ``sitecustomize``, and makes a
+sent, guards a GPU job's frameworks, runs the environment's own ``sitecustomize``, and makes a
 command's program wait for its debugger. It must suit any Python 3, and imports as little as it can.
 """
 
@@ -15,7 +15,7 @@ _OF_OWN_FILES = ("CREDENTIALS", "OVER_LIMIT", "UNREADABLE")
 
 
 def _handle_stack_requests(folder: str) -> None:
-    """Dump the stacks at two signals that are ignored by default. Forks inherit the handlers."""
+    """Dump the stacks at signals that end no process by default. Forks inherit the handlers."""
 
     def dump(*_: object) -> None:
         draft = f"{folder}/draft-{os.getpid()}"
@@ -26,7 +26,9 @@ def _handle_stack_requests(folder: str) -> None:
         except OSError:  # It would be raised in the middle of the user's code.
             pass
 
-    faulthandler.register(_signal.SIGURG, os.open(f"{folder}/shared", os.O_WRONLY | os.O_APPEND))
+    shared = os.open(f"{folder}/shared", os.O_WRONLY | os.O_APPEND)
+    faulthandler.register(_signal.SIGURG, shared, all_threads=True)
+    faulthandler.register(_signal.SIGCONT, shared, all_threads=False)
     _signal.signal(_signal.SIGWINCH, dump)
     _signal.siginterrupt(_signal.SIGWINCH, False)
 
@@ -132,12 +134,13 @@ def _refuse_partial_listing(event: str, arguments: "tuple[str | int | None, ...]
         raise RuntimeError(f"The job cannot list {os.path.abspath(folder)!r}")  # noqa: PTH100
 
 
-def _guard_torch(driver_cuda: str) -> None:
+def _guard_frameworks(driver_cuda: str) -> None:
     try:
-        from airflow_provider_kinetic.runtime.user.set_up import torch_guard
+        from airflow_provider_kinetic.runtime.user.set_up import tensorflow_guard, torch_guard
     except (SyntaxError, TypeError):  # A tool of the image may have a very old Python.
         return
     torch_guard.install(driver_cuda)
+    tensorflow_guard.install()
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -166,7 +169,7 @@ if __name__ == "sitecustomize":
     if os.access(f"{_folder}/has-unlisted", os.F_OK) and hasattr(sys, "addaudithook"):
         sys.addaudithook(_refuse_partial_listing)
     if "_KINETIC_DRIVER_CUDA" in os.environ:
-        _guard_torch(os.environ["_KINETIC_DRIVER_CUDA"])
+        _guard_frameworks(os.environ["_KINETIC_DRIVER_CUDA"])
     _run_hidden_sitecustomize()
     if os.environ.pop("_KINETIC_DEBUG", None):
         from airflow_provider_kinetic.runtime.debugging.listen import wait_for_debugger

@@ -1,7 +1,7 @@
 """Makes a host's Python processes dump their stacks. ``user.startup`` is the other side.
 
 A process is first asked to dump while it holds the GIL, which is always safe. Only one that does
-not answer, as it is in native code, gets the signal that dumps without the GIL.
+not answer, as it is in native code, gets a signal that dumps without the GIL.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ MAX_PROCESSES = 256
 # Seconds to wait for dumps: from all processes, and then from each of the rest.
 _TIMEOUT = 0.7
 _POLL_INTERVAL = 0.02
+# Seconds for which a thread must not have run to count as asleep.
+_SLEEP_CHECK = 0.1
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
 # What comes before the name by which a library's file is known.
 _LIBRARY_FOLDER = re.compile(r".*(/(site|dist)-packages|/lib(64)?/python3[.\dt]*|bootstrap\.zip)/")
@@ -93,8 +95,10 @@ def _dump(scratch: Scratch, pids: list[int]) -> dict[int, str]:
 
 def _dump_without_gil(pid: int, file: Path) -> str:
     """Return what ``faulthandler`` writes. Forks share the file, so one dumps at a time."""
+    if not (request := _safe_signal(pid)):
+        return ""
     os.truncate(file, 0)
-    descendants.send(_thread_that_can_run(pid), signal.SIGURG)
+    descendants.send(*request)
     sizes = [0]
 
     def is_complete() -> bool:
@@ -116,15 +120,36 @@ def _has_open(pid: int, file: Path) -> bool:
     return False
 
 
-def _thread_that_can_run(pid: int) -> int:
-    """Return a thread to signal. One that waits for a disk or a mount handles no signal."""
+def _threads(pid: int) -> dict[int, tuple[bytes, list[bytes]]]:
+    """Return the state of each thread, and how often it has left a core."""
+    threads = {}
     with suppress(OSError):
-        for stat in sorted(
-            Path(f"/proc/{pid}/task").glob("*/stat"), key=lambda p: int(p.parts[-2])
-        ):
-            if not stat.read_bytes().rpartition(b") ")[2].startswith(b"D"):
-                return int(stat.parent.name)
-    return pid
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            status = descendants.read(pid, f"task/{task.name}/status")
+            if state := re.search(rb"(?m)^State:\s*(\w)", status):
+                threads[int(task.name)] = state[1], re.findall(rb"ctxt_switches:\s*(\d+)", status)
+    return threads
+
+
+def _safe_signal(pid: int) -> tuple[int, signal.Signals] | None:
+    """Return a thread and a signal that dump as many stacks as can be read without the GIL.
+
+    CPython can crash on the frames of a thread that is running Python. The main thread is not,
+    or it would have answered. Any other may be, unless it sleeps.
+    """
+    before = _threads(pid)
+    time.sleep(_SLEEP_CHECK)
+    after = _threads(pid)
+    others_sleep = all(
+        now == before.get(thread) and now[0] != b"R"
+        for thread, now in after.items()
+        if thread != pid
+    )
+    # One that waits for a disk or a mount handles no signal.
+    can_run = [thread for thread, (state, _) in after.items() if state != b"D"]
+    if others_sleep and can_run:
+        return pid if pid in can_run else can_run[0], signal.SIGURG
+    return (pid, signal.SIGCONT) if pid in can_run else None
 
 
 def _local_rank(pid: int) -> int:

@@ -1,4 +1,4 @@
-"""Real wheels of PyTorch, in GPU jobs whose stand-in driver they cannot use."""
+"""Real wheels of PyTorch and TensorFlow, in GPU jobs whose stand-in driver they cannot use."""
 
 import dataclasses
 import os
@@ -105,3 +105,37 @@ def test_command_is_guarded_too_and_an_older_release_of_the_wheels_cuda_will_do(
     with pytest.raises(RemoteError, match=TOO_OLD):
         jobs.run(None, **on_node(12040))
     jobs.run(None, **on_node(13000))
+
+
+TENSORFLOW_USES = """
+    import os
+    def main():
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+        import tensorflow as tf
+        from airflow_provider_kinetic.exceptions import ConfigurationError
+
+        words = tf.keras.layers.TextVectorization(vocabulary=["a", "b"])
+        [batch] = tf.data.Dataset.from_tensors("b").map(words)
+        print("Loaded", batch.numpy().tolist())
+        os.environ["KINETIC_TENSORFLOW_ON_CPU"] = "1"
+        saved = tf.Module()
+        saved.weight = tf.Variable(1.0)
+        tf.saved_model.save(saved, "saved")
+        del os.environ["KINETIC_TENSORFLOW_ON_CPU"]
+        try:
+            tf.saved_model.load("saved")
+        except ConfigurationError:
+            print("Refused to load")
+        tf.keras.layers.Dense(1)(tf.ones((1, 1)))
+"""
+
+
+@pytest.mark.full_size
+def test_tensorflow_that_finds_no_gpu_loads_data_and_runs_no_model(jobs, on_node):
+    options = on_node(12040, ["tensorflow==2.22.0"])
+    # TensorFlow tries to use the stand-in GPU if it can load NVML.
+    for library in Path(options["env_vars"]["LD_LIBRARY_PATH"]).glob("libnvidia-ml*"):
+        library.unlink()
+    with pytest.raises(ConfigurationError, match=r"TensorFlow 2\.\S+ cannot use the job's GPU"):
+        jobs.run(TENSORFLOW_USES, **options)
+    assert {"Loaded [3]", "Refused to load"} <= set(jobs.lines)
