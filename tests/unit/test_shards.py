@@ -380,3 +380,37 @@ def test_patterns_choose_what_pathlib_does(tmp_path, pattern):
     found = tmp_path.glob(pattern) if "/" in pattern else tmp_path.rglob(pattern)
     expected = [str(PurePosixPath(p.relative_to(tmp_path))) for p in found if p.is_file()]
     assert list(shard_names.in_folder(tmp_path, pattern)) == sorted(expected)
+
+
+ADDS_UP = """
+    import airflow_provider_kinetic as kinetic
+    def main(words):
+        lengths = {}
+        (kinetic.output_dir() / "labels.txt").write_text("the same in every worker")
+        words.map(lambda word, out: lengths.setdefault(word, len(word)))
+        %s
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("return sum(lengths.values())", "returned more than"),
+        ("return lengths", "returned more than"),
+        ("(kinetic.output_dir() / 'sum').write_text(str(sum(lengths.values())))", "wrote sum"),
+    ],
+)
+def test_total_of_only_some_shards_fails_the_task_and_their_results_stay(jobs, ending, message):
+    jobs.run(ADDS_UP % ending, Shards(["a", "bb"]), cache=True)
+    job = jobs.start(ADDS_UP % ending, Shards(["a", "bb", "ccc"]), cache=True)
+    with pytest.raises(ConfigurationError, match=f"{message}.* only some of the shards"):
+        jobs.result(job)
+    lines = Path(job.files.default_output_uri, "_index.jsonl").read_text().splitlines()
+    assert [json.loads(line)["value"] for line in lines] == [1, 2, 3]
+
+
+def test_total_of_all_shards_and_paths_of_some_are_results(jobs):
+    assert jobs.run(ADDS_UP % "return sum(lengths.values())", Shards(["a", "bb"])) == 3
+    returns_paths = ADDS_UP % "return {'labels': [kinetic.output_dir() / 'labels.txt']}"
+    [labels] = jobs.run(returns_paths, Shards(["a"]), processes=2)["labels"]
+    assert Path(labels).read_text() == "the same in every worker"

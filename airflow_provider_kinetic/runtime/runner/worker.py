@@ -18,7 +18,7 @@ from airflow_provider_kinetic.runtime.install.environments import Environment
 from airflow_provider_kinetic.runtime.outputs.final_upload import FinalUpload
 from airflow_provider_kinetic.runtime.outputs.manifests import Tree
 from airflow_provider_kinetic.runtime.runner.runner import Runner
-from airflow_provider_kinetic.runtime.shards import heartbeat
+from airflow_provider_kinetic.runtime.shards import heartbeat, partial_totals
 from airflow_provider_kinetic.runtime.shards.dispatcher import Dispatcher
 from airflow_provider_kinetic.runtime.shards.finisher import Finisher, JobFailed
 from airflow_provider_kinetic.runtime.shards.ledger import AttemptOver, Ledger
@@ -103,11 +103,14 @@ class Worker(Runner):
         if not self._is_last:
             self.log.info("This worker leaves, as the others have all that is left to do")
             return Result()
+        written = dispatcher.files_since_map()
         index = self.scratch.outputs / shards.INDEX_NAME
         progress = self.retry(lambda: finisher.write_index(index), SAVE_POLICY)
         key = shards.progress_key(self.files, self.attempt)
         self.retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
         self.log.info(str(progress))
+        if len(dispatcher.seen_by_first) < plan.count:
+            partial_totals.refuse(result.value, written, self.launch.output_uri)
         return result
 
     def _new_finisher(self) -> Finisher:

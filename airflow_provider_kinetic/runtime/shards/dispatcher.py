@@ -87,6 +87,8 @@ class Dispatcher:
         self._idle = self._mapping = 0
         self._has_started = self._is_stopped = self._is_connected = self._wants_restart = False
         self._output_stamps: set[tuple[str, int, int]] = set()
+        # The shards that the first process has run since it started. Its result is the worker's.
+        self.seen_by_first: set[int] = set()
         self._ends: list[socket.socket] = []
         self._servers: list[threading.Thread] = []
 
@@ -106,6 +108,7 @@ class Dispatcher:
         """Return a file descriptor for each process that is about to start."""
         pairs = [socket.socketpair() for _ in range(self._processes)]
         self._is_connected, self._wants_restart, self._mapping = True, False, 0
+        self.seen_by_first = set()
         self._ends = [end for _, end in pairs]
         self._servers = [self._start(self._serve, n, own) for n, (own, _) in enumerate(pairs)]
         return [end.fileno() for end in self._ends]
@@ -131,6 +134,11 @@ class Dispatcher:
                 else:
                     self._move(held, _Step.FETCHING, self._fetch)
         return has_culprit
+
+    def files_since_map(self) -> list[str]:
+        """Return the names of the files with content that ``output_dir()`` got after ``map``."""
+        stamps = self._scratch.output_stamps(with_work=False) - self._output_stamps
+        return sorted(Path(path).name for path, size, _ in stamps if size)
 
     def fail(self, error: Exception) -> None:
         with self._changed:
@@ -237,6 +245,8 @@ class Dispatcher:
                     f"The function wrote {Path(min(written)[0]).name} to output_dir() during "
                     "map(), and only one worker's is saved; write to the folder `out`."
                 )
+            if held.local_rank == 0:
+                self.seen_by_first.add(held.number)
             if reply.failure:
                 self._wants_restart |= failure_causes.breaks_device(reply.failure.message)
                 self._after_failure(held, reply.failure)
