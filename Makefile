@@ -26,7 +26,7 @@ PACKAGES_mwaa-3.3.1 := -e '.[s3]' -c constraints-mwaa-3.3.1.txt --exclude-newer 
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui docs test local integration minio testbed production cluster cluster-alone cluster-airflow cluster-core matrix versions soak sweep-cost bench bench-transfers bench-commits bench-shards fast quick lint format constraints clean
+.PHONY: demo ui docs test local integration minio testbed production cluster cluster-alone cluster-airflow cluster-core matrix versions soak soak-cluster soak-local sweep-cost bench bench-transfers bench-commits bench-shards fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -92,16 +92,21 @@ $(KINETIC_TEST_VERSIONS)/%/installed: pyproject.toml $(wildcard constraints-mwaa
 bench: minio  ## This provider beside Airflow's pod operators, on the testbed
 	tests/testbed/testbed run $(BIN)/pytest tests/benchmarks/bench_*.py -s --no-skips
 
-soak: minio production versions  ## 60 tasks on the testbed under random faults, chosen by SEED; then the tests that are too long for CI
+soak: minio production versions  ## 60 tasks on the testbed under random faults, chosen by SEED; and the tests that are too long for CI
+	@$(MAKE) -k -j2 --no-print-directory soak-cluster soak-local
+
+soak-cluster:
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak.py -s --no-skips
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak_shards.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/in_pods/soak.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
 		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive or full_size' -s --no-skips
+
+soak-local:
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or old_jobs or test_resuming'
-	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/unit/test_sharded_commits.py tests/unit/test_retention.py tests/unit/test_rerun.py tests/unit/test_lasting_paths.py tests/unit/test_resume_from.py tests/unit/test_pins.py tests/unit/test_provenance.py tests/unit/test_testing.py -m full_size
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/unit tests/programs -m full_size
 	$(MAKE) sweep-cost AIRFLOW=3.4 VENV=.venv-3.4
 
 sweep-cost: $(INSTALLED)  ## The pages of PostgreSQL that a sweep reads among a million XComs; needs AIRFLOW=3.4
