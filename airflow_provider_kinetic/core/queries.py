@@ -10,7 +10,7 @@ from dataclasses import replace
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.client import Client
-from airflow_provider_kinetic.core.config.identity import JOB_ID
+from airflow_provider_kinetic.core.config.identity import JOB_ID, no_such_job
 from airflow_provider_kinetic.core.monitor.job import Job
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay, host_prefix
 from airflow_provider_kinetic.core.monitor.observer import Summary
@@ -45,7 +45,7 @@ async def find(client: Client, job_id: str) -> tuple[Job, JobRecord]:
                 f"The log and the result of {job_id} have been pruned. Its outputs are in "
                 f"{provenance.output_uri}, and `jobs provenance` says what made them."
             )
-    raise _no_such_job(client, job_id)
+    raise no_such_job(job_id, client.store.uri)
 
 
 def stored_files(client: Client, job_id: str) -> JobFiles:
@@ -55,14 +55,7 @@ def stored_files(client: Client, job_id: str) -> JobFiles:
         folders = (files.provenance_prefix, files.prefix, files.outputs_prefix)
         if any(client.store.list(folder, 1) for folder in folders):
             return files
-    raise _no_such_job(client, job_id)
-
-
-def _no_such_job(client: Client, job_id: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"There is no job {job_id[:80]!r} in {client.store.uri}; check the connection, and see the "
-        "ids with: airflow kinetic jobs list --all"
-    )
+    raise no_such_job(job_id, client.store.uri)
 
 
 async def summaries(client: Client, warn: LogFn, *, with_finished: bool) -> list[Summary]:

@@ -150,7 +150,7 @@ class Rerun:
         job = self.client.job(identity.job_id())
         location = self.client.site.recorded(await self.client.backend.fingerprint())
         submission = self._submission(job.files, conn, identity, variables, location)
-        await in_thread(self._hand_over, job.files, log)
+        await in_thread(self._hand_over, job.files)
         if seed:
             await in_thread(seed.copy_to, job.files, log)
         save = [
@@ -217,7 +217,7 @@ class Rerun:
             mounts=stored.mounts,
         )
 
-    def _hand_over(self, files: JobFiles, log: LogFn) -> None:
+    def _hand_over(self, files: JobFiles) -> None:
         """Give the new job the original's code, call, packages, image and inputs."""
         original, call = self.original, self.stored.launch.call_digest
         for shared in original.used():

@@ -26,22 +26,12 @@ from airflow_provider_kinetic.runtime.definitions.statements import Statement
 class CallParts:
     """Collects a digest for each name that the job defines, by the plan that rebuilds its code."""
 
-    def __init__(self, hasher: ValueHasher) -> None:
+    def __init__(self, call: Call, packed: PackedCall, hasher: ValueHasher) -> None:
         self._hasher = hasher
         self._digests: dict[str, list[str]] = defaultdict(list)
         # For each rebuilt module, the names that the plan binds, and the worker's other values.
         self._prepared: dict[SourceModule, tuple[set[str], dict[str, object]]] = {}
         self._statements: dict[Statement, str] = {}
-
-    @property
-    def parts(self) -> dict[str, str]:
-        parts = {name: digest(*digests) for name, digests in self._digests.items()}
-        # Only the order of statements that are run has an effect, as on a registry of classes.
-        if len(self._statements) > 1:
-            parts["the order of the definitions"] = digest(*self._statements.values())
-        return parts
-
-    def add_call(self, call: Call, packed: PackedCall) -> None:
         if isinstance(call, CommandCall):
             self._add("the command", call.as_function().args, is_argument=True)
         else:
@@ -51,6 +41,14 @@ class CallParts:
             self._add("the order of the arguments", (len(call.args), *call.kwargs))
         for step in packed.plan:
             self._add_step(step)
+
+    @property
+    def parts(self) -> dict[str, str]:
+        parts = {name: digest(*digests) for name, digests in self._digests.items()}
+        # Only the order of statements that are run has an effect, as on a registry of classes.
+        if len(self._statements) > 1:
+            parts["the order of the definitions"] = digest(*self._statements.values())
+        return parts
 
     def whole_modules(self) -> dict[SourceModule, str]:
         """Return a digest of all that a job could define of each module that it rebuilds."""

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from airflow_provider_kinetic.core.backends.kubernetes import override
-from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.data import Data, path_in_word
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.core.payload.inputs import input_scan, staging
@@ -34,8 +34,6 @@ from airflow_provider_kinetic.runtime.stores.transfer import PARALLEL_TRANSFERS
 # S3's listings have no attributes, and to ask for them takes a request for each object.
 _MOST_DESCRIBED = 1000
 _COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
-# What may stand before a path, as in `--data=/tables`.
-_PREFIX = re.compile(r"^([\w.+-]+=)?(file://)?")
 # The part of a pattern such as `/tables/part-*.csv` that follows its folder.
 _WILDCARDS = re.compile(r"(?<=/)[^/]*[*?[{].*")
 
@@ -81,7 +79,7 @@ class Inputs:
 
     def _origin(self, text: str) -> str | None:
         """Return the place that a text names. A relative path names a file that is sent."""
-        text = _PREFIX.sub("", text, count=1)
+        text = path_in_word(text)
         if is_bucket_uri(text):
             return _WILDCARDS.sub("", text)
         if not text.startswith(("/", "~/")) or "\n" in text or "\0" in text:

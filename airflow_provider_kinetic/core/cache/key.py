@@ -70,8 +70,7 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     """Return a call's key and what that takes for granted, or raise ``NoReliableKey``."""
     request, inputs = payload.request, Inputs(payload, stores, log)
     hasher = ValueHasher(payload, inputs)
-    definitions = CallParts(hasher)
-    definitions.add_call(request.call, payload.packed)
+    definitions = CallParts(request.call, payload.packed, hasher)
     parts = definitions.parts | _variable_parts(payload, hasher) | _setting_parts(payload, hasher)
     for path, data in (request.options.volumes or {}).items():
         parts[f"the volume {path}"] = hasher.digest(path, data)
@@ -80,7 +79,6 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     if request.resumed_from:
         parts["what it resumes from"] = request.resumed_from.digest
     files, dag_files = _file_digests(payload.source)
-    files.pop(left_behind.TABLE, None)
     behind = payload.selection.left_behind.items()
     if links := [name for name, reason in behind if left_behind.has_link(reason.name)]:
         parts["the list of files that stay behind"] = digest(links)  # A job sees their names.
@@ -97,17 +95,16 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
 def key_of_code(payload: Payload, inputs: Inputs) -> CacheKey:
     """Return a key of a call, its variables and its files, but not of where it runs."""
     hasher = ValueHasher(payload, inputs)
-    definitions = CallParts(hasher)
-    definitions.add_call(payload.request.call, payload.packed)
+    definitions = CallParts(payload.request.call, payload.packed, hasher)
     parts = definitions.parts | _variable_parts(payload, hasher)
     parts.pop(_CONNECTIONS_ENV, None)
     files, dag_files = _file_digests(payload.source)
-    own = files.keys() - dag_files.keys() - {left_behind.TABLE}
+    own = files.keys() - dag_files.keys()
     return CacheKey(parts=parts | {f"the file {name}": files[name] for name in own})
 
 
 def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the digests of all files in a job's zip, and those of the DAG files among them."""
+    """Return the digests of the user's files in a job's zip, and of the DAG files among them."""
     files, dag_files = {}, {}
     with zipfile.ZipFile(io.BytesIO(source)) as archive:
         for entry in archive.infolist():
@@ -119,6 +116,7 @@ def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
             files[name] = digest(entry.external_attr, hashlib.sha256(content).hexdigest())
             if tree and any(map(_imports_dag, tree.body)):
                 dag_files[name] = files[name]
+    files.pop(left_behind.TABLE, None)
     return files, dag_files
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any, NamedTuple
 
 # Other names that ObjectStoragePath accepts for a scheme.
@@ -48,3 +49,8 @@ def location_text(location: object) -> str | None:
         scheme = _SCHEME_ALIASES.get(location.protocol, location.protocol)
         return f"{scheme}://{location.path}" if scheme else str(location.path)
     return str(location) if isinstance(location, str | os.PathLike) else None
+
+
+def path_in_word(word: str) -> str:
+    """Return a text without what may stand before a path, as in ``--data=/tables``."""
+    return re.sub(r"^([\w.+-]+=)?(file://)?", "", word)

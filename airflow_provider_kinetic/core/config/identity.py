@@ -7,12 +7,21 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from airflow_provider_kinetic.exceptions import ConfigurationError
+
 JOB_ID = r"job-[0-9a-f]{1,64}"
 
 
 def digest(*parts: object) -> str:
     """Return the SHA-256 hex digest of the arguments as JSON."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def no_such_job(job_id: str, store_uri: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"There is no job {job_id[:80]!r} in {store_uri}; check the connection, and see the "
+        "ids with: airflow kinetic jobs list --all"
+    )
 
 
 def task_fields(owner: Mapping[str, str]) -> list[str | None]:

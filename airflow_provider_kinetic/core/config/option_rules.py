@@ -89,6 +89,10 @@ def _one_or_several(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: is_valid(value) or (is_list(value) and 0 < len(value) <= MAX_CHOICES)
 
 
+def _up_to(most: int) -> Rule:
+    return Rule(lambda n: type(n) is int and 0 < n <= most, f"a whole number from 1 to {most}")
+
+
 def to_bytes(size: object) -> float:
     """Return the number of bytes in a size that ``SIZE`` accepts."""
     match = _QUANTITY.fullmatch(str(size))
@@ -127,9 +131,7 @@ DNS_NAME = Rule(_matching(_DNS_LABEL), "a name of up to 63 lower-case letters, d
 DURATION = Rule(_is_duration, "a positive number of seconds or a timedelta")
 ENV_VARS = Rule(lambda value: isinstance(value, Mapping), "a dict of names to values", True)
 FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
-HOSTS = Rule(
-    lambda n: type(n) is int and 0 < n <= MAX_HOSTS, f"a whole number from 1 to {MAX_HOSTS}"
-)
+HOSTS = _up_to(MAX_HOSTS)
 IMAGE = Rule(_matching(r"\w[\w.:/@-]*"), "'prebuilt', 'bundled' or an image's URI")
 LABEL = Rule(_matching(_LABEL_VALUE), "a name of up to 63 letters, digits, '-', '_' and '.'")
 MEMORY = Rule(
@@ -158,7 +160,5 @@ VARIABLE_NAMES = Rule(
     "a list of names or prefixes, such as ['HF_TOKEN', 'KAGGLE_*']",
 )
 VOLUMES = Rule(_is_volumes, "a dict such as {'/data': Data('./data/')}")
-WORKERS = Rule(
-    lambda n: type(n) is int and 0 < n <= MAX_WORKERS, f"a whole number from 1 to {MAX_WORKERS}"
-)
+WORKERS = _up_to(MAX_WORKERS)
 ZONE = Rule(_matching(_DNS_LABEL), "a zone or region such as 'us-central1-a'")

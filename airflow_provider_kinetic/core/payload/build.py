@@ -80,13 +80,18 @@ class Payload:
     @functools.cached_property
     def stored_call(self) -> call_secrets.StoredCall:
         """The pickled call without its secrets."""
-        request, packed, env = self.request, self.packed, self.variables
-        masked = (env.values.get(name, "") for name in env.masked)
-        known = [*request.secrets.masked_values(), *masked]
+        request, packed = self.request, self.packed
         environ = os.environ | request.conn.env
-        stored = call_secrets.take_out(packed.payload, packed.secrets, environ, known)
+        stored = call_secrets.take_out(
+            packed.payload, packed.secrets, environ, self.known_secrets()
+        )
         request.secrets.check_call(stored.payload)
         return stored
+
+    def known_secrets(self) -> list[str]:
+        """Return the values that Airflow masks, and those of the job's masked variables."""
+        masked = (self.variables.values.get(name, "") for name in self.variables.masked)
+        return [*self.request.secrets.masked_values(), *masked]
 
     def with_shards(self, plan: ShardPlan | None) -> Payload:
         """Return a copy with a plan. ``replace`` would make it read the files a second time."""

@@ -123,17 +123,6 @@ class Provenance(Document):
             rerun_of=self.job_id,
         )
 
-    @property
-    def source_digests(self) -> set[str]:
-        return {code.source_digest for code in (self.code, *self.earlier_code) if code}
-
-    @property
-    def related_jobs(self) -> set[str]:
-        """The jobs that this one took its inputs, its start, its call or its result from."""
-        makers = (job_id for each in self.inputs for job_id in each.made_by)
-        others = (self.resumed_from and self.resumed_from.job_id, self.rerun_of, self.cached_from)
-        return {each for each in (*makers, *others) if each and re.fullmatch(JOB_ID, each)}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Ending(Document):

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from airflow_provider_kinetic.core.aio import threads
 from airflow_provider_kinetic.core.backends.base import Submission
-from airflow_provider_kinetic.core.config.data import Data
+from airflow_provider_kinetic.core.config.data import Data, path_in_word
 from airflow_provider_kinetic.core.payload.build import Payload
 from airflow_provider_kinetic.core.payload.call.packing import Call, CommandCall
 from airflow_provider_kinetic.core.payload.inputs import staging
@@ -34,8 +34,6 @@ from airflow_provider_kinetic.runtime.user.shards import Shards
 
 # So many plain paths are looked up, as an argument may list a data set's every file.
 _MOST_PATHS = 100
-# What may stand before a path, as in `--model=/models/a`.
-_BEFORE_PATH = re.compile(r"^([\w.+-]+=)?(file://)?")
 
 
 def begin(payload: Payload, files: JobFiles, stores: Stores) -> Callable[[Submission], None]:
@@ -126,10 +124,9 @@ def _earlier_code(files: JobFiles, code: Code) -> list[Code]:
 
 def _masker(payload: Payload) -> Mask:
     """Return a function that hides the secrets which the worker keeps out of the stored call."""
-    request, env, stored = payload.request, payload.variables, payload.stored_call
-    variables = secrets.secrets_among((os.environ | request.conn.env).items())
-    sure = [*request.secrets.masked_values(), *(env.values.get(name, "") for name in env.masked)]
-    sure += [stored.variables[name] for name in stored.masked]
+    stored = payload.stored_call
+    variables = secrets.secrets_among((os.environ | payload.request.conn.env).items())
+    sure = [*payload.known_secrets(), *(stored.variables[name] for name in stored.masked)]
     sure += [each[1] for each in (*payload.packed.secrets, *variables) if secrets.is_secret(*each)]
     sure = [value for value in sure if not arguments.is_setting(value)]
     doubtful = {value for value in stored.variables.values() if not arguments.is_setting(value)}
@@ -168,7 +165,7 @@ def _inputs(
             path = request.call.base_dir.absolute() / os.path.expanduser(text)  # noqa: PTH111
             text = text if "://" in text else os.path.normpath(path)
             is_data[text] = True
-        elif len(names) < _MOST_PATHS and (text := _BEFORE_PATH.sub("", text)) != output_uri:
+        elif len(names) < _MOST_PATHS and (text := path_in_word(text)) != output_uri:
             is_path = request.capabilities.shares_worker_files and text.startswith("/")
             if is_bucket_uri(text) or (is_path and os.path.exists(text)):  # noqa: PTH110
                 is_data.setdefault(text, False)

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeVar
 
-from airflow_provider_kinetic.core.config.identity import JOB_ID
+from airflow_provider_kinetic.core.config.identity import JOB_ID, no_such_job
 from airflow_provider_kinetic.core.monitor.outcome import should_restart, state_of
 from airflow_provider_kinetic.core.payload.environment.projects import METADATA_FOLDER
 from airflow_provider_kinetic.core.provenance import documents
@@ -228,10 +228,7 @@ def _given(files: JobFiles) -> Provenance:
             "release ran it, which kept no provenance, and its records have been pruned."
         )
     if given is None:
-        raise ConfigurationError(
-            f"There is no job {job_id[:80]!r} in {store.uri}; check the connection, and see the "
-            "ids with: airflow kinetic jobs list --all"
-        )
+        raise no_such_job(job_id, store.uri)
     if given.code is None:
         # Tries may have sent different code, and nothing says which was the last.
         digests = [found[1] for found in map(_SOURCE_KEY.fullmatch, files.used()) if found]

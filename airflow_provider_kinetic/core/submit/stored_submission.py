@@ -222,9 +222,7 @@ class _Withholding:
 
     @functools.cached_property
     def _secrets(self) -> list[str]:
-        variables = self.payload.variables
-        known = [variables.values.get(name, "") for name in variables.masked]
-        known += self.payload.request.secrets.masked_values()
+        known = self.payload.known_secrets()
         return [value for value in known if len(value) >= secrets.SHORTEST_SECRET]
 
     @functools.cached_property

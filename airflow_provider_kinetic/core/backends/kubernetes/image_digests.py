@@ -13,7 +13,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.backends.base import Phase, Status
 from airflow_provider_kinetic.core.backends.kubernetes import names
-from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod
+from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, main_container
 from airflow_provider_kinetic.core.config.identity import digest
 from airflow_provider_kinetic.runtime.contract.pins import DIGEST, ImagePin, mixed_images
 
@@ -100,5 +100,4 @@ def _key(image: str) -> str:
 
 
 def _container(job: Any) -> dict[str, Any]:
-    containers: list[dict[str, Any]] = job["spec"]["template"]["spec"]["containers"]
-    return next(each for each in containers if each["name"] == names.CONTAINER)
+    return main_container(job["spec"]["template"])

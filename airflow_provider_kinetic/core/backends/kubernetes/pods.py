@@ -43,6 +43,13 @@ def finished_hosts(job: Any) -> set[int]:
     return hosts
 
 
+def main_container(pod: Any) -> dict[str, Any]:
+    """Return the spec of the job's own container in a pod, or in a Job's template."""
+    # Found by name, because GKE and pod_override may add sidecars.
+    containers: list[dict[str, Any]] = pod["spec"]["containers"]
+    return next(each for each in containers if each["name"] == names.CONTAINER)
+
+
 @dataclass(frozen=True)
 class Pod:
     """A read-only view of a pod's JSON."""
@@ -72,9 +79,7 @@ class Pod:
     @property
     def container(self) -> dict[str, Any]:
         """The spec of the job's main container."""
-        # Found by name, because GKE and pod_override may add sidecars.
-        containers: list[dict[str, Any]] = self.raw["spec"]["containers"]
-        return next(container for container in containers if container["name"] == names.CONTAINER)
+        return main_container(self.raw)
 
     @property
     def cache_claim(self) -> str | None:

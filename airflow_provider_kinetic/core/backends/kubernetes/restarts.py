@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from airflow_provider_kinetic.core.backends.kubernetes import image_digests, names
 from airflow_provider_kinetic.core.backends.kubernetes.manifest import Manifest, held, queue_of
-from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod
+from airflow_provider_kinetic.core.backends.kubernetes.pods import Pod, main_container
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import JobRecord
 
@@ -76,7 +76,6 @@ def _of_choice(previous: Manifest, index: int) -> Manifest:
 
 
 def _set_memory(job: Manifest, size: str) -> None:
-    containers = job["spec"]["template"]["spec"]["containers"]
-    container = next(each for each in containers if each["name"] == names.CONTAINER)
+    container = main_container(job["spec"]["template"])
     for kind in ("requests", "limits"):
         container.setdefault("resources", {}).setdefault(kind, {})["memory"] = size

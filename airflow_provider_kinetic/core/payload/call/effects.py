@@ -70,6 +70,10 @@ class Code:
         return [part for part in self.parts if isinstance(part, ast.Name | ast.Attribute)]
 
     @property
+    def declared_global(self) -> set[str]:
+        return {name for part in self.parts if isinstance(part, ast.Global) for name in part.names}
+
+    @property
     def strings(self) -> set[str]:
         """Its strings and keywords, and the strings in the globals that it reads."""
         written = [vars(part).get("arg", vars(part).get("value")) for part in self.parts]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import copy
 import sys
 import types
@@ -50,9 +49,7 @@ def variables_sent(module: SourceModule, modules: SourceModules) -> set[str]:
         if isinstance(initial, list | set | dict) or (is_literal and sets_by_text):
             names |= statement.names
     for code in Code(module, source.statements).with_functions(modules):
-        names -= {
-            name for part in code.parts if isinstance(part, ast.Global) for name in part.names
-        }
+        names -= code.declared_global
         names -= {name for statement in code.statements for name in statement.changed_path[:1]}
     names &= module.namespace.keys()
     return {name for name in names if _can_travel(name, module.namespace[name], modules)}

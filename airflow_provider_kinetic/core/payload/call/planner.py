@@ -119,13 +119,9 @@ class Planner:
             for module in needed.modules:
                 names = needed.words & module.namespace.keys() - code_objects.MODULE_ATTRIBUTES
                 needed.globals.update(Global(module, name) for name in names)
-            initial = {
-                self._initial_values[each] for each in needed.globals & {*self._initial_values}
-            }
             batches: list[_Batch] = []
-            for item in sorted(
-                (needed.globals | needed.reruns | initial) - planned.keys(), key=_sort_key
-            ):
+            new = (needed.globals | self._reruns_for(needed)) - planned.keys()
+            for item in sorted(new, key=_sort_key):
                 restored = self._restore_attributes(item) if item in needed.reruns else []
                 planned[item] = [self._batch_for(item), *restored]
                 batches += planned[item]
@@ -134,6 +130,11 @@ class Planner:
             has_grown = [needed.update(batch.references) for batch in batches + settings]
             if not batches and not any(has_grown):
                 return needed, [*(batch for each in planned.values() for batch in each), *settings]
+
+    def _reruns_for(self, needed: References) -> set[Rerun]:
+        """Return the statements that are referred to, and those that start a needed registry."""
+        registries = needed.globals.intersection(self._initial_values)
+        return needed.reruns | {self._initial_values[item] for item in registries}
 
     def _batch_for(self, item: Global | Rerun) -> _Batch:
         if item not in self._batches:
@@ -268,9 +269,8 @@ class Planner:
 
     def _check_reruns(self, needed: References) -> bool:
         """Rule out the statements that cannot run, and return whether the plan must change."""
-        initial = {self._initial_values[item] for item in needed.globals & {*self._initial_values}}
         count = len(self._initial_values)
-        refused = {rerun for rerun in needed.reruns | initial if not self._can_run(rerun)}
+        refused = {rerun for rerun in self._reruns_for(needed) if not self._can_run(rerun)}
         self._context.by_value |= refused
         self._initial_values = {
             item: rerun for item, rerun in self._initial_values.items() if rerun not in refused

@@ -183,7 +183,7 @@ class TopLevel:
         module = function.module
         if module.worker_name not in self.used or self.modules.get(module.worker_name):
             return False
-        changed = {name for p in function.parts if isinstance(p, ast.Global) for name in p.names}
+        changed = function.declared_global
         for statement in function.statements:
             alone = Code(module, [statement], function.function)
             if statement.target and not (alone.full_name(statement.target) or alone.does_work()):
