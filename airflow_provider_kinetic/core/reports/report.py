@@ -206,12 +206,11 @@ async def _read_workers(
     stages = {stage: at for stage, at in times.items() if at}
     saved_at = max((each.saved_at for each in workers), default=0.0)
     activity = dataclasses.replace(activity, stages=stages, saved_at=saved_at, timesheet=None)
-    as_one = dataclasses.replace(record, hosts=1)
-    attempt = describe(as_one, outcome, scheduling, activity, time.time())
+    attempt = describe(record, outcome, scheduling, activity, time.time())
     if workers and not verdict and not progress.live_workers(states):
         reason = attempt.reason or "None of its workers is running"
         attempt = dataclasses.replace(attempt, state="waiting", reason=reason)
-    return dataclasses.replace(attempt, record=record, workers=workers)
+    return dataclasses.replace(attempt, workers=workers)
 
 
 def describe(
@@ -222,6 +221,7 @@ def describe(
     now: float,
 ) -> Attempt:
     """Work out an attempt's state, stage times and chip hours from its stored documents."""
+    hosts = 1 if record.shards else record.hosts  # Workers have one set of stages between them.
     runner_stages = {stage: activity.stages[stage] for stage in Stage if stage in activity.stages}
     # A runner stores nothing until its packages are installed. Until then, use the watcher's time.
     started_at = runner_stages.pop(Stage.INSTALL, scheduling.running_at)
@@ -229,7 +229,7 @@ def describe(
     end = over_at or (outcome and outcome.ended_at) or now
     if activity.saved_at:  # The runner may have died long before a watcher noticed.
         end = min(end, activity.saved_at + 2 * HEARTBEAT_INTERVAL)
-    if over_at and record.hosts > 1:
+    if over_at and hosts > 1:
         # The stages are host 0's. While any other host goes on, the job runs and holds its nodes.
         all_ended_at = (outcome.hosts_ended_at or outcome.ended_at) if outcome else now
         extra = max(0, all_ended_at - over_at)
@@ -255,7 +255,7 @@ def describe(
         if state == "moved" and outcome.failure and outcome.failure.cause is Cause.MEMORY:
             reason = "It ran out of memory."
     elif started_at:
-        state = "finishing" if over_at and record.hosts == 1 else "running"
+        state = "finishing" if over_at and hosts == 1 else "running"
         reason = scheduling.reason
     else:
         state = "waiting"

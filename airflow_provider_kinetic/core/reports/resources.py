@@ -43,7 +43,7 @@ class Figures(NamedTuple):
     limit: float | None
 
 
-class Progress(NamedTuple):
+class SignOfLife(NamedTuple):
     """When a running job last showed that it works. Its hosts report that at least each minute."""
 
     # The last metric, commit or output of any host, or else the start of the function.
@@ -82,14 +82,14 @@ class Resources:
         named = {link: name for link in links if (name := usage.tracker_of(link))}
         return dict(list(named.items())[: usage.MAX_LINKS])
 
-    def progress(self, record: JobRecord) -> Progress | None:
+    def progress(self, record: JobRecord) -> SignOfLife | None:
         """Return the progress of an attempt that has not ended, if its function is running."""
         hosts = [each for (attempt, _), each in self.usages.items() if attempt == record.attempt]
         if not (at := max((each.progress_at for each in hosts), default=0)):
             return None
         # A person at a breakpoint makes no progress.
         is_stalled = not record.debug and time.time() - at >= SILENCE_NOTICE
-        return Progress(at, max(each.worked_at for each in hosts) or None, is_stalled)
+        return SignOfLife(at, max(each.worked_at for each in hosts) or None, is_stalled)
 
     def figures(self, measure: str) -> Figures | None:
         found = [series for _, _, series in self._series(measure) if series.seconds > 0]

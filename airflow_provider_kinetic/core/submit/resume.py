@@ -17,6 +17,7 @@ from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.provenance import documents
 from airflow_provider_kinetic.core.submit import earlier_jobs
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.runtime.contract import shards
 from airflow_provider_kinetic.runtime.contract.protocol import ResumePoint
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
 from airflow_provider_kinetic.runtime.contract.store import Attributes, Meter, Store
@@ -186,7 +187,7 @@ def _of_job(files: JobFiles, stores: Stores, capabilities: Capabilities) -> Seed
     record = files.latest_record()
     if record and record.origin:
         files, record = JobFiles(files.store, record.origin.job_id), None
-    if files.store.list(f"{files.provenance_prefix}/shards", 1):
+    if files.store.list(shards.listings_prefix(files), 1):
         return None  # Its list of outputs lacks the shards' files, and it has no commit.
     outcome = record and files.outcome(record.attempt)
     listed = files.store.describe(files.saved_outputs_key)

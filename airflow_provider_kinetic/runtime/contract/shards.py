@@ -62,8 +62,12 @@ def voucher_key(cache_key: str, job_id: str) -> str:
     return f"{cache_prefix(cache_key)}/jobs/{job_id}.json"
 
 
+def listings_prefix(files: JobFiles) -> str:
+    return f"{files.provenance_prefix}/shards"
+
+
 def listing_key(files: JobFiles, digest: str) -> str:
-    return f"{files.provenance_prefix}/shards/{digest}.jsonl.gz"
+    return f"{listings_prefix(files)}/{digest}.jsonl.gz"
 
 
 @dataclass(frozen=True, kw_only=True)
