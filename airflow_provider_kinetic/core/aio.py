@@ -18,6 +18,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from asgiref.sync import sync_to_async
 
 from airflow_provider_kinetic.runtime.contract.retry import (
+    REQUEST_POLICY,
     AccessDenied,
     LogFn,
     RetryPolicy,
@@ -77,6 +78,11 @@ async def retry_async(action: Callable[[], Awaitable[T]], log: LogFn, policy: Re
                 return await action()
             except (Unavailable, AccessDenied) as error:
                 await asyncio.sleep(backoff.delay_after(error))
+
+
+async def retry_in_thread(log: LogFn, step: Callable[..., T], *args: object) -> T:
+    """Run a blocking step in a thread, and again after a short outage."""
+    return await retry_async(lambda: in_thread(step, *args), log, REQUEST_POLICY)
 
 
 def in_background(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

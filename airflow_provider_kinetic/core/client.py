@@ -8,22 +8,18 @@ import functools
 import importlib
 import itertools
 import threading
-import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from airflow_provider_kinetic.core import shard_listing
-from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async
+from airflow_provider_kinetic.core import shard_listing, submitting
+from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, retry_in_thread
 from airflow_provider_kinetic.core.backends.base import (
     Backend,
     Credentials,
     Phase,
-    QuotaInUse,
     Status,
-    Submission,
 )
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.cache import entry
@@ -32,22 +28,18 @@ from airflow_provider_kinetic.core.cache.lookup import Lookup
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.extras import missing_extra
-from airflow_provider_kinetic.core.images.builds import Builder, ensure_image
+from airflow_provider_kinetic.core.images.builds import Builder
 from airflow_provider_kinetic.core.images.docker_builder import DockerBuilder
 from airflow_provider_kinetic.core.monitor.job import STORE_PATIENCE, Job
 from airflow_provider_kinetic.core.monitor.outcome import CLEARED
 from airflow_provider_kinetic.core.payload.build import Payload, build_payload
 from airflow_provider_kinetic.core.payload.request import Request
-from airflow_provider_kinetic.core.provenance import recording
-from airflow_provider_kinetic.core.submit import earlier_jobs, resume, stored_submission
-from airflow_provider_kinetic.core.submit.pins import with_image_digests
-from airflow_provider_kinetic.core.submit.prepare import prepare, start_messages
+from airflow_provider_kinetic.core.submit import earlier_jobs, resume
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import (
     Cause,
     Failure,
     JobRecord,
-    SchedulingStatus,
 )
 from airflow_provider_kinetic.runtime.contract.retry import (
     REQUEST_POLICY,
@@ -60,11 +52,6 @@ from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri
 from airflow_provider_kinetic.runtime.stores.gcs.client import GcsClient
 from airflow_provider_kinetic.runtime.stores.s3.client import S3Client
 
-T = TypeVar("T")
-_Saver = Callable[[Submission], None]
-
-# How long others may assume that a worker which waits for quota is still trying to submit.
-_STILL_SUBMITTING_SECONDS = 60
 # More jobs than a task instance ever has between two clears.
 _MAX_RETIRED_IDS = 1000
 _IMPORTING = threading.Lock()
@@ -182,7 +169,7 @@ class Client:
             jobs = (self.job(identity.job_id(retired)) for retired in itertools.count())
             return next(job for job in jobs if not _needs_new_id(job.files, identity))
 
-        return await retry_async(lambda: in_thread(find), log, REQUEST_POLICY)
+        return await retry_in_thread(log, find)
 
     def last_job(self, identity: Identity) -> Job:
         """Return the job that a task instance submitted last. This call blocks."""
@@ -202,21 +189,22 @@ class Client:
         :param may_wait: Whether to wait for a job that is running an identical call, rather than
             raise ``DuplicateCall``.
         """
-        marking = _retried(log, earlier_jobs.mark_try, job.files, request.identity)
+        files, stores = job.files, self.stores
+        marking = retry_in_thread(log, earlier_jobs.mark_try, files, request.identity)
         adopted, _ = await asyncio.gather(self._adopt(job, log), marking)
         if adopted:
             return adopted
         seed = None
         if request.options.resume_source or request.identity.try_number > 1:
-            point, seed = await _retried(log, resume.choose, request, job.files, self.stores, log)
+            point, seed = await retry_in_thread(log, resume.choose, request, files, stores, log)
             request = dataclasses.replace(request, resumed_from=point)
         while True:
             payload = await in_thread(build_payload, request, log)
             if payload.packed.shards:
-                plan = await _retried(log, shard_listing.plan, payload, job.files, self.stores, log)
+                plan = await retry_in_thread(log, shard_listing.plan, payload, files, stores, log)
                 payload = payload.with_shards(plan)
             if not request.options.uses_cache:
-                return await self._submit_next(job, payload, log, seed)
+                return await submitting.submit_next(job, payload, self.site, log, seed)
             try:
                 return await self._reuse_or_submit(job, payload, log, seed)
             except DuplicateCall as duplicate:
@@ -236,8 +224,8 @@ class Client:
         log(f"Cache miss; {found.note}")
         payload = payload.with_shards(found.shards or payload.shards)
         try:
-            return await self._submit_next(
-                job, payload, log, seed, cache_key=found.key, cache_note=found.note
+            return await submitting.submit_next(
+                job, payload, self.site, log, seed, cache_key=found.key, cache_note=found.note
             )
         except BaseException:
             if found.key:
@@ -256,53 +244,6 @@ class Client:
             where = "" if record.place in (None, self.site.place) else f" to {record.place}"
             log(f"Attaching to {record.job_id}, which an earlier try submitted{where}")
         return record
-
-    async def _submit_next(
-        self, job: Job, payload: Payload, log: LogFn, seed: resume.Seed | None, **facts: Any
-    ) -> JobRecord:
-        """Submit the job's next attempt, and return its record, which has these fields too."""
-
-        async def plan() -> Submission:
-            earlier = await in_thread(job.files.latest_record)
-            attempt = earlier.attempt + 1 if earlier else 1
-            location = self.site.recorded(await self.backend.fingerprint())
-            with_facts = functools.partial(prepare, location=location, **facts)
-            submission = await in_thread(with_facts, payload, job.files, attempt, self.stores, log)
-            return await self._with_image(submission, log)
-
-        save_provenance = recording.begin(payload, job.files, self.stores)
-        planned = await retry_async(plan, log, REQUEST_POLICY)
-        if seed:
-            log(f"Resuming from {seed.point}")
-            await _retried(log, seed.copy_to, job.files, log)
-            # The time of the copy does not count as waiting for a node.
-            record = dataclasses.replace(planned.record, submitted_at=time.time())
-            planned = dataclasses.replace(planned, record=record)
-
-        def save_submission(_: Submission) -> None:
-            stored_submission.write(job.files, stored_submission.without_secrets(payload, planned))
-
-        await self.submit(job, planned, log, [save_provenance, save_submission])
-        return planned.record
-
-    async def submit(
-        self, job: Job, submission: Submission, log: LogFn, savers: Sequence[_Saver]
-    ) -> None:
-        """Start an attempt that is prepared. If the backend refuses it, the job has failed.
-
-        :param savers: Blocking functions that store the attempt's provenance, beside its record.
-        """
-        for message in start_messages(submission, self.backend):
-            log(message)
-        try:
-            await self._submit(job.files, submission, log, savers)
-        except Unavailable:
-            raise
-        except KineticError as error:
-            try:
-                await job.stop(Failure.of(error))
-            finally:  # The cleanup may fail for the same reason. The first error is more useful.
-                raise error from None
 
     async def _adopt_or_cancel(self, record: JobRecord, log: LogFn) -> bool:
         """Return whether an earlier try's job is alive or has succeeded. If not, cancel it."""
@@ -329,54 +270,6 @@ class Client:
             log(f"{lost.message} If it still runs, delete the Job of {record.job_id} there.")
         return outcome.failure is None
 
-    async def _submit(
-        self, files: JobFiles, submission: Submission, log: LogFn, savers: Sequence[_Saver]
-    ) -> None:
-        """Write the attempt's record and provenance, and submit it once no quota is in use."""
-        record = submission.record
-        has_waited = False
-
-        async def submit() -> None:
-            nonlocal has_waited
-            saving = (in_thread(save, submission) for save in savers)
-            await asyncio.gather(in_thread(files.write_record, record), *saving)
-            try:
-                await self.backend.submit(await in_thread(with_image_digests, submission, files))
-            except QuotaInUse as error:
-                if timeout := error.timeout_error(record):
-                    raise timeout from None
-                has_waited = True
-                until = time.time() + _STILL_SUBMITTING_SECONDS
-                status = SchedulingStatus(reason=str(error), submitting_until=until)
-                await in_thread(files.write_scheduling_status, record.attempt, status)
-                raise
-            if has_waited:
-                await in_thread(files.write_scheduling_status, record.attempt, SchedulingStatus())
-
-        await retry_async(submit, log, REQUEST_POLICY)
-
-    async def _with_image(self, submission: Submission, log: LogFn) -> Submission:
-        """Build each choice's image, or start its build. Return the updated submission."""
-        if submission.recipe is None:
-            return submission
-        builder = await in_thread(self.builder)
-        builds: dict[str, str | None] = {}
-        for each in (submission, *submission.alternatives):
-            if each.recipe and each.image not in builds:
-                builds[each.image] = await ensure_image(each.recipe, builder, self.store, log)
-        choices = [
-            dataclasses.replace(choice, build=builds[each.image])
-            for choice, each in zip(submission.record.choices, submission.alternatives, strict=True)
-        ]
-        # Reset submitted_at so that the time spent here does not count as waiting for a node.
-        record = dataclasses.replace(
-            submission.record,
-            build=builds[submission.image],
-            choices=choices,
-            submitted_at=time.time(),
-        )
-        return dataclasses.replace(submission, record=record)
-
     async def check(self) -> dict[str, str]:
         """Check the backend and store. Map each check's name to its problem, or '' if it passed."""
         problems = await self.backend.check()
@@ -385,11 +278,6 @@ class Client:
         except KineticError as error:
             return {**problems, "store": str(error)}
         return {**problems, "store": ""}
-
-
-async def _retried(log: LogFn, step: Callable[..., T], *args: object) -> T:
-    """Run a blocking step in a thread, and again after a short outage."""
-    return await retry_async(lambda: in_thread(step, *args), log, REQUEST_POLICY)
 
 
 def _check_store(store: Store) -> None:

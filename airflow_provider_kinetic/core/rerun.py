@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from airflow_provider_kinetic.core import submitting
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Submission
 from airflow_provider_kinetic.core.client import Client
@@ -157,7 +158,7 @@ class Rerun:
             lambda each: documents.write(job.files, self.provenance.for_rerun(each.record)),
             lambda _: stored_submission.write(job.files, self.stored),
         ]
-        await self.client.submit(job, submission, log, save)
+        await submitting.submit(job, submission, log, save)
         return job
 
     def _submission(
