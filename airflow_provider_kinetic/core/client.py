@@ -15,12 +15,7 @@ from dataclasses import dataclass
 
 from airflow_provider_kinetic.core import shard_listing, submitting
 from airflow_provider_kinetic.core.aio import ends_within, in_thread, retry_async, retry_in_thread
-from airflow_provider_kinetic.core.backends.base import (
-    Backend,
-    Credentials,
-    Phase,
-    Status,
-)
+from airflow_provider_kinetic.core.backends.base import Backend, Credentials, Phase, Status
 from airflow_provider_kinetic.core.backends.registry import backend_class
 from airflow_provider_kinetic.core.cache import entry
 from airflow_provider_kinetic.core.cache.lease import DuplicateCall, Leases
@@ -36,16 +31,8 @@ from airflow_provider_kinetic.core.payload.build import Payload, build_payload
 from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.core.submit import earlier_jobs, resume
 from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
-from airflow_provider_kinetic.runtime.contract.protocol import (
-    Cause,
-    Failure,
-    JobRecord,
-)
-from airflow_provider_kinetic.runtime.contract.retry import (
-    REQUEST_POLICY,
-    LogFn,
-    Unavailable,
-)
+from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, JobRecord
+from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, LogFn, Unavailable
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.stores import Stores, is_bucket_uri

@@ -10,10 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from airflow_provider_kinetic.core.aio import in_thread, retry_async, retry_in_thread
-from airflow_provider_kinetic.core.backends.base import (
-    QuotaInUse,
-    Submission,
-)
+from airflow_provider_kinetic.core.backends.base import QuotaInUse, Submission
 from airflow_provider_kinetic.core.config.connection import Site
 from airflow_provider_kinetic.core.images.builds import ensure_image
 from airflow_provider_kinetic.core.monitor.job import Job
@@ -23,16 +20,8 @@ from airflow_provider_kinetic.core.submit import resume, stored_submission
 from airflow_provider_kinetic.core.submit.pins import with_image_digests
 from airflow_provider_kinetic.core.submit.prepare import prepare, start_messages
 from airflow_provider_kinetic.exceptions import KineticError
-from airflow_provider_kinetic.runtime.contract.protocol import (
-    Failure,
-    JobRecord,
-    SchedulingStatus,
-)
-from airflow_provider_kinetic.runtime.contract.retry import (
-    REQUEST_POLICY,
-    LogFn,
-    Unavailable,
-)
+from airflow_provider_kinetic.runtime.contract.protocol import Failure, JobRecord, SchedulingStatus
+from airflow_provider_kinetic.runtime.contract.retry import REQUEST_POLICY, LogFn, Unavailable
 
 _Saver = Callable[[Submission], None]
 

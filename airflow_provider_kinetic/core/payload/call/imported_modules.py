@@ -9,10 +9,7 @@ from collections.abc import Iterator
 
 from airflow_provider_kinetic.core.payload.call import plain_data
 from airflow_provider_kinetic.core.payload.call.effects import Code
-from airflow_provider_kinetic.core.payload.call.source_modules import (
-    SourceModule,
-    SourceModules,
-)
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule, SourceModules
 from airflow_provider_kinetic.core.payload.call.steps import ChangeModule
 
 

@@ -11,11 +11,7 @@ from typing import Any
 
 from airflow_provider_kinetic.core.config.data import Data
 from airflow_provider_kinetic.core.payload.call import call_secrets, errors, shard_checks
-from airflow_provider_kinetic.core.payload.call.pickler import (
-    JobContext,
-    JobPickler,
-    LimitedFile,
-)
+from airflow_provider_kinetic.core.payload.call.pickler import JobContext, JobPickler, LimitedFile
 from airflow_provider_kinetic.core.payload.call.planner import Planner
 from airflow_provider_kinetic.core.payload.call.source_modules import SourceModules
 from airflow_provider_kinetic.core.payload.call.steps import Step

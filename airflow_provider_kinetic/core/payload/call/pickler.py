@@ -25,10 +25,7 @@ from airflow_provider_kinetic.core.payload.call.references import (
     References,
     Rerun,
 )
-from airflow_provider_kinetic.core.payload.call.source_modules import (
-    SourceModule,
-    SourceModules,
-)
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule, SourceModules
 from airflow_provider_kinetic.core.payload.call.steps import Step
 from airflow_provider_kinetic.runtime.definitions import actions, code_objects
 from airflow_provider_kinetic.runtime.definitions.rebuilt_module import RebuiltModule

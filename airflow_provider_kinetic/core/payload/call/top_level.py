@@ -18,10 +18,7 @@ from dataclasses import dataclass, field
 
 from airflow_provider_kinetic.core.payload.call import effects, imported_modules, plain_data, steps
 from airflow_provider_kinetic.core.payload.call.effects import Code
-from airflow_provider_kinetic.core.payload.call.source_modules import (
-    SourceModule,
-    SourceModules,
-)
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule, SourceModules
 from airflow_provider_kinetic.exceptions import PackagingError
 from airflow_provider_kinetic.runtime.definitions import generators, on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES

@@ -19,18 +19,11 @@ from airflow_provider_kinetic.core.payload.call.references import (
     References,
     Rerun,
 )
-from airflow_provider_kinetic.core.payload.call.source_modules import (
-    SourceModule,
-    inner_function,
-)
+from airflow_provider_kinetic.core.payload.call.source_modules import SourceModule, inner_function
 from airflow_provider_kinetic.runtime.contract import secrets
 from airflow_provider_kinetic.runtime.definitions import on_demand
 from airflow_provider_kinetic.runtime.definitions.source_file import WORKER_PACKAGES, SourceFile
-from airflow_provider_kinetic.runtime.definitions.statements import (
-    Function,
-    Statement,
-    dotted,
-)
+from airflow_provider_kinetic.runtime.definitions.statements import Function, Statement, dotted
 
 # Code that has one of these names may give another result in a job than on the worker.
 READS_WORKER = frozenset(("environ", "getenv", "argv", "open", "read_text", "read_bytes"))
