@@ -227,6 +227,20 @@ def test_down_deletes_a_bucket_whose_jobs_saved_nothing(cloud, old_bucket, kinet
     assert cloud.buckets == {}
 
 
+def test_down_deletes_a_bucket_whose_jobs_saved_elsewhere(
+    cloud, old_bucket, kinetic_cli, jobs, tmp_path
+):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        def main(): open(f"{kinetic.output_dir()}/model", "w").close()
+    """
+    jobs.run(source, output_dir=str(tmp_path / "elsewhere"))
+    store = jobs.client.store
+    cloud.objects = store.list("").keys() - store.list("processes")
+    assert {"locations", "producers"} <= {key.partition("/")[0] for key in cloud.objects}
+    assert "which has no outputs" in kinetic_cli("down --yes")
+
+
 def test_output_that_comes_after_the_plan_is_kept(cloud, old_bucket, kinetic_cli, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda _: cloud.objects.add(MODEL) or "yes")
     assert "Keeping the bucket" in kinetic_cli("down")

@@ -35,8 +35,9 @@ _MENDED = {"init-version": "2"}
 _HOUSEKEEPING = re.compile(
     r"jobs/job-[0-9a-f]{16}/(?!commits/|attempt-\d+/(files/|value[-.]))"
     r"|provenance/job-[0-9a-f]{16}/(?!keep$)"
-    r"|(sources|data|data-manifests|cache|tasks|images|instances|probes)/[0-9a-f]{16,}"
+    r"|(sources|data|data-manifests|cache|tasks|images|instances|locations|probes)/[0-9a-f]{16,}"
     r"(/|\.zip$|\.json$|$)"
+    r"|producers/([0-9a-f]{8}/)+jobs/[\d.]+-job-[0-9a-f]{16}\.json$"
     r"|tries/[0-9a-f-]+\.json$"
     r"|job-index/(checked\.json|(open/|[\d-]+/\d+\.)job-[0-9a-f]{16}\.\d+)$"
 )
