@@ -49,6 +49,8 @@ nav:
   - index.md
   - tutorial.md
   - Guides:
+      - guides/script-to-task.md
+      - guides/own-code.md
       - guides/keras.md
       - guides/gemma.md
       - guides/transformers.md
@@ -56,8 +58,8 @@ nav:
       - guides/several-gpus.md
       - guides/checkpoints.md
       - guides/testing.md
-      - guides/own-code.md
       - guides/retraining.md
+      - guides/provenance.md
       - guides/batch-inference.md
       - guides/slow-or-stuck.md
       - guides/mlflow.md

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,7 +14,8 @@ import pytest
 from uv import find_uv_bin
 
 from dev.runs import Run
-from dev.stack import free_port, wait_for
+from dev.stack import Stack, free_port, wait_for
+from tests.examples import DAGS
 
 
 def preempt_in_training(run, task_id="train", timeout=120):
@@ -30,6 +33,62 @@ def test_first_dag_learns_the_slope_of_its_points(airflow):
     run = Run.trigger(airflow, "first")
     assert run.wait() == "success", run.error("train")
     assert run.xcom("predict") == 20
+
+
+def test_decorated_script_makes_the_model_that_the_plain_one_makes(airflow, tmp_path):
+    run = Run.trigger(airflow, "fit_points")
+    guide = (DAGS.parent / "docs/guides/script-to-task.md").read_text()
+    [script] = re.findall(r'(?s)```python title="train.py"\n(.*?)```', guide)
+    shutil.copy(DAGS / "decorated/points.csv", tmp_path)
+    plain = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert run.wait() == "success", run.error("main")
+    assert Path(run.xcom("main")).read_text() == (tmp_path / "model.json").read_text()
+    assert json.loads(Path(run.xcom("main")).read_text()) == pytest.approx([2, 1], abs=0.1)
+    line = plain.stderr.decode().strip()
+    assert line in run.job_lines("main")
+    assert guide.count(line) == 2
+
+
+def trained(run):
+    """Return the id of a run's job, and its steps and weight."""
+    assert run.wait() == "success", run.error("train")
+    model = Path(run.xcom("train"))
+    return model.parent.name, json.loads(model.read_text())
+
+
+def test_traced_run_goes_on_from_an_earlier_job(airflow):
+    first, model = trained(Run.trigger(airflow, "traced"))
+    # Each step leaves nine tenths of the way to 3, the mean of the readings.
+    assert model == [10, pytest.approx(3 * (1 - 0.9**10))]
+    run = Run.trigger(airflow, "traced", resume_from=first, rate=0.2, steps=20)
+    assert trained(run)[1] == [20, pytest.approx(3 * (1 - 0.9**10 * 0.8**10))]
+
+
+@pytest.mark.full_size
+def test_traced_runs_are_compared_repeated_kept_and_pruned(tmp_path):
+    """In an Airflow of its own, as a prune covers the whole store."""
+    shutil.copytree(DAGS / "traced", tmp_path / "dags" / "traced")
+    with Stack(tmp_path / "home", tmp_path / "dags") as stack:
+
+        def jobs(*words):
+            command = [sys.executable, "-m", "airflow_provider_kinetic", "jobs", *words]
+            return subprocess.check_output(command, env=stack.env, text=True)
+
+        slow, _ = trained(Run.trigger(stack, "traced"))
+        fast, model = trained(Run.trigger(stack, "traced", rate=0.2))
+        assert re.search(r"rate +0.2\n +steps +10\n", jobs("provenance", fast))
+        assert jobs("diff", slow, fast).strip() == "Arguments\n  rate: 0.1 -> 0.2"
+
+        outputs = stack.home / "kinetic" / "outputs"
+        jobs("rerun", fast, "--yes")
+        [again] = (path for path in outputs.iterdir() if path.name not in (slow, fast))
+        assert json.loads((again / "model.json").read_text()) == model
+
+        longer, _ = trained(Run.trigger(stack, "traced", resume_from=fast, rate=0.2, steps=20))
+        assert fast in jobs("provenance", longer)
+        jobs("keep", longer)
+        jobs("prune", "--older-than=0", "--outputs", "--yes")
+        assert {path.parent.name for path in outputs.glob("*/model.json")} == {fast, longer}
 
 
 def test_preempted_loop_ends_with_the_weight_of_one_left_alone(airflow):
