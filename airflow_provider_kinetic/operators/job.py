@@ -29,6 +29,7 @@ from airflow_provider_kinetic.execution.validation import airflow_errors
 if TYPE_CHECKING:
     from airflow.sdk import Context
     from airflow.sdk.definitions.mappedoperator import OperatorPartial
+    from jinja2 import Environment
 
     from airflow_provider_kinetic.core.config.data import Data
     from airflow_provider_kinetic.core.config.env_vars import SecretRef
@@ -183,6 +184,26 @@ class KineticOperator(BaseOperator):
         validation.check_requirements_file(kwargs.get("requirements"))
         partial: OperatorPartial = super().partial(**kwargs)
         return partial
+
+    def render_template(
+        self,
+        content: Any,
+        context: Context,
+        jinja_env: Environment | None = None,
+        seen_oids: set[int] | None = None,
+    ) -> Any:
+        """Render a templated field. An error says how to pass a template of the job's own."""
+        from jinja2 import TemplateError
+
+        try:
+            return super().render_template(content, context, jinja_env, seen_oids)
+        except TemplateError as error:
+            if isinstance(content, str):
+                error.add_note(
+                    "Airflow renders a task's arguments as templates. Wrap a text that the job is "
+                    "to get as it is, such as a chat template, in airflow.sdk.literal()."
+                )
+            raise
 
     def execute(self, context: Context) -> Any:
         """Start the job, then defer or wait for its result."""

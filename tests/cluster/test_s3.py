@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_kinetic import Data
+from airflow_provider_kinetic.core.reports import differences
+from airflow_provider_kinetic.core.reports.provenance import JobProvenance
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from dev.runs import Run
 from dev.stack import wait_for
@@ -60,6 +62,17 @@ def test_paths_that_a_pod_has_recorded_work_in_the_next(s3_jobs):
     base = s3_jobs.write("base/weights", "base").parent
     adapter = s3_jobs.run(TRAIN, Data(base))
     assert s3_jobs.run(LOAD, Data(adapter), Data(base)) == [True, "base", "best"]
+
+
+def test_diff_names_the_changed_files_of_an_uploaded_folder(s3_jobs):
+    recorded = []
+    for files in ({"same": "1", "edited": "1"}, {"edited": "2", "deep/new": "3"}):
+        for name, text in files.items():
+            s3_jobs.write(f"corpus/{name}", text)
+        s3_jobs.result(job := s3_jobs.start("def main(corpus): pass", Data("corpus")))
+        recorded.append(JobProvenance.read(job.files.store, job.files.job_id))
+    [changed] = [each for each in differences.between(*recorded)[0] if each.section == "Inputs"]
+    assert changed.details == ["added: deep/new", "changed: edited"]
 
 
 def test_plain_image_installs_resumes_and_needs_nothing_of_googles(s3_jobs, namespace, minio):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from airflow.sdk import DAG, task
+from jinja2 import TemplateError
 
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.exceptions import (
@@ -19,7 +20,7 @@ from airflow_provider_kinetic.exceptions import (
     OutOfMemory,
     RemoteError,
 )
-from airflow_provider_kinetic.operators import KineticCommandOperator
+from airflow_provider_kinetic.operators import KineticCommandOperator, KineticOperator
 from airflow_provider_kinetic.runtime.runner.user_process import command_failure
 from dev.stack import wait_for
 from tests.contracts.backends import next_try
@@ -90,6 +91,16 @@ def test_text_stays_text_when_templates_are_rendered(native):
         operator = KineticCommandOperator(task_id="t", command=command)
     operator.render_template_fields({"params": {"v": "3.10", "on": False}})
     assert operator.command == ["x", *literal, "3.10", "False", Data("./3.10")]
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0] }}", "{% generation %}"])
+def test_template_of_the_jobs_own_is_refused_with_the_remedy(template):
+    with DAG("d"):
+        operator = KineticOperator(task_id="t", python_callable=lambda a: a, op_args=[[template]])
+    with pytest.raises(TemplateError) as raised:
+        operator.render_template_fields({})
+    [note] = raised.value.__notes__
+    assert "literal()" in note
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import linecache
 import os
 import shutil
 import subprocess
+import sys
 import time
 import zipfile
 from hashlib import sha256
@@ -413,3 +414,13 @@ def test_job_of_an_earlier_release_shows_what_its_records_have(kinetic_cli, tmp_
     shutil.rmtree(tmp_path / "store/jobs")
     assert "only the outputs are left" in kinetic_cli(f"jobs provenance {newer}", fails=True)
     assert "There is no job '../x'" in kinetic_cli("jobs provenance ../x", fails=True)
+
+
+@pytest.mark.slow
+def test_command_ends_quietly_when_its_reader_has_gone(jobs, kinetic_cli):
+    job_id, _ = ran(jobs, "def main(): pass")
+    command = [sys.executable, "-m", "airflow_provider_kinetic", "jobs", "provenance", job_id]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipe" not in process.stderr.read()
+    assert process.returncode == 141

@@ -14,6 +14,7 @@ from airflow_provider_kinetic import Data, Shards
 from airflow_provider_kinetic.core.backends.local.host import Host
 from airflow_provider_kinetic.core.config.identity import Identity
 from airflow_provider_kinetic.core.payload.call import shard_checks
+from airflow_provider_kinetic.core.reports.report import read_attempt
 from airflow_provider_kinetic.exceptions import ConfigurationError, RemoteError
 from airflow_provider_kinetic.runtime.contract import shard_names
 from tests.jobs import new_identity
@@ -414,3 +415,10 @@ def test_total_of_all_shards_and_paths_of_some_are_results(jobs):
     returns_paths = ADDS_UP % "return {'labels': [kinetic.output_dir() / 'labels.txt']}"
     [labels] = jobs.run(returns_paths, Shards(["a"]), processes=2)["labels"]
     assert Path(labels).read_text() == "the same in every worker"
+
+
+def test_loading_the_model_counts_as_running_and_not_as_installing(jobs):
+    source = "import time\ndef main(words): time.sleep(2); words.map(lambda word, out: 0)"
+    jobs.result(job := jobs.start(source, Shards(["a"])))
+    attempt = asyncio.run(read_attempt(job.files, job.files.latest_record()))
+    assert {span.stage: span.seconds for span in attempt.spans}["run"] >= 2

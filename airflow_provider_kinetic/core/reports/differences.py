@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from airflow_provider_kinetic.core.provenance.arguments import NOT_RECORDED
 from airflow_provider_kinetic.core.reports.provenance import JobProvenance, SentFile
 from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
 from airflow_provider_kinetic.runtime.process.masking import MASK
 from airflow_provider_kinetic.runtime.shards import shard_list
@@ -87,6 +88,8 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
             elif pin and pin.listing:
                 listing = listings.read(job.files, pin)
                 sides.append({each.key[1:]: (each.size, each.version) for each in listing})
+            elif pin and (uploaded := _uploaded(job.files.store, pin.uri)):
+                sides.append(uploaded)
             else:
                 return []
         except KineticError:  # The versions still say that the two differ.
@@ -98,3 +101,12 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
         for key in keys[:_MOST_OBJECTS]
     ]
     return lines + [f"and {len(keys) - _MOST_OBJECTS} more"] * (len(keys) > _MOST_OBJECTS)
+
+
+def _uploaded(store: Store, uri: str) -> dict[str, tuple[int, str]]:
+    """Return the size and version of each file of an uploaded folder, unless it is pruned."""
+    if not (uri.startswith(f"{store.uri}/") and uri.endswith("/")):
+        return {}
+    folder = uri.removeprefix(f"{store.uri}/")
+    found = store.scan(folder.rstrip("/"))
+    return {each.key.removeprefix(folder): (each.size, each.version) for each in found}

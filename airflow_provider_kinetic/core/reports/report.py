@@ -198,9 +198,13 @@ async def _read_workers(
     states = await progress.workers(files, record.attempt)
     verdict = outcome or await in_thread(files.result, record.attempt, 0)
     workers = list(states.values())
+    # Only the first worker stores when its function began. Of any other, its first map() tells.
+    began = [activity.stages.get(Stage.RUN), *(each.ready_at for each in workers)]
+    run_at, data_at = min(filter(None, began), default=0.0), activity.stages.get(Stage.DATA, 0.0)
     times = {
         Stage.INSTALL: min((each.started_at for each in workers), default=0.0),
-        Stage.RUN: min((each.ready_at for each in workers if each.ready_at), default=0.0),
+        Stage.DATA: min(data_at, run_at or data_at),
+        Stage.RUN: run_at,
         Stage.OVER: verdict.ended_at if verdict else 0.0,
     }
     stages = {stage: at for stage, at in times.items() if at}
