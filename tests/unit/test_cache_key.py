@@ -434,8 +434,10 @@ def test_name_of_a_file_that_stays_behind_counts_unless_it_is_ignored(jobs):
     jobs.write("train.log", "")
     assert key(jobs, ECHO, 1) == before
     jobs.write("february.pem", "")
+    jobs.write("keys/march.pem", "")
     assert (
-        key(jobs, ECHO, 1).differences_from(before) == "the list of files that stay behind changed"
+        key(jobs, ECHO, 1).differences_from(before)
+        == "the list of unsent files in ./ changed, the list of unsent files in keys/ is new"
     )
 
 

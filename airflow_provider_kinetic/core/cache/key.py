@@ -8,8 +8,9 @@ import io
 import json
 import sys
 import zipfile
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from airflow_provider_kinetic.core.backends.kubernetes import override
 from airflow_provider_kinetic.core.cache.call_parts import CallParts
@@ -79,9 +80,7 @@ def key_of(payload: Payload, stores: Stores, log: LogFn) -> tuple[CacheKey, Prem
     if request.resumed_from:
         parts["what it resumes from"] = request.resumed_from.digest
     files, dag_files = _file_digests(payload.source)
-    behind = payload.selection.left_behind.items()
-    if links := [name for name, reason in behind if left_behind.has_link(reason.name)]:
-        parts["the list of files that stay behind"] = digest(links)  # A job sees their names.
+    parts |= _left_behind_parts(payload)
     for module, whole in definitions.whole_modules().items():
         name = payload.sources.relative(module.source.filename) or module.job_name
         # A job can tell that it used more of a file only if it has that file.
@@ -101,6 +100,15 @@ def key_of_code(payload: Payload, inputs: Inputs) -> CacheKey:
     files, dag_files = _file_digests(payload.source)
     own = files.keys() - dag_files.keys()
     return CacheKey(parts=parts | {f"the file {name}": files[name] for name in own})
+
+
+def _left_behind_parts(payload: Payload) -> dict[str, str]:
+    """Return a part for each folder with files that are not sent, as a job sees their names."""
+    folders = defaultdict(list)
+    for name, reason in payload.selection.left_behind.items():
+        if left_behind.has_link(reason.name):
+            folders[PurePosixPath(name).parent].append(name)
+    return {f"the list of unsent files in {key}/": digest(names) for key, names in folders.items()}
 
 
 def _file_digests(source: bytes) -> tuple[dict[str, str], dict[str, str]]:
