@@ -110,6 +110,7 @@ soak-local:
 	$(MAKE) sweep-cost AIRFLOW=3.4 VENV=.venv-3.4
 
 sweep-cost: $(INSTALLED)  ## The pages of PostgreSQL that a sweep reads among a million XComs; needs AIRFLOW=3.4
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python -c $(PRODUCTION_PINS) asyncpg psycopg2-binary
 	$(BIN)/pytest tests/benchmarks/sweep_cost.py -s --no-skips
 
 bench-transfers: minio  ## Move inputs to a bucket and back; SCALE=10 for ten times the size, STORES=s3 for one kind

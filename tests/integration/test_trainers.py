@@ -269,8 +269,9 @@ SHARDED_FIT = """
         model, strategy = Wide(), ModelParallelStrategy(2, 1)
         model.layer = torch.nn.Linear(4, 2**16)
         strategy.broadcast = lambda value, src=0: value  # In pods, rank 0's path is each host's.
+        # An epoch has one step at which to stop, and the hosts may need two to agree on one.
         trainer = lightning.Trainer(
-            strategy=strategy, num_nodes=2, devices=1, max_epochs=4, logger=False,
+            strategy=strategy, num_nodes=2, devices=1, max_epochs=8, logger=False,
             enable_checkpointing=False, enable_progress_bar=False, callbacks=[KineticCallback()],
         )
         trainer.fit(model, model.loader, ckpt_path=last_checkpoint())
