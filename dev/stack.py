@@ -28,8 +28,9 @@ COMPONENTS = {
     "dag-processor": [],
 }
 # Airflow writes its audit log on the event loop. If another request holds SQLite's lock just then,
-# neither goes on until this one fails, before it has changed anything.
-_TRIES_UNDER_A_LOCK = 4
+# neither goes on until this one fails, before it has changed anything. Busy workers' requests queue
+# up meanwhile, so the next try often meets another.
+_TRIES_UNDER_A_LOCK = 12
 _LOCK_TIMEOUT = timedelta(seconds=5)
 
 

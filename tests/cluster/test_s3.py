@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -118,11 +119,14 @@ def test_tiny_gemma_learns_on_nvidias_labels_through_a_drain(
     first, second = namespace.nodes()
     with (
         namespace.accelerator(first, "NVIDIA-L40S"),
-        namespace.accelerator(second, "NVIDIA-L40S"),
         default_connection_changed(airflow, **changes),
+        ExitStack() as later,
     ):
         params = {"preset": "/preset", "accelerator": "gpu-l40s", **TINY_GEMMA_PARAMS}
         run = Run.trigger(airflow, "lora", **params)
+        # That CPU task needs a node without a GPU's taint.
+        wait_for("the base model", lambda: run.task("fetch")["state"] == "success", 400)
+        later.enter_context(namespace.accelerator(second, "NVIDIA-L40S"))
 
         def is_training():
             return run.final_state() or "Epoch 1/" in " ".join(run.job_lines("fine_tune"))
