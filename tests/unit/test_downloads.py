@@ -130,6 +130,18 @@ def test_file_that_changes_midway_gives_an_archive_that_tar_refuses(
     assert untar(b"".join(received), tmp_path / "out") != 0
 
 
+def test_file_that_is_emptied_and_not_yet_newer_is_not_the_jobs(jobs, tmp_path):
+    place = tmp_path / "store" / "shared"
+    job = ended(jobs, THREE_FILES, output_dir=str(place))
+    before = (place / "z").stat()
+    (place / "z").write_bytes(b"")
+    os.utime(place / "z", ns=(before.st_atime_ns, before.st_mtime_ns))
+    tree = downloads.outputs_of(found(job))
+    assert [child["is_served"] for child in tree.level("")["children"]] == [True, True, False]
+    with pytest.raises(KineticError, match="shared/z"):
+        list(blocks_of(tree))
+
+
 def test_links_that_a_job_forged_lead_nowhere_and_lose_nothing(jobs, on_s3, minio, tmp_path):
     job = ended(jobs, "def main(): pass")
     prefix = job.files.default_output_uri.removeprefix("s3://jobs/")

@@ -65,8 +65,8 @@ class JobOutputs:
         if not self.published or self.ended_at == math.inf:
             return set()
         present = itertools.islice(self.store.scan(""), _MAX_SCANNED)
-        newer = {each.key for each in present if each.created_at > self.ended_at + CLOCK_SKEW}
-        return newer & without_folders(self.published).keys()
+        others = {each.key for each in present if not self._is_as_left(each)}
+        return others & without_folders(self.published).keys()
 
     def find(self, name: str) -> ObjectInfo | None:
         """Return a file of the job's, or None if it has none of that name or it was replaced."""
@@ -78,7 +78,7 @@ class JobOutputs:
             return None
         with suppress(OSError):  # The name may be too long for a path.
             found = self.store.describe(name)
-            if found and found.created_at <= self.ended_at + CLOCK_SKEW:
+            if found and self._is_as_left(found):
                 return found
         return None
 
@@ -90,6 +90,11 @@ class JobOutputs:
         """Return whether what has just been read, with that digest, was the file as found."""
         now = found if self.published is None else self.find(found.key)
         return now is not None and now.version == found.version
+
+    def _is_as_left(self, found: ObjectInfo) -> bool:
+        # The time is not enough: a file that is being overwritten is empty before it is newer.
+        size = (self.published or {}).get(found.key, found.size)
+        return found.size == size and found.created_at <= self.ended_at + CLOCK_SKEW
 
 
 def is_plain(name: str) -> bool:
