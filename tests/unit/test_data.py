@@ -204,10 +204,16 @@ def test_job_never_runs_on_part_of_an_upload(store, bucket, folder, fetch):
 
 def test_file_that_changes_on_the_way_is_not_cached(store, bucket, folder, monkeypatch):
     put = bucket.put
-    monkeypatch.setattr(bucket, "put", lambda *a: (put(*a), (folder / "zero").write_text("new")))
+
+    def put_and_change(key, *rest):
+        put(key, *rest)
+        if key.endswith("/zero"):
+            (folder / "zero").write_text("new")
+
+    monkeypatch.setattr(bucket, "put", put_and_change)
     with pytest.raises(KineticError, match="zero changed while it was uploaded"):
         input_upload.upload(folder / "zero", store, print)
-    assert bucket.objects == {}
+    assert not any(key.endswith("/zero") for key in bucket.objects)
 
 
 @pytest.mark.parametrize(

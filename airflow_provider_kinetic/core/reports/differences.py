@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from airflow_provider_kinetic.core.payload.inputs import input_upload
 from airflow_provider_kinetic.core.provenance.arguments import NOT_RECORDED
 from airflow_provider_kinetic.core.reports.provenance import JobProvenance, SentFile
 from airflow_provider_kinetic.exceptions import KineticError
+from airflow_provider_kinetic.runtime.contract.input_pins import InputPin
 from airflow_provider_kinetic.runtime.contract.store import Store
 from airflow_provider_kinetic.runtime.outputs.manifests import format_names
 from airflow_provider_kinetic.runtime.process.masking import MASK
@@ -78,7 +81,7 @@ def _lines(*versions: SentFile | None) -> list[str]:
 
 def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
     """Return the first files that were added to an input, removed or changed."""
-    sides = []
+    sides: list[Mapping[str, object]] = []
     for job in (a, b):
         given, pin = next((each for each in job.inputs if each[0].label == name), (None, None))
         try:
@@ -88,7 +91,7 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
             elif pin and pin.listing:
                 listing = listings.read(job.files, pin)
                 sides.append({each.key[1:]: (each.size, each.version) for each in listing})
-            elif pin and (uploaded := _uploaded(job.files.store, pin.uri)):
+            elif pin and (uploaded := _uploaded(job.files.store, pin)):
                 sides.append(uploaded)
             else:
                 return []
@@ -103,10 +106,11 @@ def _objects(a: JobProvenance, b: JobProvenance, name: str) -> list[str]:
     return lines + [f"and {len(keys) - _MOST_OBJECTS} more"] * (len(keys) > _MOST_OBJECTS)
 
 
-def _uploaded(store: Store, uri: str) -> dict[str, tuple[int, str]]:
-    """Return the size and version of each file of an uploaded folder, unless it is pruned."""
-    if not (uri.startswith(f"{store.uri}/") and uri.endswith("/")):
+def _uploaded(store: Store, pin: InputPin) -> dict[str, str]:
+    """Return the digest of each file of an upload, unless it is pruned.
+
+    A bucket's versions would not do: a large file that was copied there has another ETag.
+    """
+    if not pin.attributes_uri.startswith(f"{store.uri}/"):
         return {}
-    folder = uri.removeprefix(f"{store.uri}/")
-    found = store.scan(folder.rstrip("/"))
-    return {each.key.removeprefix(folder): (each.size, each.version) for each in found}
+    return input_upload.stored_digests(store, pin.attributes_uri.removeprefix(f"{store.uri}/"))

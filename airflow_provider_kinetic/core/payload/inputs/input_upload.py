@@ -2,7 +2,7 @@
 
 When a folder changes, the files that did not are copied inside the store from its last upload.
 Times, execute bits and links are no part of the hash, or each checkout of a repository would be a
-new upload. They are in a list beside the files.
+new upload. They are in a list beside the files, which also has each file's digest.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ from airflow_provider_kinetic.runtime.stores.local_files import digest_of
 # Older objects are renewed. Kinetic's buckets delete objects after 30 days, and a job may need
 # its input again days after it starts.
 RENEW_AFTER_SECONDS = 20 * 24 * 3600
+_DIGEST = "kinetic-digest"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +103,8 @@ def upload(
             yield entry, scan.file_digest(index)
 
     with input_scan.read_errors():
+        listed_at = _upload_list(path, name, entries(), store, prefix)
         stored = transfers.transfer(send, _to_send(entries(), store, prefix), log, total=scan.size)
-        listed_at = _upload_attributes(path, name, store, prefix)
     if has_several_files and (earlier is None or earlier.digest != scan.digest):
         store.write(manifest_key, _Manifest(digest=scan.digest, names=names).to_json())
     summary = f"{len(uploaded)} uploaded" if stored else "all are in the store already"
@@ -116,14 +117,25 @@ def upload(
     return Input(uri, len(scan.stamps), attributes_uri=listed, digest=scan.digest, size=scan.size)
 
 
-def _upload_attributes(path: Path, name: str, store: Store, prefix: str) -> str:
+def stored_digests(store: Store, list_key: str) -> dict[str, str]:
+    """Return the digest of each file in an upload's list, by its name inside the input."""
+    lines = map(json.loads, (store.read(list_key) or b"").splitlines())
+    return {name: fields[_DIGEST] for name, fields in lines if _DIGEST in fields}
+
+
+def _upload_list(
+    path: Path, name: str, entries: Iterator[tuple[Entry, str]], store: Store, prefix: str
+) -> str:
     """Store a line for each entry, with its name inside the input. Return the list's key."""
     real = path.resolve()
     with tempfile.NamedTemporaryFile("w") as file:
-        for entry in input_scan.walk(str(path), name):
+        for entry, content in entries:
             inner = entry.name.removeprefix(name).strip("/")
             found = attributes.read(real.parent, f"{real.name}/{inner}".rstrip("/"))
-            print(json.dumps([inner, attributes.to_metadata(found)]), file=file)
+            fields = attributes.to_metadata(found)
+            if not entry.name.endswith("/"):
+                fields[_DIGEST] = content
+            print(json.dumps([inner, fields]), file=file)
         file.flush()
         key = f"{prefix}/.attributes-{digest_of(Path(file.name))}.jsonl"
         if not is_fresh(store, key):
