@@ -312,7 +312,7 @@ def test_worker_without_git_takes_the_commit_from_git_syncs_folder(tmp_path, mon
 
 
 def described(value):
-    return arguments.describe("x", arguments.leaves("x", value, {}), str)
+    return arguments.describe("x", arguments.flatten("x", value, {}), str)
 
 
 def test_objects_are_described_by_their_leaves_and_never_by_their_own_repr(monkeypatch):

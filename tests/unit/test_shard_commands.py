@@ -133,7 +133,7 @@ def test_argument_is_named_by_its_files_or_items():
     given = {"documents": Shards("s3://corpus/docs/", "*.txt"), "prompts": Shards(["a", "b"])}
     texts = {}
     for name, value in given.items():
-        texts |= arguments.describe(name, arguments.leaves(name, value, {}), str)
+        texts |= arguments.describe(name, arguments.flatten(name, value, {}), str)
     assert texts == {
         "documents": 'Shards("s3://corpus/docs/", "*.txt")',
         "prompts": "Shards([…])",

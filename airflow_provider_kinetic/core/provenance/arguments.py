@@ -70,7 +70,7 @@ def _is_flag(word: object) -> bool:
     return isinstance(word, str) and bool(re.fullmatch(r"--?[a-zA-Z][\w.-]*", word))
 
 
-def leaves(name: str, value: object, fetched: Mapping[int, Any]) -> list[Leaf]:
+def flatten(name: str, value: object, fetched: Mapping[int, Any]) -> list[Leaf]:
     """Return the leaves of one argument, up to a limit.
 
     :param fetched: The pickler's values of lazy XComs, so that Airflow is not asked again.

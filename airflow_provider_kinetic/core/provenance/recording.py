@@ -89,7 +89,7 @@ def _arguments(payload: Payload, mask: Mask) -> tuple[dict[str, str], list[Leaf]
     leaves: list[Leaf] = []
     # A command is masked first, as a part of a word may become a name.
     for name, value in arguments.named(_masked_call(payload, mask), with_defaults=True).items():
-        found = arguments.leaves(name, value, payload.packed.context.fetched)
+        found = arguments.flatten(name, value, payload.packed.context.fetched)
         texts |= arguments.describe(name, found, mask)
         leaves += found
     return texts, leaves

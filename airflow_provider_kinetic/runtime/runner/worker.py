@@ -109,8 +109,8 @@ class Worker(Runner):
         key = shards.progress_key(self.files, self.attempt)
         self.retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
         self.log.info(str(progress))
-        if len(dispatcher.seen_by_first) < plan.count:
-            partial_totals.refuse(result.value, written, self.launch.output_uri)
+        if len(dispatcher.first_process_shards) < plan.count:
+            partial_totals.check(result.value, written, self.launch.output_uri)
         return result
 
     def _new_finisher(self) -> Finisher:

@@ -88,7 +88,7 @@ class Dispatcher:
         self._has_started = self._is_stopped = self._is_connected = self._wants_restart = False
         self._output_stamps: set[tuple[str, int, int]] = set()
         # The shards that the first process has run since it started. Its result is the worker's.
-        self.seen_by_first: set[int] = set()
+        self.first_process_shards: set[int] = set()
         self._ends: list[socket.socket] = []
         self._servers: list[threading.Thread] = []
 
@@ -108,7 +108,7 @@ class Dispatcher:
         """Return a file descriptor for each process that is about to start."""
         pairs = [socket.socketpair() for _ in range(self._processes)]
         self._is_connected, self._wants_restart, self._mapping = True, False, 0
-        self.seen_by_first = set()
+        self.first_process_shards = set()
         self._ends = [end for _, end in pairs]
         self._servers = [self._start(self._serve, n, own) for n, (own, _) in enumerate(pairs)]
         return [end.fileno() for end in self._ends]
@@ -137,8 +137,7 @@ class Dispatcher:
 
     def files_since_map(self) -> list[str]:
         """Return the names of the files with content that ``output_dir()`` got after ``map``."""
-        stamps = self._scratch.output_stamps(with_work=False) - self._output_stamps
-        return sorted(Path(path).name for path, size, _ in stamps if size)
+        return sorted(Path(path).name for path, size, _ in self._written() if size)
 
     def fail(self, error: Exception) -> None:
         with self._changed:
@@ -235,18 +234,21 @@ class Dispatcher:
             finally:
                 self._idle -= 1
 
+    def _written(self) -> set[tuple[str, int, int]]:
+        """Return the stamps of what ``output_dir()`` has got since ``map`` was called."""
+        return self._scratch.output_stamps(with_work=False) - self._output_stamps
+
     def _after_call(self, held: _Held, reply: Reply) -> None:
         if reply.failure and not reply.failure.retryable:
             raise JobFailed(_in_shard(held, reply.failure))
         with self._changed:
-            stamps = self._scratch.output_stamps(with_work=False)
-            if self._mapping == self._processes and (written := stamps - self._output_stamps):
+            if self._mapping == self._processes and (written := self._written()):
                 raise ConfigurationError(
                     f"The function wrote {Path(min(written)[0]).name} to output_dir() during "
                     "map(), and only one worker's is saved; write to the folder `out`."
                 )
             if held.local_rank == 0:
-                self.seen_by_first.add(held.number)
+                self.first_process_shards.add(held.number)
             if reply.failure:
                 self._wants_restart |= failure_causes.breaks_device(reply.failure.message)
                 self._after_failure(held, reply.failure)

@@ -9,7 +9,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import values
 
 
-def refuse(value: Any, written: Sequence[str], output_uri: str) -> None:
+def check(value: Any, written: Sequence[str], output_uri: str) -> None:
     """Raise if a function that saw only some shards has ended with what may be a total.
 
     :param value: Its result, as JSON.
