@@ -179,6 +179,8 @@ class Stack:
             self._check_running(component)
         try:
             health = self.request("GET", "/monitor/health")
+            # The workers' API builds its routes at the first request, for longer than a task waits.
+            self._api.get("/execution/health")
         except httpx.HTTPError:
             return {}
         return {name: part["status"] for name, part in health.items()}

@@ -161,8 +161,9 @@ class Deployment(Stack):
             "AIRFLOW__LOGGING__REMOTE_BASE_LOG_FOLDER": "s3://models/airflow-logs",
             "AIRFLOW__LOGGING__REMOTE_LOG_CONN_ID": "logs",
             "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps(lineage),
-            # Its default of 10 s is too short where all the components share two cores.
+            # The defaults, 10 s and 5 s, are too short where all the components share two cores.
             "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120",
+            "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": "120",
             # By default a dead worker is noticed after five minutes.
             "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "90",
         }
