@@ -42,9 +42,13 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -k and -m look for the marker.
 def pytest_collection_modifyitems(config, items):
     from tests.sizes import IS_FULL_SIZE
 
+    for item in items:
+        if "first_case_only" in item.keywords and any(item.callspec.indices.values()):
+            item.add_marker("full_size")
     if not IS_FULL_SIZE:
         config.hook.pytest_deselected(
             items=[each for each in items if "full_size" in each.keywords]

@@ -136,6 +136,7 @@ def test_secrets_are_in_no_spec_log_error_or_object(jobs, namespace, storage, mo
     assert "s3cr3t" not in f"{seen} {raised.value} {jobs.lines}"
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("victim", ["the function", "the runner"])
 def test_out_of_memory_names_the_limit_and_is_no_preemption(jobs, victim):
     source = """
@@ -291,6 +292,7 @@ def test_capacity_clock_starts_again_when_a_sibling_starts_or_ends(jobs):
     assert time.time() - stopped_at > 14
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("resource", ["count/jobs.batch", "count/secrets"])
 def test_quota_on_jobs_or_secrets_that_is_in_use_is_waited_for(
     jobs, new_namespace, monkeypatch, resource

@@ -150,6 +150,7 @@ def test_rendered_manifest_is_accepted_and_names_no_secret(airflow, namespace):
     assert "job.batch/" in namespace.kubectl("create", "--dry-run=server", "-f", "-", body=items)
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 def test_pool_is_made_for_a_run_and_removed_after_it(airflow, google, namespace):
     with (

@@ -33,6 +33,7 @@ def person(jobs, monkeypatch, tmp_path):
     return {**os.environ, "KUBECONFIG": os.environ["KINETIC_TEST_KUBECONFIG"]}
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 def test_person_debugs_a_pod_with_rights_that_airflow_lacks(
     jobs, namespace, person, kinetic_cli, tmp_path

@@ -61,6 +61,7 @@ def test_next_run_starts_at_the_size_that_worked(jobs):
     )
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 def test_jobs_fall_back_and_grow_from_their_commits_across_a_triggerer_restart(
     airflow, namespace, storage

@@ -69,6 +69,7 @@ def left_alone_by_the_scheduler(airflow, dag_id):
         airflow.request("PATCH", f"/dags/{dag_id}", {"is_paused": False})
 
 
+@pytest.mark.full_size
 def test_deleting_the_run_stops_the_job_and_its_re_creation_gets_another(
     airflow, storage, namespace
 ):
@@ -82,6 +83,7 @@ def test_deleting_the_run_stops_the_job_and_its_re_creation_gets_another(
     assert not job.end()["outputs"].endswith(old)
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("triggerer", ["up", "down"])
 def test_execution_timeout_stops_the_job_within_seconds(airflow, storage, namespace, triggerer):
     if triggerer == "down":
@@ -124,6 +126,7 @@ def test_triggerers_that_stall_overlap_and_die_leave_the_job_alone(airflow, stor
     assert job.end()["attempt"] == 1
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_retry_adopts_the_job_of_a_worker_that_was_killed(airflow, storage, namespace, number):
     job = Obedient(airflow, storage, "retrying")
@@ -208,6 +211,7 @@ def test_keras_fit_evicted_twice_ends_with_the_same_weights(airflow, namespace):
     assert sum(line.startswith("Restored") for line in run.job_lines("evicted")) == 2
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 @pytest.mark.cpu_bound
 def test_jax_on_two_nodes_resumes_after_one_is_drained_and_ends_with_equal_weights(
@@ -242,6 +246,7 @@ def test_watch_that_gets_410_lists_again(airflow, storage, proxy):
     assert job.end()["attempt"] == 1
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 def test_tasks_carry_on_for_a_while_without_api_server_and_store(airflow, storage):
     ending = [Obedient(airflow, storage, variant) for variant in ("deferred", "blocking")]
@@ -255,7 +260,7 @@ def test_tasks_carry_on_for_a_while_without_api_server_and_store(airflow, storag
     storage.outage.touch()
     try:
         starting = Obedient(airflow, storage)
-        time.sleep(60 if IS_FULL_SIZE else 30)
+        time.sleep(60)
     finally:
         storage.outage.unlink()
         cluster.testbed("start-apiserver")

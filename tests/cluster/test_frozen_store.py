@@ -44,7 +44,8 @@ def assert_recorded(minio, run, jobs, reason):
         assert minio.read(f"s3://models/{run.run_id}/{index}/model") == str(index).encode()
 
 
-@pytest.mark.parametrize("triggerer", ["up", pytest.param("down", marks=pytest.mark.full_size)])
+@pytest.mark.first_case_only
+@pytest.mark.parametrize("triggerer", ["up", "down"])
 def test_run_that_is_marked_failed_leaves_nothing(airflow, namespace, minio, triggerer):
     run, jobs = start(airflow, minio, COUNT)
     assert len(namespace.leftovers()) == 4 * COUNT
@@ -53,16 +54,17 @@ def test_run_that_is_marked_failed_leaves_nothing(airflow, namespace, minio, tri
     with minio.frozen():
         airflow.request("PATCH", run.path, {"state": "failed"})
         if triggerer == "down":
-            time.sleep(35 if IS_FULL_SIZE else 0)
+            time.sleep(35)
             airflow.start("triggerer")
         began = time.monotonic()
         namespace.await_empty(120)
         print(f"Seconds until {COUNT} jobs were gone: {time.monotonic() - began:.0f}")
         # Long enough for the requests that hang to fail.
-        time.sleep(150 if IS_FULL_SIZE and triggerer == "down" else 0)
+        time.sleep(150 if triggerer == "down" else 0)
     assert_recorded(minio, run, jobs, "failed or was marked as failed")
 
 
+@pytest.mark.full_size
 def test_prune_and_sweeper_tell_whose_job_it_is_from_the_cluster(airflow, namespace, minio):
     run, (pruned, misled, swept, wanted) = start(airflow, minio, 4)
     airflow.stop("triggerer")

@@ -47,6 +47,7 @@ def test_two_jobs_that_compete_for_one_slice_run_one_after_the_other(jobs, names
             assert jobs.result(first) < jobs.result(second)
 
 
+@pytest.mark.first_case_only
 @pytest.mark.whole_cluster
 @pytest.mark.parametrize(
     ("labels", "option"),
@@ -83,6 +84,7 @@ def test_pool_of_one_run_takes_only_that_runs_jobs(gke_jobs, namespace):
         gke_jobs.stop_all()
 
 
+@pytest.mark.first_case_only
 @pytest.mark.whole_cluster
 @pytest.mark.parametrize(
     ("name", "found", "platforms", "problem"),
@@ -135,6 +137,7 @@ def test_quota_stays_the_reason_after_the_autoscaler_backs_off(jobs, namespace):
     assert ("more quota" in advice, "add a node pool" in advice) == (True, False)
 
 
+@pytest.mark.full_size
 @pytest.mark.whole_cluster
 def test_doctor_reports_from_inside_a_pod(jobs, namespace, kinetic_cli, monkeypatch):
     def doctor(flags="", fails=True, env=(), **changes):

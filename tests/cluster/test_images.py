@@ -98,6 +98,7 @@ def test_build_on_an_image_without_root_names_the_requirement_that_fails(bundlin
     assert not raised.value.retryable
 
 
+@pytest.mark.full_size
 def test_image_whose_user_cannot_write_to_its_python(bundling, private, tmp_path):
     (dockerfile := tmp_path / "Dockerfile").write_text(f"FROM {images.BASE}\nUSER 1234\n")
     bundling.connection["base_image"] = images.build("unprivileged", dockerfile, bundling.bundle)
@@ -114,6 +115,7 @@ def test_job_is_removed_when_its_cloud_build_fails(gke_jobs, cloud_build):
     assert not raised.value.retryable
 
 
+@pytest.mark.full_size
 def test_cloud_build_holds_no_worker_and_no_node(
     airflow, namespace, cloud_build, private, monkeypatch
 ):

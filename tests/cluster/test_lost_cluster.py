@@ -43,6 +43,7 @@ def await_results(job, hosts=1):
         wait_for("a result", lambda host=host: job.files.result(1, host), 240)
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("how", ["refusing", "silent", "deleted"])
 def test_result_that_nobody_has_settled_is_collected(request, jobs, lose_cluster, kinetic_cli, how):
     if how == "deleted":
@@ -67,6 +68,7 @@ def test_error_is_collected(jobs, lose_cluster):
         kinetic.attach(job.files.job_id).result(timeout=60)
 
 
+@pytest.mark.full_size
 def test_restarted_job_ends_after_its_cluster_is_lost(jobs, namespace, proxy, storage):
     jobs.connection["kubernetes_conn_id"] = "through_proxy"
     order = new_identity().slot

@@ -67,6 +67,8 @@ def test_paths_that_a_pod_has_recorded_work_in_the_next(s3_jobs):
 
 def test_diff_names_the_changed_files_of_an_uploaded_folder(s3_jobs):
     recorded = []
+    # It is uploaded in parts and then copied whole, so its two ETags differ.
+    s3_jobs.write("corpus/large", "x" * 65 * 2**20)
     for files in ({"same": "1", "edited": "1"}, {"edited": "2", "deep/new": "3"}):
         for name, text in files.items():
             s3_jobs.write(f"corpus/{name}", text)
@@ -90,6 +92,7 @@ def test_plain_image_installs_resumes_and_needs_nothing_of_googles(s3_jobs, name
     assert ("boto3" in installed, "google" in installed) == (True, False)
 
 
+@pytest.mark.full_size
 def test_missing_override_and_missing_keys_are_each_explained(s3_jobs, minio):
     override = s3_jobs.connection.pop("pod_override")
     with pytest.raises(ConfigurationError, match=r"violates PodSecurity.*pod_override for Pod Sec"):

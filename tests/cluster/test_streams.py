@@ -91,6 +91,7 @@ def test_stream_that_is_cut_goes_on_though_the_node_is_east_of_utc(jobs, proxy):
     asyncio.run(asyncio.wait_for(follow(), 90))
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("named", [None, "team"])
 def test_default_queue_cannot_start_a_job_that_waits_for_its_image(jobs, proxy, namespace, named):
     def admit():

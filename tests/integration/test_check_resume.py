@@ -87,6 +87,7 @@ def test_pytorch_loop_that_saves_everything_passes(loop, shared_runs, capsys):
 
 # It stops after step 11. The optimizer first acts after the loss of step 12, and the scheduler
 # should halve the rate after step 15, so that the update of step 16 is the first to differ.
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     ("forgotten", "step"),
     [("optimizer", 13), ("scheduler", 17), ("random state", 12), ("data position", 12)],

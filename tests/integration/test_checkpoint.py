@@ -121,6 +121,7 @@ def test_fit_preempted_in_mid_epoch_and_in_validation_ends_as_one_left_alone(job
     assert len(said(jobs, "is stored")) == 4
 
 
+@pytest.mark.full_size
 def test_death_in_a_second_fit_resumes_it_and_does_not_repeat_the_first(jobs, run_tries):
     source = """
         import os
@@ -286,6 +287,7 @@ def test_frozen_weights_are_written_once_and_come_back_if_the_function_draws_oth
     assert sum(file.stat().st_size for file in Path(outputs).rglob("*")) < frozen_bytes / 4
 
 
+@pytest.mark.full_size
 def test_large_frozen_weights_have_only_a_digest_and_other_ones_are_refused(jobs, run_tries):
     jobs.write("frozen.py", FROZEN)
     source = """
@@ -543,6 +545,7 @@ def test_import_without_keras_says_where_to_import(monkeypatch):
         import airflow_provider_kinetic.keras_callbacks  # noqa: F401
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("batches", ["counted", "uncounted"])
 def test_curves_of_a_resumed_fit_are_those_of_one_left_alone(jobs, run_tries, batches):
     source = """

@@ -37,6 +37,7 @@ def test_every_examples_params_have_a_type_and_a_default(airflow):
             assert param["value"] is not None, (dag_id, name)
 
 
+@pytest.mark.full_size
 def test_trigger_form_sends_edited_learning_rates_as_numbers(airflow):
     with logged_in(airflow) as page:
         page.route("**/dagRuns", lambda route: route.abort())

@@ -46,6 +46,7 @@ def assert_different_data_and_equal_weights(lines):
     assert weights["0"] == weights["1"]
 
 
+@pytest.mark.full_size
 def test_gemma4_is_sharded_eight_ways_and_reproduces_the_taught_sentence(rehearse, tiny_gemma):
     run = rehearse("gemma4", preset=tiny_gemma, sequence_length=48, rank=8, **TINY_GEMMA_PARAMS)
     assert run.xcom("infer") == TAUGHT

@@ -42,6 +42,7 @@ def start(jobs):
     return functools.partial(jobs.start, requirements=DAGS / "digits" / "requirements.txt")
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize(
     "own_call", ["", "jax.distributed.initialize()", "keras.distribution.initialize()"]
 )

@@ -54,6 +54,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
+@pytest.mark.first_case_only
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_installed_package_runs_a_job(venv, tmp_path, source):
     (tmp_path / "source").mkdir()

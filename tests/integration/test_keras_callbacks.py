@@ -42,14 +42,15 @@ MAIN = """
 """
 
 
-def case(name, *values, is_quick=False):
-    return pytest.param(*values, id=name, marks=[] if is_quick else [pytest.mark.full_size])
+def case(name, *values):
+    return pytest.param(*values, id=name)
 
 
+@pytest.mark.full_size
 @pytest.mark.parametrize(
     ("packages", "backend", "is_relative", "seed", "data", "steps_per_execution"),
     [
-        case("3.16-relative", NEWER, "jax", True, 1, "arrays", 1, is_quick=True),
+        case("3.16-relative", NEWER, "jax", True, 1, "arrays", 1),
         case("3.16-generator", NEWER, "jax", False, 2, "generator", 2),
         case("3.16-torch", NEWER + TORCH, "torch", False, 3, "PyDataset", 1),
         case("3.15-outputs", OLDER, "jax", False, 4, "arrays", 1),

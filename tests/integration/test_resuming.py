@@ -75,6 +75,7 @@ def state_dict_values(path):
         return b"".join(archive.read(name) for name in archive.namelist() if "/data/" in name)
 
 
+@pytest.mark.full_size
 def test_trainer(jobs, left_alone, tiny_llama):
     expected = left_alone("trainer_lora", "fine_tune", model_name=tiny_llama)
     function = example_function("trainer/trainer_lora.py", "fine_tune")
@@ -276,6 +277,7 @@ def test_orbax(jobs, left_alone):
     assert 5 <= activity.restored["loss"] < 25
 
 
+@pytest.mark.full_size
 @pytest.mark.timeout(300)
 def test_accelerate_finds_a_process_for_each_gpu(jobs):
     source = """

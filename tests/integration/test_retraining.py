@@ -34,6 +34,7 @@ def approve(run):
     return asked[0]["body"]
 
 
+@pytest.mark.full_size
 @pytest.mark.usefixtures("tiny_models")
 def test_better_model_is_promoted_and_starts_inference_and_an_equal_one_does_neither(airflow):
     first = Run.trigger(airflow, "retrain", **WEAK)

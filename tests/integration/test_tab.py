@@ -111,6 +111,7 @@ def test_running_task_shows_its_curve_its_log_and_a_retry(airflow, page, tmp_pat
     expect(tab.locator("img")).to_have_count(0)
 
 
+@pytest.mark.full_size
 def test_mapped_instance_a_task_of_another_kind_and_the_dark_theme(page, swept):
     open_task(page, swept, "fit", map_index=1)
     tab = open_tab(page)
@@ -196,6 +197,7 @@ def test_model_is_downloaded_and_the_tab_fits_a_phone(page, compared):
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
 
 
+@pytest.mark.full_size
 def test_failed_job_offers_its_files_and_its_last_commit_and_says_which_is_which(airflow, page):
     run = Run.trigger(airflow, "spoiled")
     assert run.wait() == "failed"
@@ -278,6 +280,7 @@ def test_store_that_only_an_edited_pointer_names_opens_no_other_files(airflow, c
     assert status_of(compared, "model.bin", map_index=3) == 200
 
 
+@pytest.mark.full_size
 def test_error_before_submission_a_moved_store_and_a_cleared_task(airflow, page, tmp_path):
     def set_store(method, path, name):
         extra = json.dumps({"target": "local", "store": str(tmp_path / name)})

@@ -105,7 +105,8 @@ def test_trainer_that_had_finished_takes_no_step_in_a_retry(jobs):
     assert steps_of_longer_training == 2 == round(timed_steps)
 
 
-@pytest.mark.parametrize("older", [None, pytest.param("4.57.6", marks=pytest.mark.full_size)])
+@pytest.mark.full_size
+@pytest.mark.parametrize("older", [None, "4.57.6"])
 def test_every_host_of_a_trainer_gets_the_best_model(jobs, older):
     source = """
         import airflow_provider_kinetic as kinetic

@@ -134,6 +134,7 @@ def test_successful_job_has_only_the_metrics_that_it_logged_or_restored(jobs):
     assert jobs.report(job).last_values == {"loss": 0.5, "final": 1}
 
 
+@pytest.mark.full_size
 @pytest.mark.slow
 def test_million_points_are_all_stored_and_thinned_for_display(jobs):
     job = jobs.start("""
