@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-import pytest
-
 from dev.runs import Run
 from dev.stack import wait_for
 from tests.cluster.obedient import Obedient
