@@ -39,7 +39,8 @@ def pytest_terminal_summary():
     Console(width=140).print(table)
 
 
-@pytest.fixture(scope="session")
+# Stopped with its file: it would go on ending a thousand tasks while others are measured.
+@pytest.fixture(scope="module")
 def stack(tmp_path_factory, namespace, fields, proxy, image):  # noqa: F811
     namespace.kubectl("create", "serviceaccount", "peer")
     binding = ["--clusterrole", "cluster-admin", "--serviceaccount", f"{namespace.name}:peer"]
