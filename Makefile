@@ -23,6 +23,8 @@ MWAA_PYTHON ?= $(or $(TESTBED_HOME),/var/tmp/kinetic-testbed)/python3.12/bin/pyt
 PACKAGES_lowest := -e '.[gke,keras,s3]' --resolution lowest-direct --exclude-newer 2025-11-06T23:59:59Z
 PACKAGES_mwaa-3.2.1 := -e '.[s3]' -c constraints-mwaa-3.2.1.txt --exclude-newer 2026-04-23T23:59:59Z
 PACKAGES_mwaa-3.3.1 := -e '.[s3]' -c constraints-mwaa-3.3.1.txt --exclude-newer 2026-08-12T08:36:00Z
+# The cluster tests that only the soak runs, or that it runs at a larger size.
+LONG_ON_CLUSTER := full_size or random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
@@ -100,8 +102,8 @@ soak-cluster:
 	SOAK_SEED=$(SEED) tests/testbed/testbed run $(BIN)/pytest tests/cluster/soak_shards.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/in_pods/soak.py -s --no-skips
-	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) tests/testbed/testbed run \
-		$(BIN)/pytest tests/cluster -k 'random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive or full_size' -s --no-skips
+	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) PYTEST_ADDOPTS="-s -k '$(LONG_ON_CLUSTER)'" \
+		tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory cluster-airflow cluster-core
 
 soak-local:
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
