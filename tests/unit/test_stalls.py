@@ -130,6 +130,32 @@ def test_frames_of_a_busy_thread_are_not_read_without_the_gil(jobs):
     assert not any("in spin" in line for line in jobs.lines)
 
 
+def test_process_that_dropped_the_handlers_is_not_ended_by_a_request_for_its_stacks(jobs):
+    source = """
+        import signal, threading, time
+        def spin():
+            while True:
+                pass
+        def main():
+            for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+                signal.signal(number, signal.SIG_DFL)
+            threading.Thread(target=spin, daemon=True).start()
+            time.sleep(600)
+    """
+    with pytest.raises(Stalled):
+        jobs.run(source, stall_timeout=1)
+
+
+def test_process_that_continues_after_a_pause_reads_no_frames(jobs):
+    source = """
+        import os, signal
+        def main():
+            signal.raise_signal(signal.SIGCONT)
+            return os.path.getsize(f"{os.environ['KINETIC_SCRATCH_DIR']}/stacks/shared")
+    """
+    assert jobs.run(source) == 0
+
+
 @pytest.mark.slow
 def test_each_kind_of_progress_on_any_host_keeps_a_slow_job_alive(jobs):
     source = """

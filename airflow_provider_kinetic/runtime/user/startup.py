@@ -15,7 +15,7 @@ _OF_OWN_FILES = ("CREDENTIALS", "OVER_LIMIT", "UNREADABLE")
 
 
 def _handle_stack_requests(folder: str) -> None:
-    """Dump the stacks at signals that end no process by default. Forks inherit the handlers."""
+    """Dump the stacks at the runner's signals. Forks inherit the handlers."""
 
     def dump(*_: object) -> None:
         draft = f"{folder}/draft-{os.getpid()}"
@@ -28,7 +28,9 @@ def _handle_stack_requests(folder: str) -> None:
 
     shared = os.open(f"{folder}/shared", os.O_WRONLY | os.O_APPEND)
     faulthandler.register(_signal.SIGURG, shared, all_threads=True)
-    faulthandler.register(_signal.SIGCONT, shared, all_threads=False)
+    # Not SIGCONT, though it ends no process: a commit that pauses the job sends it at any moment.
+    if sys.platform == "linux":
+        faulthandler.register(_signal.SIGRTMAX - 1, shared, all_threads=False)
     _signal.signal(_signal.SIGWINCH, dump)
     _signal.siginterrupt(_signal.SIGWINCH, False)
 

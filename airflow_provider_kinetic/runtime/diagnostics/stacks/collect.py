@@ -131,7 +131,7 @@ def _threads(pid: int) -> dict[int, tuple[bytes, list[bytes]]]:
     return threads
 
 
-def _safe_signal(pid: int) -> tuple[int, signal.Signals] | None:
+def _safe_signal(pid: int) -> tuple[int, int] | None:
     """Return a thread and a signal that dump as many stacks as can be read without the GIL.
 
     CPython can crash on the frames of a thread that is running Python. The main thread is not,
@@ -149,7 +149,14 @@ def _safe_signal(pid: int) -> tuple[int, signal.Signals] | None:
     can_run = [thread for thread, (state, _) in after.items() if state != b"D"]
     if others_sleep and can_run:
         return pid if pid in can_run else can_run[0], signal.SIGURG
-    return (pid, signal.SIGCONT) if pid in can_run else None
+    # This one would end a process that has dropped its handler.
+    one_thread = signal.SIGRTMAX - 1
+    return (pid, one_thread) if pid in can_run and _handles(pid, one_thread) else None
+
+
+def _handles(pid: int, signal_number: int) -> bool:
+    mask = re.search(rb"SigCgt:\s*(\w+)", descendants.read(pid, "status"))
+    return mask is not None and bool(int(mask[1], 16) & 1 << (signal_number - 1))
 
 
 def _local_rank(pid: int) -> int:
