@@ -28,7 +28,8 @@ def _handle_stack_requests(folder: str) -> None:
 
     shared = os.open(f"{folder}/shared", os.O_WRONLY | os.O_APPEND)
     faulthandler.register(_signal.SIGURG, shared, all_threads=True)
-    # Not SIGCONT, though it ends no process: a commit that pauses the job sends it at any moment.
+    # Not SIGCONT, which ends a commit's pause and reaches any thread. A handler that interrupts
+    # one of oneDNN's kernels, as in JAX on a CPU, corrupts the heap.
     if sys.platform == "linux":
         faulthandler.register(_signal.SIGRTMAX - 1, shared, all_threads=False)
     _signal.signal(_signal.SIGWINCH, dump)
