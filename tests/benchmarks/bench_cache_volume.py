@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.cluster.conftest import minio, s3_fields  # noqa: F401
 from tests.cluster.one_node import one_node
 from tests.jobs import Jobs
 
@@ -14,7 +13,7 @@ SIZES = {"input_bytes": 2**30, "wheel_bytes": 2**29, "rate": 100e6}
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch, namespace, fields, minio, s3_fields):  # noqa: F811
+def node(tmp_path, monkeypatch, namespace, fields, minio, s3_fields):
     monkeypatch.setenv("AIRFLOW_CONN_DIRECT", namespace.connection())
     monkeypatch.setenv("AIRFLOW_CONN_MINIO", json.dumps(minio.connection()))
     with (

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import pytest
 
 from airflow_provider_kinetic import Data, Shards
-from tests.cluster.conftest import minio, s3_fields  # noqa: F401
 from tests.jobs import Jobs
 
 pytestmark = pytest.mark.timeout(1200)
@@ -45,7 +44,7 @@ SHARDED = """
 
 
 @pytest.fixture
-def jobs(tmp_path, monkeypatch, namespace, fields, minio, s3_fields):  # noqa: F811
+def jobs(tmp_path, monkeypatch, namespace, fields, minio, s3_fields):
     monkeypatch.setenv("AIRFLOW_CONN_DIRECT", namespace.connection())
     monkeypatch.setenv("AIRFLOW_CONN_MINIO", json.dumps(minio.connection()))
     place = {"namespace": namespace.name, "kubernetes_conn_id": "direct"}
@@ -76,7 +75,7 @@ def pod_times(namespace):
     following.result()
 
 
-def fill(minio, folder, numbers):  # noqa: F811
+def fill(minio, folder, numbers):
     bucket = minio.stores().open(f"s3://models/{folder}")
     for number in numbers:
         bucket.write(f"{number:03}.txt", f"{folder} {number:03} ".encode() * 10_000)
@@ -87,7 +86,7 @@ def seconds(times):
     return sum(end - start for start, end in times.values())
 
 
-def run_shards(jobs, namespace, minio, uri):  # noqa: F811
+def run_shards(jobs, namespace, minio, uri):
     """Return the pods' times, the index, and the shards for which the function was called."""
     jobs.lines.clear()
     with pod_times(namespace) as times:
@@ -107,7 +106,7 @@ def least_share(times, index):
     return min(shares.values())
 
 
-def test_share_in_the_function_and_a_rerun(jobs, namespace, minio, record):  # noqa: F811
+def test_share_in_the_function_and_a_rerun(jobs, namespace, minio, record):
     times, index, called = run_shards(jobs, namespace, minio, fill(minio, "weekly", range(400)))
     assert len(called) == len(index) == 400
     share = least_share(times, index)
@@ -121,7 +120,7 @@ def test_share_in_the_function_and_a_rerun(jobs, namespace, minio, record):  # n
     record("Calls in a rerun with 4 new shards", "", text, "Only those", is_reached)
 
 
-def test_pod_time_beside_a_job_for_each_shard(jobs, namespace, minio, record):  # noqa: F811
+def test_pod_time_beside_a_job_for_each_shard(jobs, namespace, minio, record):
     uri = fill(minio, "once", range(100))
     times, index, _ = run_shards(jobs, namespace, minio, uri)
     function, results = jobs.load(MAPPED), []

@@ -117,7 +117,8 @@ def test_second_run_of_the_lora_pair(record, tmp_path):
         installs, stamps, warm = pair()
         shutil.rmtree(tmp_path / "cache" / "airflow-provider-kinetic" / "jax")
         *_, cold = pair()
-    assert (first_installs, len(first_stamps)) == (1, 1)
+    # One bundle of code has the corpus, and the other is for the task that fetches the model.
+    assert (first_installs, len(first_stamps)) == (1, 2)
     sent = len(stamps - first_stamps)
     ours = f"{installs} installs, {sent} uploads; {warm:.0f} s, or {cold:.0f} s without JAX's cache"
     record("The LoRA pair again", "", ours, "none; a gain", not installs + sent and warm < cold)

@@ -13,9 +13,11 @@ from tests.cluster.conftest import (  # noqa: F401
     fields,
     image,
     index,
+    minio,
     namespace,
     new_namespace,
     proxy,
+    s3_fields,
     storage,
 )
 from tests.examples import PARSE_ONCE
