@@ -130,6 +130,7 @@ def test_frames_of_a_busy_thread_are_not_read_without_the_gil(jobs):
     assert not any("in spin" in line for line in jobs.lines)
 
 
+@pytest.mark.slow
 def test_process_that_dropped_the_handlers_is_not_ended_by_a_request_for_its_stacks(jobs):
     source = """
         import signal, threading, time
@@ -146,6 +147,7 @@ def test_process_that_dropped_the_handlers_is_not_ended_by_a_request_for_its_sta
         jobs.run(source, stall_timeout=1)
 
 
+@pytest.mark.slow
 def test_process_that_continues_after_a_pause_reads_no_frames(jobs):
     source = """
         import os, signal
