@@ -1,13 +1,20 @@
 """PyTorch and JAX on a real GPU."""
 
 import importlib.util
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from airflow_provider_kinetic.exceptions import ConfigurationError, OutOfMemory, RemoteError
+from airflow_provider_kinetic import Shards
+from airflow_provider_kinetic.exceptions import (
+    ConfigurationError,
+    OutOfMemory,
+    RemoteError,
+    Stalled,
+)
 
 # The other suites keep JAX on the CPU, by a variable that a local job would inherit.
 JAX_ON_GPU = {"JAX_PLATFORMS": "cuda,cpu"}
@@ -214,7 +221,7 @@ def test_sharded_commit_gives_each_gpu_its_tensor_back(gpu_jobs):
 
 LIGHTNING = """
     import os, signal, time
-    def main(is_preempted):
+    def main(strategy, is_preempted):
         import lightning, torch
         from airflow_provider_kinetic.integrations.lightning import KineticCallback, last_checkpoint
 
@@ -232,18 +239,22 @@ LIGHTNING = """
 
         lightning.seed_everything(0)
         devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        trainer = lightning.Trainer(devices=devices, max_epochs=1, callbacks=[KineticCallback()])
+        trainer = lightning.Trainer(
+            devices=devices, strategy=strategy, max_epochs=1, callbacks=[KineticCallback()]
+        )
         model, loader = Line(), torch.utils.data.DataLoader(torch.randn(512, 4), 4, shuffle=True)
         trainer.fit(model, loader, ckpt_path=last_checkpoint())
-        return model.layers[1].weight[0], os.environ["KINETIC_ATTEMPT"]
+        weights = trainer.strategy.lightning_module_state_dict().get("layers.1.weight")
+        return weights if weights is None else weights[0], os.environ["KINETIC_ATTEMPT"]
 """
 
 
 @needs("lightning")
-def test_lightning_resumes_with_the_gpus_random_state(gpu_jobs):
-    weights, attempt = gpu_jobs.run(LIGHTNING, True, **one_process_for_each_gpu())
+@pytest.mark.parametrize("strategy", ["auto", "ddp", "fsdp"])
+def test_lightning_resumes_with_the_gpus_random_state(gpu_jobs, strategy):
+    weights, attempt = gpu_jobs.run(LIGHTNING, strategy, True, **one_process_for_each_gpu())
     gpu_jobs.new_task()
-    expected, _ = gpu_jobs.run(LIGHTNING, False, **one_process_for_each_gpu())
+    expected, _ = gpu_jobs.run(LIGHTNING, strategy, False, **one_process_for_each_gpu())
     assert (weights, attempt) == (pytest.approx(expected, abs=1e-4), "2")
 
 
@@ -310,3 +321,67 @@ def test_cpu_wheel_loads_data_for_jax_on_the_gpu_and_runs_no_model(gpu_jobs):
     with pytest.raises(ConfigurationError, match=r"without CUDA, and .* supports CUDA \d\d\.\d"):
         gpu_jobs.run(source, os.environ["CPU_TORCH"], env_vars=JAX_ON_GPU)
     assert "Summed on the gpu" in gpu_jobs.lines
+
+
+@needs("torch")
+def test_failed_kernel_that_surfaces_in_the_result_is_the_functions_error(gpu_jobs):
+    source = """
+        def main():
+            import torch
+            return torch.ones(4, device="cuda")[torch.tensor([9], device="cuda")]
+    """
+    with pytest.raises(RemoteError, match="device-side assert"):
+        gpu_jobs.run(source)
+
+
+@needs("torch")
+def test_job_that_waits_for_a_kernel_is_stopped_with_its_stack(gpu_jobs):
+    source = """
+        def main():
+            import torch
+            torch.ones(1, device="cuda")
+            print("Started")
+            torch.cuda._sleep(10**12)
+            torch.cuda.synchronize()
+    """
+    with pytest.raises(Stalled):
+        gpu_jobs.run(source, stall_timeout=15)
+    assert any("torch.cuda.synchronize()" in line for line in gpu_jobs.lines)
+
+
+BUSY = """
+    import airflow_provider_kinetic as kinetic
+    def main(commits):
+        import torch
+        torch.manual_seed(0)
+        matrix = torch.randn(4096, 4096, device="cuda")
+        for step in range(60):
+            for _ in range(20):
+                matrix = (matrix @ matrix.T).sin()
+            if commits:
+                (kinetic.output_dir() / "state").write_bytes(bytes([step]) * 2**24)
+                kinetic.commit(wait=False)
+        return matrix[0, :8]
+"""
+
+
+@needs("torch")
+def test_background_commits_leave_queued_kernels_alone(gpu_jobs):
+    result = gpu_jobs.run(BUSY, True)
+    gpu_jobs.new_task()
+    assert result == gpu_jobs.run(BUSY, False)
+
+
+@needs("torch")
+def test_shard_that_breaks_the_gpu_fails_alone(gpu_jobs):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        def main(indexes):
+            import torch
+            table = torch.arange(4, device="cuda") * 10
+            indexes.map(lambda index, out: table[torch.tensor([index]).cuda()], max_failed=1)
+            return kinetic.output_dir()
+    """
+    folder = Path(gpu_jobs.run(source, Shards([1, 9, 2, 3])))
+    rows = map(json.loads, (folder / "_index.jsonl").read_text().splitlines())
+    assert [row["value"] for row in rows] == [[10], None, [20], [30]]

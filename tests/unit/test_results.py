@@ -88,6 +88,30 @@ def test_failure_is_named_and_outputs_are_kept(jobs, tmp_path, ending, error, ex
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "message", "error"),
+    [
+        ("JaxRuntimeError", "RESOURCE_EXHAUSTED: Out of memory", OutOfMemory),
+        ("AcceleratorError", "CUDA error: device-side assert triggered", RemoteError),
+        ("RuntimeError", "Array has been deleted", PackagingError),
+    ],
+)
+def test_devices_error_on_reading_the_result_is_the_functions_own(jobs, name, message, error):
+    """`tests/gpu` has the real errors, which only a device raises this late."""
+    source = """
+        def main(name, message):
+            class Pending:
+                shape = ()
+                def tolist(self):
+                    raise type(name, (Exception,), {})(message)
+            return {"loss": Pending()}
+    """
+    with pytest.raises(error, match=message) as raised:
+        jobs.run(source, name, message)
+    assert raised.value.retryable == (error is not PackagingError)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["sys.exit(0)", "sys.exit()", "click.command()(lambda: 7)([])"])
 def test_exit_with_code_0_is_a_success_with_none(jobs, tmp_path, ending):
     source = f"""

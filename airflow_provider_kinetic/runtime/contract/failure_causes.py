@@ -1,4 +1,4 @@
-"""Reading causes from errors: which of several failures came first, and a lack of device memory."""
+"""Reading causes from errors: which of several failures came first, and what failed on a device."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _DEVICE_MEMORY_ERROR = re.compile(
     r"|(Runtime|Accelerator)Error: .*CUDA error: out of memory",
     re.DOTALL,
 )
+# The errors with which frameworks report that a computation on an accelerator has failed.
+_DEVICE_ERROR = re.compile(r"(XlaRuntime|JaxRuntime|Accelerator)Error|RuntimeError: CUDA error")
 
 
 def root_cause(failures: Sequence[tuple[float, Failure]]) -> Failure | None:
@@ -47,6 +49,11 @@ def _is_own_error(failure: Failure) -> bool:
 def breaks_device(error: str) -> bool:
     """Return whether an exception may have left its process unable to use the GPU again."""
     return bool(re.search("CUDA error|CUDA_ERROR", error)) and not is_out_of_device_memory(error)
+
+
+def is_from_device(error: str) -> bool:
+    """Return whether an exception, given as ``"Name: message"``, is a failure on a device."""
+    return bool(_DEVICE_ERROR.match(error)) or is_out_of_device_memory(error)
 
 
 def is_out_of_device_memory(error: str) -> bool:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec
 
 from airflow_provider_kinetic.exceptions import PackagingError
-from airflow_provider_kinetic.runtime.contract import hub
+from airflow_provider_kinetic.runtime.contract import failure_causes, hub
 from airflow_provider_kinetic.runtime.contract.group import Ranks
 from airflow_provider_kinetic.runtime.contract.protocol import (
     DEBUG_VARIABLE,
@@ -116,6 +116,9 @@ def _run_function(scratch: Scratch, instructions: Instructions) -> Result:
     try:
         return Result(value=to_json_value(value, paths), outputs=sorted(paths.names))
     except Exception as error:
+        # A device works asynchronously, so its error may surface only when the result is read.
+        if failure_causes.is_from_device(f"{type(error).__name__}: {error}"):
+            return Result(failure=failure_from(error, instructions.requirements_origin))
         if scratch.value.exists():  # The pickled result is enough for a script.
             return Result(outputs=sorted(paths.names))
         problem = str(error)
