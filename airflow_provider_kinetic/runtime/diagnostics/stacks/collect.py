@@ -150,11 +150,14 @@ def _safe_signal(pid: int) -> tuple[int, int] | None:
     if others_sleep and can_run:
         return pid if pid in can_run else can_run[0], signal.SIGURG
     # This one would end a process that has dropped its handler.
-    one_thread = signal.SIGRTMAX - 1
-    return (pid, one_thread) if pid in can_run and _handles(pid, one_thread) else None
+    main_thread_signal = signal.SIGRTMAX - 1
+    if pid in can_run and _handles(pid, main_thread_signal):
+        return pid, main_thread_signal
+    return None
 
 
 def _handles(pid: int, signal_number: int) -> bool:
+    """Return whether the process has a handler for the signal."""
     mask = re.search(rb"SigCgt:\s*(\w+)", descendants.read(pid, "status"))
     return mask is not None and bool(int(mask[1], 16) & 1 << (signal_number - 1))
 
