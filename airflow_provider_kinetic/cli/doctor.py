@@ -43,6 +43,7 @@ from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure, Result
 from airflow_provider_kinetic.runtime.contract.retry import AccessDenied, LogFn
 from airflow_provider_kinetic.runtime.contract.store import Store
+from airflow_provider_kinetic.runtime.install import installer
 from airflow_provider_kinetic.runtime.install.probe import probe
 from airflow_provider_kinetic.runtime.runner import devices
 from airflow_provider_kinetic.runtime.stores import (
@@ -386,7 +387,7 @@ def _failed_check(job: Job, failure: Failure) -> str:
     if failure.message.startswith(devices.NO_DEVICE):
         return _DEVICE
     if failure.cause is Cause.ENVIRONMENT:
-        return _INDEX if "requirements cannot be installed" in failure.message else _IMAGE
+        return _INDEX if installer.NOT_INSTALLED in failure.message else _IMAGE
     record = job.files.latest_record()
     if record is None or failure.cause is Cause.PREEMPTED:
         return _NODE

@@ -27,6 +27,8 @@ from airflow_provider_kinetic.runtime.install.uv_settings import Settings, expan
 from airflow_provider_kinetic.runtime.process.supervisor import ExitStatus, Supervisor
 from airflow_provider_kinetic.runtime.stores.cache_volume import own_volume
 
+# The start of the message of a failed install, by which callers recognize it.
+NOT_INSTALLED = "The job's requirements cannot be installed"
 # A requirement's --hash option, which packaging's parser does not accept.
 HASH = re.compile(r" --hash[= ]\S+")
 INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--no-index", "--find-links", "--trusted-host")
@@ -260,7 +262,7 @@ def _install_error(result: ExitStatus, origin: str) -> EnvironmentSetupError:
     output = " ".join(lines)
     retryable = bool(_TRANSIENT_FAILURE.search(output)) or not _PERMANENT_FAILURE.search(output)
     error = EnvironmentSetupError(
-        f"The job's requirements cannot be installed ({summary or f'the installer {result}'}); "
+        f"{NOT_INSTALLED} ({summary or f'the installer {result}'}); "
         f"{'check the package index and' if retryable else 'correct'} {origin}."
     )
     error.retryable = retryable
