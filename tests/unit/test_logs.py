@@ -3,6 +3,7 @@
 import asyncio
 import io
 import re
+import time
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from tqdm import tqdm
 
+from airflow_provider_kinetic.core.monitor import log_relay
 from airflow_provider_kinetic.core.monitor.log_relay import LogRelay
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.process.masking import Masker
@@ -217,3 +219,33 @@ def test_relay_mends_a_stream_that_repeats_drops_and_reorders(tmp_path_factory, 
 
     asyncio.run(follow())
     assert lines == [f"line {n}" for n in range(1, 31)]
+
+
+@pytest.mark.slow
+def test_relays_take_turns_to_save_their_cursors_and_all_save_at_the_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_relay, "CURSOR_INTERVAL", 0.01)
+    store, lines = Stores().open(str(tmp_path)), []
+
+    def relays():
+        for number in range(100):
+            files = JobFiles(store, f"job-{number}")
+            yield LogRelay(FaultyStream([1]), files, new_record(), "test", lines.append)
+
+    async def watch(relay):
+        await relay.load_cursor()
+        await relay.drain(5)
+        return relay
+
+    async def watch_all():
+        began = time.monotonic()
+        watching = await asyncio.gather(*map(watch, relays()))
+        await asyncio.sleep(0.5)
+        saves = sum(path.is_file() for path in tmp_path.rglob("*"))
+        seconds = time.monotonic() - began
+        await asyncio.gather(*(relay.close() for relay in watching))
+        return saves, seconds
+
+    saves, seconds = asyncio.run(watch_all())
+    assert saves <= 11 + 10 * seconds
+    asyncio.run(watch_all())
+    assert lines == ["line 1"] * 100

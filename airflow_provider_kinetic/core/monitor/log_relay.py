@@ -10,7 +10,7 @@ from contextlib import aclosing, suppress
 from airflow_provider_kinetic.core.aio import in_thread
 from airflow_provider_kinetic.core.backends.base import Backend
 from airflow_provider_kinetic.core.images.builds import Builder, BuildProgress
-from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer
+from airflow_provider_kinetic.core.rate_limit import UNPACED, LogPacer, RateLimiter
 from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract.protocol import Cursor, JobRecord
 from airflow_provider_kinetic.runtime.contract.retry import LogFn
@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 # Seconds between saves of the cursor, which counts the lines already shown for each host.
 CURSOR_INTERVAL = 3.0
+# The saves per second of all relays together. Each is a request, whose CPU time the event loop
+# waits for. A late save only makes the next watcher repeat more lines if this one is killed.
+_save_limiter = RateLimiter(10, burst=10)
 # Seconds to wait for dropped lines to appear in the store: long enough for the runner to save them.
 GAP_TIMEOUT = 3 * SAVE_INTERVAL
 _GAP_POLL_SECONDS = 1.0
@@ -174,7 +177,9 @@ class LogRelay:
     async def _save_periodically(self) -> None:
         while True:
             await asyncio.sleep(CURSOR_INTERVAL)
-            await self._save_cursor()
+            if self._cursor_key and self._shown != self._saved:
+                await _save_limiter.take()
+                await self._save_cursor()
 
     async def _save_cursor(self) -> None:
         if self._cursor_key and (shown := list(self._shown)) != self._saved:
