@@ -51,6 +51,15 @@ def test_fixture_runs_a_job_with_or_without_a_gpu(local_jobs):
     assert local_jobs.run("def main(number): return number + 1", 1) == 2
 
 
+def test_job_has_the_machines_settings_for_nccl_and_mpi(local_jobs, monkeypatch):
+    """Lightning starts MPI wherever mpi4py is installed, and may abort without them."""
+    settings = {"NCCL_P2P_DISABLE": "1", "OMPI_MCA_plm": "isolated", "PMIX_MCA_gds": "hash"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    source = "import os\ndef main(names): return {name: os.getenv(name) for name in names}"
+    assert local_jobs.run(source, list(settings)) == settings
+
+
 def test_job_finds_the_gpu_that_the_driver_has(gpu_jobs):
     gpu_jobs.run("def main(): pass")
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
