@@ -253,6 +253,7 @@ LIGHTNING = """
         )
         model, loader = Line(), torch.utils.data.DataLoader(torch.randn(512, 4), 4, shuffle=True)
         trainer.fit(model, loader, ckpt_path=last_checkpoint())
+        # Under FSDP, only rank 0 gets the weights.
         weights = trainer.strategy.lightning_module_state_dict().get("layers.1.weight")
         return weights if weights is None else weights[0], os.environ["KINETIC_ATTEMPT"]
 """
@@ -264,6 +265,7 @@ def test_lightning_resumes_with_the_gpus_random_state(gpu_jobs, strategy):
     weights, attempt = gpu_jobs.run(LIGHTNING, strategy, True, **one_process_for_each_gpu())
     gpu_jobs.new_task()
     expected, _ = gpu_jobs.run(LIGHTNING, strategy, False, **one_process_for_each_gpu())
+    assert len(expected) == 4
     assert (weights, attempt) == (pytest.approx(expected, abs=1e-4), "2")
 
 
