@@ -384,6 +384,8 @@ def test_patterns_choose_what_pathlib_does(tmp_path, pattern):
 
 
 ADDS_UP = """
+    import tempfile
+    from pathlib import Path
     import airflow_provider_kinetic as kinetic
     def main(words):
         lengths = {}
@@ -398,6 +400,15 @@ ADDS_UP = """
     [
         ("return sum(lengths.values())", "returned more than"),
         ("return lengths", "returned more than"),
+        ("return f'{sum(lengths.values())} letters'", "returned more than"),
+        ("return 'a' in lengths", "returned more than"),
+        ("(p := Path('sum')).write_text(str(lengths)); return p", "wrote sum"),
+        (
+            "(p := Path(tempfile.mkdtemp(), 'sums')).mkdir(); (p / 'a').write_text('1'); return p",
+            "wrote sums",
+        ),
+        ("Path('sum').write_text(str(lengths))", "wrote sum"),
+        ("(p := Path(tempfile.mkdtemp(), 'sum')).write_text(str(lengths)); return p", "wrote sum"),
         ("(kinetic.output_dir() / 'sum').write_text(str(sum(lengths.values())))", "wrote sum"),
     ],
 )
@@ -408,6 +419,32 @@ def test_total_of_only_some_shards_fails_the_task_and_their_results_stay(jobs, e
         jobs.result(job)
     lines = Path(job.files.default_output_uri, "_index.jsonl").read_text().splitlines()
     assert [json.loads(line)["value"] for line in lines] == [1, 2, 3]
+
+
+APPENDS = """
+    from pathlib import Path
+    def main(words):
+        Path("settings").write_text("the same in every worker")
+        def note(word, out):
+            with open("seen", "a") as file:
+                file.write(word)
+        words.map(note)
+"""
+
+
+def test_results_in_the_working_directory_fail_the_task_at_the_first_shard(jobs):
+    job = jobs.start(APPENDS, Shards(["a", "b", "c"]))
+    with pytest.raises(ConfigurationError, match=r"wrote seen during map.*\.kineticignore"):
+        jobs.result(job)
+    kept = Path(job.files.store.uri, job.files.prefix).rglob("seen")
+    assert [path.read_text() for path in kept] == ["a"]
+
+
+def test_workers_may_write_ignored_files_and_before_map(jobs):
+    (jobs.bundle / ".kineticignore").write_text("seen\n")
+    jobs.result(job := jobs.start(APPENDS, Shards(["a", "b"]), processes=2))
+    saved = Path(job.files.default_output_uri, "working-directory")
+    assert [path.name for path in saved.iterdir()] == ["settings"]
 
 
 def test_total_of_all_shards_and_paths_of_some_are_results(jobs):

@@ -131,10 +131,12 @@ class Scratch:
         self.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def output_stamps(self, *, with_work: bool = True) -> set[tuple[str, int, int]]:
-        """Return the path, size and mtime of every file where the job may save one."""
+        """Return the path, size and mtime of every file or link where the job may save one."""
         stamps = set()
         folders = (self.outputs, self.files) if with_work else (self.outputs,)
-        for parent, _, names in itertools.chain(*map(os.walk, folders)):
+        for parent, subfolders, names in itertools.chain(*map(os.walk, folders)):
+            with suppress(OSError):
+                names += [name for name in subfolders if Path(parent, name).is_symlink()]
             for name in names:
                 with suppress(OSError):
                     status = Path(parent, name).stat()

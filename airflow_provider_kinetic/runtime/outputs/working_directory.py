@@ -92,6 +92,15 @@ class WorkingDirectory:
             found += self._walk(folder, outputs, functools.partial(_is_newer, began))
         return {self.name_of(path): path for path in found}
 
+    def stamps(self) -> set[tuple[str, int, int]]:
+        """Return the path, size and mtime of each file to save."""
+        stamps = set()
+        for path in self.new_files().values():
+            with suppress(OSError):
+                status = path.stat()
+                stamps.add((str(path), status.st_size, status.st_mtime_ns))
+        return stamps
+
     def is_placeholder(self, path: Path) -> bool:
         """Return whether a path is the link for a file that was not sent, which acts as a file."""
         return left_behind.is_link(self._scratch, path)

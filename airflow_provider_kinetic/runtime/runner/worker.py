@@ -79,6 +79,7 @@ class Worker(Runner):
             picker,
             self.stores.open(plan.uri) if plan.uri else None,
             self.scratch,
+            self.work.stamps,
             self.launch.processes,
             plan.workers,
             before_result=self._store_new_imports,

@@ -21,6 +21,7 @@ from airflow_provider_kinetic.runtime.contract.shards import Order, Reply, Shard
 from airflow_provider_kinetic.runtime.contract.store import ObjectChanged, Store
 from airflow_provider_kinetic.runtime.shards.finisher import Finisher, JobFailed
 from airflow_provider_kinetic.runtime.shards.ledger import Offer
+from airflow_provider_kinetic.runtime.shards.partial_totals import UNWANTED_FILES
 from airflow_provider_kinetic.runtime.shards.picker import Picker
 from airflow_provider_kinetic.runtime.shards.shard_files import sizes_in
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
@@ -60,6 +61,7 @@ class Dispatcher:
     """The runner's side of ``Shards.map``. Each process has a socket to one of its threads.
 
     :param source: The folder of the shards' files, or None for a list.
+    :param list_work: Returns the stamps of the working directory's files to save.
     :param before_result: Called before the result of a call is stored.
     :param clean: Makes a failure fit to be stored.
     """
@@ -70,6 +72,7 @@ class Dispatcher:
         picker: Picker,
         source: Store | None,
         scratch: Scratch,
+        list_work: Callable[[], set[tuple[str, int, int]]],
         processes: int,
         workers: int,
         before_result: Callable[[], None],
@@ -87,6 +90,9 @@ class Dispatcher:
         self._idle = self._mapping = 0
         self._has_started = self._is_stopped = self._is_connected = self._wants_restart = False
         self._output_stamps: set[tuple[str, int, int]] = set()
+        self._list_work = list_work
+        self._work_stamps: set[tuple[str, int, int]] = set()
+        self._has_checked_work = False
         # The shards that the first process has run since it started. Its result is the worker's.
         self.first_process_shards: set[int] = set()
         self._ends: list[socket.socket] = []
@@ -136,8 +142,8 @@ class Dispatcher:
         return has_culprit
 
     def files_since_map(self) -> list[str]:
-        """Return the names of the files with content that ``output_dir()`` got after ``map``."""
-        return sorted(Path(path).name for path, size, _ in self._written() if size)
+        """Return the names of the files to save that have got content since ``map`` began."""
+        return sorted(Path(path).name for path, size, _ in self._written(with_work=True) if size)
 
     def fail(self, error: Exception) -> None:
         with self._changed:
@@ -213,6 +219,7 @@ class Dispatcher:
             self._finisher.max_failed = max_failed
             self._mapping += 1
             self._output_stamps = self._scratch.output_stamps(with_work=False)
+            self._work_stamps = self._list_work()
             if not self._has_started:
                 self._has_started = True
                 self._start(self._pick)
@@ -234,19 +241,28 @@ class Dispatcher:
             finally:
                 self._idle -= 1
 
-    def _written(self) -> set[tuple[str, int, int]]:
-        """Return the stamps of what ``output_dir()`` has got since ``map`` was called."""
-        return self._scratch.output_stamps(with_work=False) - self._output_stamps
+    def _written(self, *, with_work: bool) -> set[tuple[str, int, int]]:
+        """Return the stamps of the files to save that were written since ``map`` was called."""
+        stamps = self._scratch.output_stamps(with_work=False) - self._output_stamps
+        return stamps | (self._list_work() - self._work_stamps) if with_work else stamps
+
+    def _check_nothing_written(self) -> None:
+        # The working directory may have many files, so only the first shard is checked for it.
+        written = self._written(with_work=not self._has_checked_work)
+        self._has_checked_work = True
+        if written:
+            raise ConfigurationError(
+                f"The function wrote {Path(min(written)[0]).name} during map(), in output_dir() or "
+                "the working directory, and only one worker's are saved; write to the folder "
+                f"`out`. {UNWANTED_FILES}"
+            )
 
     def _after_call(self, held: _Held, reply: Reply) -> None:
         if reply.failure and not reply.failure.retryable:
             raise JobFailed(_in_shard(held, reply.failure))
         with self._changed:
-            if self._mapping == self._processes and (written := self._written()):
-                raise ConfigurationError(
-                    f"The function wrote {Path(min(written)[0]).name} to output_dir() during "
-                    "map(), and only one worker's is saved; write to the folder `out`."
-                )
+            if self._mapping == self._processes:
+                self._check_nothing_written()
             if held.local_rank == 0:
                 self.first_process_shards.add(held.number)
             if reply.failure:
