@@ -395,30 +395,49 @@ ADDS_UP = """
 """
 
 
+MERGES = """
+        parts = [path.read_text() for path in kinetic.output_dir().glob("*/part")]
+        (kinetic.output_dir() / "merged").write_text("".join(parts))
+"""
+RETURNS_FOLDER = """
+        Path(folder := tempfile.mkdtemp("-sums"), "all").write_text(str(lengths))
+        return folder
+"""
+
+
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        ("return sum(lengths.values())", "returned more than"),
-        ("return lengths", "returned more than"),
-        ("return f'{sum(lengths.values())} letters'", "returned more than"),
-        ("return 'a' in lengths", "returned more than"),
-        ("(p := Path('sum')).write_text(str(lengths)); return p", "wrote sum"),
-        (
-            "(p := Path(tempfile.mkdtemp(), 'sums')).mkdir(); (p / 'a').write_text('1'); return p",
-            "wrote sums",
-        ),
-        ("Path('sum').write_text(str(lengths))", "wrote sum"),
-        ("(p := Path(tempfile.mkdtemp(), 'sum')).write_text(str(lengths)); return p", "wrote sum"),
-        ("(kinetic.output_dir() / 'sum').write_text(str(sum(lengths.values())))", "wrote sum"),
+        ("return sum(lengths.values())", "returned 6"),
+        ("return lengths", "returned {'a': 1"),
+        ("return f'{sum(lengths.values())} letters'", "returned '6 letters'"),
+        ("return 'a' in lengths", "returned True"),
+        ("kinetic.log_metrics(total=sum(lengths.values()))", "logged a metric"),
+        ("(kinetic.output_dir() / 'sum').write_text(str(lengths))", "the file sum"),
+        ("Path('sum').write_text(str(lengths))", "the file sum"),
+        pytest.param(MERGES, "the file merged", id="merges"),
+        pytest.param(RETURNS_FOLDER, "-sums", id="returns a folder"),
     ],
 )
-def test_total_of_only_some_shards_fails_the_task_and_their_results_stay(jobs, ending, message):
-    jobs.run(ADDS_UP % ending, Shards(["a", "bb"]), cache=True)
-    job = jobs.start(ADDS_UP % ending, Shards(["a", "bb", "ccc"]), cache=True)
+def test_what_may_be_a_total_fails_the_task_and_the_shards_results_stay(jobs, ending, message):
+    job = jobs.start(ADDS_UP % ending, Shards(["a", "bb", "ccc"]))
     with pytest.raises(ConfigurationError, match=f"{message}.* only some of the shards"):
         jobs.result(job)
     lines = Path(job.files.default_output_uri, "_index.jsonl").read_text().splitlines()
     assert [json.loads(line)["value"] for line in lines] == [1, 2, 3]
+
+
+def test_metrics_before_and_during_map_are_kept(jobs):
+    source = """
+        import airflow_provider_kinetic as kinetic
+        def main(words):
+            kinetic.log_metrics(load_seconds=7)
+            words.map(lambda word, out: kinetic.log_metrics(length=len(word)))
+    """
+    jobs.result(job := jobs.start(source, Shards(["a", "bb"])))
+    curves = job.files.activity(1).curves
+    assert [value for _, value in curves["load_seconds"]] == [7]
+    assert sorted(value for _, value in curves["length"]) == [1, 2]
 
 
 APPENDS = """
@@ -447,8 +466,7 @@ def test_workers_may_write_ignored_files_and_before_map(jobs):
     assert [path.name for path in saved.iterdir()] == ["settings"]
 
 
-def test_total_of_all_shards_and_paths_of_some_are_results(jobs):
-    assert jobs.run(ADDS_UP % "return sum(lengths.values())", Shards(["a", "bb"])) == 3
+def test_paths_of_files_from_before_map_are_results(jobs):
     returns_paths = ADDS_UP % "return {'labels': [kinetic.output_dir() / 'labels.txt']}"
     [labels] = jobs.run(returns_paths, Shards(["a"]), processes=2)["labels"]
     assert Path(labels).read_text() == "the same in every worker"

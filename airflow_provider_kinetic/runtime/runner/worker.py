@@ -110,8 +110,8 @@ class Worker(Runner):
         key = shards.progress_key(self.files, self.attempt)
         self.retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
         self.log.info(str(progress))
-        if len(dispatcher.first_process_shards) < plan.count:
-            partial_totals.check(result.value, written, self.launch.output_uri)
+        has_logged = dispatcher.has_logged_after_map()
+        partial_totals.check(result.value, written, has_logged, self.launch.output_uri)
         return result
 
     def _new_finisher(self) -> Finisher:

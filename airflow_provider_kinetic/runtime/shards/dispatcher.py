@@ -21,7 +21,7 @@ from airflow_provider_kinetic.runtime.contract.shards import Order, Reply, Shard
 from airflow_provider_kinetic.runtime.contract.store import ObjectChanged, Store
 from airflow_provider_kinetic.runtime.shards.finisher import Finisher, JobFailed
 from airflow_provider_kinetic.runtime.shards.ledger import Offer
-from airflow_provider_kinetic.runtime.shards.partial_totals import UNWANTED_FILES
+from airflow_provider_kinetic.runtime.shards.partial_totals import OTHER_FILES
 from airflow_provider_kinetic.runtime.shards.picker import Picker
 from airflow_provider_kinetic.runtime.shards.shard_files import sizes_in
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
@@ -93,8 +93,7 @@ class Dispatcher:
         self._list_work = list_work
         self._work_stamps: set[tuple[str, int, int]] = set()
         self._has_checked_work = False
-        # The shards that the first process has run since it started. Its result is the worker's.
-        self.first_process_shards: set[int] = set()
+        self._metrics_size_after_map = 0
         self._ends: list[socket.socket] = []
         self._servers: list[threading.Thread] = []
 
@@ -114,7 +113,6 @@ class Dispatcher:
         """Return a file descriptor for each process that is about to start."""
         pairs = [socket.socketpair() for _ in range(self._processes)]
         self._is_connected, self._wants_restart, self._mapping = True, False, 0
-        self.first_process_shards = set()
         self._ends = [end for _, end in pairs]
         self._servers = [self._start(self._serve, n, own) for n, (own, _) in enumerate(pairs)]
         return [end.fileno() for end in self._ends]
@@ -142,8 +140,11 @@ class Dispatcher:
         return has_culprit
 
     def files_since_map(self) -> list[str]:
-        """Return the names of the files to save that have got content since ``map`` began."""
-        return sorted(Path(path).name for path, size, _ in self._written(with_work=True) if size)
+        """Return the names of the files to save that were written since ``map`` began."""
+        return sorted(Path(path).name for path, _, _ in self._written(with_work=True))
+
+    def has_logged_after_map(self) -> bool:
+        return self._metrics_size() > self._metrics_size_after_map
 
     def fail(self, error: Exception) -> None:
         with self._changed:
@@ -210,9 +211,14 @@ class Dispatcher:
                     return
                 self._after_call(held, Reply.from_json(line))
             if self.is_complete:
+                if local_rank == 0:  # Only its metrics are kept.
+                    self._metrics_size_after_map = self._metrics_size()
                 connection.sendall(b"\n")
             else:
                 replies.read()  # The process is about to be killed, and must not go on.
+
+    def _metrics_size(self) -> int:
+        return self._scratch.metrics.stat().st_size if self._scratch.metrics.exists() else 0
 
     def _join(self, max_failed: int) -> None:
         with self._changed:
@@ -244,7 +250,9 @@ class Dispatcher:
     def _written(self, *, with_work: bool) -> set[tuple[str, int, int]]:
         """Return the stamps of the files to save that were written since ``map`` was called."""
         stamps = self._scratch.output_stamps(with_work=False) - self._output_stamps
-        return stamps | (self._list_work() - self._work_stamps) if with_work else stamps
+        if with_work:
+            stamps |= self._list_work() - self._work_stamps
+        return stamps
 
     def _check_nothing_written(self) -> None:
         # The working directory may have many files, so only the first shard is checked for it.
@@ -254,7 +262,7 @@ class Dispatcher:
             raise ConfigurationError(
                 f"The function wrote {Path(min(written)[0]).name} during map(), in output_dir() or "
                 "the working directory, and only one worker's are saved; write to the folder "
-                f"`out`. {UNWANTED_FILES}"
+                f"`out`. {OTHER_FILES}"
             )
 
     def _after_call(self, held: _Held, reply: Reply) -> None:
@@ -263,8 +271,6 @@ class Dispatcher:
         with self._changed:
             if self._mapping == self._processes:
                 self._check_nothing_written()
-            if held.local_rank == 0:
-                self.first_process_shards.add(held.number)
             if reply.failure:
                 self._wants_restart |= failure_causes.breaks_device(reply.failure.message)
                 self._after_failure(held, reply.failure)

@@ -17,6 +17,7 @@ from airflow_provider_kinetic.runtime.contract import shard_names, values
 from airflow_provider_kinetic.runtime.contract.protocol import SHARDS_VARIABLE
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
 from airflow_provider_kinetic.runtime.contract.shards import INDEX_NAME, Order, Reply, index_line
+from airflow_provider_kinetic.runtime.user import metrics
 from airflow_provider_kinetic.runtime.user.api import output_dir
 from airflow_provider_kinetic.runtime.user.report.errors import failure_from
 from airflow_provider_kinetic.runtime.user.report.results import to_json_value
@@ -62,6 +63,8 @@ def _run_orders(
     origin, process_id = scratch.read_instructions().requirements_origin, os.getpid()
     with runner, runner.makefile("rb") as orders:
         runner.settimeout(None)
+        # A point that is written after the last shard would count as logged after ``map``.
+        metrics.flush()
         runner.sendall(b"%d\n" % max_failed)
         while (line := orders.readline()) != b"\n":
             if not line:
@@ -75,6 +78,7 @@ def _run_orders(
                 if scratch.preempted.exists() or os.getpid() != process_id:
                     raise
                 reply = Reply(failure=failure_from(error, origin))
+            metrics.flush()
             runner.sendall(reply.to_json() + b"\n")
 
 
