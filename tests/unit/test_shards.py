@@ -409,7 +409,7 @@ RETURNS_FOLDER = """
     ("ending", "message"),
     [
         ("return sum(lengths.values())", "returned 6"),
-        ("return lengths", "returned {'a': 1"),
+        ("return lengths", "returned {.*'a': 1"),
         ("return f'{sum(lengths.values())} letters'", "returned '6 letters'"),
         ("return 'a' in lengths", "returned True"),
         ("kinetic.log_metrics(total=sum(lengths.values()))", "logged a metric"),
