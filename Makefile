@@ -44,10 +44,12 @@ test:  ## Every check; with CLUSTER=1, also those on a cluster
 	@$(MAKE) --no-print-directory -j3 $(if $(CLUSTER),cluster) integration local
 
 local: $(if $(AIRFLOW),$(INSTALLED),lint) minio
-	$(BIN)/pytest tests/unit tests/programs tests/gpu
+	$(BIN)/pytest tests/unit tests/gpu
 
+# The programs run here, as this suite ends long before the unit tests do.
 integration: minio
 	$(BIN)/pytest tests/integration
+	$(BIN)/pytest tests/programs
 
 # The release of 2023 ignores conditional writes. Without micromamba, tests use a minio on the PATH.
 minio: $(INSTALLED)  ## Install the S3 server that the tests start
