@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -41,13 +43,18 @@ def test_person_debugs_a_pod_with_rights_that_airflow_lacks(
     with namespace.accelerator(namespace.nodes()[0], "gpu-a100x4"):
         job = jobs.start(DEBUGGED, debug=True, accelerator="gpu-a100x4", memory="1Gi")
         job_id, dag_file = job.files.job_id, jobs.bundle / "dag_file.py"
-        with subprocess.Popen(
-            [*KINETIC, "debug", job_id], env=person, stdout=subprocess.PIPE
-        ) as cli:
+        command = [*KINETIC, "debug", job_id]
+        with ExitStack() as cleanup:
+            cli = cleanup.enter_context(
+                subprocess.Popen(command, env=person, stdout=subprocess.PIPE)
+            )
+            cleanup.callback(cli.terminate)  # After a failure, it would wait for the job for ever.
             configuration = json.loads(b"".join(iter(cli.stdout.readline, b"}\n")) + b"}")
             with Debugger(configuration, {dag_file: 5}) as debugger:
                 assert debugger.read_at_breakpoint("rate") == (str(dag_file), 5, "0.125")
-            assert "host 0 is at dag_file.py:6" in kinetic_cli(f"jobs stack {job_id}")
+            # The loop of that line is now and then caught inside its call of `exists`.
+            stack = kinetic_cli(f"jobs stack {job_id}")
+            assert re.search(r"host 0 (is|waits in `exists`) at dag_file\.py:6", stack)
 
             def idle_note():
                 return asyncio.run(
