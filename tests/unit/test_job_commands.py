@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -118,6 +119,8 @@ def test_running_job_is_looked_into_and_then_cancelled(jobs, kinetic_cli, tmp_pa
         wait_for("both hosts", lambda: "[host 0] before 4" in jobs.lines and len(jobs.lines) >= 10)
         assert "has not ended" in kinetic_cli(f"jobs result {job_id}", fails=True)
         summary = kinetic_cli(f"jobs stack {job_id}").splitlines()[0]
+        # A loop is now and then caught inside one of its calls.
+        summary = re.sub(r"waits in `\S+` at", "is at", summary)
         assert summary.endswith("host 0 is at dag_file.py:9; host 1 is at dag_file.py:10.")
         script = "from os import environ as e; print(e['GREETING'], input(), e['RANK']); exit(3)"
         cli = [sys.executable, "-m", "airflow_provider_kinetic", "jobs", "exec", job_id]

@@ -178,7 +178,7 @@ def test_worker_that_stays_is_looked_into_and_the_jobs_own_files_fetched(
         wait_for("its end", lambda: gone not in asyncio.run(progress.live_hosts(job.files, record)))
         assert status()["state"] == "running"
         stack = kinetic_cli(f"jobs stack {job_id}").splitlines()[0]
-        assert stack.endswith(f"ago: host {1 - gone} is at dag_file.py:8.")
+        assert re.search(rf"ago: host {1 - gone} (is|waits in `exists`) at dag_file.py:8.$", stack)
         assert f"of [{1 - gone}]" in kinetic_cli(f"jobs exec {job_id} --host {gone} -- ls", True)
         kinetic_cli(f"jobs exec {job_id} -- touch {signal}")
         result()
