@@ -225,10 +225,13 @@ class KineticOperator(BaseOperator):
                 self._execution.start(request, self.deferrable)
             return self._execution.defer_or_wait(self.deferrable)
 
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+    def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> Any:
         """Return the job's result, after the trigger has reported that the job ended."""
         from airflow_provider_kinetic.execution.worker import Execution
 
+        # If a task is cleared just as it defers, Airflow begins its next try here, with no event.
+        if event is None:
+            return self._execute_again(context)
         with airflow_errors():
             self._execution = Execution.attach(self._task_try(context), event)
             return self._execution.wait()
@@ -269,7 +272,7 @@ class KineticOperator(BaseOperator):
         return Lineage.of(ran.record, ran.outcome).for_openlineage(self, provenance)
 
     def _execute_again(self, context: Context, event: object = None) -> Any:
-        """Look in the cache again, after the job of an identical call has ended."""
+        """Start over, as after the job of an identical call has ended."""
         return KineticOperator.execute(self, context)
 
     def _call(self, context: Context, **common: Any) -> Call:

@@ -87,15 +87,18 @@ class _NodePoolOperator(BaseOperator):
                 defer(operation, "execute_complete")
             return self._finish(gke, operation, name)
 
-    def _execute_again(self, context: Context, event: dict[str, Any]) -> str | None:
+    def _execute_again(self, context: Context, event: object = None) -> str | None:
         """Start over, after the operation that kept the cluster busy has ended."""
         return self.execute(context)
 
-    def execute_complete(self, context: Context, event: dict[str, Any]) -> str:
+    def execute_complete(self, context: Context, event: dict[str, Any] | None = None) -> str | None:
         """Check the operation's result after the trigger has fired, and return the pool's name."""
         from airflow_provider_kinetic.core.config.connection import Site
         from airflow_provider_kinetic.triggers.node_pool import connect_gke
 
+        # If a task is cleared just as it defers, Airflow begins its next try here, with no event.
+        if event is None:
+            return self.execute(context)
         with airflow_errors():
             gke = connect_gke(Site.from_dict(event["site"]))
             return self._finish(gke, event["operation"], self._pool_name(context))

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,30 @@ def test_clear_stops_the_job_and_starts_a_new_one(airflow, tmp_path, mode):
     assert run.wait() == "success"
     assert run.tab("obey", try_number=1)["reason"].endswith("because its task was cleared.")
     assert not run.lines_from_start("obey")[0].endswith(run.xcom("obey"))
+
+
+# No request can be timed this well. A clear at the moment of deferring leaves this in the row.
+LEAVE_NEXT_METHOD = """
+    CREATE TRIGGER leave_next_method AFTER UPDATE OF state ON task_instance
+    WHEN NEW.run_id = '%s' AND NEW.state = 'scheduled' AND NEW.next_method IS NULL
+    BEGIN UPDATE task_instance SET next_method = 'execute_complete' WHERE id = NEW.id; END
+"""
+
+
+@pytest.mark.skipif("KINETIC_TEST_DATABASE" in os.environ, reason="It needs SQLite.")
+def test_task_that_is_cleared_as_it_defers_starts_a_new_job(airflow, tmp_path):
+    run, pid = start(airflow, "obedient_deferred", tmp_path)
+    first_job = run.pointer("obey")["job_id"]
+    with closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as database:
+        database.execute(LEAVE_NEXT_METHOD % run.run_id)
+        try:
+            run.clear()
+            await_exit(pid)
+            (tmp_path / "end").touch()
+            assert run.wait() == "success", run.error("obey", try_number=2)
+        finally:
+            database.execute("DROP TRIGGER leave_next_method")
+    assert run.pointer("obey")["job_id"] != first_job
 
 
 @pytest.mark.parametrize(
