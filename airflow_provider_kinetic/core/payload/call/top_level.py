@@ -10,8 +10,10 @@ from __future__ import annotations
 import ast
 import builtins
 import copy
+import gc
 import re
 import sys
+import threading
 import types
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
@@ -28,6 +30,7 @@ from airflow_provider_kinetic.runtime.definitions.statements import Statement, o
 _FRAMEWORKS = {"jax", "keras", "numpy", "PIL", "sklearn", "tensorflow", "torch"}
 # Their settings change no result, so a job can do without them.
 _MESSAGES = {"logging", "warnings", "loguru"}
+_COLLECTOR_LOCK = threading.Lock()
 # A call that has such a word in its name certainly sets something. Any other only may.
 _SETS = re.compile(r"(^|_)(set|use|enable|disable|register|update|config)|seed")
 # The task's accelerator decides these.
@@ -268,11 +271,22 @@ def _is_under_main_guard(statement: Statement) -> bool:
     )
 
 
-def _frames_in(module: SourceModule) -> Iterator[types.FrameType]:
-    """Yield the frames that are running a module's code, in any thread, from the innermost."""
-    for innermost in sys._current_frames().values():
-        frame: types.FrameType | None = innermost
-        while frame:
-            if frame.f_globals is module.namespace:
-                yield frame
-            frame = frame.f_back
+def _frames_in(module: SourceModule) -> list[types.FrameType]:
+    """Return the frames that are running a module's code, in any thread, from the innermost."""
+    found = []
+    # Python 3.11 may collect garbage inside `f_back`. If a finalizer then lets the frame's thread
+    # go on, the interpreter crashes.
+    with _COLLECTOR_LOCK:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for innermost in sys._current_frames().values():
+                frame: types.FrameType | None = innermost
+                while frame:
+                    if frame.f_globals is module.namespace:
+                        found.append(frame)
+                    frame = frame.f_back
+        finally:
+            if was_collecting:
+                gc.enable()
+    return found
