@@ -25,6 +25,8 @@ PACKAGES_mwaa-3.2.1 := -e '.[s3]' -c constraints-mwaa-3.2.1.txt --exclude-newer 
 PACKAGES_mwaa-3.3.1 := -e '.[s3]' -c constraints-mwaa-3.3.1.txt --exclude-newer 2026-08-12T08:36:00Z
 # The cluster tests that only the soak runs, or that it runs at a larger size.
 LONG_ON_CLUSTER := full_size or random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive
+# It compares two periods' latencies, which another suite on the same cores would skew.
+ON_IDLE_CORES := test_polling_does_not_slow_a_tasks_heartbeats
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
@@ -97,6 +99,7 @@ bench: minio  ## This provider beside Airflow's pod operators, on the testbed
 	tests/testbed/testbed run $(BIN)/pytest tests/benchmarks/bench_*.py -s --no-skips
 
 soak: minio production versions  ## 60 tasks on the testbed under random faults, chosen by SEED; and the tests that are too long for CI
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_page.py -s -k $(ON_IDLE_CORES)
 	@$(MAKE) -k -j2 --no-print-directory soak-cluster soak-local
 
 soak-cluster:
@@ -109,7 +112,7 @@ soak-cluster:
 
 soak-local:
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
-	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k 'full_size or old_jobs or test_resuming'
+	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration -k '(full_size or old_jobs or test_resuming) and not $(ON_IDLE_CORES)'
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/unit tests/programs -m full_size
 	$(MAKE) sweep-cost AIRFLOW=3.4 VENV=.venv-3.4
 
