@@ -32,10 +32,42 @@ def expected_files(number):
     return files
 
 
+def noted_spans(notes):
+    """Return when each host's function has run, as a start and an end for each of its calls."""
+    spans = defaultdict(list)
+    for key in notes.list("soak"):
+        spans[key.split("/")[1]].append(tuple(map(float, notes.read(key).split())))
+    return spans
+
+
 class Faults:
-    def __init__(self, run, namespace, minio, seed):
-        self.run, self.namespace, self.minio = run, namespace, minio
+    def __init__(self, run, namespace, minio, notes, seed):
+        self.run, self.namespace, self.minio, self.notes = run, namespace, minio, notes
         self.random = random.Random(seed)
+
+    def evict_from_group(self):
+        """Evict a host of a group that has committed. Return whether one was running."""
+
+        def in_mid_run():
+            spans = noted_spans(self.notes)
+            for number in range(20):
+                calls = spans[f"group-{number}-0"]
+                if len(calls) != 1:
+                    continue
+                start, end = calls[0]
+                # A step takes 1.5 s or more, so the group has committed and is far from its end.
+                if end - start > 3 and time.time() - start < 8:
+                    labels = f"job-id={self.run.pointer('group', number)['job_id']}"
+                    return self.namespace.get("pods", labels, "status.phase=Running")
+            return []
+
+        try:
+            pods = wait_for("a group in mid-run", in_mid_run, 10)
+        except TimeoutError:
+            return False
+        # Not with self.random, or timing would change the faults that the seed chooses.
+        self.namespace.evict(min(pods, key=lambda pod: pod["metadata"]["uid"]))
+        return True
 
     def drain(self):
         self.namespace.drain(self.random.choice(self.namespace.nodes()))
@@ -74,7 +106,10 @@ class Faults:
         kinds += [self.stop_api_server, self.stop_store]
         while True:
             for fault in self.random.sample(kinds, len(kinds)):
-                time.sleep(self.random.uniform(10, 30))
+                # The functions are so short that a fault at a random moment seldom interrupts one.
+                if self.evict_from_group():
+                    yield "evict_from_group"
+                time.sleep(self.random.uniform(5, 20))
                 if self.run.final_state():
                     return
                 fault()
@@ -98,13 +133,11 @@ def test_soak(airflow, namespace, minio, on_minio):
     notes = notes_bucket(minio)
     began, run = time.monotonic(), Run.trigger(airflow, "soak")
     injected = Counter()
-    for fault in Faults(run, namespace, minio, os.environ.get("SOAK_SEED", "1")).inject():
+    for fault in Faults(run, namespace, minio, notes, os.environ.get("SOAK_SEED", "1")).inject():
         injected[fault] += 1
         print(fault, dict(Counter(task["state"] for task in tasks_of(run))), flush=True)
 
-    spans = defaultdict(list)
-    for key in notes.list("soak"):
-        spans[key.split("/")[1]].append(tuple(map(float, notes.read(key).split())))
+    spans = noted_spans(notes)
     tasks = tasks_of(run)
     logs = (run.job_lines("group", 1, number) for number in range(20))
     resumed = sum(any("Restored output_dir()" in line for line in log) for log in logs)
@@ -115,6 +148,7 @@ def test_soak(airflow, namespace, minio, on_minio):
         f"groups that resumed from a commit in their first try: {resumed}"
     )
     assert Counter(task["state"] for task in tasks) == {"success": 60}
+    assert resumed > 0, "No group resumed from a commit, so its outputs prove nothing."
     assert [run.xcom("count", map_index=n) for n in range(40)] == [
         list(range(n, n + 5)) for n in range(40)
     ]
