@@ -177,6 +177,12 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
             "logged_at": trainer._globalstep_last_logged,
             "logged_loss": trainer._total_loss_scalar,
             "unlogged_losses": _torch_ranks.from_all(float(getattr(trainer, "_tr_loss", 0))),
+            "trl_tokens": int(getattr(trainer, "_total_train_tokens", 0)),
+            "trl_unlogged_metrics": {
+                name: [float(value) for value in values]
+                for name, values in _unlogged_trl_metrics(trainer).items()
+                if all(isinstance(value, Real) for value in values)
+            },
         }
         file = _progress_file(args, state)
         if args.should_save and file.parent.is_dir():
@@ -200,6 +206,9 @@ class KineticCallback(TrainerCallback):  # type: ignore[misc]
             trainer._globalstep_last_logged = progress["logged_at"]
             trainer._initial_global_step = 0  # train_loss is the mean of the steps since then.
             self._resumed_at, trainer.log = state.global_step, self._log
+        if hasattr(trainer, "_total_train_tokens"):
+            trainer._total_train_tokens = progress.get("trl_tokens", 0)
+        _unlogged_trl_metrics(trainer).update(progress.get("trl_unlogged_metrics", {}))
         was_stopped = progress.get("has_finished") and progress["max_steps"] == state.max_steps
         if was_stopped or state.global_step >= state.max_steps:
             if state.is_world_process_zero:
@@ -253,6 +262,14 @@ def _calling_trainer() -> Any:
         if isinstance(caller := frame.f_locals.get("self"), Trainer):
             return caller
     raise ConfigurationError("KineticCallback has no Trainer; pass it in a Trainer's callbacks=.")
+
+
+def _unlogged_trl_metrics(trainer: Any) -> dict[str, list[float]]:
+    """Return the values that a TRL trainer will average at its next log. Others have none."""
+    if not any(base.__module__.startswith("trl.") for base in type(trainer).__mro__):
+        return {}
+    metrics: dict[str, list[float]] = getattr(trainer, "_metrics", {}).get("train", {})
+    return metrics
 
 
 def _agree_on_best_checkpoint(args: Any, state: Any) -> None:

@@ -135,6 +135,19 @@ def test_trainer_example_resumes(jobs, capsys):
 
 
 @pytest.mark.full_size
+@pytest.mark.timeout(900)
+def test_chat_example_resumes(tmp_path, capsys, recwarn):
+    lines = (DAGS / "chat" / "chats.jsonl").read_text().splitlines()
+    (chats := tmp_path / "chats.jsonl").write_text("\n".join(lines[:8]))
+    task = example_task("chat/chat.py", "fine_tune").override(env_vars=TINY_MODEL_ENV)
+    template = task.function.__globals__["CHAT_TEMPLATE"]
+    kinetic.testing.check_resume(task, kinetic.Data(chats), template, 5)
+    assert "Restored output_dir() from commit" in capsys.readouterr().out
+    doubts = " ".join(str(warning.message) for warning in recwarn)
+    assert not [name for name in ("num_tokens", "entropy", "accuracy") if name in doubts]
+
+
+@pytest.mark.full_size
 @pytest.mark.parametrize(("name", "sizes"), [("gemma4", [48, 2]), ("multi_host", [48])])
 def test_gemma_example_resumes(tiny_gemma, name, sizes, monkeypatch, capsys):
     monkeypatch.syspath_prepend(DAGS)
