@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import random
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from airflow_provider_kinetic.core.monitor.listener import Listener
 from airflow_provider_kinetic.core.payload.request import Request
 from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.execution.validation import is_rendered_later
-from airflow_provider_kinetic.runtime.contract.protocol import Points, Result
+from airflow_provider_kinetic.runtime.contract.protocol import HASH_SEED_VARIABLE, Points, Result
 from airflow_provider_kinetic.runtime.contract.store_layout import JobFiles
 from airflow_provider_kinetic.runtime.user import rehearsal
 from airflow_provider_kinetic.runtime.user.rehearsal import COMMIT, POLL, SOLO_COMMIT
@@ -99,6 +100,7 @@ class LocalTask:
             root = [call.script_dir, *call.script_dir.parents][depth]
             call = replace(call, bundle_root=root, base_dir=call.script_dir, script_dir=None)
         self._call, self._options, self._folder = call, _local_options(options), folder
+        self._hash_seed = random.SystemRandom().randrange(2**31)
 
     def run(self, preemption: Preemption | None = None) -> Run:
         """Run a job to its end, printing its log. Raise if it fails."""
@@ -107,6 +109,11 @@ class LocalTask:
         (calls := self._folder / identity.slot).mkdir()
         plan = {rehearsal.VARIABLE: json.dumps([str(calls), *(preemption or ())])}
         env_vars = {**(self._options.env_vars or {}), **plan}
+        # A set's order changes at a restart, and libraries write sets into files. The second run
+        # alone gets the restart's order, so that it always shows such a difference to be noise.
+        env_vars[HASH_SEED_VARIABLE] = str(self._hash_seed)
+        if preemption:
+            self._hash_seed += 1
         conn = ConnectionConfig.from_fields("test", {"target": "local"}, self._folder / "store")
         request = Request(
             call=self._call,

@@ -46,6 +46,10 @@ LOOP = """
                 kinetic.commit(all_hosts="solo" not in habits, wait=False)
             if must_stop and "goes on" not in habits:
                 return
+        if "writes a set" in habits:
+            (kinetic.output_dir() / "names.txt").write_text(str(set("abcdefghijklmnop")))
+            with open("COUNTER", "a") as orders:
+                print(set("abcdefghijklmnop"), file=orders)
         if "lists" in habits:
             (kinetic.output_dir() / "seen.txt").write_text(str(seen))
         return {"file": file, "w": state["w"]}
@@ -102,6 +106,36 @@ def test_noise_passes_and_is_listed(jobs):
     with pytest.warns(UserWarning, match="check_resume passed") as caught:
         kinetic.testing.check_resume(jobs.load(LOOP), "jitters", "times")
     assert all(name in str(caught[0].message) for name in ("loss", "elapsed", "when.txt"))
+
+
+@slow
+def test_order_of_a_set_in_a_file_is_noise_and_never_by_luck(jobs):
+    source = LOOP.replace("COUNTER", str(orders := jobs.folder / "orders"))
+    with pytest.warns(UserWarning, match="left alone: names.txt"):
+        kinetic.testing.check_resume(jobs.load(source), "writes a set")
+    alone, resumed, again = orders.read_text().splitlines()
+    assert alone != resumed == again
+
+
+NUMBERS_BY_A_SET = """
+    import json
+    import airflow_provider_kinetic as kinetic
+    def main():
+        numbers = {label: n for n, label in enumerate(set(map(str, range(100))))}
+        file = kinetic.output_dir() / "state.json"
+        done, learned = json.loads(file.read_text()) if file.exists() else (0, numbers)
+        for step in range(done + 1, 13):
+            kinetic.log_metrics(step, loss=1 / step + (learned != numbers))
+            if kinetic.preempted():
+                file.write_text(json.dumps([step, learned]))
+                return kinetic.commit()
+"""
+
+
+@slow
+def test_labels_that_a_set_numbers_anew_after_the_restart_are_caught(jobs):
+    with pytest.raises(AssertionError, match=r"loss at step 8 is 1\.125, and 0\.125"):
+        kinetic.testing.check_resume(jobs.load(NUMBERS_BY_A_SET))
 
 
 @slow

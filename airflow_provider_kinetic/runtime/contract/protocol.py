@@ -49,6 +49,8 @@ CALL_SECRET_PREFIX = "_KINETIC_CALL_"
 DEBUG_VARIABLE = "_KINETIC_DEBUG"
 # In a GPU job: the newest CUDA that the host's driver supports, such as "12.4".
 DRIVER_CUDA_VARIABLE = "_KINETIC_DRIVER_CUDA"
+# Set by check_resume. Each attempt's PYTHONHASHSEED is this number plus the attempt's.
+HASH_SEED_VARIABLE = "_KINETIC_HASH_SEED"
 # The pod's grace period, in seconds.
 NOTICE_VARIABLE = "_KINETIC_NOTICE"
 

@@ -38,6 +38,8 @@ def of_process(launch: Launch, ranks: Ranks) -> dict[str, str]:
     }
     if launch.shards and ranks.per_host > 1:
         env = {"OMP_NUM_THREADS": "1", **env, "LOCAL_RANK": "0", **_own_gpus(launch, ranks, env)}
+    if seed := env.get(protocol.HASH_SEED_VARIABLE):
+        env.setdefault("PYTHONHASHSEED", str(int(seed) + int(env[protocol.ATTEMPT_VARIABLE])))
     if launch.lists_imports:  # The bytecode beside a module shows that a process imported it.
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         env.pop("PYTHONPYCACHEPREFIX", None)
