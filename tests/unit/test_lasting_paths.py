@@ -7,6 +7,7 @@ import pytest
 
 from airflow_provider_kinetic import Data
 from airflow_provider_kinetic.core.backends.local.host import Host
+from airflow_provider_kinetic.exceptions import RemoteError
 from airflow_provider_kinetic.runtime.runner.input_copies import LARGE_BYTES
 from dev.stack import wait_for
 from tests.recorded_paths import LOAD, TRAIN
@@ -38,6 +39,21 @@ def test_paths_work_with_a_bucket(s3_jobs, minio, prefix):  # noqa: F811
     base = f"s3://models/{prefix}/base"
     adapter = s3_jobs.run(TRAIN, Data(base))
     assert s3_jobs.run(LOAD, Data(adapter), Data(f"{base}/")) == [True, "base", "best"]
+
+
+def test_error_says_to_pass_the_input_whose_path_was_recorded(jobs):
+    adapter = jobs.run(TRAIN, Data(base := jobs.write("base/weights", "base").parent))
+    source = """
+        import json, pathlib
+        def main(adapter, *_):
+            recorded = json.loads(pathlib.Path(adapter, "config.json").read_text())
+            pathlib.Path(recorded["base"], "no-such-file").read_text()
+    """
+    with pytest.raises(RemoteError, match="pass the same Data to this task too"):
+        jobs.run(source, Data(adapter))
+    with pytest.raises(RemoteError, match="no-such-file") as raised:
+        jobs.run(source, Data(adapter), Data(base))
+    assert "pass the same Data" not in str(raised.value)
 
 
 def test_paths_work_with_a_folder_above_a_location_of_ones_own(jobs):

@@ -61,6 +61,8 @@ class Scratch:
         # The home directory, if the image's cannot be written.
         self.home = root / "home"
         self.inputs = root / "inputs"
+        # Where the local jobs of one machine link their inputs, so that the paths last.
+        self.shared_inputs = root.parent / "inputs"
         # The list of a job's shards, and a folder for each that this worker holds.
         self.shards = root / "shards"
         # A link to the working directory of the user process, which is in the source folder.

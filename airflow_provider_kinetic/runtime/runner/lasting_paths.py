@@ -37,7 +37,7 @@ class LastingPaths:
 
     def __init__(self, launch: Launch, scratch: Scratch) -> None:
         self._launch, self._scratch = launch, scratch
-        self._shared = scratch.root.parent / "inputs"
+        self._shared = scratch.shared_inputs
         names = folder_names(launch.inputs).items()
         targets = {name: scratch.inputs / name for source, name in names if not source.volume}
         # The folder that stands for each host's scratch directory of the earlier local jobs.

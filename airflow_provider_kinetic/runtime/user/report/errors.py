@@ -82,7 +82,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
         return Failure(Cause.ENVIRONMENT, f"{message}; {remedy}.", trace, retryable=False)
     if isinstance(error, ConfigurationError):
         return Failure(Cause.CONFIGURATION, str(error), trace, retryable=False)
-    if reason := left_behind.explain(Scratch.own(), f"{message}\n{error.__cause__ or ''}"):
+    text = f"{message}\n{error.__cause__ or ''}"
+    if reason := _explain_absent_input(text) or left_behind.explain(Scratch.own(), text):
         message = f"{message.removesuffix('.')}. {reason}"
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
@@ -93,6 +94,19 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
     type_names = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__)
     retryable = not airflow_exceptions.forbids_retry(type_names)
     return Failure(cause, message, trace, retryable, type_names, is_on_device)
+
+
+def _explain_absent_input(error: str) -> str:
+    """Return a hint if an error's text has the path of a ``Data`` that this job was not given."""
+    scratch = Scratch.own()
+    for folder in (scratch.inputs, scratch.shared_inputs):
+        for path in re.findall(rf"{re.escape(str(folder))}/[\w-]{{1,64}}(?=/)", error):
+            if not Path(path).exists():
+                return (
+                    "That is the path of an earlier job's input, as an adapter records for its "
+                    "base model; pass the same Data to this task too."
+                )
+    return ""
 
 
 def _is_worker_module(error: ImportError) -> bool:
