@@ -427,6 +427,60 @@ def test_what_may_be_a_total_fails_the_task_and_the_shards_results_stay(jobs, en
     assert [json.loads(line)["value"] for line in lines] == [1, 2, 3]
 
 
+def test_returning_what_map_returns_gives_the_next_task_the_outputs(jobs):
+    source = "def main(words): return words.map(lambda word, out: len(word))"
+    outputs = Path(jobs.run(source, Shards(["a", "bb"])))
+    assert [line["value"] for line in index_of(outputs)] == [1, 2]
+
+
+# The second process loads until the first has run the only shard, and for a second more.
+ONE_IS_LATE = """
+    import os, time
+    from pathlib import Path
+    import airflow_provider_kinetic as kinetic
+    def main(words, signal, late_one, total):
+        try:
+            os.mkdir(f"{signal}.first")
+            is_late = False
+        except FileExistsError:
+            is_late = True
+        if is_late:
+            while not os.path.exists(signal):
+                time.sleep(0.05)
+            time.sleep(1)
+            if late_one == "returns":
+                return
+            if late_one == "raises":
+                raise ValueError("cannot load")
+            (kinetic.output_dir() / "labels.txt").write_text("the same in every worker")
+        words.map(lambda word, out: Path(signal).touch())
+        if total and not is_late:
+            (kinetic.output_dir() / "sum").write_text("1")
+        return kinetic.output_dir()
+"""
+
+
+def run_with_a_late_process(jobs, late_one, total):
+    signal = str(jobs.folder / "shard-has-run")
+    return jobs.run(ONE_IS_LATE, Shards(["a"]), signal, late_one, total, processes=2)
+
+
+@pytest.mark.parametrize("late_one", ["maps", "returns"])
+def test_late_process_does_not_hide_a_total(jobs, late_one):
+    with pytest.raises(ConfigurationError, match="the file sum"):
+        run_with_a_late_process(jobs, late_one, total=True)
+
+
+def test_late_process_may_write_before_its_map(jobs):
+    outputs = Path(run_with_a_late_process(jobs, "maps", total=False))
+    assert (outputs / "labels.txt").read_text() == "the same in every worker"
+
+
+def test_late_process_that_raises_fails_the_job(jobs):
+    with pytest.raises(RemoteError, match="cannot load"):
+        run_with_a_late_process(jobs, "raises", total=False)
+
+
 def test_metrics_before_and_during_map_are_kept(jobs):
     source = """
         import airflow_provider_kinetic as kinetic

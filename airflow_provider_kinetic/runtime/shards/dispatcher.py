@@ -30,6 +30,7 @@ from airflow_provider_kinetic.runtime.stores.local_files import safe_join
 TRIES = 2
 # For each process: the shard that runs, the next, and two on their way to the store.
 _MOST_HELD = 4
+_POLL_SECONDS = 0.1
 
 
 class _Step(Enum):
@@ -211,11 +212,24 @@ class Dispatcher:
                     return
                 self._after_call(held, Reply.from_json(line))
             if self.is_complete:
+                self._wait_for_late_processes()
                 if local_rank == 0:  # Only its metrics are kept.
                     self._metrics_size_after_map = self._metrics_size()
                 connection.sendall(b"\n")
             else:
                 replies.read()  # The process is about to be killed, and must not go on.
+
+    def _wait_for_late_processes(self) -> None:
+        """Let no process go on before all have called ``map``, or have returned without it.
+
+        Otherwise one's total could not be told from what another writes before its ``map``.
+        """
+        markers = [self._scratch.process(local).returned for local in range(self._processes)]
+        with self._changed:
+            while self._is_connected:
+                if self._mapping + sum(map(Path.exists, markers)) >= self._processes:
+                    return
+                self._changed.wait(_POLL_SECONDS)
 
     def _metrics_size(self) -> int:
         return self._scratch.metrics.stat().st_size if self._scratch.metrics.exists() else 0

@@ -27,7 +27,7 @@ MAX_VALUE_BYTES = 64 * 1024
 Function = Callable[[Any, Path], object]
 
 
-def run(source: Any, pattern: str, items: list[Any], function: Function, max_failed: int) -> None:
+def run(source: Any, pattern: str, items: list[Any], function: Function, max_failed: int) -> Path:
     """Map some ``Shards``. In a job they have no source, and ``items`` is the task's list."""
     if type(max_failed) is not int or max_failed < 0:
         raise ConfigurationError(f"max_failed cannot be {max_failed!r}; give a number from 0 up.")
@@ -45,6 +45,7 @@ def run(source: Any, pattern: str, items: list[Any], function: Function, max_fai
             "A task calls map() once, on the Shards that it gets as an argument; do all of a "
             "shard's work in one function, or use a second task."
         )
+    return output_dir()
 
 
 def _takes_item_and_folder(function: Function) -> bool:

@@ -34,7 +34,7 @@ class Shards(NamedTuple):
     source: Any
     pattern: str = "*"
 
-    def map(self, function: Callable[[Any, Path], object], max_failed: int = 0) -> None:
+    def map(self, function: Callable[[Any, Path], object], max_failed: int = 0) -> Path:
         """Call ``function(item, out)`` for each shard that this worker takes.
 
         The files in ``out`` go to the outputs, under the shard's name, and what the function
@@ -43,11 +43,12 @@ class Shards(NamedTuple):
 
         :param function: Gets a file's local ``Path`` or a list's item, and an empty folder.
         :param max_failed: How many shards may fail before the task does. Each is tried twice.
+        :return: ``output_dir()``, for the task to return. It holds no shard's files in a job.
         """
         # Imported here, as every parse of a DAG file imports this module.
         from airflow_provider_kinetic.runtime.user import shard_loop
 
-        shard_loop.run(self.source, self.pattern, _items, function, max_failed)
+        return shard_loop.run(self.source, self.pattern, _items, function, max_failed)
 
 
 def in_job(items: list[Any]) -> Shards:
