@@ -74,12 +74,13 @@ class Worker(Runner):
     def call(self, environment: Environment, inputs: LocalInputs) -> Result:
         plan, finisher = self.plan, self.retry(self._new_finisher, SET_UP_POLICY)
         picker = Picker(finisher, start=self._index * plan.count // plan.workers)
+        guard = partial_totals.TotalsGuard(self.scratch, self.work.stamps)
         self._dispatcher = dispatcher = Dispatcher(
             finisher,
             picker,
             self.stores.open(plan.uri) if plan.uri else None,
             self.scratch,
-            self.work.stamps,
+            guard,
             self.launch.processes,
             plan.workers,
             before_result=self._store_new_imports,
@@ -104,14 +105,13 @@ class Worker(Runner):
         if not self._is_last:
             self.log.info("This worker leaves, as the others have all that is left to do")
             return Result()
-        written = dispatcher.files_since_map()
+        written = guard.written()
         index = self.scratch.outputs / shards.INDEX_NAME
         progress = self.retry(lambda: finisher.write_index(index), SAVE_POLICY)
         key = shards.progress_key(self.files, self.attempt)
         self.retry(lambda: self.files.store.write(key, progress.to_json()), SAVE_POLICY)
         self.log.info(str(progress))
-        has_logged = dispatcher.has_logged_after_map()
-        partial_totals.check(result.value, written, has_logged, self.launch.output_uri)
+        guard.check_ending(result.value, written, self.launch.output_uri)
         return result
 
     def _new_finisher(self) -> Finisher:

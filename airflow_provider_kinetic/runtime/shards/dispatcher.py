@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
-from airflow_provider_kinetic.exceptions import ConfigurationError, KineticError
+from airflow_provider_kinetic.exceptions import KineticError
 from airflow_provider_kinetic.runtime.contract import failure_causes
 from airflow_provider_kinetic.runtime.contract.protocol import Cause, Failure
 from airflow_provider_kinetic.runtime.contract.retry import SAVE_POLICY, SET_UP_POLICY, retry
@@ -21,7 +21,7 @@ from airflow_provider_kinetic.runtime.contract.shards import Order, Reply, Shard
 from airflow_provider_kinetic.runtime.contract.store import ObjectChanged, Store
 from airflow_provider_kinetic.runtime.shards.finisher import Finisher, JobFailed
 from airflow_provider_kinetic.runtime.shards.ledger import Offer
-from airflow_provider_kinetic.runtime.shards.partial_totals import OTHER_FILES
+from airflow_provider_kinetic.runtime.shards.partial_totals import TotalsGuard
 from airflow_provider_kinetic.runtime.shards.picker import Picker
 from airflow_provider_kinetic.runtime.shards.shard_files import sizes_in
 from airflow_provider_kinetic.runtime.stores.directory import DirectoryStore
@@ -62,7 +62,6 @@ class Dispatcher:
     """The runner's side of ``Shards.map``. Each process has a socket to one of its threads.
 
     :param source: The folder of the shards' files, or None for a list.
-    :param list_work: Returns the stamps of the working directory's files to save.
     :param before_result: Called before the result of a call is stored.
     :param clean: Makes a failure fit to be stored.
     """
@@ -73,7 +72,7 @@ class Dispatcher:
         picker: Picker,
         source: Store | None,
         scratch: Scratch,
-        list_work: Callable[[], set[tuple[str, int, int]]],
+        guard: TotalsGuard,
         processes: int,
         workers: int,
         before_result: Callable[[], None],
@@ -84,17 +83,12 @@ class Dispatcher:
         self.is_complete = False
         self._finisher, self._picker, self._source = finisher, picker, source
         self._scratch, self._processes, self._workers = scratch, processes, workers
-        self._before_result, self._clean = before_result, clean
+        self._guard, self._before_result, self._clean = guard, before_result, clean
         self._heartbeat, self._log = finisher.heartbeat, finisher.shard_files.log
         self._changed = threading.Condition()
         self._held: dict[int, _Held] = {}
         self._idle = self._mapping = 0
         self._has_started = self._is_stopped = self._is_connected = self._wants_restart = False
-        self._output_stamps: set[tuple[str, int, int]] = set()
-        self._list_work = list_work
-        self._work_stamps: set[tuple[str, int, int]] = set()
-        self._has_checked_work = False
-        self._metrics_size_after_map = 0
         self._ends: list[socket.socket] = []
         self._servers: list[threading.Thread] = []
 
@@ -139,13 +133,6 @@ class Dispatcher:
                 else:
                     self._move(held, _Step.FETCHING, self._fetch)
         return has_culprit
-
-    def files_since_map(self) -> list[str]:
-        """Return the names of the files to save that were written since ``map`` began."""
-        return sorted(Path(path).name for path, _, _ in self._written(with_work=True))
-
-    def has_logged_after_map(self) -> bool:
-        return self._metrics_size() > self._metrics_size_after_map
 
     def fail(self, error: Exception) -> None:
         with self._changed:
@@ -214,7 +201,7 @@ class Dispatcher:
             if self.is_complete:
                 self._wait_for_late_processes()
                 if local_rank == 0:  # Only its metrics are kept.
-                    self._metrics_size_after_map = self._metrics_size()
+                    self._guard.note_map_returned()
                 connection.sendall(b"\n")
             else:
                 replies.read()  # The process is about to be killed, and must not go on.
@@ -231,15 +218,11 @@ class Dispatcher:
                     return
                 self._changed.wait(_POLL_SECONDS)
 
-    def _metrics_size(self) -> int:
-        return self._scratch.metrics.stat().st_size if self._scratch.metrics.exists() else 0
-
     def _join(self, max_failed: int) -> None:
         with self._changed:
             self._finisher.max_failed = max_failed
             self._mapping += 1
-            self._output_stamps = self._scratch.output_stamps(with_work=False)
-            self._work_stamps = self._list_work()
+            self._guard.note_map_called()
             if not self._has_started:
                 self._has_started = True
                 self._start(self._pick)
@@ -261,30 +244,12 @@ class Dispatcher:
             finally:
                 self._idle -= 1
 
-    def _written(self, *, with_work: bool) -> set[tuple[str, int, int]]:
-        """Return the stamps of the files to save that were written since ``map`` was called."""
-        stamps = self._scratch.output_stamps(with_work=False) - self._output_stamps
-        if with_work:
-            stamps |= self._list_work() - self._work_stamps
-        return stamps
-
-    def _check_nothing_written(self) -> None:
-        # The working directory may have many files, so only the first shard is checked for it.
-        written = self._written(with_work=not self._has_checked_work)
-        self._has_checked_work = True
-        if written:
-            raise ConfigurationError(
-                f"The function wrote {Path(min(written)[0]).name} during map(), in output_dir() or "
-                "the working directory, and only one worker's are saved; write to the folder "
-                f"`out`. {OTHER_FILES}"
-            )
-
     def _after_call(self, held: _Held, reply: Reply) -> None:
         if reply.failure and not reply.failure.retryable:
             raise JobFailed(_in_shard(held, reply.failure))
         with self._changed:
             if self._mapping == self._processes:
-                self._check_nothing_written()
+                self._guard.check_during_map()
             if reply.failure:
                 self._wants_restart |= failure_causes.breaks_device(reply.failure.message)
                 self._after_failure(held, reply.failure)
