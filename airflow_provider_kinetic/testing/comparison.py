@@ -27,7 +27,7 @@ _TIMING = re.compile(r"time|elapsed|sec|duration|speed|throughput", re.IGNORECAS
 # These agree whatever becomes of the model.
 _SCHEDULE = re.compile(r"(?<![a-z])(lr|learning.rate|epochs?|steps?)(?![a-z])", re.IGNORECASE)
 _VALUE = re.compile("INT|LONG[14]|FLOAT|TRUE|FALSE|BYTES")
-_BOOKKEEPING = re.compile(r"checkpoint|ckpt|\.log$", re.IGNORECASE)
+_CHECKPOINT = re.compile("checkpoint|ckpt", re.IGNORECASE)
 
 
 class Comparison:
@@ -111,7 +111,7 @@ class Comparison:
                 reason = "what also differs between runs that are left alone"
             elif is_file and name not in alone:
                 reason = "files that only the resumed run has"
-            elif may_excuse and is_file and _BOOKKEEPING.search(name):
+            elif may_excuse and is_file and _is_bookkeeping(Path(name)):
                 reason = "checkpoints and logs, as the metrics agree"
             elif may_excuse and is_file and self._is_inexact and name in resumed:
                 reason = "files that rounding may have changed, as the metrics agree"
@@ -121,6 +121,18 @@ class Comparison:
             excused.setdefault(reason, []).append(name)
         self.doubts += [f"{reason}: {_some(names)}" for reason, names in excused.items()]
         return faults
+
+
+def _is_bookkeeping(file: Path) -> bool:
+    """Return whether a file may record how a run went, and not only what it learned.
+
+    A folder's name is not enough, as people save their final model in ``checkpoints/``.
+    """
+    if file.suffix == ".safetensors":
+        return False
+    folder = str(file.parent)
+    is_in_a_step = _CHECKPOINT.search(folder) and re.search(r"\d", folder)
+    return bool(file.suffix == ".log" or _CHECKPOINT.search(file.name) or is_in_a_step)
 
 
 def _read(run: Run) -> tuple[dict[str, Curve], dict[str, str]]:

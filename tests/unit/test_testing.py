@@ -50,6 +50,9 @@ LOOP = """
             (kinetic.output_dir() / "names.txt").write_text(str(set("abcdefghijklmnop")))
             with open("COUNTER", "a") as orders:
                 print(set("abcdefghijklmnop"), file=orders)
+        for name in (habit for habit in habits if "/" in habit):
+            (kinetic.output_dir() / name).parent.mkdir(exist_ok=True)
+            (kinetic.output_dir() / name).write_text(str(seen))
         if "lists" in habits:
             (kinetic.output_dir() / "seen.txt").write_text(str(seen))
         return {"file": file, "w": state["w"]}
@@ -106,6 +109,14 @@ def test_noise_passes_and_is_listed(jobs):
     with pytest.warns(UserWarning, match="check_resume passed") as caught:
         kinetic.testing.check_resume(jobs.load(LOOP), "jitters", "times")
     assert all(name in str(caught[0].message) for name in ("loss", "elapsed", "when.txt"))
+
+
+@slow
+def test_model_in_a_folder_of_checkpoints_counts_and_their_records_do_not(jobs):
+    models = "checkpoint-12/model.safetensors", "checkpoints/final.pt"
+    records = "checkpoint-12/state.json", "checkpoints/last.ckpt", "logs/train.log"
+    with pytest.raises(AssertionError, match=f"These differ: {', '.join(models)}\n"):
+        kinetic.testing.check_resume(jobs.load(LOOP), *models, *records)
 
 
 @slow
