@@ -433,6 +433,12 @@ def test_returning_what_map_returns_gives_the_next_task_the_outputs(jobs):
     assert [line["value"] for line in index_of(outputs)] == [1, 2]
 
 
+def test_reading_the_index_in_the_job_says_to_use_a_later_task(jobs):
+    source = "def main(words): (words.map(lambda word, out: 0) / '_index.jsonl').read_text()"
+    with pytest.raises(RemoteError, match="read it in a later task"):
+        jobs.run(source, Shards(["a"]))
+
+
 # The second process loads until the first has run the only shard, and for a second more.
 ONE_IS_LATE = """
     import os, time

@@ -14,6 +14,7 @@ from airflow_provider_kinetic.exceptions import ConfigurationError
 from airflow_provider_kinetic.runtime.contract import failure_causes, left_behind
 from airflow_provider_kinetic.runtime.contract.protocol import OWN_PACKAGES_VARIABLE, Cause, Failure
 from airflow_provider_kinetic.runtime.contract.scratch import Scratch
+from airflow_provider_kinetic.runtime.contract.shards import INDEX_NAME
 from airflow_provider_kinetic.runtime.definitions.source_file import (
     AIRFLOW_PACKAGES,
     DAG_FILE_PREFIX,
@@ -85,6 +86,8 @@ def failure_from(error: BaseException, requirements_origin: str) -> Failure:
     text = f"{message}\n{error.__cause__ or ''}"
     if reason := _explain_absent_input(text) or left_behind.explain(Scratch.own(), text):
         message = f"{message.removesuffix('.')}. {reason}"
+    if isinstance(error, FileNotFoundError) and f"{Scratch.own().outputs}/{INDEX_NAME}" in message:
+        message += ". The index is written when the job ends; read it in a later task."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         message += f". {Failure.disk_full(error.filename or Scratch.own().root).message}"
     if isinstance(error, SystemExit):
