@@ -21,6 +21,21 @@ for file in sys.argv[1:]:
     if dag := runpy.run_path(file).get("dag"):
         assert dag.tasks and dag.test().state == "success", file
 """
+# How to call the blocks' tasks that take an argument.
+CALLS = {
+    "total": """
+@task
+def check(lines):
+    assert lines == 7
+
+check(total(kinetic.Data("embedded")))
+"""
+}
+INDEX = """\
+{"name": "a.txt", "value": 3, "error": null, "files": ["vectors.npy"]}
+{"name": "b.txt", "value": null, "error": "ValueError: no text", "files": []}
+{"name": "c.txt", "value": 4, "error": null, "files": ["vectors.npy"]}
+"""
 
 
 def unindented(text):
@@ -40,7 +55,9 @@ def as_file(name, block):
     if "@kinetic.run" in block:
         return f"{block}\nassert loss == job.result() == 0.25"
     called = re.search(r"(?s)@task\.kinetic.*def (\w+)", block)
-    call = f"{called[1]}()" if called and "kinetic.Shards(" not in block else ""
+    call = ""
+    if called and "kinetic.Shards(" not in block:
+        call = CALLS.get(called[1], f"{called[1]}()")
     return (
         f"{IMPORTS}\ndag = DAG({name!r})\ndag.__enter__()\n{block}\n{call}\ndag.__exit__(0, 0, 0)"
     )
@@ -72,6 +89,8 @@ def test_guides_show_the_examples_as_they_are():
 def test_code_in_the_docs_runs(tmp_path):
     (tmp_path / "dags" / "corpus").mkdir(parents=True)
     (tmp_path / "dags" / "corpus" / "text.txt").touch()
+    (tmp_path / "dags" / "embedded").mkdir()
+    (tmp_path / "dags" / "embedded" / "_index.jsonl").write_text(INDEX)
     rehearsal = {"conn_type": "kinetic", "extra": {"target": "local"}}
     env = os.environ | {
         "AIRFLOW_HOME": str(tmp_path),
