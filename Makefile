@@ -43,9 +43,9 @@ docs: $(INSTALLED)  ## Serve the manual, with its search, on loopback
 
 # Each suite waits for much of its time, so they run side by side.
 test:  ## Every check; with CLUSTER=1, also those on a cluster
-	@$(MAKE) --no-print-directory -j3 $(if $(CLUSTER),cluster) integration local
+	@$(MAKE) --no-print-directory -j4 $(if $(CLUSTER),cluster) integration local $(if $(AIRFLOW),,lint)
 
-local: $(if $(AIRFLOW),$(INSTALLED),lint) minio
+local: minio
 	$(BIN)/pytest tests/unit tests/gpu
 
 # The programs run here, as this suite ends long before the unit tests do.

@@ -216,7 +216,8 @@ def stack(tmp_path_factory, namespace, fields, connections):
     folder = tmp_path_factory.mktemp("airflow")
     shutil.copytree(DAGS, folder / "dags")
     shutil.copytree(Path(__file__).parent / "dags", folder / "dags" / "tests")
-    shutil.copytree(Path(__file__).parent / "plugins", folder / "home" / "plugins")
+    (folder / "home" / "plugins").mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[1] / "preload.py", folder / "home" / "plugins")
     fields = {**fields, "env": fields["env"] | TINY_MODEL_ENV}
     gke = {**fields, **PLACE, "target": "gke", "store": None, "namespace": namespace.name}
     with Stack(folder / "home", folder / "dags", env=connections | PARSE_ONCE) as running:

@@ -40,6 +40,7 @@ def airflow(tmp_path_factory, statsd):
     shutil.copytree(HERE / "dags", folder / "dags" / "tests")
     for name in ("config", "plugins"):
         shutil.copytree(HERE / name, folder / "home" / name)
+    shutil.copy(HERE.parent / "preload.py", folder / "home" / "plugins")
     env = {
         "AIRFLOW_CONN_REHEARSAL": json.dumps(
             {"conn_type": "kinetic", "extra": {"target": "local"}}
