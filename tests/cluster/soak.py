@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import time
 from collections import Counter, defaultdict
@@ -40,25 +41,41 @@ def noted_spans(notes):
     return spans
 
 
+def resumed_groups(notes):
+    """Return the numbers of the groups whose function has been called with a step already done."""
+    calls = (re.match(r"soak/group-(\d+)-\d/after-[1-9]", key) for key in notes.list("soak"))
+    return {int(call[1]) for call in calls if call}
+
+
 class Faults:
     def __init__(self, run, namespace, minio, notes, seed):
         self.run, self.namespace, self.minio, self.notes = run, namespace, minio, notes
         self.random = random.Random(seed)
 
+    def groups_that_wait(self):
+        for key in self.notes.list("waiting"):
+            _, last_seen = map(float, self.notes.read(key).split())
+            if time.time() - last_seen < 3:
+                yield int(key.split("/")[1])
+
+    def groups_in_mid_run(self):
+        spans = noted_spans(self.notes)
+        for number in range(20):
+            calls = spans[f"group-{number}-0"]
+            if len(calls) != 1:
+                continue
+            start, end = calls[0]
+            # A step takes 1.5 s or more, so the group has committed and is far from its end.
+            if end - start > 3 and time.time() - start < 8:
+                yield number
+
     def evict_from_group(self):
         """Evict a host of a group that has committed. Return whether one was running."""
 
         def in_mid_run():
-            spans = noted_spans(self.notes)
-            for number in range(20):
-                calls = spans[f"group-{number}-0"]
-                if len(calls) != 1:
-                    continue
-                start, end = calls[0]
-                # A step takes 1.5 s or more, so the group has committed and is far from its end.
-                if end - start > 3 and time.time() - start < 8:
-                    labels = f"job-id={self.run.pointer('group', number)['job_id']}"
-                    return self.namespace.get("pods", labels, "status.phase=Running")
+            for number in itertools.chain(self.groups_in_mid_run(), self.groups_that_wait()):
+                labels = f"job-id={self.run.pointer('group', number)['job_id']}"
+                return self.namespace.get("pods", labels, "status.phase=Running")
             return []
 
         try:
@@ -139,16 +156,15 @@ def test_soak(airflow, namespace, minio, on_minio):
 
     spans = noted_spans(notes)
     tasks = tasks_of(run)
-    logs = (run.job_lines("group", 1, number) for number in range(20))
-    resumed = sum(any("Restored output_dir()" in line for line in log) for log in logs)
+    resumed = resumed_groups(notes)
     print(
         f"{time.monotonic() - began:.0f} s; faults: {dict(injected)}; "
         f"Airflow retries: {sum(task['try_number'] - 1 for task in tasks)}; "
         f"restarts of a host's function: {sum(map(len, spans.values())) - len(spans)}; "
-        f"groups that resumed from a commit in their first try: {resumed}"
+        f"groups that resumed from a commit: {len(resumed)}"
     )
     assert Counter(task["state"] for task in tasks) == {"success": 60}
-    assert resumed > 0, "No group resumed from a commit, so its outputs prove nothing."
+    assert {0, 1} <= resumed
     assert [run.xcom("count", map_index=n) for n in range(40)] == [
         list(range(n, n + 5)) for n in range(40)
     ]

@@ -35,8 +35,8 @@ def save_step(folder, host, step):
 
 def train_in_a_group(number):
     host, folder = kinetic.host_index(), kinetic.output_dir()
-    name, since = f"soak/group-{number}-{host}/{uuid.uuid4().hex}", time.time()
     done = int((folder / "model").read_text()) if (folder / "model").exists() else 0
+    name, since = f"soak/group-{number}-{host}/after-{done}-{uuid.uuid4().hex}", time.time()
     if not done:
         (folder / f"shard-{host}").write_text(f"{number} {host}")
         (folder / "checkpoint-0").mkdir()
@@ -47,6 +47,11 @@ def train_in_a_group(number):
         save_step(folder, host, step)
         if step < 8:  # So that the last files reach the outputs without a commit.
             kinetic.commit()
+        # The first two groups wait to be evicted, so some resume however the faults are timed.
+        while number < 2 and step == 2 and not done:
+            note_running(name, since)
+            note_running(f"waiting/{number}", since)
+            time.sleep(0.5)
     note_running(name, since)
     return folder
 
