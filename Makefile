@@ -23,6 +23,8 @@ MWAA_PYTHON ?= $(or $(TESTBED_HOME),/var/tmp/kinetic-testbed)/python3.12/bin/pyt
 PACKAGES_lowest := -e '.[gke,keras,s3]' --resolution lowest-direct --exclude-newer 2025-11-06T23:59:59Z
 PACKAGES_mwaa-3.2.1 := -e '.[s3]' -c constraints-mwaa-3.2.1.txt --exclude-newer 2026-04-23T23:59:59Z
 PACKAGES_mwaa-3.3.1 := -e '.[s3]' -c constraints-mwaa-3.3.1.txt --exclude-newer 2026-08-12T08:36:00Z
+# Two run at once, so the last starts when either of the others has ended.
+CLUSTER_PARTS := cluster-airflow cluster-core cluster-production
 # The cluster tests that only the soak runs, or that it runs at a larger size.
 LONG_ON_CLUSTER := full_size or random_moments or frozen_store or for_a_while or waits_long or lost_node or large_archive
 # It compares two periods' latencies, which another suite on the same cores would skew.
@@ -30,7 +32,7 @@ ON_IDLE_CORES := test_polling_does_not_slow_a_tasks_heartbeats
 # Folders that nothing here imports, and that hold over half of the environment's Python.
 UNUSED := tests|litellm|openai|ray|vertexai|agentplatform|pip|google/(ads|analytics|genai|cloud/(aiplatform|compute|data)\w*)
 
-.PHONY: demo ui docs test local integration minio testbed production cluster cluster-alone cluster-airflow cluster-core matrix versions soak soak-cluster soak-local sweep-cost bench bench-transfers bench-commits bench-shards fast quick lint format constraints clean
+.PHONY: demo ui docs test unit-slow unit-fast integration minio testbed production cluster cluster-alone cluster-airflow cluster-core cluster-production matrix versions soak soak-cluster soak-local sweep-cost bench bench-transfers bench-commits bench-shards fast quick lint format constraints clean
 
 demo: $(INSTALLED)  ## Fine-tune a language model through Airflow, then ask it a question
 	@$(BIN)/python -m dev.demo
@@ -43,12 +45,15 @@ docs: $(INSTALLED)  ## Serve the manual, with its search, on loopback
 
 # Each suite waits for much of its time, so they run side by side.
 test:  ## Every check; with CLUSTER=1, also those on a cluster
-	@$(MAKE) --no-print-directory -j4 $(if $(CLUSTER),cluster) integration local $(if $(AIRFLOW),,lint)
+	@$(MAKE) --no-print-directory -j4 $(if $(CLUSTER),cluster) integration unit-slow unit-fast
 
-local: minio
-	$(BIN)/pytest tests/unit tests/gpu
+unit-slow: minio
+	$(BIN)/pytest tests/unit -m slow
 
-# The programs run here, as this suite ends long before the unit tests do.
+unit-fast: $(if $(AIRFLOW),$(INSTALLED),lint)
+	$(BIN)/pytest tests/unit -m 'not slow'
+	$(BIN)/pytest tests/gpu
+
 integration: minio
 	$(BIN)/pytest tests/integration
 	$(BIN)/pytest tests/programs
@@ -68,12 +73,12 @@ cluster: minio testbed production  ## The cluster suite, on the testbed or where
 ifdef KINETIC_TEST_KUBECONFIG
 	$(BIN)/pytest tests/cluster
 else
-	@tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory cluster-airflow cluster-core; status=$$?; \
+	@tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory $(CLUSTER_PARTS); status=$$?; \
 	[ $$status != 3 ] && exit $$status; \
 	printf '\n%s\n\n' "!!!!!!!! NO CLUSTER TEST RAN: THIS MACHINE CANNOT HOST THE TESTBED !!!!!!!!"
 endif
 
-# First the tests that need the cluster to themselves, and then the others in two parts at once.
+# First the tests that need the cluster to themselves, and then the others in parts.
 cluster-alone:
 	$(BIN)/pytest tests/cluster --no-skips -m whole_cluster
 
@@ -81,7 +86,10 @@ cluster-airflow: cluster-alone
 	$(BIN)/pytest tests/cluster --no-skips -m 'not whole_cluster and under_airflow'
 
 cluster-core: cluster-alone
-	$(BIN)/pytest tests/cluster --no-skips -m 'not whole_cluster and not under_airflow'
+	$(BIN)/pytest tests/cluster --no-skips -m 'not whole_cluster and not under_airflow' --ignore tests/cluster/production
+
+cluster-production: cluster-alone
+	$(BIN)/pytest tests/cluster/production --no-skips -m 'not whole_cluster'
 
 matrix:  ## `make test` on each Python and Airflow, each in an environment of its own
 	@set -e; for python in $(PYTHONS); do for airflow in $(AIRFLOWS); do \
@@ -108,7 +116,7 @@ soak-cluster:
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/trainer_in_pods.py -s --no-skips
 	tests/testbed/testbed run $(BIN)/pytest tests/cluster/in_pods/soak.py -s --no-skips
 	KINETIC_TEST_FULL_SIZE=1 SOAK_SEED=$(SEED) PYTEST_ADDOPTS="-s -k '$(LONG_ON_CLUSTER)'" \
-		tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory cluster-airflow cluster-core
+		tests/testbed/testbed run $(MAKE) -k -j2 --no-print-directory $(CLUSTER_PARTS)
 
 soak-local:
 	KINETIC_TEST_FULL_SIZE=1 $(BIN)/pytest tests/integration/test_waiting.py -k every_time
