@@ -3,6 +3,7 @@ import os
 import shutil
 import socket
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -32,11 +33,20 @@ def statsd():
         yield Statsd(listening)
 
 
+def postpone_weekly_run(dag_file):
+    """Airflow starts a run of a DAG that is unpaused soon after its time, as on a Monday."""
+    far_day = (datetime.now(UTC).isoweekday() + 3) % 7
+    source = dag_file.read_text()
+    assert '"0 3 * * 1"' in source
+    dag_file.write_text(source.replace('"0 3 * * 1"', f'"0 3 * * {far_day}"'))
+
+
 @pytest.fixture(scope="package")
 def airflow(tmp_path_factory, statsd):
     """A scheduler, triggerer, DAG processor and API server, with no `kinetic_default`."""
     folder = tmp_path_factory.mktemp("airflow")
     shutil.copytree(DAGS, folder / "dags")
+    postpone_weekly_run(folder / "dags" / "retrain" / "retrain.py")
     shutil.copytree(HERE / "dags", folder / "dags" / "tests")
     for name in ("config", "plugins"):
         shutil.copytree(HERE / name, folder / "home" / name)
